@@ -1,0 +1,21 @@
+"""The first two moments of a function of a Gaussian variable."""
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+
+class Moments(eqx.Module):
+    """Moments of `function(x)` for Gaussian `x`.
+
+    Attributes:
+        mean: E[function(x)].
+        cov: Cov[function(x)].
+        cross_cov: Cov[x, function(x)].
+        slope: The expected Jacobian, where it is known. It equals `cross_cov.T @ inv(Cov[x])`, and is
+            still defined when Cov[x] is singular.
+    """
+
+    mean: Float[Array, "*batch e"]
+    cov: Float[Array, "*batch e e"]
+    cross_cov: Float[Array, "*batch d e"]
+    slope: Float[Array, "*batch e d"] | None = None
