@@ -1,1 +1,1 @@
-"""."""
+"""Small-matrix kernels, the Gaussian and its conditional, and the matrix equations."""

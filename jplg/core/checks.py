@@ -1,0 +1,125 @@
+"""Turning what users pass into arrays, and checking it where its values are known."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+ArrayInput = Any
+"""Anything that NumPy can read as numbers: arrays, scalars, nested lists, masked arrays, pandas objects."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def concrete(*trees: Any) -> bool:
+    """Whether the values are known, which they are not under `jit`, `vmap` or `grad`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_numpy(name: str, value: ArrayInput) -> Float[np.ndarray, "..."]:
+    """Read concrete numbers on the host. Masked, `None` and pandas' missing entries become NaN."""
+    try:
+        if hasattr(value, "to_numpy") and np.asarray(value).dtype == object:
+            value = value.to_numpy(dtype=float, na_value=np.nan)
+        array = np.ma.asarray(value)
+        if array.dtype.kind not in "biufOV":
+            raise TypeError(f"its entries have type {array.dtype}")
+        if array.dtype not in (np.float32, np.float64):
+            array = array.astype(np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else np.float64)
+    except TypeError as error:
+        raise TypeError(f"{name} must hold real numbers, got {type(value).__name__}: {error}.") from None
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    return np.asarray(array.filled(np.nan))
+
+
+def as_float(name: str, value: ArrayInput) -> Float[Array, "..."]:
+    """Read numbers as a JAX array of floats, which stays concrete if they were."""
+    if value is None:
+        raise TypeError(f"{name} must hold real numbers, got None.")
+    if concrete(value) and not isinstance(value, jax.Array):
+        with jax.ensure_compile_time_eval():
+            return jnp.asarray(as_numpy(name, value))
+    array = jnp.asarray(value)
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}.")
+    if array.dtype in (jnp.float32, jnp.float64):
+        return array
+    return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else float)
+
+
+def readable(array: Any) -> bool:
+    """Whether the values can be read on the host without gathering them from several devices."""
+    return concrete(array) and not (isinstance(array, jax.Array) and len(array.devices()) > 1)
+
+
+def check_finite(name: str, array: Float[Array, "..."]) -> None:
+    """Refuse NaN and infinite entries, if the values are known."""
+    if readable(array) and not (finite := np.isfinite(np.asarray(array))).all():
+        index = first_index(~finite)
+        raise ValueError(f"{name} must be finite, got {np.asarray(array)[index]} at index {index}.")
+
+
+def check_covariance(name: str, cov: Float[Array, "*batch n n"]) -> None:
+    """Refuse a matrix that is not symmetric positive semidefinite, if its values are known."""
+    if not readable(cov):
+        return
+    check_finite(name, cov)
+    values = np.asarray(cov, dtype=np.float64)
+    variance = np.diagonal(values, axis1=-2, axis2=-1)
+    if (variance < 0).any():
+        raise ValueError(
+            f"{name} must be positive semidefinite, got the variance {variance.min():.3g} on its diagonal."
+        )
+    scale = np.sqrt(variance)[..., :, None] * np.sqrt(variance)[..., None, :]
+    tolerance = covariance_tolerance(cov.dtype)
+    if (skew := np.abs(values - values.mT) > tolerance * scale).any():
+        index = first_index(skew)
+        raise ValueError(
+            f"{name} must be symmetric, got {values[index]:.9g} at index {index} "
+            f"and {values.mT[index]:.9g} opposite it."
+        )
+    correlation = np.divide(values, scale, out=2.0 * np.sign(values), where=scale > 0)
+    if (smallest := np.linalg.eigvalsh(correlation).min(initial=0.0)) < -tolerance:
+        raise ValueError(
+            f"{name} must be positive semidefinite, got an indefinite matrix: "
+            f"scaled to unit diagonal, it has the eigenvalue {smallest:.3g}."
+        )
+
+
+def covariance_tolerance(dtype: Any) -> float:
+    """How far rounding may leave a correlation matrix from symmetric positive semidefinite.
+
+    A float64 matrix is allowed the rounding of float32, since it may have been computed or stored in that.
+    """
+    return 1e-6 if dtype == jnp.float64 else 1e-4
+
+
+def first_index(mask: np.ndarray) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Read a whole number that sets a shape."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be a Python integer (static under jit), got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def full_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace a function with exact float32 products; accelerators round their operands by default."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped

@@ -1,0 +1,128 @@
+"""Covariances held as factors, with derivatives that hold where the covariance is singular."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jplg.core import lanes
+from jplg.core.checks import covariance_tolerance
+from jplg.core.lanes import Matrix, diagonal, from_lanes, matmul, outer, plus_transpose, to_lanes, transpose
+from jplg.core.triangular import invert_lower, lower_root
+from jplg.core.vanishing import change, second_order, with_derivatives
+
+ORDER = 4
+"""The order up to which derivatives of a Cholesky factor or of its inverse are exact."""
+
+
+class Factored(eqx.Module):
+    """The covariance `root @ root.T + slack`, with batch axes first.
+
+    Attributes:
+        root: A factor of the covariance.
+        slack: Zero in value. It carries the derivatives that `root` does not, which at a singular
+            covariance no factor can.
+        lower: Whether the value of `root` is square and lower triangular, with a non-negative diagonal.
+    """
+
+    root: Float[Array, "*#batch n k"]
+    slack: Float[Array, "*#batch n n"] | None = None
+    lower: bool = eqx.field(static=True, default=False)
+
+    @property
+    def cov(self) -> Float[Array, "*batch n n"]:
+        product = jnp.matmul(self.root, self.root.mT, precision="highest")
+        return product if self.slack is None else product + change(self.slack)
+
+    def frozen(self) -> "Factored":
+        """The same covariance with a constant triangular root, and every derivative in the slack."""
+        root = self.root if self.lower else from_lanes(lower_root(to_lanes(self.root, 2)), 2)
+        return Factored(lax.stop_gradient(root), change(self.cov), lower=True)
+
+    def cholesky(self, smallest_pivot: float | None = None, order: int = ORDER) -> "Factored":
+        """The same covariance with the Cholesky factor as its root, derivatives included: see `absorb`."""
+        frozen = self.frozen()
+        assert frozen.slack is not None
+        root, slack = jnp.broadcast_arrays(frozen.root, frozen.slack)
+        root, slack = absorb(to_lanes(root, 2), to_lanes(slack, 2), smallest_pivot, order)
+        return Factored(from_lanes(root, 2), from_lanes(slack, 2), lower=True)
+
+
+@jax.jit
+def factor(cov: Float[Array, "*batch n n"]) -> tuple[Factored, Bool[Array, "*batch"]]:
+    """Factor a covariance, and say whether it was symmetric positive semidefinite.
+
+    The root is the lower Cholesky factor, and has that factor's derivatives wherever they exist.
+    """
+    frozen, valid = factor_frozen(cov)
+    return frozen.cholesky(), valid
+
+
+@jax.jit
+def factor_frozen(cov: Float[Array, "*batch n n"]) -> tuple[Factored, Bool[Array, "*batch"]]:
+    """As `factor`, with a constant root."""
+    root, valid = semidefinite_root(to_lanes(cov, 2))
+    return Factored(from_lanes(root, 2), change((cov + cov.mT) / 2), lower=True), valid
+
+
+def semidefinite_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
+    """A constant lower-triangular factor, and whether it reproduces the matrix.
+
+    This is Cholesky with pivoting on the correlation matrix, so that units do not matter.
+    """
+    cov = lax.stop_gradient(cov)
+    size = len(cov)
+    scale = jnp.sqrt(jnp.maximum(diagonal(cov), 0))
+    inverse = jnp.where(scale > 0, 1 / scale, 0)
+    correlation = cov * inverse[:, None] * inverse[None]
+    rounding = size * jnp.finfo(cov.dtype).eps
+    rows = jnp.arange(size).reshape(size, *[1] * (cov.ndim - 2))
+
+    def eliminate(rest: Matrix, _: None) -> tuple[Matrix, lanes.Vector]:
+        remaining = jnp.maximum(diagonal(rest), 0)
+        largest = remaining.max(0)
+        chosen = rows == jnp.where(remaining == largest, rows, size).min(0)
+        column = jnp.where(largest > rounding, lanes.matvec(rest, chosen.astype(cov.dtype)), 0)
+        # An entry beyond its row's remaining deviation is rounding noise divided by a small pivot.
+        bound = jnp.sqrt(remaining + rounding)
+        column = jnp.clip(column * lax.rsqrt(jnp.maximum(largest, rounding)), -bound, bound)
+        return rest - column[:, None] * column[None], column
+
+    rest, columns = lax.scan(eliminate, correlation, length=size)
+    # The rows of zero variance dropped out of `correlation`; they must be zero throughout.
+    sound = (jnp.abs(rest) <= covariance_tolerance(cov.dtype)) & ~_stray(cov, scale)
+    valid = sound.all((0, 1))
+    return jnp.where(valid, lower_root(transpose(columns)) * scale[:, None], 0), valid
+
+
+def _stray(cov: Matrix, scale: lanes.Vector) -> Bool[Array, "..."]:
+    return (cov != 0) & ((scale[:, None] == 0) | (scale[None] == 0))
+
+
+def absorb(lower: Matrix, slack: Matrix, smallest_pivot: float | None, order: int) -> tuple[Matrix, Matrix]:
+    """Move derivatives from the slack into a constant triangular root, as those of the Cholesky factor.
+
+    Args:
+        lower: The root.
+        slack: The vanishing part of the covariance.
+        smallest_pivot: Pivots under this fraction of their row's norm count as singular, and the
+            derivatives along them stay in the slack. By default, those that are rounding noise.
+        order: The order up to which the root takes the derivatives. The slack keeps the rest.
+
+    Returns:
+        The root and the slack that is left. Together they are the same covariance, to every order.
+    """
+    lower = lax.stop_gradient(lower)
+    fraction = float(jnp.finfo(lower.dtype).eps) ** 0.75 if smallest_pivot is None else smallest_pivot
+    inverse = invert_lower(lower, diagonal(lower) ** 2 > fraction**2 * (lower**2).sum(1))
+
+    def solve(target: Matrix) -> Matrix:
+        half = outer(target, inverse)
+        return change(half - outer(lower, lanes.lower_half(matmul(inverse, half))))
+
+    step = solve(slack)
+    for _ in range(order - 1):
+        step = solve(slack - second_order(step, step))
+    left = slack - plus_transpose(outer(step, lower)) - second_order(step, step)
+    return with_derivatives(lower, step), change(left)

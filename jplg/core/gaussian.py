@@ -1,0 +1,165 @@
+"""The one idea: push a Gaussian through an affine map, add noise, and condition on part of the result.
+
+Every filter, smoother and forecast in jplg is `transform` followed by `condition`. Arrays are in lanes.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jplg.core import lanes
+from jplg.core.factored import ORDER
+from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec, outer, plus_transpose, transpose
+from jplg.core.triangular import Triangle, invert_lower, triangularize
+from jplg.core.vanishing import change, first_order, first_order_vector, second_order
+
+
+class Gaussian(NamedTuple):
+    """N(mean, root rootᵀ + slack). The slack is zero in value: see `jplg.core.vanishing`."""
+
+    mean: Vector
+    root: Matrix
+    slack: Matrix
+
+    @property
+    def cov(self) -> Matrix:
+        return outer(self.root, self.root) + self.slack
+
+    def rows(self, which: slice) -> "Gaussian":
+        """The marginal of some of the variables."""
+        return Gaussian(self.mean[which], self.root[which], self.slack[which, which])
+
+
+class Noise(NamedTuple):
+    """Zero-mean noise whose root is constant and lower triangular. The slack has all its derivatives."""
+
+    root: Matrix
+    slack: Matrix
+
+
+class Conditioned(NamedTuple):
+    """What `condition` finds. Unseen readings have zero rows and columns throughout.
+
+    Attributes:
+        posterior: The variables after the readings, given those seen. The root is lower triangular in value.
+        leftover: Further constant columns of the root, for the variables beyond its triangle.
+        residual: The innovation, whitened.
+        log_scale: The log density of the readings at zero innovation.
+        whitener: The inverse of the innovation covariance's Cholesky factor.
+        gain: The covariance of the variables with the residual.
+        innovation_root: The value of the innovation covariance's Cholesky factor.
+    """
+
+    posterior: Gaussian
+    leftover: Matrix
+    residual: Vector
+    log_scale: Scalar
+    whitener: Matrix
+    gain: Matrix
+    innovation_root: Matrix
+
+    @property
+    def log_likelihood(self) -> Scalar:
+        return self.log_scale - (self.residual**2).sum(0) / 2
+
+
+def transform(matrix: Matrix, x: Gaussian) -> Gaussian:
+    """The distribution of `matrix @ x`."""
+    slack = first_order(transpose(first_order(x.slack, transpose(matrix))), transpose(matrix))
+    return Gaussian(matvec(matrix, x.mean), matmul(matrix, x.root), slack)
+
+
+def add_noise(x: Gaussian, noise: Noise) -> Gaussian:
+    """The distribution of `x + noise`, with a square triangular root."""
+    triangle = triangularize(noise.root, x.root, tracked=x.root.shape[1])
+    moved, slack = _rotate(change(x.root), x.slack + noise.slack, triangle)
+    return Gaussian(x.mean, triangle.lower + moved, slack)
+
+
+def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, coupled: int) -> Conditioned:
+    """Condition `joint + noise` on readings of its first rows.
+
+    One rotation of the columns gives every value:
+
+        [noise.root, joint.root]  ->  [[innovation_root, 0   ],
+                                       [gain,            root]]
+
+    Args:
+        joint: The readings, then the other variables.
+        noise: Noise on all of them. Its root may have fewer columns than rows: the posterior's root then
+            has as many fewer, and the variables beyond its triangle keep a `leftover`.
+        innovation: The readings less their means.
+        seen: Which readings there are.
+        coupled: How many of the first readings have noise that may be correlated with a later row's.
+    """
+    m, tracked = len(innovation), joint.root.shape[1]
+    # An unseen reading is no pivot, so the noise that it shares with later rows joins the body.
+    shared = jnp.where(seen[None, :coupled], 0, noise.root[:, :coupled])
+    head = lanes.join([jnp.where(seen[None], noise.root[:, :m], 0), noise.root[:, m:]], 1)
+    triangle = triangularize(head, lanes.join([joint.root, shared], 1), seen, tracked)
+    innovation_root = jnp.where(seen[:, None], triangle.lower[:m, :m], 0)
+    gain, root = triangle.lower[m:, :m], triangle.lower[m:, m:]
+    whitener = invert_lower(innovation_root, seen)
+    residual = matvec(whitener, jnp.where(seen, innovation, 0))
+    deviations = jnp.where(seen, math.sqrt(2 * math.pi) * lanes.diagonal(innovation_root), 1)
+    leftover = lanes.pad(triangle.leftover, rows=(head.shape[1] - m, 0))
+
+    # All that follows vanishes in value. Holding the rotation and the gain fixed, change coordinates to the
+    # residual and to the error of the other variables. These are independent, until the arguments move.
+    def decouple(rows: Matrix) -> Matrix:
+        whitened = matmul(whitener, rows[:m])
+        return change(lanes.join([whitened, rows[m:] - matmul(gain, whitened)], 0))
+
+    slack = decouple(transpose(decouple(joint.slack + noise.slack)))
+    moved, slack = _rotate(decouple(joint.root), slack, triangle)
+    root = root + moved[m:, m:]
+    slack = slack + second_order(moved[:, :m], moved[:, :m])
+    excess = plus_transpose(moved[:m, :m]) + second_order(moved[:m, m:], moved[:m, m:]) + slack[:m, :m]
+    cross = moved[m:, :m] + transpose(first_order(moved[:m, m:], transpose(root))) + slack[m:, :m]
+    # Condition again, in covariance form, on the residual whose covariance is now I + excess.
+    correction = _whitening_correction(excess)
+    extra_gain = cross + second_order(cross, correction)
+    mean = joint.mean[m:] + matvec(gain, residual)
+    residual = residual + first_order_vector(correction, residual)
+    stretch = lanes.diagonal(correction)
+    return Conditioned(
+        Gaussian(
+            mean + first_order_vector(extra_gain, residual),
+            root,
+            slack[m:, m:] - second_order(extra_gain, extra_gain),
+        ),
+        leftover,
+        residual,
+        (change(jnp.log1p(stretch)) - jnp.log(deviations)).sum(0),
+        whitener + first_order(correction, whitener),
+        _regain(gain, excess, correction) + extra_gain,
+        innovation_root,
+    )
+
+
+def _rotate(moved: Matrix, slack: Matrix, triangle: Triangle) -> tuple[Matrix, Matrix]:
+    """Apply the fixed rotation to a change of the body. What falls outside the triangle joins the slack."""
+    outside = change(matmul(moved, triangle.rotation_leftover))
+    slack = slack + second_order(outside, outside)
+    if riders := len(triangle.leftover):
+        cross = first_order(outside, transpose(triangle.leftover))
+        slack = slack + plus_transpose(lanes.pad(cross, columns=(len(slack) - riders, 0)))
+    return change(matmul(moved, triangle.rotation)), slack
+
+
+def _whitening_correction(excess: Matrix) -> Matrix:
+    """The lower-triangular Y for which (I + Y)(I + excess)(I + Y)ᵀ = I. Each pass gains an order."""
+    correction = -lanes.lower_half(excess)
+    for _ in range(ORDER - 1):
+        product = second_order(correction, excess)
+        rest = product + second_order(excess + correction + product, correction)
+        correction = -lanes.lower_half(excess + rest)
+    return correction
+
+
+def _regain(gain: Matrix, excess: Matrix, correction: Matrix) -> Matrix:
+    """gain (I + Y)⁻¹, which is gain (I + excess)(I + Y)ᵀ: the gain for the corrected residual."""
+    inverse = excess + transpose(correction) + second_order(excess, correction)
+    return lax.stop_gradient(gain) + transpose(first_order(transpose(inverse), transpose(gain)))

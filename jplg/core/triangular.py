@@ -1,0 +1,130 @@
+"""Triangular factors by Householder reflections. These kernels give values only, never derivatives."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, matvec, pad, pattern, spread
+
+_UNROLLED = 12
+"""Up to this many reflections are written out, each on fewer rows than the last. More run in loops."""
+
+_STAGE = 16
+"""Reflections in one loop, after which the finished rows are dropped."""
+
+
+class Triangle(NamedTuple):
+    """The result of rotating the columns of `[head, body]` until `body` is zero in the pivot rows.
+
+    Attributes:
+        lower: What `head` became: lower triangular in the pivot rows, with a non-negative diagonal.
+        leftover: What `body` became in the rows below the pivots.
+        rotation: What the rows of `[0, I]` became: the columns that go with `lower`...
+        rotation_leftover: ...and those that go with `leftover`.
+    """
+
+    lower: Matrix
+    leftover: Matrix
+    rotation: Matrix
+    rotation_leftover: Matrix
+
+
+def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0) -> Triangle:
+    """Rotate `body` into the triangle `head`, one row at a time.
+
+    Since `head` is triangular already, each reflection mixes one of its columns with those of `body`.
+
+    Args:
+        head: Lower triangular with a non-negative diagonal. It has a column for each pivot row.
+        body: As many rows as `head`.
+        active: Which of the first rows are pivots. The others are passed over.
+        tracked: For how many columns of `body` the rotation is wanted.
+    """
+    head, body = lax.stop_gradient((head, body))
+    pivots = head.shape[1]
+    lanes = jnp.broadcast_shapes(head.shape[2:], body.shape[2:], () if active is None else active.shape[1:])
+    body = spread(body, 2, lanes)
+    rotation = spread(pattern(np.eye(tracked, body.shape[1]), body), 2, lanes)
+    known = 0 if active is None else len(active)
+    columns, rotated = [], []
+    if pivots <= _UNROLLED:
+        for j in range(pivots):
+            use = active[j] if active is not None and j < known else np.True_
+            column, turned, body, rotation = _reflect(head[j:, j], body, rotation, 0, use)
+            body = body[1:]
+            columns.append(pad(column[:, None], rows=(j, 0)))
+            rotated.append(turned[:, None])
+    else:
+        flags = jnp.ones((pivots - known, *lanes), bool)
+        flags = flags if active is None else jnp.concatenate([spread(active, 1, lanes), flags])
+        for start in range(0, pivots, _STAGE):
+            stage = slice(start, start + _STAGE)
+            block, turned, body, rotation = _reflect_many(head[start:, stage], body, rotation, flags[stage])
+            columns.append(pad(block, rows=(start, 0)))
+            rotated.append(turned)
+    return Triangle(join(columns, 1), body, join(rotated, 1), rotation)
+
+
+def _reflect(
+    head: Vector, body: Matrix, rotation: Matrix, j: int | Array, use: Bool[Array, "..."] | np.bool_
+) -> tuple[Vector, Vector, Matrix, Matrix]:
+    """One reflection, which moves row `j` of `body` into the column `head`."""
+    row = body[j]
+    products = matvec(body, row) + head * head[j]
+    variance = products[j]
+    # Below this bound some squares have underflowed, and the reflection would not be orthogonal.
+    precision = jnp.finfo(body.dtype)
+    live = use & ~(variance < precision.tiny / precision.eps)
+    deviation = jnp.sqrt(variance)
+    inverse = jnp.where(live, 1 / deviation, 0)
+    weight = jnp.where(live, 1 / (deviation + head[j]), 0)
+    column = jnp.where(live, products * inverse, head)
+    turned = matvec(rotation, row) * inverse
+    body = body - ((column + head) * weight)[:, None] * row
+    return column, turned, body, rotation - (turned * weight)[:, None] * row
+
+
+def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tuple[Matrix, ...]:
+    count = head.shape[1]
+
+    def step(carry: tuple[Matrix, Matrix], inputs: tuple[Array, ...]) -> tuple[tuple[Matrix, ...], ...]:
+        j, column, flag = inputs
+        column, turned, body, rotation = _reflect(column, *carry, j, flag)
+        return (body, rotation), (column, turned)
+
+    inputs = (jnp.arange(count), jnp.swapaxes(head, 0, 1), use)
+    (body, rotation), (columns, turned) = lax.scan(step, (body, rotation), inputs)
+    columns = jnp.where(pattern(np.tri(len(head), count), head) > 0, jnp.swapaxes(columns, 0, 1), 0)
+    return columns, jnp.swapaxes(turned, 0, 1), body[count:], rotation
+
+
+def lower_root(root: Matrix) -> Matrix:
+    """The square lower-triangular matrix with the same `root rootᵀ`. Always a loop, to compile quickly."""
+    root = lax.stop_gradient(root)
+    size = len(root)
+    nothing = jnp.zeros((0, *root.shape[1:]), root.dtype)
+    return _reflect_many(0 * eye(size, root), root, nothing, jnp.ones((size, *root.shape[2:]), bool))[0]
+
+
+def invert_lower(lower: Matrix, active: Mask) -> Matrix:
+    """The inverse of the active rows and columns of a lower-triangular matrix, and zero elsewhere."""
+    lower = lax.stop_gradient(lower)
+    size = len(lower)
+    reciprocal = jnp.where(active, 1 / diagonal(lower), 0)
+
+    def eliminate(rest: Matrix, inputs: tuple[int | Array, Vector, Scalar]) -> tuple[Matrix, Vector]:
+        j, column, scale = inputs
+        row = rest[j] * scale
+        return rest - column[:, None] * row, row
+
+    rest = spread(eye(size, lower), 2, reciprocal.shape[1:])
+    if size > _UNROLLED // 2:
+        return lax.scan(eliminate, rest, (jnp.arange(size), jnp.swapaxes(lower, 0, 1), reciprocal))[1]
+    rows = []
+    for j in range(size):
+        rest, row = eliminate(rest, (j, lower[:, j], reciprocal[j]))
+        rows.append(row)
+    return jnp.stack(rows)
