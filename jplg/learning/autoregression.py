@@ -1,0 +1,147 @@
+"""Autoregressions with inputs. Each is a PLG with C = 0, and stays consistent under feedback."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from jplg.learning.episodes import Episodes, Windows, covariance, flatten, least_squares
+from jplg.learning.realisation import Realisation
+
+_MOST_LAGS = 50
+_MOST_STATES = 100
+
+
+class Autoregression(NamedTuple):
+    """`y[t] = sum over j of past[:, j] @ (y, u)[t - 1 - j] + D u[t] + intercept + noise`.
+
+    `parameters` is the effective number of coefficients, which shrinkage makes less than their count.
+    """
+
+    past: np.ndarray
+    D: np.ndarray
+    intercept: np.ndarray
+    noise_cov: np.ndarray
+    parameters: float
+
+    @property
+    def lags(self) -> int:
+        return self.past.shape[1]
+
+
+def history(windows: Windows) -> np.ndarray:
+    """`(N, width, m + l)`: readings beside inputs, the latest step first."""
+    return np.concatenate([windows.y, windows.u], axis=-1)[:, ::-1]
+
+
+def most_lags(episodes: Episodes) -> int:
+    """The longest past that keeps a third of the steps usable, with three of them for each coefficient."""
+    lengths = episodes.running.sum(axis=1)
+    width = episodes.channels + episodes.inputs
+    lags = np.arange(1, min(_MOST_LAGS, _MOST_STATES // episodes.channels) + 1)
+    usable = np.maximum(lengths[:, None] - lags, 0).sum(axis=0)
+    return max(1, int(((usable >= 3 * (lags + 1) * width) & (3 * usable >= lengths.sum())).sum()))
+
+
+def _triangle(windows: Windows, feedthrough: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The QR triangle and the means of the columns (current input, past steps, current reading)."""
+    current = windows.u[:, -1] if feedthrough else windows.u[:, -1, :0]
+    table = np.hstack([current, flatten(history(windows)[:, 1:]), windows.y[:, -1]])
+    mean = table.mean(axis=0)
+    return np.linalg.qr(table - mean, mode="r"), mean
+
+
+def choose_lags(episodes: Episodes, feedthrough: bool) -> tuple[int, int]:
+    """The lags that BIC and AIC prefer. One triangle holds the residuals of all the nested regressions."""
+    m, l, most = episodes.channels, episodes.inputs, most_lags(episodes)
+    windows = episodes.windows(most + 1)
+    triangle, _ = _triangle(windows, feedthrough)
+    count, sizes = len(windows.y), l * feedthrough + (m + l) * np.arange(1, most + 1)
+    misfit = count * np.array([_log_det_of_square(triangle[size:, -m:]) for size in sizes])
+    # Hurvich and Tsai's correction: plain AIC runs to the longest past when data are few.
+    corrected = 2 * count / np.maximum(count - sizes - m - 2, 1)
+    bic, aic = (1 + int(np.argmin(misfit + price * m * sizes)) for price in (np.log(count), corrected))
+    return bic, max(bic, aic)
+
+
+def _log_det_of_square(table: np.ndarray) -> float:
+    return float(np.linalg.slogdet(table.T @ table)[1])
+
+
+def autoregression(episodes: Episodes, lags: int, feedthrough: bool) -> Autoregression:
+    """Fits by ridge regression, under the prior with the greatest marginal likelihood.
+
+    The priors tried centre on white noise or a random walk, and let distant steps matter less. With
+    ample data the result is least squares.
+    """
+    m, l = episodes.channels, episodes.inputs
+    windows = episodes.windows(lags + 1)
+    triangle, mean = _triangle(windows, feedthrough)
+    regressors, targets, count = triangle[:, :-m], triangle[:, -m:], len(windows.y)
+    current = l * feedthrough
+    noise = np.linalg.norm(targets - regressors @ least_squares(regressors, targets).T, axis=0) / count**0.5
+    walk = np.eye(m, regressors.shape[1], k=current)
+    fits = []
+    for decay, reach in itertools.product((0, 1, 2), (0.3, 3, 30) if l else (1,)):
+        by_lag = np.outer(np.arange(1.0, lags + 1) ** -decay, np.r_[1 / noise, np.full(l, reach)])
+        spread = np.r_[np.full(current, reach), by_lag.ravel()]
+        fits += _ridge(regressors, targets, count, spread, centres=(0 * walk, walk))
+    _, coefficients, freedom = max(fits, key=lambda fit: fit[0])
+    residuals = targets - regressors @ coefficients.T
+    return Autoregression(
+        past=coefficients[:, current:].reshape(m, lags, m + l),
+        D=coefficients[:, :l] if feedthrough else np.zeros((m, l)),
+        intercept=mean[-m:] - coefficients @ mean[:-m],
+        noise_cov=residuals.T @ residuals / (count - freedom - 1),
+        parameters=m * (freedom + 1),
+    )
+
+
+def _ridge(
+    regressors: np.ndarray, targets: np.ndarray, count: int, spread: np.ndarray, centres: tuple[np.ndarray, ...]
+) -> list[tuple[float, np.ndarray, float]]:
+    """For each centre: the log evidence, coefficients and degrees of freedom at the best strength."""
+    left, values, right = np.linalg.svd(regressors * spread, full_matrices=False)
+    signal = np.logspace(-6, 8, 29)[:, None] * values**2
+    fits = []
+    for centre in centres:
+        surprise = targets - regressors @ centre.T
+        along = left.T @ surprise
+        across = surprise - left @ along
+        scatter = across.T @ across + along.T @ (along / (1 + signal[..., None]))
+        evidence = -len(centre) * np.log1p(signal).sum(axis=1) - (count - 1) * np.linalg.slogdet(scatter)[1]
+        best = int(np.argmax(evidence))
+        kept = signal[best] / (1 + signal[best])
+        step = np.divide(kept, values, out=np.zeros_like(kept), where=values > 0)
+        fits.append((evidence[best] / 2, centre + (along.T * step) @ right * spread, kept.sum()))
+    return fits
+
+
+def realise(model: Autoregression, episodes: Episodes) -> Realisation:
+    """The same model with its next `lags` readings as the state, started from their pooled moments."""
+    (m, l), lags = model.D.shape, model.lags
+    n = m * lags
+    responses = [model.D]
+    for lag in range(lags):
+        echo = sum(model.past[:, j, :m] @ responses[lag - j] for j in range(lag + 1))
+        responses.append(model.past[:, lag, m:] + echo)
+    windows = episodes.windows(lags)
+    states = windows.y.copy()
+    for lag in range(lags):
+        states[:, lag:] -= windows.u[:, : lags - lag] @ responses[lag].T
+    states = flatten(states)
+    A, Q = np.eye(n, k=m), np.zeros((n, n))
+    A[-m:], Q[-m:, -m:] = flatten(model.past[:, ::-1, :m]), model.noise_cov
+    return Realisation(
+        A=A,
+        B=np.vstack(responses[1:]).reshape(n, l),
+        H=np.eye(m, n),
+        D=model.D,
+        Q=Q,
+        R=np.zeros((m, m)),
+        cross_cov=np.zeros((n, m)),
+        state_offset=np.r_[np.zeros(n - m), model.intercept],
+        observation_offset=np.zeros(m),
+        initial_mean=states.mean(axis=0),
+        initial_cov=covariance(states, states),
+    )
