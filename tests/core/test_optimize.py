@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from jplg.learning.optimize import minimize
+from jplg.core.optimize import minimize
 
 
 def rosenbrock(x, target):

@@ -17,6 +17,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
+from jplg.core.checks import concrete
+
 MEMORY = 40  # Curvature pairs cost little beside a pass over the data.
 WINDOW = 10  # Convergence is judged over this many steps.
 MAX_TRIALS = 24  # Trial points along one direction.
@@ -41,6 +43,14 @@ class Minimum(eqx.Module):
     converged: Bool[Array, "*batch"]
     steps: Int[Array, "*batch"]
     history: Float[Array, "*batch entries"]
+
+
+class Limits(NamedTuple):
+    """When to stop. Changing these compiles nothing."""
+
+    steps: Any
+    tolerance: Any
+    magnitude: Any  # The size of the objective's terms, which sets its rounding error where they cancel.
 
 
 class _Point(NamedTuple):
@@ -97,27 +107,56 @@ def minimize(
         label: The bar's caption.
     """
     check_options(optimizer, max_steps, tolerance)
+    with progress_bar(max_steps, label, progress) as bar:
+        limits = Limits(np.int32(max_steps), np.float32(tolerance), np.float32(0))
+        found = descend(objective, params, args, optimizer, int(max_steps), limits, bar)
+    return eqx.tree_at(lambda found: found.history, found, trimmed(found.history, found.steps))
+
+
+def descend(
+    objective: Callable[..., Any],
+    params: PyTree,
+    args: tuple[Any, ...],
+    optimizer: optax.GradientTransformation | None,
+    capacity: int,
+    limits: Limits,
+    bar: tqdm,
+) -> Minimum:
+    """`minimize` with limits that may be traced, and so a history of fixed `capacity`."""
     moving, fixed = eqx.partition(params, eqx.is_inexact_array)
     if not any(leaf.size for leaf in jax.tree.leaves(moving)):
         raise ValueError("There is nothing to optimise: the parameters hold no floating-point array.")
-    state = _start(moving, optimizer, int(max_steps))
+    state = _start(moving, optimizer, capacity)
 
     def advance(state: _State, until: int) -> _State:
-        limits = np.asarray(until, np.int32), np.asarray(tolerance, state.history.dtype)
-        return _advance(objective, moving, fixed, args, optimizer, state, *limits)
+        return _advance(objective, moving, fixed, args, optimizer, state, np.int32(until), limits)
 
-    if concrete(*jax.tree.leaves(eqx.filter((state, objective, args), eqx.is_array))):
-        with tqdm(total=max_steps, desc=label, disable=not progress, delay=3, leave=False) as bar:
-            while concrete(state.done) and not state.done:
-                bar.update(max(int(state.steps), 0) - bar.n if progress else 0)
-                state = advance(state, int(state.steps) + STEPS_PER_UPDATE)
-    if concrete(state.done) and state.done:
-        history = jnp.asarray(np.asarray(state.history)[: int(state.steps) + 1])
-    else:
-        state = advance(state, max_steps)
-        history = state.history
+    steps = 0
+    while concrete(state, objective, args, limits) and not state.done:
+        bar.update(max(int(state.steps), 0) - steps)
+        steps = max(int(state.steps), 0)
+        state = advance(state, steps + STEPS_PER_UPDATE)
+    if not (concrete(state.done) and state.done):
+        state = advance(state, capacity + 1)
     best = eqx.combine(_unravel(moving, state.best.position), fixed)
-    return Minimum(best, state.best.value, state.converged, state.steps, history)
+    return Minimum(best, state.best.value, state.converged, state.steps, state.history)
+
+
+def iterate(step: Callable[[Any], Any], state: Any) -> Any:
+    """Repeat until `state.done`: in Python, which can draw a bar and be interrupted, unless traced."""
+    while concrete(state) and not state.done:
+        state = step(state)
+    return state if concrete(state) else jax.lax.while_loop(lambda state: ~state.done, step, state)
+
+
+def progress_bar(total: int, label: str, shown: bool) -> tqdm:
+    """A bar that appears only once a run has lasted a few seconds."""
+    return tqdm(total=total, desc=label, disable=not shown, delay=5, leave=False)
+
+
+def trimmed(history: Array, steps: Array) -> Array:
+    """A history without its padding, if the number of steps is known."""
+    return jnp.asarray(np.asarray(history)[: int(steps) + 1]) if concrete(history, steps) else history
 
 
 def check_options(optimizer: Any, max_steps: Any, tolerance: Any) -> None:
@@ -136,11 +175,11 @@ def _unravel(like: PyTree, position: Array) -> PyTree:
 
 
 @eqx.filter_jit
-def _start(moving: PyTree, optimizer: optax.GradientTransformation | None, max_steps: int) -> _State:
+def _start(moving: PyTree, optimizer: optax.GradientTransformation | None, capacity: int) -> _State:
     position, unravel = ravel_pytree(moving)
     point = _Point(position, jnp.full((), jnp.inf, position.dtype), jnp.zeros_like(position))
     memory = _lbfgs().init(position) if optimizer is None else optimizer.init(unravel(position))
-    history = jnp.full(max_steps + 1, jnp.inf, position.dtype)
+    history = jnp.full(capacity + 1, jnp.inf, position.dtype)
     no = jnp.zeros((), bool)
     return _State(point, point, _new_line(point.gradient), memory, history, jnp.int32(-1), no, no, no)
 
@@ -154,13 +193,13 @@ def _advance(
     optimizer: optax.GradientTransformation | None,
     state: _State,
     until: Any,
-    tolerance: Any,
+    limits: Limits,
 ) -> _State:
     """Take turns until the run is done or has made `until` steps."""
     unravel = ravel_pytree(moving)[1]
 
-    def value_of(tree: PyTree) -> Array:
-        return jnp.asarray(objective(eqx.combine(tree, fixed), *args), state.history.dtype)
+    def value_of(tree: PyTree, **extra: Any) -> Array:
+        return jnp.asarray(objective(eqx.combine(tree, fixed), *args, **extra), state.history.dtype)
 
     def propose(point: _Point, memory: Any) -> tuple[Array, Any]:
         if optimizer is None:
@@ -175,30 +214,30 @@ def _advance(
     def turn(state: _State) -> _State:
         position = state.current.position + state.line.length * state.line.direction
         value, gradient = jax.value_and_grad(lambda flat: value_of(unravel(flat)))(position)
-        return _judge(state, _Point(position, value, gradient), propose, optimizer is None, tolerance)
+        return _judge(state, _Point(position, value, gradient), propose, optimizer is None, limits)
 
     return jax.lax.while_loop(lambda state: ~state.done & (state.steps < until), turn, state)
 
 
-def _judge(state: _State, trial: _Point, propose: Callable, searching: bool, tolerance: Array) -> _State:
+def _judge(state: _State, trial: _Point, propose: Callable, searching: bool, limits: Limits) -> _State:
     """Step to the trial point, or choose another along the line, or give the line up."""
     first = state.steps < 0
     sound = jnp.isfinite(trial.value) & jnp.isfinite(trial.gradient).all()
     if searching:
-        acceptable, line = _search(state.current, state.line, trial, sound)
+        acceptable, line = _search(state.current, state.line, trial, sound, _rounding(state.current, limits))
     else:
         acceptable = sound
         line = state.line._replace(length=state.line.length / 2, trials=state.line.trials + 1)
     accepted = jnp.where(first, sound, acceptable)
     lost = ~accepted & (first | (line.trials >= MAX_TRIALS))
-    state = _select(accepted, _record(state, trial), state._replace(steps=jnp.maximum(state.steps, 0)))
+    state = select(accepted, _record(state, trial, limits), state._replace(steps=jnp.maximum(state.steps, 0)))
 
-    memory = _select(lost, _lbfgs().init(trial.position), state.memory) if searching else state.memory
+    memory = select(lost, _lbfgs().init(trial.position), state.memory) if searching else state.memory
     direction, memory = propose(state.current, memory)
-    line, memory = _select(accepted | lost, (_new_line(direction), memory), (line, state.memory))
+    line, memory = select(accepted | lost, (_new_line(direction), memory), (line, state.memory))
 
     # A stall is convergence only if the gradient agrees; otherwise it is a wall, or a tiny learning rate.
-    tolerance = jnp.maximum(tolerance, _rounding(state.current.value))
+    tolerance = jnp.maximum(limits.tolerance, _rounding(state.current, limits))
     gradient = state.current.gradient
     promised = jnp.abs(jnp.sum(gradient * (direction if searching else gradient)))
     earlier = state.history[jnp.maximum(state.steps - jnp.arange(WINDOW + 1), 0)]
@@ -206,17 +245,17 @@ def _judge(state: _State, trial: _Point, propose: Callable, searching: bool, tol
     stuck = lost & (first | state.restarted | (not searching))
     exact = accepted & (promised <= jnp.finfo(promised.dtype).eps * tolerance)
     converged = (stalled | stuck | exact) & (promised <= 100 * tolerance) & jnp.isfinite(state.current.value)
-    done = converged | stuck | (state.steps >= state.history.size - 1)
+    done = converged | stuck | (state.steps >= limits.steps)
     restarted = lost | (state.restarted & ~accepted)
     return state._replace(line=line, memory=memory, restarted=restarted, converged=converged, done=done)
 
 
-def _search(start: _Point, line: _Line, trial: _Point, sound: Array) -> tuple[Array, _Line]:
+def _search(start: _Point, line: _Line, trial: _Point, sound: Array, rounding: Array) -> tuple[Array, _Line]:
     """Whether the trial meets the weak Wolfe conditions, and the next one to make if not."""
     slope, new_slope = jnp.sum(start.gradient * line.direction), jnp.sum(trial.gradient * line.direction)
     rise = trial.value - start.value
     # Where values differ only by rounding, as they soon do in float32, slopes still tell (Hager and Zhang).
-    level = (rise <= _rounding(start.value)) & (new_slope <= -0.8 * slope)
+    level = (rise <= rounding) & (new_slope <= -0.8 * slope)
     lower = sound & (slope < 0) & ((rise <= DECREASE * line.length * slope) | level)
     acceptable = lower & ((new_slope >= CURVATURE * slope) | (line.trials >= MAX_TRIALS // 2))
 
@@ -227,14 +266,12 @@ def _search(start: _Point, line: _Line, trial: _Point, sound: Array) -> tuple[Ar
     return acceptable, _Line(line.direction, length, short, long, line.trials + 1)
 
 
-def _record(state: _State, point: _Point) -> _State:
+def _record(state: _State, point: _Point, limits: Limits) -> _State:
     steps = state.steps + 1
     history = jnp.where(jnp.arange(state.history.size) >= steps, point.value, state.history)
     # Of points that tie within rounding the later is nearer the minimum; none may be worse than the start.
-    better = point.value <= jnp.minimum(history.min() + _rounding(point.value), history[0])
-    return state._replace(
-        current=point, best=_select(better, point, state.best), history=history, steps=steps
-    )
+    better = point.value <= jnp.minimum(history.min() + _rounding(point, limits), history[0])
+    return state._replace(current=point, best=select(better, point, state.best), history=history, steps=steps)
 
 
 def _new_line(direction: Array) -> _Line:
@@ -246,13 +283,10 @@ def _lbfgs() -> optax.GradientTransformation:
     return optax.scale_by_lbfgs(MEMORY)
 
 
-def _rounding(value: Array) -> Array:
-    return 4 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+def _rounding(point: _Point, limits: Limits) -> Array:
+    return 4 * jnp.finfo(point.value.dtype).eps * jnp.maximum(jnp.abs(point.value), limits.magnitude)
 
 
-def _select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+def select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`jnp.where` for pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
-def concrete(*arrays: Any) -> bool:
-    return not any(isinstance(array, jax.core.Tracer) for array in arrays)
