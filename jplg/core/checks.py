@@ -53,6 +53,38 @@ def as_float(name: str, value: ArrayInput) -> Float[Array, "..."]:
     return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else float)
 
 
+def common_dtype(*values: Any) -> np.dtype:
+    """The precision of the float arrays among `values`. Python numbers, lists and integers follow them."""
+    dtypes = [np.asarray(value).dtype if hasattr(value, "to_numpy") else _dtype(value) for value in values]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    wide = not floats or np.float64 in floats
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
+
+
+def _dtype(value: Any) -> np.dtype:
+    return np.dtype(int if getattr(value, "weak_type", False) else getattr(value, "dtype", int))
+
+
+def cast(array: Float[Array, "..."], dtype: Any) -> Float[Array, "..."]:
+    """Change precision, keeping a concrete array concrete under `jit`."""
+    if array.dtype == dtype and not array.weak_type:
+        return array
+    with jax.ensure_compile_time_eval():
+        return array.astype(dtype)
+
+
+def broadcast_batches(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """The batch shape of some named arrays."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        found = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
+        raise ValueError(
+            f"Leading axes are batch axes and must broadcast together, but {found}. "
+            "Mark an array that varies in time with jplg.PerStep."
+        ) from None
+
+
 def readable(array: Any) -> bool:
     """Whether the values can be read on the host without gathering them from several devices."""
     return concrete(array) and not (isinstance(array, jax.Array) and len(array.devices()) > 1)
@@ -85,11 +117,13 @@ def check_covariance(name: str, cov: Float[Array, "*batch n n"]) -> None:
             f"and {values.mT[index]:.9g} opposite it."
         )
     correlation = np.divide(values, scale, out=2.0 * np.sign(values), where=scale > 0)
-    if (smallest := np.linalg.eigvalsh(correlation).min(initial=0.0)) < -tolerance:
+    try:
+        np.linalg.cholesky(correlation + tolerance / 4 * np.eye(values.shape[-1]))
+    except np.linalg.LinAlgError:
         raise ValueError(
             f"{name} must be positive semidefinite, got an indefinite matrix: "
-            f"scaled to unit diagonal, it has the eigenvalue {smallest:.3g}."
-        )
+            f"scaled to unit diagonal, it has the eigenvalue {np.linalg.eigvalsh(correlation).min():.3g}."
+        ) from None
 
 
 def covariance_tolerance(dtype: Any) -> float:

@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     UNSTABLE = 5
     UNRESOLVED = 6
     INDEFINITE = 7
+    NO_STEADY_STATE = 8
 
     @property
     def message(self) -> str:
@@ -61,6 +62,10 @@ _MESSAGES = {
     Status.INDEFINITE: (
         "An approximation produced a covariance that is not positive semidefinite. "
         "Choose sigma points without negative weights, such as Unscented() or Cubature()."
+    ),
+    Status.NO_STEADY_STATE: (
+        "The Riccati equation has no stabilising solution, or the loop is unstable. The inputs must reach, "
+        "and the sensors see, every unstable mode; run the call outside jit to see the cause."
     ),
 }
 

@@ -1,1 +1,1 @@
-"""."""
+"""The verbs: each is a scan over one step, run across a batch."""

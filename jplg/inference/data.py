@@ -1,0 +1,234 @@
+"""Reading observations and inputs as people hold them."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jplg.core.checks import ArrayInput, as_float, as_numpy, cast, common_dtype, concrete, first_index
+from jplg.core.status import Status, flag
+
+
+class Sizes(NamedTuple):
+    """What a model asks of the data. `inputs` is 0 if it takes none, and None if it takes any."""
+
+    channels: int | None = None
+    inputs: int | None = None
+
+
+class Data(eqx.Module):
+    """Observations and inputs as arrays of one precision.
+
+    Attributes:
+        y: The readings, NaN where missing.
+        u: The inputs, zero where they were NaN.
+        lengths: The number of rows of each item of a ragged list.
+        seen: Which readings there are, if that is known to be the same for the whole batch.
+        status: `INVALID_DATA` where a traced `u` is missing before the last reading.
+    """
+
+    y: Float[Array, "... T m"]
+    u: Float[Array, "... _T l"] | None = None
+    lengths: Int[Array, " K"] | None = None
+    seen: Bool[Array, "T m"] | None = None
+    status: Int[Array, "..."] | None = None
+
+
+def read_data(
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    sizes: Sizes = Sizes(),
+    like: Any = None,
+    ahead: int = 0,
+) -> Data:
+    """Check the data and make arrays of them.
+
+    Args:
+        y: Readings, `(..., T, m)`, `(T,)` or a list of `(T_i, m)`.
+        u: Inputs, in the same form, with `ahead` more rows.
+        sizes: The model's numbers of channels and inputs.
+        like: A model, whose precision takes part in choosing the result's.
+        ahead: How many steps will be forecast. If any, no input may be missing.
+    """
+    dtype = common_dtype(*jax.tree.leaves(like), *_items(y), *_items(u))
+    y, lengths = read_series("y", y)
+    y = cast(y, dtype)
+    check_width("y", y, sizes.channels, "channel")
+    check_presence(u, sizes.inputs)
+    seen = _shared_pattern(y)
+    if u is None:
+        return Data(y, None, lengths, seen)
+    u, input_lengths = read_series("u", u)
+    check_width("u", u, sizes.inputs, "input")
+    _check_rows(y, lengths, u, input_lengths, ahead)
+    u, status = _fill_inputs(y, lengths, cast(u, dtype), ahead)
+    return Data(y, u, lengths, seen, status)
+
+
+def read_inputs(u: ArrayInput | None, steps: int, sizes: Sizes, like: Any) -> Data | None:
+    """Inputs for `steps` steps that have no readings."""
+    check_presence(u, sizes.inputs)
+    if u is None:
+        return None
+    dtype = common_dtype(*jax.tree.leaves(like), *_items(u))
+    u, lengths = read_series("u", u)
+    check_width("u", u, sizes.inputs, "input")
+    if u.shape[-2] != steps:
+        raise ValueError(f"u must have {steps} rows, one for each step; got shape {u.shape}.")
+    y = jnp.zeros((0, sizes.channels or 1), dtype)
+    with jax.ensure_compile_time_eval():
+        u, status = _fill_inputs(y, None if lengths is None else lengths - steps, cast(u, dtype), steps)
+    return Data(y, u, lengths, None, status)
+
+
+def is_ragged(series: Any) -> bool:
+    """A list is a ragged batch only if its items are 2-D."""
+    return isinstance(series, list | tuple) and len(series) > 0 and all(_rank(item) == 2 for item in series)
+
+
+def _rank(item: Any) -> int:
+    if isinstance(item, list | tuple):
+        return 1 + (_rank(item[0]) if item else 0)
+    return np.ndim(item)
+
+
+def _items(series: Any) -> list[Any]:
+    return list(series) if isinstance(series, list | tuple) else [series]
+
+
+def read_series(name: str, series: ArrayInput) -> tuple[Float[Array, "... T width"], Int[Array, " K"] | None]:
+    """One array, padded with NaN if it came as a ragged list, and then the items' lengths."""
+    if is_ragged(series):
+        return _pad(name, series)
+    if isinstance(series, list | tuple) and len({len(row) for row in series if _rank(row)}) > 1:
+        raise ValueError(
+            f"{name} is a list of rows of unequal length. For a ragged batch, give each trajectory as a "
+            "2-D array: (T, 1) if there is one channel."
+        )
+    array = as_float(name, series)
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"{name} must have shape (..., T, width) and not be empty, got {array.shape}.")
+    with jax.ensure_compile_time_eval():
+        return (array[:, None] if array.ndim == 1 else array), None
+
+
+def _pad(name: str, series: Any) -> tuple[Float[Array, "K T width"], Int[Array, " K"]]:
+    xp, read = (np, as_numpy) if concrete(series) else (jnp, as_float)
+    items = [read(f"{name}[{i}]", item) for i, item in enumerate(series)]
+    width, longest = items[0].shape[1], max(map(len, items))
+    for i, item in enumerate(items):
+        if item.shape[1] != width or item.size == 0:
+            raise ValueError(f"{name}[{i}] must have shape (T, {width}) and not be empty, got {item.shape}.")
+    filler = xp.full((longest, width), np.nan, np.float32)
+    padded = xp.concatenate([part for item in items for part in (item, filler[len(item) :])])
+    with jax.ensure_compile_time_eval():
+        lengths = jnp.asarray(np.array([len(item) for item in items], np.int32))
+    return as_float(name, padded.reshape(len(items), longest, width)), lengths
+
+
+def check_width(name: str, series: Float[Array, "..."], wanted: int | None, noun: str) -> None:
+    if wanted is None or series.shape[-1] == wanted:
+        return
+    hint = ""
+    if series.ndim > 1 and series.shape[-2] == wanted:
+        hint = " It looks transposed: time comes before the last axis."
+    elif wanted == 1:
+        hint = f" For a batch of series with one {noun}, pass {name}[..., None]."
+    raise ValueError(
+        f"{name} must have shape (..., T, {wanted}), as the model has {wanted} {noun}(s); got {series.shape}.{hint}"
+    )
+
+
+def check_presence(u: Any, inputs: int | None) -> None:
+    if u is None and inputs:
+        raise ValueError(f"u is required, as the model takes {inputs} input(s); got None.")
+    if u is not None and inputs == 0:
+        raise ValueError("u was given, but the model takes no inputs: it has neither B nor D. Leave u out.")
+
+
+def _inspectable(array: Any) -> Any:
+    """On the CPU, a NumPy view, since looking at that needs no compilation. Elsewhere, the array."""
+    if not concrete(array):
+        return array
+    return np.asarray(array) if [device.platform for device in array.devices()] == ["cpu"] else array
+
+
+@jax.ensure_compile_time_eval()
+def _shared_pattern(y: Float[Array, "... T m"]) -> Bool[Array, "T m"] | None:
+    """Refuse infinite readings, and find whether the whole batch has the same gaps."""
+    if not concrete(y):
+        return None
+    values = _inspectable(y)
+    xp = values.__array_namespace__()
+    seen = xp.isfinite(values)
+    if seen.all():
+        return jnp.asarray(np.ones(y.shape[-2:], bool))
+    if (infinite := xp.isinf(values)).any():
+        raise ValueError(
+            f"y must be finite, or NaN where a reading is missing; got an infinite value at index "
+            f"{first_index(np.asarray(infinite))} in {y.dtype}."
+        )
+    batch = tuple(range(y.ndim - 2))
+    return jnp.asarray(always) if ((always := seen.all(batch)) == seen.any(batch)).all() else None
+
+
+def _check_rows(y: Array, lengths: Array | None, u: Array, input_lengths: Array | None, ahead: int) -> None:
+    each = "one for each row of y" + (f" and each of the {ahead} steps ahead" if ahead else "")
+    if input_lengths is not None:
+        if y.ndim != 3 or len(y) != len(u):
+            raise ValueError(f"u is a list of {len(u)} trajectories, so y must be too; got shape {y.shape}.")
+        wanted = (np.full(len(y), y.shape[1]) if lengths is None else np.asarray(lengths)) + ahead
+        if (wrong := np.asarray(input_lengths) != wanted).any():
+            (i,) = first_index(wrong)
+            raise ValueError(
+                f"u[{i}] must have {wanted[i]} rows, {each}; got {np.asarray(input_lengths)[i]}."
+            )
+    elif u.shape[-2] != y.shape[-2] + ahead:
+        raise ValueError(f"u must have {y.shape[-2] + ahead} rows, {each}; got shape {u.shape}.")
+    try:
+        np.broadcast_shapes(y.shape[:-2], u.shape[:-2])
+    except ValueError:
+        raise ValueError(f"The batch axes of y and u must broadcast, got {y.shape} and {u.shape}.") from None
+
+
+@jax.ensure_compile_time_eval()
+def _fill_inputs(y: Array, lengths: Array | None, u: Array, ahead: int) -> tuple[Array, Array | None]:
+    """Zero the inputs that are missing where that is allowed, and refuse or flag the others."""
+    inputs = _inspectable(u)
+    if concrete(u) and inputs.__array_namespace__().isfinite(inputs).all():
+        return u, None
+    rows = jnp.arange(u.shape[-2])
+    if ahead:
+        needed = (y.shape[-2] if lengths is None else lengths[:, None]) + ahead
+    else:
+        needed = jnp.where(jnp.isnan(y).all(-1), 0, rows + 1).max(-1, keepdims=True)
+    wrong = (jnp.isnan(u).any(-1) & (rows < needed)) | jnp.isinf(u).any(-1)
+    if concrete(wrong) and wrong.any():
+        raise ValueError(
+            f"u must be finite{'' if ahead else ' up to the last reading'}, got NaN or infinity in the row at "
+            f"index {first_index(np.asarray(wrong))}. Only readings may be missing."
+        )
+    status = None if concrete(wrong) else flag(wrong.any(-1), Status.INVALID_DATA)
+    return jnp.where(jnp.isfinite(u), u, 0), status
+
+
+@jax.ensure_compile_time_eval()
+def warn_if_coarse(y: Float[Array, "... T m"], noise: Float[Array, "... m"]) -> None:
+    """Warn if rounding to float32 is more than a hundredth of a channel's noise deviation."""
+    values = _inspectable(y)
+    xp = values.__array_namespace__()
+    size = np.asarray(xp.nan_to_num(abs(values)).max(tuple(range(y.ndim - 1))))
+    spacing, deviation = np.spacing(size), np.asarray(noise).reshape(-1, y.shape[-1]).max(0)
+    if (coarse := (spacing > deviation / 100) & (deviation > 0)).any():
+        (c,) = first_index(coarse)
+        warnings.warn(
+            f"float32 cannot hold channel {c} of y: near {size[c]:.3g} its numbers are {spacing[c]:.2g} apart, "
+            f"beside noise of deviation {deviation[c]:.2g}. Subtract an offset, or use float64: without "
+            'jax.config.update("jax_enable_x64", True), JAX cuts float64 input to float32.',
+            UserWarning,
+            stacklevel=6,
+        )

@@ -1,0 +1,96 @@
+"""A PLG's state as a random vector: the observations that its skyline names, with later actions at zero."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jplg.core.factored import Factored
+from jplg.models.state_space import StateSpace
+
+Skyline = tuple[tuple[int, int], ...]
+
+
+def horizon(skyline: Skyline) -> int:
+    """The state at step t is read from the window at step t + horizon."""
+    return max(lead for lead, _ in skyline) + 1
+
+
+def windowed(space: Any) -> tuple[StateSpace, np.ndarray]:
+    """The same model with its recent observations appended to the state, and where the skyline's are."""
+    skyline, (m, n) = space.readout.skyline, space.H.shape[-2:]
+    used = sorted({channel for _, channel in skyline})
+    size = (horizon(skyline) - 1) * len(used)
+    dtype = space.H.dtype
+    # The new state from (y, next x), and from the old state: y enters the window, which shifts.
+    enter = np.zeros((n + size, m + n), dtype)
+    enter[:n, m:] = np.eye(n)
+    enter[n + np.arange(len(used)), used] = 1
+    shift = np.pad(np.eye(size, k=-len(used), dtype=dtype), (n, 0))
+    embed = np.eye(n + size, n, dtype=dtype)
+
+    def entered(top: Any, bottom: Any) -> Any:
+        terms = [part @ a for part, a in ((enter[:, :m], top), (enter[:, m:], bottom)) if a is not None]
+        return sum(terms) if terms else None
+
+    def mapped(matrix: np.ndarray, spread: Factored) -> Factored:
+        return Factored(
+            matrix @ spread.root, None if spread.slack is None else matrix @ spread.slack @ matrix.T
+        )
+
+    offset = entered(
+        *(None if a is None else a[..., None] for a in (space.observation_offset, space.state_offset))
+    )
+    wide = dataclasses.replace(
+        space,
+        A=entered(space.H, space.A) @ embed.T + shift,
+        H=space.H @ embed.T,
+        B=entered(space.D, space.B),
+        state_offset=None if offset is None else offset[..., 0],
+        initial_mean=space.initial_mean @ embed.T,
+        initial=mapped(embed, space.initial),
+        noise=mapped(np.vstack([np.eye(m, m + n, dtype=dtype), enter]), space.noise),
+        readout=None,
+        correlated=True,
+    )
+    places = [
+        n + (horizon(skyline) - 1 - lead) * len(used) + used.index(channel) for lead, channel in skyline
+    ]
+    return wide, np.array(places)
+
+
+def extend(series: Float[Array, "... T k"] | None, rows: int, value: float) -> Any:
+    """Append rows in time."""
+    return (
+        None
+        if series is None
+        else jnp.pad(series, [(0, 0)] * (series.ndim - 2) + [(0, rows), (0, 0)], constant_values=value)
+    )
+
+
+def later_actions(space: Any, u: Float[Array, "... T l"] | None) -> Any:
+    """What the actions after each step add to the skyline's observations."""
+    if u is None:
+        return 0
+    skyline, steps = space.readout.skyline, u.shape[-2]
+    u = extend(u, horizon(skyline), 0)
+    responses, reach = [space.D], space.H
+    for _ in range(horizon(skyline) - 2):
+        responses.append(None if space.B is None else reach @ space.B)
+        reach = reach @ space.A
+    effects = [None if response is None else u @ response.mT for response in responses]
+    zero = jnp.zeros(steps, u.dtype)
+    columns = [
+        sum(
+            (
+                e[..., lead - lag :, channel][..., :steps]
+                for lag, e in enumerate(effects[:lead])
+                if e is not None
+            ),
+            zero,
+        )
+        for lead, channel in skyline
+    ]
+    return jnp.stack(jnp.broadcast_arrays(*columns), -1)

@@ -1,0 +1,113 @@
+"""What the verbs return."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jplg.inference.belief import Belief
+
+
+def _for_each(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Covariances that a batch shares are stored once, and repeated only when asked for."""
+    if cov is None:
+        raise ValueError("This result holds no covariances: it was computed with covariances=False.")
+    return jnp.broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
+
+
+class Estimates(eqx.Module):
+    """Gaussian estimates along a trajectory.
+
+    Attributes:
+        mean: The mean at each step.
+        status: 0, or the code of `Status` that says why the trajectory failed.
+        lengths: For a ragged list, how many rows of each item are its own. The rest are as for gaps.
+    """
+
+    mean: Float[Array, "*batch T n"]
+    _cov: Float[Array, "... T n n"] | None
+    status: Int[Array, "*batch"]
+    lengths: Int[Array, "..."] | None
+
+    @property
+    def cov(self) -> Float[Array, "*batch T n n"]:
+        """The covariance at each step."""
+        return _for_each(self._cov, self.mean)
+
+
+class Forecast(Estimates):
+    """The distribution of the coming observations, `(..., steps, m)`."""
+
+
+class _StateEstimates(Estimates):
+    log_likelihood: Float[Array, "*batch"]
+    observation_mean: Float[Array, "*batch T m"]
+    _observation_cov: Float[Array, "... T m m"] | None
+
+    @property
+    def observation_cov(self) -> Float[Array, "*batch T m m"]:
+        """The covariance that goes with `observation_mean`."""
+        return _for_each(self._observation_cov, self.mean)
+
+
+class Filtered(_StateEstimates):
+    """The state given the readings up to and including each step.
+
+    For a PLG, `mean[t]` and `cov[t]` are the predictive state after `y[0..t]` and `u[0..t]`.
+
+    Attributes:
+        log_likelihood: The log density of all readings, or `-inf` if the trajectory failed.
+        step_log_likelihood: The log density of each step's readings given the earlier ones.
+        predicted_mean: The state before each step's readings.
+        observation_mean: The prediction of `y[t]` from earlier steps.
+        innovation: `y` less its prediction. NaN where the reading is missing.
+        standardized_residual: The innovation whitened by the Cholesky factor of its covariance: independent
+            standard normals if the model is right. NaN where the reading is missing or not scored.
+        belief: The belief about the step after the last, from which a stream resumes.
+    """
+
+    step_log_likelihood: Float[Array, "*batch T"]
+    predicted_mean: Float[Array, "*batch T n"]
+    _predicted_cov: Float[Array, "... T n n"] | None
+    innovation: Float[Array, "*batch T m"]
+    standardized_residual: Float[Array, "*batch T m"]
+    belief: Belief
+
+    @property
+    def predicted_cov(self) -> Float[Array, "*batch T n n"]:
+        """The covariance that goes with `predicted_mean`."""
+        return _for_each(self._predicted_cov, self.mean)
+
+
+class Smoothed(_StateEstimates):
+    """The state given all the readings.
+
+    For a PLG the state is the skyline's coming observations with later actions at zero, as in `Filtered`;
+    wherever those were read, they are known exactly.
+
+    Attributes:
+        log_likelihood: The log density of all readings, or `-inf` if the trajectory failed.
+        observation_mean: `y`, with estimates in place of the missing readings.
+    """
+
+    _lag_one_cov: Float[Array, "..."] | None
+
+    @property
+    def lag_one_cov(self) -> Float[Array, "*batch _ n n"]:
+        """Cov[x[t + 1], x[t]] for the T - 1 pairs of steps."""
+        return _for_each(self._lag_one_cov, self.mean)
+
+
+class Trajectory(eqx.Module):
+    """States and observations drawn from a model.
+
+    Attributes:
+        states: The states. For a PLG, the skyline's coming observations with later actions at zero.
+        observations: The readings.
+        status: 0, or the code of `Status` that says why the draw failed.
+        lengths: For ragged inputs, how many rows of each item are its own.
+    """
+
+    states: Float[Array, "*batch T n"]
+    observations: Float[Array, "*batch T m"]
+    status: Int[Array, "*batch"]
+    lengths: Int[Array, "..."] | None = None

@@ -1,0 +1,126 @@
+"""The public verbs.
+
+In each, `y` is `(..., T, m)` with NaN for a missing reading, `(T,)` for one channel, or a list of `(T_i, m)`
+arrays; `u` is alike. Leading axes of the data and of the model's arrays are batch axes, and broadcast.
+"""
+
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float
+
+from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
+from jplg.inference.arguments import check_key, check_model, in_precision, outline, prepare, read_shape
+from jplg.inference.belief import Belief
+from jplg.inference.data import read_inputs
+from jplg.inference.linear import verbs as linear
+from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
+
+
+@full_precision
+def log_likelihood(
+    model: Any, y: ArrayInput, u: ArrayInput | None = None, *, method: Any = None, start: Belief | None = None
+) -> Float[Array, "..."]:
+    """The log density of each trajectory's readings, or `-inf` where the filter failed.
+
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
+        u: Inputs, in the same form. `u[t]` feeds through to `y[t]` and drives `x[t + 1]`.
+        method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+        start: A belief about the first step, in place of the model's initial one.
+
+    Example:
+        >>> noise = jplg.LDS(A=0, H=0, Q=0, R=1, initial_mean=0, initial_cov=0)
+        >>> print(f"{jplg.log_likelihood(noise, [0.0, None, 0.0]):.4f}")
+        -1.8379
+    """
+    return linear.log_likelihood(*prepare(model, y, u, start))
+
+
+@full_precision
+def filter(
+    model: Any,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    method: Any = None,
+    start: Belief | None = None,
+    covariances: bool = True,
+) -> Filtered:
+    """Estimate the state at each step from the readings up to that step.
+
+    The arguments are those of `log_likelihood`. To process a stream in pieces, pass each result's `belief`
+    as the next `start`. With `covariances=False` the result holds means alone, which saves memory.
+    """
+    return linear.filter(*prepare(model, y, u, start), covariances)
+
+
+@full_precision
+def smooth(
+    model: Any, y: ArrayInput, u: ArrayInput | None = None, *, method: Any = None, covariances: bool = True
+) -> Smoothed:
+    """Estimate the state at each step, and the missing readings, from all the readings.
+
+    The arguments are those of `filter`.
+    """
+    model, data, _ = prepare(model, y, u)
+    return linear.smooth(model, data, covariances)
+
+
+@full_precision
+def forecast(
+    model: Any,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    steps: int,
+    method: Any = None,
+    start: Belief | None = None,
+) -> Forecast:
+    """Predict the `steps` observations after the last row of `y`, or after each ragged item's own end.
+
+    `u` and any `PerStep` arrays cover `T + steps` rows. The other arguments are those of `log_likelihood`.
+    """
+    steps = check_count("steps", steps)
+    return linear.forecast(*prepare(model, y, u, start, ahead=steps), steps)
+
+
+@full_precision
+def sample(
+    model: Any, key: ArrayInput, steps: int, u: ArrayInput | None = None, *, shape: int | tuple[int, ...] = ()
+) -> Trajectory:
+    """Draw trajectories, independently for each batch element.
+
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        key: A random key.
+        steps: The number of steps.
+        u: Inputs, `(..., steps, l)`.
+        shape: The batch shape. It broadcasts with the batch axes of the model and of `u`.
+    """
+    sizes, steps = check_model(model), check_count("steps", steps)
+    check_key(key)
+    if outline(model).diffuse is not None:
+        raise ValueError("A Diffuse() start cannot be sampled. Give the model a finite initial_cov.")
+    inputs = read_inputs(u, steps, sizes, model)
+    model = in_precision(model, common_dtype(*jax.tree.leaves((model, inputs))))
+    return linear.sample(model, key, steps, inputs, read_shape(shape))
+
+
+@full_precision
+def sample_posterior(
+    model: Any,
+    key: ArrayInput,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    shape: int | tuple[int, ...] = (),
+) -> Trajectory:
+    """Draw whole state paths of a linear model given the readings, with the missing readings filled in.
+
+    `shape` is the batch shape, and broadcasts with the batch axes of the model and the data.
+    """
+    check_key(key)
+    model, data, _ = prepare(model, y, u)
+    return linear.sample_posterior(model, key, data, read_shape(shape))

@@ -1,0 +1,70 @@
+"""Markers that say how a model's array is to be read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+from jplg.core.checks import ArrayInput, as_float, check_count
+
+
+class PerStep(eqx.Module):
+    """Marks a model's array as varying in time.
+
+    The array is `(..., T, *core)`, with `T + steps` rows for a forecast. `A[t]` and `Q[t]` lead from step
+    `t` to `t + 1`; `H[t]` and `R[t]` give `y[t]`. A 1-D array is a scalar at each step.
+    """
+
+    array: Float[Array, "..."]
+
+    def __init__(self, array: ArrayInput) -> None:
+        self.array = as_float("PerStep's array", array)
+
+
+class Stationary(eqx.Module):
+    """An `initial_cov` that is the stationary covariance, the solution of P = A P Aᵀ + Q.
+
+    The initial mean stays as given. If A or Q is `PerStep`, its first step is used.
+    """
+
+
+class Diffuse(eqx.Module):
+    """An `initial_cov` that is exactly infinite, for states about which nothing is known.
+
+    The first readings that determine those states are conditioned on and not scored. So with one diffuse
+    level the log-likelihood is log p(y[1:] | y[0]), whatever the units of the state.
+
+    Args:
+        states: The indices of the diffuse states. By default, all.
+        rest: The covariance of the other states, in their order, or `Stationary()`.
+    """
+
+    states: tuple[int, ...] | None = eqx.field(static=True)
+    rest: Float[Array, "..."] | Stationary | None
+
+    def __init__(
+        self, states: Sequence[int] | ArrayInput | None = None, rest: ArrayInput | None = None
+    ) -> None:
+        indices = None if states is None else [check_count("Each of Diffuse's states", i, 0) for i in states]
+        if indices is not None and (not indices or len(set(indices)) < len(indices)):
+            raise ValueError(f"Diffuse's states must be one or more distinct indices, got {indices}.")
+        self.states = None if indices is None else tuple(sorted(indices))
+        self.rest = rest if rest is None or isinstance(rest, Stationary) else as_float("Diffuse's rest", rest)
+
+    def split(self, dim: int) -> tuple[list[int], list[int]]:
+        """The indices of the diffuse states, and of the rest."""
+        diffuse = list(range(dim) if self.states is None else self.states)
+        return diffuse, [i for i in range(dim) if i not in diffuse]
+
+
+def values(array: Any) -> Any:
+    """The array itself, marked or not."""
+    return array.array if isinstance(array, PerStep) else array
+
+
+def with_time(array: Any, core: int) -> Float[Array, "..."]:
+    """The array with a time axis before its `core` axes, of length one if it does not vary."""
+    if isinstance(array, PerStep):
+        return array.array
+    return array.reshape(*array.shape[: array.ndim - core], 1, *array.shape[array.ndim - core :])
