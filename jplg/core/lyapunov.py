@@ -72,7 +72,7 @@ def solve_stable(A: Float[Array, "... n n"], Q: Float[Array, "... n n"]) -> Floa
 
 
 def _refined_sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """Repeated squaring loses digits when A is far from normal; a second pass, on the residual, wins them back."""
+    """Squaring loses digits when A is far from normal; a second pass, on the residual, wins them back."""
     return lax.fori_loop(0, 2, lambda _, X: X + _sum(A, A @ X @ A.T - X + Q), jnp.zeros_like(Q))
 
 

@@ -1,10 +1,20 @@
 """Checks on the matrix arguments of the equation solvers and of the controllers."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jplg.core.checks import ArrayInput, as_float, check_finite, first_index, readable
+from jplg.core.checks import (
+    ArrayInput,
+    as_float,
+    broadcast_batches,
+    cast,
+    check_finite,
+    common_dtype,
+    first_index,
+    readable,
+)
 
 
 def read_arrays(
@@ -25,7 +35,8 @@ def read_arrays(
         array = as_float(name, value)
         check_finite(name, array)
         given = array.shape
-        array = array.reshape((1,) * len(axes)) if array.ndim == 0 else array
+        with jax.ensure_compile_time_eval():
+            array = array.reshape((1,) * len(axes)) if array.ndim == 0 else array
         wanted = ", ".join(str(sizes.get(axis, axis)) for axis in axes)
         core = array.shape[-len(axes) :]
         if len(core) < len(axes) or any(
@@ -33,13 +44,9 @@ def read_arrays(
         ):
             raise ValueError(f"{name} has shape {given}; it must have shape (..., {wanted}).")
         arrays[name], batches[name] = array, array.shape[: -len(axes)]
-    try:
-        np.broadcast_shapes(*batches.values())
-    except ValueError:
-        listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
-        raise ValueError(f"The leading (batch) axes must broadcast together; got {listed}.") from None
-    dtype = jnp.result_type(*arrays.values())
-    return {name: array.astype(dtype) for name, array in arrays.items()}
+    broadcast_batches(batches)
+    dtype = common_dtype(*(value for value, _ in arguments.values()))
+    return {name: cast(array, dtype) for name, array in arrays.items()}
 
 
 def symmetrize(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:

@@ -34,7 +34,7 @@ class Riccati(NamedTuple):
         return solve(self.R + self.B.mT @ X @ self.B, self.B.mT @ X @ self.A + self.S.mT)
 
     def cost(self, X: Float[Array, "... n n"], gain: Float[Array, "... l n"]) -> Float[Array, "... n n"]:
-        """The cost of one step under that feedback, and X after it. At the best gain this is the right side."""
+        """The cost of a step under that feedback, with X after it. At the best gain it is the right side."""
         closed = self.A - self.B @ gain
         return symmetrize(closed.mT @ X @ closed + self.Q + (gain.mT @ self.R - 2 * self.S) @ gain)
 
@@ -81,7 +81,7 @@ def solve_riccati(
 @jax.jit
 @full_precision
 def riccati(equation: Riccati) -> tuple[Float[Array, "... n n"], Float[Array, "... l n"], Bool[Array, "..."]]:
-    """The stabilising solution, its gain, and whether it exists. Where not, they and their derivatives are 0."""
+    """The stabilising solution, its gain, and whether it exists. Where not, both are constant zeros."""
 
     def one(*matrices: Array) -> tuple[Array, Array, Array]:
         A, B, Q, R, S = matrices

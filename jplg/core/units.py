@@ -10,11 +10,11 @@ def inherit(size: Float[Array, " n"], A: Float[Array, "n n"]) -> Float[Array, " 
 
     Growth around loops is divided out first, so that an unstable A does not inflate the sizes.
     """
-    A = jnp.abs(A) / jnp.maximum(_growth_rate(jnp.abs(A)), 1)
+    A = jnp.abs(A) / jnp.maximum(growth_rate(jnp.abs(A)), 1)
     return lax.fori_loop(0, len(A), lambda _, size: jnp.maximum(size, (size[:, None] * A).max(0)), size)
 
 
-def _growth_rate(A: Float[Array, "n n"]) -> Float[Array, ""]:
+def growth_rate(A: Float[Array, "n n"]) -> Float[Array, ""]:
     """The spectral radius of a non-negative matrix, roughly: the 1024th root of the size of that power."""
 
     def square(power: Array, weight: Array) -> tuple[Array, Array]:
