@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jplg.learning.episodes import Episodes, Windows, covariance, flatten, least_squares
-from jplg.learning.realisation import Realisation
+from jplg.learning.system import System
 
-_MOST_LAGS = 50
-_MOST_STATES = 100
+_MOST_STATES = 64
 
 
 class Autoregression(NamedTuple):
@@ -38,7 +37,7 @@ def most_lags(episodes: Episodes) -> int:
     """The longest past that keeps a third of the steps usable, with three of them for each coefficient."""
     lengths = episodes.running.sum(axis=1)
     width = episodes.channels + episodes.inputs
-    lags = np.arange(1, min(_MOST_LAGS, _MOST_STATES // episodes.channels) + 1)
+    lags = np.arange(1, _MOST_STATES // episodes.channels + 1)
     usable = np.maximum(lengths[:, None] - lags, 0).sum(axis=0)
     return max(1, int(((usable >= 3 * (lags + 1) * width) & (3 * usable >= lengths.sum())).sum()))
 
@@ -64,6 +63,13 @@ def choose_lags(episodes: Episodes, feedthrough: bool) -> tuple[int, int]:
     return bic, max(bic, aic)
 
 
+def unexplained(episodes: Episodes, lags: int, feedthrough: bool) -> np.ndarray:
+    """The standard deviation of each channel given the past and the channels before it."""
+    windows = episodes.windows(lags + 1)
+    triangle, _ = _triangle(windows, feedthrough)
+    return np.abs(np.diag(triangle))[-episodes.channels :] / len(windows.y) ** 0.5
+
+
 def _log_det_of_square(table: np.ndarray) -> float:
     return float(np.linalg.slogdet(table.T @ table)[1])
 
@@ -71,53 +77,60 @@ def _log_det_of_square(table: np.ndarray) -> float:
 def autoregression(episodes: Episodes, lags: int, feedthrough: bool) -> Autoregression:
     """Fits by ridge regression, under the prior with the greatest marginal likelihood.
 
-    The priors tried centre on white noise or a random walk, and let distant steps matter less. With
-    ample data the result is least squares.
+    The priors tried centre on white noise or a random walk, and let distant steps matter less. Each
+    principal axis of the noise gets its own, since the difference between two sensors that almost agree
+    must be fitted far more closely than either. With ample data the result is least squares.
     """
     m, l = episodes.channels, episodes.inputs
     windows = episodes.windows(lags + 1)
     triangle, mean = _triangle(windows, feedthrough)
     regressors, targets, count = triangle[:, :-m], triangle[:, -m:], len(windows.y)
     current = l * feedthrough
-    noise = np.linalg.norm(targets - regressors @ least_squares(regressors, targets).T, axis=0) / count**0.5
-    walk = np.eye(m, regressors.shape[1], k=current)
+    errors = targets - regressors @ least_squares(regressors, targets).T
+    axes, noise = np.linalg.svd(errors)[2], np.linalg.norm(errors, axis=0) / count**0.5
+    walk = axes @ np.eye(m, regressors.shape[1], k=current)
     fits = []
     for decay, reach in itertools.product((0, 1, 2), (0.3, 3, 30) if l else (1,)):
         by_lag = np.outer(np.arange(1.0, lags + 1) ** -decay, np.r_[1 / noise, np.full(l, reach)])
         spread = np.r_[np.full(current, reach), by_lag.ravel()]
-        fits += _ridge(regressors, targets, count, spread, centres=(0 * walk, walk))
-    _, coefficients, freedom = max(fits, key=lambda fit: fit[0])
-    residuals = targets - regressors @ coefficients.T
+        fits += _ridge(regressors, targets @ axes.T, count, spread, centres=(0 * walk, walk))
+    evidence, rows, freedom = (np.array(part) for part in zip(*fits, strict=True))
+    best = evidence.argmax(axis=0), np.arange(m)
+    coefficients = axes.T @ rows[best]
+    residuals = (targets - regressors @ coefficients.T) @ axes.T / np.sqrt(count - freedom[best] - 1) @ axes
     return Autoregression(
         past=coefficients[:, current:].reshape(m, lags, m + l),
         D=coefficients[:, :l] if feedthrough else np.zeros((m, l)),
         intercept=mean[-m:] - coefficients @ mean[:-m],
-        noise_cov=residuals.T @ residuals / (count - freedom - 1),
-        parameters=m * (freedom + 1),
+        noise_cov=residuals.T @ residuals,
+        parameters=freedom[best].sum() + m,
     )
 
 
 def _ridge(
-    regressors: np.ndarray, targets: np.ndarray, count: int, spread: np.ndarray, centres: tuple[np.ndarray, ...]
-) -> list[tuple[float, np.ndarray, float]]:
-    """For each centre: the log evidence, coefficients and degrees of freedom at the best strength."""
+    regressors: np.ndarray,
+    targets: np.ndarray,
+    count: int,
+    spread: np.ndarray,
+    centres: tuple[np.ndarray, ...],
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each centre: every target's log evidence, coefficients and degrees of freedom, at its best."""
     left, values, right = np.linalg.svd(regressors * spread, full_matrices=False)
-    signal = np.logspace(-6, 8, 29)[:, None] * values**2
+    strengths = np.logspace(-12, 8, 41)[:, None]
+    signal = strengths * values**2
     fits = []
     for centre in centres:
         surprise = targets - regressors @ centre.T
         along = left.T @ surprise
-        across = surprise - left @ along
-        scatter = across.T @ across + along.T @ (along / (1 + signal[..., None]))
-        evidence = -len(centre) * np.log1p(signal).sum(axis=1) - (count - 1) * np.linalg.slogdet(scatter)[1]
-        best = int(np.argmax(evidence))
-        kept = signal[best] / (1 + signal[best])
-        step = np.divide(kept, values, out=np.zeros_like(kept), where=values > 0)
-        fits.append((evidence[best] / 2, centre + (along.T * step) @ right * spread, kept.sum()))
+        misfit = ((surprise - left @ along) ** 2).sum(axis=0) + 1 / (1 + signal) @ along**2
+        evidence = -(np.log1p(signal).sum(axis=1, keepdims=True) + (count - 1) * np.log(misfit)) / 2
+        best = evidence.argmax(axis=0)
+        step = strengths[best] * values / (1 + signal[best])
+        fits.append((evidence.max(axis=0), centre + (along.T * step) @ right * spread, step @ values))
     return fits
 
 
-def realise(model: Autoregression, episodes: Episodes) -> Realisation:
+def realise(model: Autoregression, episodes: Episodes) -> System:
     """The same model with its next `lags` readings as the state, started from their pooled moments."""
     (m, l), lags = model.D.shape, model.lags
     n = m * lags
@@ -132,7 +145,7 @@ def realise(model: Autoregression, episodes: Episodes) -> Realisation:
     states = flatten(states)
     A, Q = np.eye(n, k=m), np.zeros((n, n))
     A[-m:], Q[-m:, -m:] = flatten(model.past[:, ::-1, :m]), model.noise_cov
-    return Realisation(
+    return System(
         A=A,
         B=np.vstack(responses[1:]).reshape(n, l),
         H=np.eye(m, n),

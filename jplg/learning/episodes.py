@@ -53,6 +53,18 @@ class Episodes(NamedTuple):
         kept = running.any(axis=1)
         return Episodes(self.y[kept], self.u[kept]).head(int(running.any(axis=0).sum()))
 
+    def sample(self, steps: int, longest: int) -> "Episodes":
+        """About `steps` steps at most, spread evenly over the data, with long records cut into pieces."""
+        count, length = self.y.shape[:2]
+        pieces = -(-length // longest)
+        padding = [(0, 0), (0, -length % pieces), (0, 0)]
+        y, u = np.pad(self.y, padding, constant_values=np.nan), np.pad(self.u, padding)
+        shape = count * pieces, y.shape[1] // pieces
+        cut = Episodes(y.reshape(*shape, self.channels), u.reshape(*shape, self.inputs)).trimmed()
+        wanted = -(-len(cut.y) * steps // cut.running.sum())
+        kept = np.linspace(0, len(cut.y) - 1, min(wanted, len(cut.y))).round().astype(int)
+        return Episodes(cut.y[kept], cut.u[kept]).trimmed()
+
     def window_starts(self, width: int) -> tuple[np.ndarray, ...]:
         """The episode and the time of every run of `width` steps with nothing missing."""
         if width > self.y.shape[1]:

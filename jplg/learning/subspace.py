@@ -10,10 +10,10 @@ import numpy as np
 
 from jplg.learning.autoregression import Autoregression, history
 from jplg.learning.episodes import Episodes, covariance, flatten, least_squares
-from jplg.learning.realisation import Realisation
+from jplg.learning.system import System
 
 
-def compressor(long: Autoregression, episodes: Episodes, feedthrough: bool) -> Callable[[int], Realisation]:
+def compressor(long: Autoregression, episodes: Episodes, feedthrough: bool) -> Callable[[int], System]:
     """Gives a function from a dimension, at most `m * long.lags`, to an estimate of that dimension."""
     windows = episodes.windows(long.lags + 1)
     steps = history(windows)
@@ -38,7 +38,7 @@ def _predictive_directions(long: Autoregression, past: np.ndarray) -> np.ndarray
 
 def _regress(
     states: np.ndarray, next_states: np.ndarray, y: np.ndarray, u: np.ndarray, feedthrough: bool
-) -> Realisation:
+) -> System:
     (count, n), m, l = states.shape, y.shape[1], u.shape[1]
     known = np.hstack([states, np.ones((count, 1)), u])
     shown = known if feedthrough else known[:, : n + 1]
@@ -49,7 +49,7 @@ def _regress(
     heard = np.eye(m) if n >= m else np.linalg.solve(R, H).T
     advance = least_squares(np.hstack([known, innovations @ heard.T]), next_states)
     noise = next_states - known @ advance[:, : n + 1 + l].T
-    return Realisation(
+    return System(
         A=advance[:, :n],
         B=advance[:, n + 1 : n + 1 + l],
         H=H,

@@ -1,16 +1,19 @@
 """Candidate models in NumPy. A search tries dozens of shapes once each, and JAX would compile every one."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jplg.learning.episodes import Episodes
+from jplg.models.lds import LDS
+from jplg.models.plg import PLG
+from jplg.models.skyline import Skyline
 
-_STEPS_THAT_SHOW_THE_START = 50
 
-
-class Realisation(NamedTuple):
+class System(NamedTuple):
     """The arrays of an `LDS`, under the same names. Without inputs, `B` and `D` have no columns."""
 
     A: np.ndarray
@@ -29,6 +32,24 @@ class Realisation(NamedTuple):
     def dim(self) -> int:
         return len(self.A)
 
+    @classmethod
+    def from_plg(cls, model: PLG, inputs: int) -> "System":
+        lds = _to_lds(model)
+        m, n = lds.H.shape
+        absent = {"B": (n, inputs), "D": (m, inputs), "state_offset": (n,), "observation_offset": (m,)}
+        arrays = {name: getattr(lds, name) for name in cls._fields}
+        return cls(
+            **{k: np.zeros(absent[k]) if v is None else np.asarray(v, float) for k, v in arrays.items()}
+        )
+
+    def to_plg(self, feedthrough: bool, skyline: Skyline | None = None) -> PLG:
+        """Call it with x64 enabled."""
+        arrays = {name: array if array.size else None for name, array in self._asdict().items()}
+        return PLG.from_lds(LDS(**arrays | {"D": arrays["D"] if feedthrough else None}), skyline=skyline)
+
+
+_to_lds = jax.jit(PLG.to_lds)
+
 
 class Gains(NamedTuple):
     """The part of a filter step that the values read do not affect. Its batch axis is 1 without gaps."""
@@ -44,12 +65,12 @@ class Step(NamedTuple):
     """A filter step. Vectors are `(K, size, 1)`; `weighted` is the innovation times its precision."""
 
     gains: Gains
-    predicted: np.ndarray
+    mean: np.ndarray
     innovation: np.ndarray
     weighted: np.ndarray
 
 
-def _gains(model: Realisation, cov: np.ndarray, seen: np.ndarray) -> Gains:
+def _gains(model: System, cov: np.ndarray, seen: np.ndarray) -> Gains:
     pairs = seen[:, :, None] & seen[:, None, :]
     shown = cov @ model.H.T
     root = np.linalg.cholesky(np.where(pairs, model.H @ shown + model.R, np.eye(len(model.H))))
@@ -62,7 +83,7 @@ def _gains(model: Realisation, cov: np.ndarray, seen: np.ndarray) -> Gains:
     return Gains(cov, precision, log_det, gain, (next_cov + next_cov.mT) / 2)
 
 
-def steps(model: Realisation, episodes: Episodes) -> Iterator[Step]:
+def steps(model: System, episodes: Episodes) -> Iterator[Step]:
     """Runs the Kalman predictor, reusing its gains for as long as they stand still."""
     seen = ~episodes.gaps
     whole = seen.all(axis=(0, 2))
@@ -76,64 +97,29 @@ def steps(model: Realisation, episodes: Episodes) -> Iterator[Step]:
             gains = _gains(model, cov, seen[:1, t] if whole[t] else seen[:, t])
             cov = gains.next_cov
             steady = whole[t] and np.abs(cov - gains.cov).max() <= 1e-9 * np.abs(cov).max()
-        predicted = model.H @ mean
-        innovation = np.where(present[:, t], target[:, t] - predicted, 0.0)
-        yield Step(gains, predicted, innovation, gains.precision @ innovation)
+        innovation = np.where(present[:, t], target[:, t] - model.H @ mean, 0.0)
+        yield Step(gains, mean, innovation, gains.precision @ innovation)
         mean = model.A @ mean + drive[:, t] + gains.gain @ innovation
 
 
-def log_likelihood(model: Realisation, episodes: Episodes) -> float:
-    """The total over the episodes, or minus infinity if the filter fails."""
-    total = episodes.readings * np.log(2 * np.pi)
+def log_likelihood(model: System, episodes: Episodes, skip: int = 0) -> float:
+    """The total over the episodes, given their first `skip` steps. Minus infinity if the filter fails."""
+    total = (episodes.readings - episodes.head(skip).readings) * np.log(2 * np.pi)
+    pairs = zip(steps(model, episodes), episodes.running.T, strict=True)
     try:
         with np.errstate(over="raise", invalid="raise"):
-            for step, running in zip(steps(model, episodes), episodes.running.T, strict=True):
+            for step, running in itertools.islice(pairs, skip, None):
                 total += np.vdot(step.innovation, step.weighted) + (step.gains.log_det * running).sum()
     except (np.linalg.LinAlgError, FloatingPointError):
         return -np.inf
     return -float(total) / 2
 
 
-def with_own_start(model: Realisation, episodes: Episodes) -> Realisation:
-    """Moves the initial state from the model's, a broad one, towards where the episodes began.
-
-    These are EM steps in which the broad start counts as n / 2 further episodes. That keeps the
-    covariance of full rank however few episodes there are. One episode says nothing of the spread.
-    """
-    count, weight = len(episodes.y), model.dim / 2
-    if count == 1:
-        return model
-    broad = model
-    for _ in range(3):
-        starts, uncertainty = _smooth_starts(model, episodes.head(model.dim + _STEPS_THAT_SHOW_THE_START))
-        mean = (starts.sum(axis=0) + weight * broad.initial_mean) / (count + weight)
-        shift = broad.initial_mean - mean
-        scatter = (starts - mean).T @ (starts - mean) + uncertainty
-        cov = (scatter + weight * (broad.initial_cov + np.outer(shift, shift))) / (count + weight)
-        model = model._replace(initial_mean=mean, initial_cov=(cov + cov.T) / 2)
-    return model
-
-
-def _smooth_starts(model: Realisation, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's first state given its readings: the means, and the sum of the covariances."""
-    count = len(episodes.y)
-    means = np.tile(model.initial_mean[:, None], (count, 1, 1))
-    uncertainty = count * model.initial_cov
-    link = model.initial_cov[None]  # Cov[prediction error of the state, first state]
-    for step, running in zip(steps(model, episodes), episodes.running.T, strict=True):
-        shown = model.H @ link
-        means = means + shown.mT @ step.weighted
-        learned = shown.mT @ step.gains.precision @ shown
-        uncertainty = uncertainty - np.einsum("k,kij->ij", running.reshape(len(learned), -1).sum(1), learned)
-        link = model.A @ link - step.gains.gain @ shown
-    return means[..., 0], uncertainty
-
-
-def smooth_readings(model: Realisation, episodes: Episodes) -> np.ndarray:
+def smooth_readings(model: System, episodes: Episodes) -> np.ndarray:
     """`(K, T, m)`: the expected readings given all the others, for a model with no observation noise."""
     adjoint = np.zeros((len(episodes.y), model.dim, 1))
     smoothed = []
     for step in reversed(list(steps(model, episodes))):
         adjoint = model.A.T @ adjoint + model.H.T @ (step.weighted - step.gains.gain.mT @ adjoint)
-        smoothed.append(step.predicted + model.H @ (step.gains.cov @ adjoint))
+        smoothed.append(model.H @ (step.mean + step.gains.cov @ adjoint))
     return np.stack(smoothed[::-1], axis=1)[..., 0] + episodes.u @ model.D.T + model.observation_offset

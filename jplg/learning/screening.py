@@ -1,0 +1,102 @@
+"""Reading data for the eager estimators, and refusing what no Gaussian model can be learned from."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jplg.core.checks import ArrayInput, check_count, concrete
+from jplg.inference.data import read_data
+from jplg.learning.episodes import Episodes, least_squares
+from jplg.models.skyline import Skyline, as_skyline
+
+
+def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dtype]:
+    """The data in float64, unrounded, and the precision in which the caller works."""
+    if not concrete(y, u):
+        raise TypeError(
+            "y and u must be concrete, got traced values: this estimator chooses shapes from the data. "
+            "Call it outside jit, vmap and grad; jplg.refine can be traced."
+        )
+    with jax.enable_x64(True):
+        data = read_data(y, u)
+    readings = np.asarray(data.y, float)
+    inputs = np.zeros((*readings.shape[:-1], 0)) if data.u is None else np.asarray(data.u, float)
+    batch = np.broadcast_shapes(readings.shape[:-2], inputs.shape[:-2])
+    readings, inputs = (
+        np.broadcast_to(array, batch + array.shape[-2:]).reshape(int(np.prod(batch)), *array.shape[-2:])
+        for array in (readings, inputs)
+    )
+    episodes, dtype = Episodes(readings, inputs).trimmed(), jax.dtypes.canonicalize_dtype(data.y.dtype)
+    _check_channels(episodes, dtype)
+    return _without_idle_inputs(episodes, dtype), dtype
+
+
+def read_shape(dim: Any, skyline: Any, channels: int) -> tuple[int | None, Skyline | None]:
+    """The dimension and the skyline that the caller asked for, if any."""
+    dim = None if dim is None else check_count("dim", dim)
+    if skyline is None:
+        return dim, None
+    skyline = as_skyline(skyline, channels)
+    if dim not in (None, len(skyline)):
+        raise ValueError(f"dim is {dim} but skyline has {len(skyline)} pairs; give only one of the two.")
+    return len(skyline), skyline
+
+
+def in_precision(tree: Any, dtype: np.dtype) -> Any:
+    """Casts on the host, where float64 exists whatever JAX's configuration."""
+    return jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf, dtype)), tree)
+
+
+def resolution(table: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """For each column, the size below which a deviation is rounding."""
+    size = np.nanmax(np.abs(table), axis=0)
+    return np.maximum(np.finfo(dtype).eps * size, 1e-7 * np.nanstd(table, axis=0))
+
+
+def first_dependent(table: np.ndarray, floor: np.ndarray) -> int | None:
+    """The first column that those before it, and a constant, determine to within its floor."""
+    table = table - table.mean(axis=0)
+    triangle = np.linalg.qr(table, mode="r")
+    for column, target in enumerate(triangle.T):
+        rest = target - triangle[:, :column] @ least_squares(triangle[:, :column], target)
+        if np.linalg.norm(rest) <= floor[column] * len(table) ** 0.5:
+            return column
+    return None
+
+
+def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
+    rows = episodes.y[episodes.running]
+    if len(rows) < 3:
+        raise ValueError(f"y has too little data: {len(rows)} steps with a reading. Record more steps.")
+    for channel, column in enumerate(rows.T):
+        if np.isnan(column).all():
+            raise ValueError(f"Channel {channel} of y is missing at every step. Drop that channel.")
+        if np.nanstd(column) <= resolution(column, dtype):
+            raise ValueError(
+                f"Channel {channel} of y is constant in {dtype}, at {np.nanmean(column):.6g}, so it has no "
+                "variance to model. Drop that channel, or subtract its offset if it does vary."
+            )
+    complete = rows[np.isfinite(rows).all(axis=1)]
+    if len(complete) > 2 * episodes.channels + 10:
+        channel = first_dependent(complete, resolution(rows, dtype))
+        if channel is not None:
+            raise ValueError(
+                f"Channel {channel} of y duplicates an earlier channel, or is a linear combination of them, "
+                "so the likelihood has no maximum. Drop that channel."
+            )
+
+
+def _without_idle_inputs(episodes: Episodes, dtype: np.dtype) -> Episodes:
+    """Zeroes the inputs whose effect cannot be told from an offset or from that of the other inputs."""
+    rows, active = episodes.u[episodes.running], list(range(episodes.inputs))
+    while (
+        active and (idle := first_dependent(rows[:, active], resolution(rows[:, active], dtype))) is not None
+    ):
+        warnings.warn(
+            f"Input {active.pop(idle)} of u excites nothing: it is constant, or a linear combination of "
+            "earlier inputs. The model ignores it. Vary it independently to learn its effect.",
+            stacklevel=4,
+        )
+    return episodes._replace(u=episodes.u * np.isin(range(episodes.inputs), active))
