@@ -1,0 +1,72 @@
+"""From results back to long tables, labelled with the ids, times and names of a `Batch`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jplg.extras import require
+from jplg.frames.reading import Batch
+from jplg.frames.times import grid
+from jplg.inference.results import Forecast
+from jplg.learning.predictions import Prediction
+from jplg.learning.residuals import Residuals
+
+
+def to_frame(
+    result: Any, batch: Batch, *, observations: bool = False, names: Sequence[Hashable] | None = None
+) -> Any:
+    """A result as a long table: a row for each id and time, and for each quantity its mean and `_std`.
+
+    Args:
+        result: What `filter`, `smooth`, `forecast`, `predict_ahead`, `simulate` or `check_residuals` gave for
+            `batch.y`; or an array with a value or a vector for each step; or one with a value for each
+            series, which becomes a Series. A forecast's times follow each series' end.
+        batch: From `from_frame`.
+        observations: For `filter` and `smooth`, tabulate the channels in place of the states: the one-step
+            predictions, or the estimates that fill the gaps.
+        names: Names for the quantities. By default the channels' own, or `state_0`, `state_1` and so on.
+    """
+    pd = require("pandas", "frames")
+    if not isinstance(batch, Batch):
+        raise TypeError(f"batch must come from jplg.frames.from_frame; got {type(batch).__name__}.")
+    mean, cov, default = _contents(result, batch, observations)
+    series = () if batch.ids is None else (len(batch.ids),)
+    if mean.shape == series:
+        return pd.Series(np.atleast_1d(mean), batch.ids)
+
+    future, longest = isinstance(result, Forecast), max(map(len, batch.times))
+    mean = mean[..., None] if mean.shape == (*series, longest) else mean
+    if mean.shape[:-2] != series or mean.ndim < 2 or not (future or mean.shape[-2] == longest):
+        raise ValueError(f"result has shape {mean.shape}, but this batch gives {(*series, longest)} rows.")
+    names = list(names if names is not None else default or (f"value_{i}" for i in range(mean.shape[-1])))
+    if len(names) != mean.shape[-1]:
+        raise ValueError(f"names must hold {mean.shape[-1]} names; got {len(names)}.")
+
+    times = batch.times
+    if future:
+        times = [grid(own[-1], batch.step, mean.shape[-2] + 1)[1:].rename(own.name) for own in times]
+    lengths = np.array([len(own) for own in times])
+    kept = (np.arange(mean.shape[-2]) < lengths[:, None]).reshape(mean.shape[:-1])
+    table = pd.DataFrame(mean[kept], columns=names)
+    if cov is not None:
+        deviation = np.sqrt(np.diagonal(np.asarray(cov), axis1=-2, axis2=-1))[kept]
+        table = pd.concat([table, pd.DataFrame(deviation, columns=[f"{name}_std" for name in names])], axis=1)
+    labels = [] if batch.ids is None else [batch.ids.repeat(lengths).to_frame(index=False)]
+    return pd.concat([*labels, times[0].append(times[1:]).to_frame(index=False), table], axis=1)
+
+
+def _contents(result: Any, batch: Batch, observations: bool) -> tuple[np.ndarray, Any, Sequence[Hashable]]:
+    """The means, the covariances if any, and the default names."""
+    if isinstance(result, Residuals):
+        return np.asarray(result.values), None, batch.channels
+    if isinstance(result, Forecast | Prediction):
+        return np.asarray(result.mean), result.cov, batch.channels
+    if not hasattr(result, "status"):
+        values = np.asarray(result)
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"result must be the result of a verb, or an array; got {type(result).__name__}.")
+        return values, None, batch.channels if observations else ()
+    if observations:
+        return np.asarray(result.observation_mean), result.observation_cov, batch.channels
+    return np.asarray(result.mean), result.cov, [f"state_{i}" for i in range(result.mean.shape[-1])]

@@ -1,0 +1,157 @@
+"""The data of a fit, arranged so that their summed log-likelihood is cheap to evaluate again and again."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PyTree
+
+from jplg.core.checks import check_count, concrete, readable
+from jplg.inference import verbs
+from jplg.inference.arguments import in_precision, prepare
+from jplg.inference.data import Data
+from jplg.inference.linear import verbs as linear
+from jplg.inference.linear.system import pose
+from jplg.learning.reduction import reduce_episodes
+from jplg.models.state_space import LinearModel
+
+
+class Pool(eqx.Module):
+    """Episodes and their weights. With `batches`, the first axis of each of these counts mini-batches."""
+
+    y: Array
+    u: Array | None
+    weights: Array
+    seen: Array | None  # The gaps, if all episodes share them. Knowing so spares compiling the general path.
+    readings: Array  # How many scalars were observed.
+    method: Any
+    batches: int = eqx.field(static=True, default=0)
+
+    def run(self, verb: str, model: Any) -> Any:
+        """`log_likelihood`, `filter` or `smooth` on these episodes, without checking them again."""
+        if not is_exact(model, self.method):
+            return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
+        start = () if verb == "smooth" else (None,)
+        return getattr(linear, verb)(
+            in_precision(model, self.y.dtype), Data(self.y, self.u, seen=self.seen), *start
+        )
+
+    def log_likelihood(self, model: Any) -> Float[Array, ""]:
+        """The weighted sum, which is not finite if any trajectory fails."""
+        if self.batches:
+            # Recomputing each batch on the way back keeps only one batch's intermediates in memory.
+            one = jax.checkpoint(lambda index: self.batch(index).log_likelihood(model))
+            return jax.lax.map(one, jnp.arange(self.batches)).sum()
+        return self.total(self.run("log_likelihood", model))
+
+    def total(self, values: Array) -> Float[Array, ""]:
+        """The weighted sum of one value for each episode."""
+        return jnp.sum(jnp.where(self.weights > 0, self.weights * values, 0))
+
+    def batch(self, index: Any) -> "Pool":
+        """One mini-batch, or all the data if they are not split."""
+        if not self.batches:
+            return self
+        y, u, weights = jax.tree.map(lambda array: array[index], (self.y, self.u, self.weights))
+        return Pool(y, u, weights, self.seen, self.readings / self.batches, self.method)
+
+
+def pool_data(
+    model: Any, y: Any, u: Any, method: Any = None, batch_size: int | None = None, reduce: bool = True
+) -> tuple[Any, Pool, int]:
+    """The model in the data's precision, the data checked and pooled, and the episodes for each model."""
+    model, data, _ = prepare(model, y, u)
+    y, u = data.y, data.u
+    if data.status is not None and u is not None:  # Traced inputs that are missing must still fail.
+        u = jnp.where(data.status[..., None, None] == 0, u, jnp.nan)
+    models = _model_batch(model, y, u, method)
+    shape = np.broadcast_shapes(models, y.shape[:-2], () if u is None else u.shape[:-2])
+    episodes = math.prod(shape)
+    readings = _count(y, episodes // math.prod(y.shape[:-2]))
+    if concrete(readings) and readings == 0:
+        raise ValueError("y has no readings: every entry is NaN. There is nothing to fit.")
+
+    weights = jnp.ones((), y.dtype)
+    arrays = [y] if u is None else [y, u]
+    if reduce and shape and not models and is_exact(model, method) and all(map(readable, arrays)):
+        flat = [np.broadcast_to(a, shape + a.shape[-2:]).reshape(-1, *a.shape[-2:]) for a in arrays]
+        y, u, weights = jax.device_put(reduce_episodes(flat[0], None if u is None else flat[1]))
+        shape = weights.shape
+    pool = Pool(y, u, weights, data.seen, readings, method)
+    if batch_size is not None and math.prod(shape) > check_count("batch_size", batch_size):
+        if models:
+            raise ValueError(f"batch_size needs a model without batch axes; this one has {models}.")
+        pool = _split(pool, shape, math.ceil(math.prod(shape) / batch_size))
+    return model, pool, episodes // math.prod(models)
+
+
+def is_exact(model: Any, method: Any) -> bool:
+    """Whether the Kalman filter applies as it is."""
+    return isinstance(model, LinearModel) and method is None
+
+
+def _model_batch(model: Any, y: Array, u: Array | None, method: Any) -> tuple[int, ...]:
+    """The batch axes that the model brings to one episode."""
+    y, u = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[-2:], array.dtype), (y, u))
+    if is_exact(model, method):
+        return _per_episode.eval_shape(model, y, u).shape
+    return eqx.filter_eval_shape(verbs.log_likelihood, model, y, u, method=method).shape
+
+
+@jax.jit
+def _per_episode(model: LinearModel, y: Array, u: Array | None) -> Array:
+    return jnp.zeros(pose(model.state_space(), Data(y, u), None)[1])
+
+
+@jax.jit
+def _count(y: Array, copies: Any) -> Array:
+    return jnp.sum(~jnp.isnan(y), dtype=y.dtype) * copies
+
+
+@eqx.filter_jit
+def _split(pool: Pool, shape: tuple[int, ...], batches: int) -> Pool:
+    """Deal the episodes out like cards, so that sorted data give mixed batches. The padding has no weight."""
+
+    def deal(array: Array, core: tuple[int, ...], mode: str) -> Array:
+        flat = jnp.broadcast_to(array, shape + core).reshape(-1, *core)
+        padded = jnp.pad(flat, [(0, -len(flat) % batches)] + [(0, 0)] * len(core), mode)
+        return padded.reshape(-1, batches, *core).swapaxes(0, 1)
+
+    y, u = jax.tree.map(lambda array: deal(array, array.shape[-2:], "edge"), (pool.y, pool.u))
+    return Pool(y, u, deal(pool.weights, (), "constant"), pool.seen, pool.readings, pool.method, batches)
+
+
+@functools.lru_cache(maxsize=8)  # The same object again spares a compilation.
+def by_epochs(optimizer: optax.GradientTransformation, batches: int) -> optax.GradientTransformation:
+    """An optimiser whose one update is a shuffled pass of `optimizer` over the mini-batches.
+
+    The caller then sees the objective on all the data after each pass, so it can keep the best model.
+    """
+    inner = optax.apply_if_finite(optimizer, max_consecutive_errors=2**30)
+
+    def init(params: PyTree) -> tuple[Any, Array]:
+        return inner.init(params), jnp.int32(0)
+
+    def update(_: PyTree, state: tuple[Any, Array], params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
+        def step(carry: tuple[PyTree, Any], index: Array) -> tuple[tuple[PyTree, Any], None]:
+            point, memory = carry
+            objective = functools.partial(extra["value_fn"], batch=index)
+            value, gradient = jax.value_and_grad(objective)(point)
+            # A trajectory that fails adds zero to the gradient, so the value must veto the step.
+            gradient = jax.tree.map(lambda part: jnp.where(jnp.isfinite(value), part, jnp.nan), gradient)
+            updates, memory = inner.update(
+                gradient, memory, point, value=value, grad=gradient, value_fn=objective
+            )
+            return (optax.apply_updates(point, updates), memory), None
+
+        memory, epoch = state
+        order = jax.random.permutation(jax.random.key(epoch), batches)
+        end, memory = jax.lax.scan(step, (params, memory), order)[0]
+        return jax.tree.map(jnp.subtract, end, params), (memory, epoch + 1)
+
+    return optax.GradientTransformationExtraArgs(init, update)

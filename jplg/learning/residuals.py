@@ -1,0 +1,109 @@
+"""Are a model's one-step errors white, and as large as it says?"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaincc
+from jaxtyping import Array, Float, Int
+
+from jplg.core.checks import ArrayInput, check_count, concrete, full_precision
+from jplg.core.status import Status
+from jplg.inference.verbs import filter
+from jplg.learning.uncertainty import normal_quantile
+
+
+class Residuals(eqx.Module):
+    """One-step errors in units of their predicted deviation, summarised for each channel.
+
+    Under the true model they are independent standard normals. A channel without readings has NaN.
+
+    Attributes:
+        values: The errors, `(..., T, m)`, NaN in gaps.
+        count: How many there are, `(m,)`.
+        mean: Their mean, which should be near 0.
+        variance: Their variance, which should be near 1.
+        coverage: The share of readings inside the predicted interval, which should be near `level`.
+        autocorrelation: At lags 1 to `lags`, `(lags, m)`.
+        ljung_box: The Ljung-Box statistic of those lags.
+        p_value: Its chi-squared tail probability. A small one says that the model has missed some dynamics.
+        level: The probability of the intervals.
+        status: Each trajectory's status. Those that failed are left out.
+    """
+
+    values: Float[Array, "... T m"]
+    count: Int[Array, "... m"]
+    mean: Float[Array, "... m"]
+    variance: Float[Array, "... m"]
+    coverage: Float[Array, "... m"]
+    autocorrelation: Float[Array, "... lags m"]
+    ljung_box: Float[Array, "... m"]
+    p_value: Float[Array, "... m"]
+    status: Int[Array, "..."]
+    level: float = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        if not (eqx.is_array(self.mean) and concrete(self.mean) and self.mean.ndim == 1):
+            return eqx.tree_pformat(self)
+        rows = zip(
+            *map(np.asarray, (self.count, self.mean, self.variance, self.coverage, self.p_value)), strict=True
+        )
+        lines = ["{:7} {:8} {:7.3f} {:9.3f} {:10.3f} {:12.3g}".format(c, *row) for c, row in enumerate(rows)]
+        return "\n".join(
+            [f"channel readings    mean  variance {f'in {self.level:.0%}':>10}  whiteness p", *lines]
+        )
+
+
+@full_precision
+def check_residuals(
+    model: Any,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    lags: int = 10,
+    level: float = 0.95,
+    method: Any = None,
+) -> Residuals:
+    """Test the whiteness and the coverage of one-step prediction errors, pooled over the batch.
+
+    Args:
+        model: Any model.
+        y: Readings, best held out from the fit: the p-value makes no allowance for fitted parameters.
+        u: Inputs.
+        lags: How many autocorrelations to test. Lags that no pair of readings spans do not count.
+        level: The probability of the intervals whose coverage is measured.
+        method: How to filter a nonlinear model.
+    """
+    lags, z = check_count("lags", lags), normal_quantile(level)
+    filtered = filter(model, y, u, method=method)
+    if concrete(filtered.status) and np.all(filtered.status != 0):
+        raise ValueError(f"The filter failed on every trajectory. {Status(int(filtered.status.ravel()[0]))}")
+    summary = _summarise(filtered.innovation, filtered.observation_cov, filtered.status, np.float32(z), lags)
+    return Residuals(*summary, status=filtered.status, level=float(level))
+
+
+@eqx.filter_jit
+def _summarise(innovation: Array, cov: Array, status: Array, z: Any, lags: int) -> tuple[Array, ...]:
+    variance = jnp.diagonal(cov, axis1=-2, axis2=-1)
+    # A reading that only resolves a diffuse start has infinite variance, and tests nothing.
+    usable = jnp.isfinite(variance) & (status == 0)[..., None, None]
+    values = jnp.where(usable, innovation / jnp.sqrt(variance), jnp.nan)
+    errors = values.reshape(-1, *values.shape[-2:])
+    seen = jnp.isfinite(errors)
+    count = seen.sum((0, 1))
+    size = count.astype(errors.dtype)
+    mean = jnp.where(seen, errors, 0).sum((0, 1)) / size
+    centred = jnp.where(seen, errors - mean, 0)
+    energy = jnp.sum(centred**2, (0, 1))
+
+    def lagged(lag: Array) -> tuple[Array, Array]:
+        paired = seen & jnp.roll(seen, lag, 1) & (jnp.arange(errors.shape[1]) >= lag)[:, None]
+        return jnp.sum(paired * centred * jnp.roll(centred, lag, 1), (0, 1)) / energy, paired.sum((0, 1))
+
+    autocorrelation, pairs = jax.lax.map(lagged, jnp.arange(1, lags + 1))
+    ljung_box = size * (size + 2) * jnp.sum(autocorrelation**2 / jnp.maximum(pairs, 1), 0)
+    p_value = gammaincc(jnp.sum(pairs > 0, 0, dtype=errors.dtype) / 2, ljung_box / 2)
+    coverage = jnp.sum(jnp.abs(errors) <= z, (0, 1)) / size
+    return values, count, mean, energy / size, coverage, autocorrelation, ljung_box, p_value

@@ -1,0 +1,87 @@
+"""Poles of a linear model, and its responses to inputs. None depends on the basis of the state."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Complex, Float
+
+from jplg.core.checks import ArrayInput, as_float, check_count, check_finite, full_precision
+from jplg.models.lds import LDS
+from jplg.models.markers import PerStep
+from jplg.models.plg import PLG
+
+
+def poles(model: Any) -> Complex[Array, "... n"]:
+    """The eigenvalues of the dynamics of an LDS or a PLG, slowest first. Stable ones have modulus under 1."""
+    values = jnp.linalg.eigvals(_constant(as_lds(model), "A"))
+    return jnp.take_along_axis(values, jnp.argsort(-jnp.abs(values), -1), -1)
+
+
+@full_precision
+def impulse_response(model: Any, steps: int) -> Float[Array, "... steps m l"]:
+    """Entry `[t, i, j]` is the change in channel i at step t that a unit pulse of input j at step 0 makes.
+
+    So entry 0 is the feed-through D, and entry t is `H A^(t-1) B`.
+    """
+    return _impulse(*_system(model), check_count("steps", steps))
+
+
+def step_response(model: Any, steps: int) -> Float[Array, "... steps m l"]:
+    """Entry `[t, i, j]` is the change in channel i at step t when input j is raised by 1 from step 0 on."""
+    return jnp.cumsum(impulse_response(model, steps), -3)
+
+
+@full_precision
+def frequency_response(model: Any, frequencies: ArrayInput) -> Complex[Array, "... frequencies m l"]:
+    """The complex gain `H (exp(i w) I - A)^-1 B + D` at each frequency w, in radians per step.
+
+    The Nyquist frequency is pi. At a pole on the unit circle the gain is not finite.
+    """
+    frequencies = jnp.atleast_1d(as_float("frequencies", frequencies))
+    if frequencies.ndim != 1:
+        raise ValueError(f"frequencies must be a 1-D array; got shape {frequencies.shape}.")
+    check_finite("frequencies", frequencies)
+    return _gain(*_system(model), frequencies)
+
+
+def as_lds(model: Any) -> LDS:
+    """A linear model in state-space form."""
+    if not isinstance(model, LDS | PLG):
+        raise TypeError(f"model must be an LDS or a PLG; got {type(model).__name__}.")
+    return model.to_lds() if isinstance(model, PLG) else model
+
+
+def _constant(lds: LDS, name: str) -> Any:
+    value = getattr(lds, name)
+    if isinstance(value, PerStep):
+        raise ValueError(f"model must be constant in time, but its {name} is a PerStep array.")
+    return value
+
+
+def _system(model: Any) -> tuple[Array, Array, Array, Array]:
+    lds = as_lds(model)
+    A, B, H, D = (_constant(lds, name) for name in "ABHD")
+    if B is None and D is None:
+        raise ValueError("model has no inputs, so it has no response to them.")
+    inputs = (D if B is None else B).shape[-1]
+    B = jnp.zeros((A.shape[-1], inputs), A.dtype) if B is None else B
+    D = jnp.zeros((H.shape[-2], inputs), A.dtype) if D is None else D
+    batch = jnp.broadcast_shapes(*(matrix.shape[:-2] for matrix in (A, B, H, D)))
+    return A, jnp.broadcast_to(B, batch + B.shape[-2:]), H, jnp.broadcast_to(D, batch + D.shape[-2:])
+
+
+@eqx.filter_jit
+def _impulse(A: Array, B: Array, H: Array, D: Array, steps: int) -> Array:
+    later = jax.lax.scan(lambda state, _: (A @ state, H @ state), B, length=steps - 1)[1]
+    return jnp.moveaxis(jnp.concatenate([D[None], later]), 0, -3)
+
+
+@jax.jit
+def _gain(A: Array, B: Array, H: Array, D: Array, frequencies: Array) -> Array:
+    A, B, H, D = (matrix[..., None, :, :] for matrix in (A, B, H, D))
+    pencil = (
+        jnp.exp(1j * frequencies.astype(A.dtype))[:, None, None] * jnp.eye(A.shape[-1], dtype=A.dtype) - A
+    )
+    return H @ jnp.linalg.solve(pencil, B.astype(pencil.dtype)) + D

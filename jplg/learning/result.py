@@ -1,0 +1,61 @@
+"""The result of a maximum-likelihood fit."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jplg.core.checks import concrete
+from jplg.learning.trainable import Mask
+
+
+class Refined(eqx.Module):
+    """A fitted model, from `refine`, `maximize_likelihood` or `em`.
+
+    Attributes:
+        model: The best model found, of the kind that was given.
+        log_likelihood: Its log-likelihood, summed over the data, without any penalty.
+        converged: Whether the likelihood stopped rising at a stationary point.
+        steps: The number of steps taken.
+        history: The best log-likelihood, less any penalty, at the start and after each step. When traced
+            it has `max_steps + 1` entries, of which those after `steps` repeat the last.
+        readings: The number of scalars observed.
+        parameter_count: The number of free parameters, less those that a change of basis makes redundant.
+        params: From `maximize_likelihood`, the fitted parameters as plain arrays; otherwise None.
+    """
+
+    model: Any
+    log_likelihood: Array
+    converged: Array
+    steps: Array
+    history: Array
+    readings: Array
+    parameter_count: int = eqx.field(static=True)
+    params: PyTree = None
+    # What `standard_errors` needs to vary the parameters again.
+    _free: tuple[Mask, ...] = eqx.field(static=True, default=())
+    _build: functools.partial | None = eqx.field(static=True, default=None)
+    _constraints: PyTree = None
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion, `2 k - 2 log_likelihood`. Lower is better."""
+        return 2 * self.parameter_count - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        """Schwarz's criterion, `k log(readings) - 2 log_likelihood`. Lower is better."""
+        return self.parameter_count * jnp.log(self.readings) - 2 * self.log_likelihood
+
+    def __repr__(self) -> str:
+        if not (eqx.is_array(self.steps) and concrete(self.log_likelihood) and np.ndim(self.steps) == 0):
+            return eqx.tree_pformat(self)
+        state = "converged" if self.converged else "not converged"
+        return (
+            f"{type(self.model).__name__} of dimension {self.model.dim}, {state} after {self.steps} steps\n"
+            f"log-likelihood {self.log_likelihood:.2f} on {self.readings:.0f} readings, "
+            f"{self.parameter_count} parameters, AIC {self.aic:.2f}, BIC {self.bic:.2f}"
+        )

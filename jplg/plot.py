@@ -1,0 +1,263 @@
+"""Pictures of forecasts, predictions, residuals, responses and skylines. They need `jplg[plot]`.
+
+Each function draws on `ax` if it is given, or else on a new figure, and returns the axes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jplg.core.checks import ArrayInput, as_numpy
+from jplg.extras import require
+from jplg.learning import responses
+from jplg.learning.uncertainty import normal_quantile
+from jplg.models.skyline import as_skyline
+
+__all__ = [
+    "forecast",
+    "frequency_response",
+    "history",
+    "impulse_response",
+    "poles",
+    "prediction",
+    "residuals",
+    "skyline",
+    "step_response",
+]
+
+Names = Sequence[Any] | None
+
+
+def forecast(
+    result: Any,
+    y: ArrayInput | None = None,
+    *,
+    index: Any = None,
+    levels: Sequence[float] = (0.5, 0.95),
+    times: Any = None,
+    names: Names = None,
+    ax: Any = None,
+) -> Any:
+    """A forecast with its bands, after the readings that led to it: one panel for each channel.
+
+    Args:
+        result: From `jplg.forecast`.
+        y: The readings that the forecast followed.
+        index: Which trajectory of a batch to draw.
+        levels: The probabilities of the bands.
+        times: The times of the readings and then of the forecast. By default, steps from 0.
+        names: The channels' names.
+        ax: One axes for each channel.
+    """
+    mean, deviation = _moments(result, index)
+    past = np.empty((0, mean.shape[1])) if y is None else _record(y, index, mean.shape[1])
+    times = _times(times, len(past) + len(mean))
+    axes = _channel_axes(ax, mean.shape[1], names)
+    for channel, panel in enumerate(axes):
+        if len(past):
+            panel.plot(
+                times[: len(past)], past[:, channel], ".-", color="0.2", lw=0.8, ms=3, label="readings"
+            )
+        _band(panel, times[len(past) :], mean[:, channel], deviation[:, channel], levels, "forecast")
+    axes[0].legend(fontsize="small")
+    return _returned(axes)
+
+
+def prediction(
+    result: Any,
+    y: ArrayInput,
+    *,
+    index: Any = None,
+    levels: Sequence[float] = (0.95,),
+    times: Any = None,
+    names: Names = None,
+    ax: Any = None,
+) -> Any:
+    """The result of `predict_ahead` or `simulate` over the readings. Arguments are as in `forecast`."""
+    mean, deviation = _moments(result, index)
+    readings, fit = _record(y, index, mean.shape[1]), _pick(result.fit, index, 1)
+    steps = min(len(readings), len(mean))
+    times = _times(times, steps)
+    axes = _channel_axes(ax, mean.shape[1], names)
+    for channel, panel in enumerate(axes):
+        panel.plot(times, readings[:steps, channel], ".", color="0.2", ms=3, label="readings")
+        panel.plot(times, mean[:steps, channel], alpha=0)
+        limits = panel.get_ylim()  # A vague start's band would flatten the rest.
+        panel.lines[-1].remove()
+        label = f"model, fit {fit[channel]:.1f}%"
+        _band(panel, times, mean[:steps, channel], deviation[:steps, channel], levels, label)
+        panel.set_ylim(limits)
+        panel.legend(fontsize="small")
+    return _returned(axes)
+
+
+def residuals(result: Any, *, names: Names = None, ax: Any = None) -> Any:
+    """Autocorrelations from `check_residuals`, with the band of white noise: one panel for each channel."""
+    correlation = np.asarray(result.autocorrelation)
+    lags = np.arange(1, len(correlation) + 1)
+    axes = _channel_axes(ax, correlation.shape[1], names)
+    for channel, panel in enumerate(axes):
+        bound = normal_quantile(result.level) / np.sqrt(max(int(result.count[channel]), 1))
+        panel.axhspan(-bound, bound, color="0.9")
+        panel.stem(lags, correlation[:, channel], basefmt="k-")
+        summary = f"{result.coverage[channel]:.1%} inside the {result.level:.0%} interval"
+        panel.set_title(f"whiteness p = {result.p_value[channel]:.2g}; {summary}", fontsize="medium")
+        panel.locator_params(axis="x", integer=True)
+    axes[-1].set_xlabel("lag of the residuals' autocorrelation")
+    return _returned(axes)
+
+
+def poles(model: Any, *, ax: Any = None) -> Any:
+    """The poles of a linear model, or of a batch of them, and the unit circle."""
+    values = np.asarray(responses.poles(model)).ravel()
+    (panel,) = _axes(ax, 1, size=(4, 4))
+    circle = np.exp(1j * np.linspace(0, 2 * np.pi, 200))
+    panel.plot(circle.real, circle.imag, color="0.7", lw=1)
+    panel.plot(values.real, values.imag, "x")
+    panel.set(xlabel="real part", ylabel="imaginary part", aspect="equal")
+    return panel
+
+
+def impulse_response(model: Any, steps: int = 50, *, names: Names = None, ax: Any = None) -> Any:
+    """The response to a unit pulse: one panel for each channel, and one line for each input."""
+    return _response(responses.impulse_response(model, steps), "steps after the pulse", names, ax)
+
+
+def step_response(model: Any, steps: int = 50, *, names: Names = None, ax: Any = None) -> Any:
+    """The response to a unit step: one panel for each channel, and one line for each input."""
+    return _response(responses.step_response(model, steps), "steps after the change", names, ax)
+
+
+def frequency_response(model: Any, frequencies: ArrayInput | None = None, *, ax: Any = None) -> Any:
+    """A Bode plot on two axes, gain and phase. Frequencies are in radians per step."""
+    frequencies = (
+        np.geomspace(1e-3, np.pi, 400) if frequencies is None else as_numpy("frequencies", frequencies)
+    )
+    response = _single(responses.frequency_response(model, frequencies))
+    gain, phase = axes = _axes(ax, 2)
+    for channel, source in np.ndindex(response.shape[1:]):
+        values = response[:, channel, source]
+        gain.loglog(frequencies, np.abs(values), label=f"input {source} to channel {channel}")
+        phase.semilogx(frequencies, np.degrees(np.unwrap(np.angle(values))))
+    gain.set_ylabel("gain")
+    gain.legend(fontsize="small")
+    phase.set(xlabel="radians per step", ylabel="phase in degrees")
+    return axes
+
+
+def skyline(model: Any, *, names: Names = None, ax: Any = None) -> Any:
+    """Which coming observations make up the state of a PLG, numbered in its order. Takes a skyline too."""
+    if not (hasattr(model, "skyline") or isinstance(model, Sequence)):
+        raise TypeError(f"model must be a PLG or a skyline; got {type(model).__name__}. Use PLG.from_lds.")
+    leads, channels = np.transpose(as_skyline(getattr(model, "skyline", model)))
+    count = model.J.shape[-2] if hasattr(model, "J") else channels.max() + 1
+    labels = _labels(names, count)
+    (panel,) = _axes(ax, 1, size=(4, 3))
+    panel.bar(channels, 1, width=1, bottom=leads - 0.5, color="C0", edgecolor="white")
+    for position, (lead, channel) in enumerate(zip(leads, channels, strict=True)):
+        panel.text(channel, lead, position, color="white", ha="center", va="center")
+    panel.set_xticks(range(count), labels)
+    panel.set(yticks=range(1, leads.max() + 1), ylabel="steps ahead", xlim=(-0.6, count - 0.4))
+    return panel
+
+
+def history(result: Any, *, ax: Any = None) -> Any:
+    """How far the log-likelihood of a fit was below its final value, step by step."""
+    values = _pick(result.history, None, 1)
+    (panel,) = _axes(ax, 1)
+    panel.plot(values.max() - values)
+    panel.set_yscale("symlog", linthresh=1e-2)
+    panel.set(xlabel="step", ylabel="nats below the best")
+    return panel
+
+
+def _axes(ax: Any, count: int, size: tuple[float, float] | None = None) -> np.ndarray:
+    if ax is None:
+        pyplot = require("matplotlib.pyplot", "plot")
+        ax = pyplot.subplots(count, sharex=True, figsize=size or (7, 1 + 1.8 * count), layout="constrained")[
+            1
+        ]
+    axes = np.ravel(ax)
+    if len(axes) != count:
+        raise ValueError(f"ax must hold {count} axes, one for each panel; got {len(axes)}.")
+    return axes
+
+
+def _channel_axes(ax: Any, count: int, names: Names) -> np.ndarray:
+    labels = _labels(names, count)
+    axes = _axes(ax, count)
+    for panel, label in zip(axes, labels, strict=True):
+        panel.set_ylabel(label)
+    return axes
+
+
+def _labels(names: Names, count: int) -> list[str]:
+    if names is None:
+        return [f"channel {channel}" for channel in range(count)]
+    names = [names] if isinstance(names, str) else names
+    if len(names) != count:
+        raise ValueError(f"names must hold {count} names, one for each channel; got {len(names)}.")
+    return [str(name) for name in names]
+
+
+def _returned(axes: np.ndarray) -> Any:
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _pick(array: Any, index: Any, core: int) -> np.ndarray:
+    array = np.asarray(array)
+    picked = array if index is None or array.ndim == core else array[index]
+    if picked.ndim != core:
+        raise ValueError(
+            f"The result has batch axes {array.shape[:-core]}; choose one trajectory with index=."
+        )
+    return picked
+
+
+def _single(response: Any) -> np.ndarray:
+    if response.ndim != 3:
+        raise ValueError(f"model must be a single model; it has batch axes {response.shape[:-3]}.")
+    return np.asarray(response)
+
+
+def _moments(result: Any, index: Any) -> tuple[np.ndarray, np.ndarray]:
+    mean = _pick(result.mean, index, 2)
+    if result.cov is None:
+        return mean, np.full_like(mean, np.nan)
+    return mean, np.sqrt(np.diagonal(_pick(result.cov, index, 3), axis1=1, axis2=2))
+
+
+def _record(y: ArrayInput, index: Any, channels: int) -> np.ndarray:
+    ragged = isinstance(y, list | tuple) and np.ndim(y[0]) == 2 and index is not None
+    record = as_numpy("y", y[index] if ragged else y)
+    record = _pick(record[:, None] if record.ndim == 1 else record, index, 2)
+    if record.shape[1] != channels:
+        raise ValueError(f"y has shape {record.shape}, but the result has {channels} channels.")
+    return record
+
+
+def _times(times: Any, count: int) -> np.ndarray:
+    if times is not None and len(times) != count:
+        raise ValueError(f"times must hold {count} times, one for each step drawn; got {len(times)}.")
+    return np.arange(count) if times is None else np.asarray(times)
+
+
+def _band(panel: Any, times: Any, mean: Any, deviation: Any, levels: Sequence[float], label: str) -> None:
+    (line,) = panel.plot(times, mean, color="C0", label=label)
+    for level in levels if np.isfinite(deviation).any() else ():
+        width = normal_quantile(level) * np.where(np.isfinite(deviation), deviation, np.nan)
+        panel.fill_between(
+            times, mean - width, mean + width, color=line.get_color(), alpha=0.2, lw=0, label=f"{level:.0%}"
+        )
+
+
+def _response(response: Any, caption: str, names: Names, ax: Any) -> Any:
+    response = _single(response)
+    axes = _channel_axes(ax, response.shape[1], names)
+    for channel, panel in enumerate(axes):
+        for source in range(response.shape[2]):
+            panel.plot(response[:, channel, source], ".-", label=f"input {source}")
+    axes[0].legend(fontsize="small")
+    axes[-1].set_xlabel(caption)
+    return _returned(axes)

@@ -1,0 +1,60 @@
+import sys
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import jplg
+from jplg import plot
+
+MODEL = jplg.LDS(A=0.5, H=1, Q=1, R=1, B=2, initial_mean=0, initial_cov=1)
+Y, U = np.random.default_rng(0).normal(size=(2, 3, 20, 1))
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_a_forecast_follows_its_readings_inside_its_band(ax):
+    result = jplg.forecast(MODEL, Y[:, :15], U, steps=5)
+    assert plot.forecast(result, Y[:, :15], index=1, levels=[0.95], names=["flow"], ax=ax) is ax
+    readings, mean = ax.lines
+    np.testing.assert_array_equal(readings.get_ydata(), Y[1, :15, 0])
+    np.testing.assert_array_equal(mean.get_xydata(), np.column_stack([range(15, 20), result.mean[1, :, 0]]))
+    top = result.mean[1, :, 0] + 1.959964 * np.sqrt(result.cov[1, :, 0, 0])
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(top.max())
+    assert ax.get_ylabel() == "flow"
+    with pytest.raises(ValueError, match="index="):
+        plot.forecast(result, ax=ax)
+
+
+def test_a_prediction_shows_its_fit_and_residuals_their_correlation(ax):
+    result = jplg.simulate(MODEL, Y, U)
+    plot.prediction(result, Y, index=2, ax=ax)
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), result.mean[2, :, 0])
+    assert f"{result.fit[2, 0]:.1f}%" in ax.lines[1].get_label()
+    check = jplg.check_residuals(MODEL, Y, U)
+    stems = plot.residuals(check, ax=Figure().subplots()).containers[0]
+    np.testing.assert_array_equal(stems.markerline.get_ydata(), check.autocorrelation[:, 0])
+
+
+def test_responses_and_poles(ax):
+    np.testing.assert_allclose(plot.impulse_response(MODEL, 4, ax=ax).lines[-1].get_ydata(), [0, 2, 1, 0.5])
+    np.testing.assert_allclose(plot.step_response(MODEL, 4, ax=ax).lines[-1].get_ydata(), [0, 2, 3, 3.5])
+    np.testing.assert_allclose(plot.poles(MODEL, ax=ax).lines[-1].get_xydata(), [[0.5, 0]])
+    gain, _ = plot.frequency_response(MODEL, [1e-6, np.pi], ax=Figure().subplots(2))
+    np.testing.assert_allclose(gain.lines[0].get_ydata(), [4, 4 / 3])
+    with pytest.raises(ValueError, match="2 axes"):
+        plot.frequency_response(MODEL, [1e-6, np.pi], ax=ax)
+
+
+def test_a_skyline_has_one_block_for_each_element(ax):
+    plot.skyline(((1, 0), (1, 1), (2, 0)), ax=ax)
+    assert [tuple(block.get_center()) for block in ax.patches] == [(0, 1), (1, 1), (0, 2)]
+
+
+def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r'pip install "jplg\[plot\]"'):
+        plot.skyline(((1, 0),))
