@@ -23,7 +23,7 @@ def test_a_forecast_follows_its_readings_inside_its_band(ax):
     np.testing.assert_array_equal(readings.get_ydata(), Y[1, :15, 0])
     np.testing.assert_array_equal(mean.get_xydata(), np.column_stack([range(15, 20), result.mean[1, :, 0]]))
     top = result.mean[1, :, 0] + 1.959964 * np.sqrt(result.cov[1, :, 0, 0])
-    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(top.max())
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(float(top.max()))
     assert ax.get_ylabel() == "flow"
     with pytest.raises(ValueError, match="index="):
         plot.forecast(result, ax=ax)

@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 
 
 def total(model, y=Y, u=U):
-    return jplg.log_likelihood(model, y, u).sum()
+    return float(jplg.log_likelihood(model, y, u).sum())
 
 
 def level(**changes):
@@ -36,7 +36,7 @@ def test_reaches_the_likelihood_that_the_truth_implies(fitted):
     assert fitted.parameter_count == 19
     assert 0 < 2 * (fitted.log_likelihood - total(jplg.LDS(**TRUTH))) < 45
     assert fitted.history[0] == pytest.approx(total(jplg.LDS(**START)))
-    assert fitted.history[-1] == pytest.approx(fitted.log_likelihood)
+    assert fitted.history[-1] == pytest.approx(float(fitted.log_likelihood))
     assert np.all(np.diff(fitted.history) >= 0) and len(fitted.history) == fitted.steps + 1
     assert "converged" in repr(fitted)
 
@@ -55,12 +55,12 @@ def test_units_do_not_matter(fitted):
     )
     history = jplg.refine(start, Y * sensor, U * force).history + Y[..., 0].size * np.log(sensor).sum()
     np.testing.assert_allclose(history[:15], fitted.history[:15], rtol=1e-6)
-    assert history[-1] == pytest.approx(fitted.log_likelihood, abs=1e-2)
+    assert history[-1] == pytest.approx(float(fitted.log_likelihood), abs=1e-2)
 
 
 def test_escapes_a_singular_covariance(fitted):
     result = jplg.refine(jplg.LDS(**START | {"Q": np.zeros((2, 2)), "initial_cov": np.zeros((2, 2))}), Y, U)
-    assert result.log_likelihood == pytest.approx(fitted.log_likelihood, abs=1e-2)
+    assert result.log_likelihood == pytest.approx(float(fitted.log_likelihood), abs=1e-2)
 
 
 @pytest.mark.parametrize("max_steps", [0, 1, 1000])
@@ -148,7 +148,7 @@ def test_held_entries_stay_and_the_free_ones_are_stationary():
     result = jplg.refine(start, Y, U, fixed={"A": corner, "R": ~np.eye(2, dtype=bool), "H": True})
     assert result.model.A[0, 1] == start.A[0, 1] and result.model.R[0, 1] == 0
     np.testing.assert_array_equal(result.model.H, start.H)
-    gradient = jax.grad(total)(result.model)
+    gradient = jax.grad(lambda model: jplg.log_likelihood(model, Y, U).sum())(result.model)
     assert np.abs(np.hstack([gradient.A[~corner], np.diag(gradient.R), gradient.B.ravel()])).max() < 0.05
     assert abs(gradient.A[0, 1]) > 1
 
@@ -166,7 +166,7 @@ def test_vmap_fits_each_series_and_spares_the_rest_when_one_fails():
 @pytest.mark.parametrize("optimizer", [None, optax.adam(optax.cosine_decay_schedule(0.05, 1200))])
 def test_mini_batches_reach_the_same_maximum(fitted, optimizer):
     result = jplg.refine(jplg.LDS(**START), Y, U, optimizer=optimizer, batch_size=16, max_steps=300)
-    assert result.log_likelihood == pytest.approx(fitted.log_likelihood, abs=0.5)
+    assert result.log_likelihood == pytest.approx(float(fitted.log_likelihood), abs=0.5)
     assert result.log_likelihood == pytest.approx(total(result.model), rel=1e-12)
 
 
