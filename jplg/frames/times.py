@@ -25,7 +25,7 @@ def read_times(column: Any) -> Any:
     else:
         readings = (
             pd.to_numeric(times, errors="coerce"),
-            pd.to_datetime(times, format="ISO8601", errors="coerce"),
+            pd.to_datetime(times.astype(str), format="ISO8601", errors="coerce"),
         )
         times = min(readings, key=lambda reading: reading.isna().sum())
         unread = times.isna()

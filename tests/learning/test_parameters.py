@@ -80,7 +80,9 @@ def test_errors_of_a_refined_model_need_it_to_be_identified():
     start = level({"Q": 1, "R": 1})
     errors = jplg.standard_errors(jplg.refine(start, NILE, trainable=("Q", "R")), NILE)
     assert errors.error.A == 0
-    assert errors.error.R[0, 0] == pytest.approx(float(jplg.standard_errors(fit_level(), NILE).error["R"]), rel=1e-3)
+    assert errors.error.R[0, 0] == pytest.approx(
+        float(jplg.standard_errors(fit_level(), NILE).error["R"]), rel=1e-3
+    )
 
     def product(params):
         return level({"Q": params["a"] * params["b"], "R": 15000})
