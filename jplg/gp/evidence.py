@@ -1,0 +1,88 @@
+"""Choosing a GP's hyperparameters by the evidence, and its inducing points by coverage."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from jplg.gp.regression import condition, noise_floor
+
+# Starts, as lengthscales over the spread of the inputs and as noise variance over signal variance.
+_STARTS = tuple(itertools.product((3.0, 1.0, 0.3, 0.1, 0.03), (1e-1, 1e-3)))
+# Past this multiple of the data's own scale, up or down, a lengthscale or the signal is pulled back.
+_WIDEST = 100.0
+
+
+def best_hyperparameters(
+    x: Float[Array, "N d"], y: Float[Array, "N e"], inducing: Array | None
+) -> tuple[Array, Array, Array]:
+    """Lengthscales, signal variances and noise variances, found in float64 and valid in `x`'s precision."""
+    dtype = x.dtype
+    floor = noise_floor(len(x if inducing is None else inducing), dtype)
+    inputs, targets = np.asarray(x, float), np.asarray(y, float).T
+    spread = input_spread(inputs[~np.isnan(targets).all(axis=0)])
+    size = np.sqrt(np.nanmean(targets**2, axis=1))
+    size = np.where(size > 0, size, 1)
+    points = None if inducing is None else np.asarray(inducing, float) / spread
+    with jax.enable_x64(True):
+        logs = [np.asarray(_maximise(inputs / spread, t, points, floor)) for t in targets / size[:, None]]
+    found = np.exp(logs)
+    signal = (size * found[:, -2]) ** 2
+    lengthscales, noise = found[:, :-2] * spread, signal * (floor + found[:, -1])
+    return jnp.asarray(lengthscales, dtype), jnp.asarray(signal, dtype), jnp.asarray(noise, dtype)
+
+
+def input_spread(x: np.ndarray) -> np.ndarray:
+    """The standard deviation of each column, or 1 where the column is constant."""
+    return np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), 1)
+
+
+def covering_points(x: np.ndarray, count: int) -> np.ndarray:
+    """`count` rows of `x`, each as far as can be from those before it."""
+    scaled = (x - x.mean(axis=0)) / input_spread(x)
+    chosen = [int((scaled**2).sum(axis=1).argmin())]
+    distance = np.full(len(x), np.inf)
+    while len(chosen) < count:
+        distance = np.minimum(distance, ((scaled - scaled[chosen[-1]]) ** 2).sum(axis=1))
+        chosen.append(int(distance.argmax()))
+    return x[chosen]
+
+
+@jax.jit
+def _maximise(x: Array, y: Array, inducing: Array | None, floor: Array) -> Array:
+    """For one standardised output: the logs of its lengthscales, signal sd and noise ratio above `floor`."""
+    count = (~jnp.isnan(y)).sum()
+    seen_y = jnp.nan_to_num(y)
+
+    def loss(logs: Array) -> Array:
+        scaled = jnp.where(jnp.isnan(y), jnp.nan, seen_y * jnp.exp(-logs[-2]))
+        fit = condition(x, scaled, jnp.exp(-2 * logs[:-2]), floor + jnp.exp(logs[-1]), inducing)
+        excess = jnp.maximum(jnp.abs(logs[:-1]) - jnp.log(_WIDEST), 0)
+        return logs[-2] - fit.log_evidence / count + 10 * (excess**2).sum()
+
+    # The evidence has a broad optimum that calls everything noise: start from the best of a few scales.
+    starts = jnp.log(jnp.array([[length] * x.shape[1] + [1, noise] for length, noise in _STARTS]))
+    start = starts[jnp.nanargmin(jax.lax.map(loss, starts))]
+    return descend(loss, start, iterations=200, tolerance=1e-7)
+
+
+def descend(loss: Callable, start: Any, *, iterations: int, tolerance: float) -> Any:
+    """L-BFGS on a dimensionless loss, until three steps in a row gain less than `tolerance` each."""
+    optimiser = optax.lbfgs(memory_size=20)
+
+    def step(carry: tuple) -> tuple:
+        point, state, count, stalls = carry
+        value, gradient = optax.value_and_grad_from_state(loss)(point, state=state)
+        change, state = optimiser.update(gradient, state, point, value=value, grad=gradient, value_fn=loss)
+        gain = value - optax.tree.get(state, "value")
+        point = optax.tree.where(gain > 0, optax.apply_updates(point, change), point)
+        stalls = jnp.where(gain > tolerance, 0, jnp.where(gain > 0, stalls + 1, 3))
+        return point, state, count + 1, stalls
+
+    initial = (start, optimiser.init(start), 0, 0)
+    return jax.lax.while_loop(lambda carry: (carry[2] < iterations) & (carry[3] < 3), step, initial)[0]
