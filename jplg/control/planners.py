@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from jplg.control.dynamics import GPDynamics
 from jplg.control.rollouts import Task, moment_rollout, simulate
 from jplg.core.checks import full_precision
-from jplg.learning.optimize import minimize
+from jplg.core.optimize import minimize
 
 _ROLLOUTS = 16  # for each gradient
 _FEATURES = 64  # few suffice, as each gradient draws new ones

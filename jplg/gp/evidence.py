@@ -1,15 +1,13 @@
 """Choosing a GP's hyperparameters by the evidence, and its inducing points by coverage."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 
+from jplg.core.optimize import minimize
 from jplg.gp.regression import condition, noise_floor
 
 # Starts, as lengthscales over the spread of the inputs and as noise variance over signal variance.
@@ -30,7 +28,7 @@ def best_hyperparameters(
     size = np.where(size > 0, size, 1)
     points = None if inducing is None else np.asarray(inducing, float) / spread
     with jax.enable_x64(True):
-        logs = [np.asarray(_maximise(inputs / spread, t, points, floor)) for t in targets / size[:, None]]
+        logs = [_maximise(inputs / spread, t, points, floor) for t in targets / size[:, None]]
     found = np.exp(logs)
     signal = (size * found[:, -2]) ** 2
     lengthscales, noise = found[:, :-2] * spread, signal * (floor + found[:, -1])
@@ -53,36 +51,21 @@ def covering_points(x: np.ndarray, count: int) -> np.ndarray:
     return x[chosen]
 
 
-@jax.jit
-def _maximise(x: Array, y: Array, inducing: Array | None, floor: Array) -> Array:
+def _maximise(x: np.ndarray, y: np.ndarray, inducing: np.ndarray | None, floor: float) -> np.ndarray:
     """For one standardised output: the logs of its lengthscales, signal sd and noise ratio above `floor`."""
-    count = (~jnp.isnan(y)).sum()
-    seen_y = jnp.nan_to_num(y)
-
-    def loss(logs: Array) -> Array:
-        scaled = jnp.where(jnp.isnan(y), jnp.nan, seen_y * jnp.exp(-logs[-2]))
-        fit = condition(x, scaled, jnp.exp(-2 * logs[:-2]), floor + jnp.exp(logs[-1]), inducing)
-        excess = jnp.maximum(jnp.abs(logs[:-1]) - jnp.log(_WIDEST), 0)
-        return logs[-2] - fit.log_evidence / count + 10 * (excess**2).sum()
-
+    data = x, y, inducing, np.array(floor)
     # The evidence has a broad optimum that calls everything noise: start from the best of a few scales.
-    starts = jnp.log(jnp.array([[length] * x.shape[1] + [1, noise] for length, noise in _STARTS]))
-    start = starts[jnp.nanargmin(jax.lax.map(loss, starts))]
-    return descend(loss, start, iterations=200, tolerance=1e-7)
+    starts = np.log([[length] * x.shape[1] + [1, noise] for length, noise in _STARTS])
+    start = starts[np.nanargmin([_loss(start, *data) for start in starts])]
+    found = minimize(_loss, start, *data, max_steps=200, tolerance=1e-5, label="GP.fit")
+    return np.asarray(found.params)
 
 
-def descend(loss: Callable, start: Any, *, iterations: int, tolerance: float) -> Any:
-    """L-BFGS on a dimensionless loss, until three steps in a row gain less than `tolerance` each."""
-    optimiser = optax.lbfgs(memory_size=20)
-
-    def step(carry: tuple) -> tuple:
-        point, state, count, stalls = carry
-        value, gradient = optax.value_and_grad_from_state(loss)(point, state=state)
-        change, state = optimiser.update(gradient, state, point, value=value, grad=gradient, value_fn=loss)
-        gain = value - optax.tree.get(state, "value")
-        point = optax.tree.where(gain > 0, optax.apply_updates(point, change), point)
-        stalls = jnp.where(gain > tolerance, 0, jnp.where(gain > 0, stalls + 1, 3))
-        return point, state, count + 1, stalls
-
-    initial = (start, optimiser.init(start), 0, 0)
-    return jax.lax.while_loop(lambda carry: (carry[2] < iterations) & (carry[3] < 3), step, initial)[0]
+@jax.jit
+def _loss(logs: Array, x: Array, y: Array, inducing: Array | None, floor: Array) -> Array:
+    """Minus the log evidence for each target, and a penalty on absurd scales."""
+    missing = jnp.isnan(y)
+    scaled = jnp.where(missing, jnp.nan, jnp.where(missing, 0, y) * jnp.exp(-logs[-2]))
+    fit = condition(x, scaled, jnp.exp(-2 * logs[:-2]), floor + jnp.exp(logs[-1]), inducing)
+    excess = jnp.maximum(jnp.abs(logs[:-1]) - jnp.log(_WIDEST), 0)
+    return logs[-2] - fit.log_evidence / (~missing).sum() + 10 * (excess**2).sum()
