@@ -1,4 +1,4 @@
-"""From the paper's parameters to a realisation: checks of structure, the search for factors, a better basis."""
+"""From the paper's parameters to a realisation: checks of structure, factors, and a better basis."""
 
 from typing import NamedTuple
 
@@ -37,21 +37,21 @@ AXES = {
 }
 
 MALFORMED = {
-    "G": "G must shift each stack of the skyline down: row (lead, channel) is 1 in column (lead + 1, channel) "
-    "and 0 elsewhere, whenever the skyline has that pair. Here those are rows {copies}.",
+    "G": "G must shift each stack of the skyline down: row (lead, channel) is 1 in column "
+    "(lead + 1, channel) and 0 elsewhere, whenever the skyline has that pair. Here those are rows {copies}.",
     "J": "J must read the next observation off the state: the row of a channel in the skyline is 1 in column "
     "(1, channel) and 0 elsewhere, and the other rows may use only the columns of lead 1, here {first}.",
-    "Sigma_eta": "Sigma_eta must be symmetric, and 0 in the rows and columns that G only copies, here {copies}.",
-    "C_eta": "C_eta is Cov[Z, eta], so it must be 0 in the columns of the rows that G only copies, here {copies}. "
+    "Sigma_eta": "Sigma_eta must be symmetric, and 0 in the rows and columns that G copies, here {copies}.",
+    "C_eta": "C_eta is Cov[Z, eta], so it must be 0 in the columns of the rows that G copies, here {copies}. "
     "Is it transposed?",
     "Sigma0": "Sigma0 must be symmetric.",
     "Sigma_adj": "Sigma_adj must be symmetric.",
-    "Gamma": "Gamma must be 0 in the rows that G only copies, here {copies}, and Gamma[i] must be 0 in the rows "
+    "Gamma": "Gamma must be 0 in the rows that G copies, here {copies}, and Gamma[i] must be 0 in the rows "
     "of lead i or less, since an action cannot move an earlier observation. Or give L instead.",
 }
 INVALID = {
-    "noise": "Sigma_eta, C_eta and Sigma_adj are not the noise of any process with this G and J: the variance of "
-    "some prediction would fall to zero or below. Make Sigma_eta or Sigma_adj larger, or C_eta smaller.",
+    "noise": "Sigma_eta, C_eta and Sigma_adj are not the noise of any process with this G and J: the "
+    "variance of some prediction would turn negative. Make Sigma_eta or Sigma_adj larger, or C_eta smaller.",
     "start": "Sigma0 is too small for this Sigma_eta and C_eta: the variance of some prediction would turn "
     "negative. It must cover the noise that the coming observations have yet to receive; make it larger.",
 }
@@ -98,7 +98,7 @@ def build(
     if traced:
         realisation, slack, holds = construct(given, skyline, eps)
     else:
-        # The skyline basis loses digits that the realisation keeps, so leave it in float64, from unrounded values.
+        # The skyline basis needs more digits than the realisation, so leave it in float64, unrounded.
         with jax.enable_x64(True):
             precise = jax.tree.map(lambda x: x.astype(float), read_parameters(skyline, arguments))
             realisation, _, holds = construct(precise, skyline, eps)
@@ -108,7 +108,7 @@ def build(
 
 
 def own_adjustment(given: Parameters, skyline: Skyline) -> Float[Array, "... k k"] | None:
-    """The block of Sigma_adj for the skyline's own channels. It is zero if the state holds their very readings."""
+    """Sigma_adj for the skyline's own channels. It is zero if the state holds their very readings."""
     inside = sky.observed(skyline)
     block = given.Sigma_adj[..., inside[:, None], inside]
     size = jnp.sqrt(jnp.abs(diagonal(given.Sigma0)[..., sky.first_rows(skyline)]))
@@ -153,7 +153,7 @@ def construct(given: Parameters, skyline: Skyline, eps: float | Float[Array, ""]
 
 
 def in_own_units(given: Parameters, skyline: Skyline) -> tuple[Recursion, Array, Array]:
-    """The recursion with each channel in units of its own noise, and those units for the state and channels."""
+    """The recursion with each channel in units of its own noise, and the units of state and channels."""
     channels, top = sky.channels_of(skyline), sky.top_rows(skyline)
     tops = top[np.argmax(channels[:, None] == channels[top], axis=1)]
     eta, adjusted, J = lax.stop_gradient((diagonal(given.Sigma_eta), diagonal(given.Sigma_adj), given.J))
@@ -175,7 +175,7 @@ def in_own_units(given: Parameters, skyline: Skyline) -> tuple[Recursion, Array,
 
 
 def _covariances(recursion: Recursion, found: Factors) -> tuple[Array, ...]:
-    """The root and slack of the noise and of the start, and a basis in which the state is well conditioned."""
+    """The root and slack of the noise and of the start, and a well-conditioned basis for the state."""
     valid = found.start_valid
     Delta, noise_root, initial_root = (jnp.where(valid, x, 0) for x in found[:3])
     basis = jnp.where(valid, found.steady.near.T, jnp.eye(len(Delta), dtype=Delta.dtype))

@@ -26,12 +26,12 @@ from jplg.models.state_space import StateSpace
 
 REDUNDANT = "skyline {skyline} is redundant: the mean of one of its observations follows from the others'."
 MISFITS = {
-    "complete": "skyline {skyline} does not determine every later observation of this model. If it is a batch, "
-    "its models must have the same observable dimension.",
-    "spanned": "skyline {skyline} leaves out a channel whose mean does not follow from the next readings of the "
-    "channels in it. If the model is a batch, H must have the same rank throughout.",
-    "uncorrelated": "lds has no exact PLG on the skyline {skyline}. When H has rank below the number of channels, "
-    "cross_cov must have the form N @ H.T; otherwise use the LDS itself.",
+    "complete": "skyline {skyline} does not determine every later observation of this model. "
+    "The models of a batch must have the same observable dimension.",
+    "spanned": "skyline {skyline} leaves out a channel whose mean does not follow from the next readings of "
+    "the channels in it. In a batch, H must have the same rank throughout.",
+    "uncorrelated": "lds has no exact PLG on the skyline {skyline}. When H has rank below the number of "
+    "channels, cross_cov must have the form N @ H.T; otherwise use the LDS itself.",
 }
 ADVICE = " Leave skyline out to have one chosen."
 
@@ -166,14 +166,14 @@ def _independent(lds: LDS, skyline: Skyline) -> Bool[Array, "..."]:
 
 
 def _within(rows: Array, basis: Array, size: Array | None = None) -> Bool[Array, "..."]:
-    """Whether rows lie in the span of an orthonormal basis, up to the rounding that builds up in finding it."""
+    """Whether rows lie in the span of an orthonormal basis, up to the rounding in finding that basis."""
     size = jnp.abs(rows).max(axis=-1, keepdims=True) if size is None else size
     gap = jnp.abs(rows - rows @ basis.mT @ basis)
     return jnp.all(gap <= jnp.sqrt(jnp.finfo(rows.dtype).eps) * size, axis=(-2, -1))
 
 
 def _mixing(H: Float[Array, "m n"], skyline: Skyline) -> tuple[Float[Array, "others k"], Bool[Array, ""]]:
-    """The other channels' rows of H as combinations of the skyline channels' rows, and whether they are such."""
+    """The other channels' rows of H as combinations of the skyline channels', and whether they are such."""
     inside, outside = H[sky.observed(skyline)], H[sky.unobserved(skyline, len(H))]
     basis = lax.stop_gradient(orthonormalise(inside, jnp.zeros(len(inside), H.dtype)))
     lacking = jnp.diag(~basis.any(axis=1)).astype(H.dtype)

@@ -21,7 +21,7 @@ from jplg.models.state_space import LinearModel, StateSpace
 @jax.jit
 @full_precision
 def units(space: StateSpace) -> tuple[Float[Array, "... n"], Float[Array, "... m"]]:
-    """How strongly each state shows in the readings (0 if it never can), and the size of each channel's noise."""
+    """How strongly each state shows in the readings (0 if never), and the size of each channel's noise."""
 
     def one(A: Array, H: Array, noise: Array, initial: Array) -> tuple[Array, Array]:
         sensor, process = jnp.split(noise, [len(H)])

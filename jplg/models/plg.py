@@ -60,8 +60,7 @@ class PLG(LinearModel):
 
     Example:
         >>> import jplg
-        >>> moving_average = jplg.PLG(skyline=((1, 0),), G=0, J=1, Sigma_eta=1.25, C_eta=0.5, mu0=0, Sigma0=1.25)
-        >>> moving_average
+        >>> jplg.PLG(skyline=[(1, 0)], G=0, J=1, Sigma_eta=1.25, C_eta=0.5, mu0=0, Sigma0=1.25)  # an MA(1)
         PLG(dim=1, channels=1, inputs=0, skyline=((1, 0),))
     """
 
@@ -166,12 +165,12 @@ class PLG(LinearModel):
         return dataclasses.replace(space, readout=readout, status=flag(~sound, Status.INVALID_MODEL))
 
     def check(self) -> None:
-        """Raise if the values are known and not finite, as they are not for an invalid model built under jit."""
+        """Raise if a known value is not finite, which is the mark of an invalid model built under jit."""
         for name, array in vars(self._realisation).items():
             if array is not None and readable(array) and not np.isfinite(array).all():
                 raise ValueError(
-                    f"The PLG's stored {name} must be finite, got NaN or infinity. Either an optimiser diverged, "
-                    "or the model was built from invalid traced arguments: build it outside jit for the reason."
+                    f"The PLG's stored {name} must be finite, got NaN or infinity. An optimiser diverged, or "
+                    "the model was built from invalid traced arguments: build it outside jit for the reason."
                 )
 
     @property

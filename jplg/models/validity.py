@@ -54,7 +54,7 @@ class Recursion(NamedTuple):
 
 
 class SteadyState(NamedTuple):
-    """The limit X of the recursion, and lower-triangular roots of O over a short horizon and an endless one."""
+    """The limit X of the recursion, and roots of O over a short horizon and an endless one."""
 
     X: Array
     near: Array
@@ -140,7 +140,7 @@ def _steady_state(recursion: Recursion, margin: Float[Array, " noises"]) -> Stea
     closed = G.T - seen.T @ explained
 
     def refine(roots: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        """Powers lose digits in the skyline basis, so sum them again in the basis that the first sum gives."""
+        """Powers lose digits in the skyline basis, so sum again in the basis that the first sum gives."""
         basis = roots[1]
         power, start = jnp.hsplit(eliminate(basis, jnp.hstack([closed @ basis, seen.T])), [n])
         near, far = _information(power, start)

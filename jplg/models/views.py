@@ -41,7 +41,7 @@ class Parameters(NamedTuple):
 
 def readout(space: StateSpace, skyline: Skyline, adjustment: Float[Array, "... k k"] | None) -> Readout:
     """The map from the model's predicted state to the PLG's predictive state."""
-    M, weights = _expand(space, skyline)
+    M, weights = expand(space, skyline)
     Phi = _moment(weights, _noise_in_state(space, skyline, adjustment), weights)
     return Readout(matrix=M, offset=_offset(space, skyline, weights), cov=symmetrize(Phi), skyline=skyline)
 
@@ -59,12 +59,12 @@ def parameters(
         space: The model.
         skyline: Which coming observations make up the state.
         mixing: The part of J for the channels outside the skyline.
-        adjustment: The part of the skyline channels' own noise that is counted in Sigma_adj, not in the state.
+        adjustment: The part of the skyline channels' noise that is counted in Sigma_adj, not in the state.
         offsets_apart: Whether mu0 leaves out what the offsets add to the coming observations.
     """
     dtype, m = space.A.dtype, space.H.shape[-2]
-    M, weights = _expand(space, skyline)
-    M_next, weights_next = _expand(space, skyline, later=1)
+    M, weights = expand(space, skyline)
+    M_next, weights_next = expand(space, skyline, later=1)
     shift, top = jnp.asarray(sky.shift_matrix(skyline), dtype), sky.top_rows(skyline)
     G = shift + jnp.eye(len(skyline), dtype=dtype)[:, top] @ solve(M.mT, M_next[..., top, :].mT).mT
     J = jnp.asarray(sky.selection_matrix(skyline, m), dtype)
@@ -114,7 +114,7 @@ def gammas(
     return effects[..., :-1, :, :] - G[..., None, :, :] @ effects[..., 1:, :, :]
 
 
-def _expand(
+def expand(
     space: StateSpace, skyline: Skyline, later: int = 0
 ) -> tuple[Float[Array, "... n n"], Float[Array, "... steps n noises"]]:
     """M, and the weight of each coming step's noises, for the skyline's observations `later` steps on."""

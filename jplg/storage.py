@@ -1,0 +1,164 @@
+"""Saving and loading linear models. The format is described in docs/file-format.md."""
+
+import dataclasses
+import io
+import json
+import os
+import secrets
+import shutil
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jplg.core.checks import concrete
+from jplg.core.matrices import read_arrays
+from jplg.models import lds, realisation
+from jplg.models.lds import LDS
+from jplg.models.markers import Diffuse, PerStep, Stationary
+from jplg.models.plg import PLG
+from jplg.models.realisation import Realisation
+from jplg.models.skyline import as_skyline, observed
+
+FORMAT, VERSION, HEADER = "jplg", 1, "header.json"
+
+# All that zipfile, json, NumPy and the constructors raise on bytes that are not what they should be.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError)
+
+Arrays = dict[str, Any]
+
+
+def save(path: str | os.PathLike, model: Any) -> None:
+    """Write an LDS or a PLG, or a batch of them, to a file that `load` reads back exactly.
+
+    The file is a zip archive of NumPy arrays with a JSON header; it holds no code. It takes the place of an
+    older file only once it is complete, so a crash leaves that one whole. No suffix is added to `path`.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> level = jplg.LDS(A=1, H=1, Q=0.5, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jplg.save(pathlib.Path(folder, "level.jplg"), level)
+        ...     print(jplg.load(pathlib.Path(folder, "level.jplg")).Q)
+        [[0.5]]
+    """
+    if not isinstance(model, LDS | PLG):
+        raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call save(path, model).")
+    if not concrete(model):
+        raise ValueError(
+            "model is traced, so it has no values to save; call save outside jit, vmap and grad."
+        )
+    model.check()
+    header, arrays = _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model)
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        # A bare ZipInfo has a fixed date, so that equal models give equal files.
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps({"format": FORMAT, "version": VERSION} | header))
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, np.asarray(array), allow_pickle=False)
+    _replace(Path(path).resolve(), content.getvalue())
+
+
+def load(path: str | os.PathLike) -> LDS | PLG:
+    """Read a model that `save` wrote. It has the precision of the file, or float32 if JAX's x64 mode is off.
+
+    Raises:
+        ValueError: If the file is truncated, damaged, not a model file, or from a newer version of jplg.
+    """
+    content = Path(path).read_bytes()
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        header = json.loads(archive.read(HEADER))
+        ours, newer = header["format"] == FORMAT, header["version"] > VERSION
+    except _DAMAGE as error:
+        cut = content[30:].startswith(HEADER.encode())  # where a zip archive names its first member
+        fault = "is truncated or damaged" if cut else "is not a jplg model file"
+        raise ValueError(f"{path} {fault}; load needs a whole file written by jplg.save.") from error
+    if not ours:
+        raise ValueError(f"{path} is not a jplg model file; its format is {header['format']!r}.")
+    if newer:
+        raise ValueError(
+            f"{path} has format version {header['version']}, which is newer than the version {VERSION} that "
+            "this jplg reads. Upgrade jplg."
+        )
+    try:
+        arrays = {name: _read_array(archive, name) for name in header["arrays"]}
+        return {"LDS": _build_lds, "PLG": _build_plg}[header["model"]](header, arrays)
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is damaged, or does not hold a valid model: {error!r}") from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"path must be in a folder that exists, got {path}.")
+    draft = path.with_name(f".jplg-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    array = np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def _describe_lds(model: LDS) -> tuple[dict[str, Any], Arrays]:
+    fields = {name: getattr(model, name) for name in lds.AXES}
+    diffuse: Any = None
+    if isinstance(start := model.initial_cov, Diffuse):
+        diffuse, fields["initial_cov"] = "all" if start.states is None else start.states, start.rest
+    arrays = {
+        name: field.array if isinstance(field, PerStep) else field
+        for name, field in fields.items()
+        if field is not None and not isinstance(field, Stationary)
+    }
+    header = {
+        "model": "LDS",
+        "arrays": list(arrays),
+        "per_step": [name for name, field in fields.items() if isinstance(field, PerStep)],
+        "diffuse": diffuse,
+        "stationary": isinstance(fields["initial_cov"], Stationary),
+    }
+    return header, arrays
+
+
+def _build_lds(header: dict[str, Any], arrays: Arrays) -> LDS:
+    fields = arrays | {name: PerStep(arrays[name]) for name in header["per_step"]}
+    start = Stationary() if header["stationary"] else fields.get("initial_cov")
+    if (diffuse := header["diffuse"]) is not None:
+        start = Diffuse(None if diffuse == "all" else diffuse, start)
+    return LDS(**fields | {"initial_cov": start})
+
+
+def _describe_plg(model: PLG) -> tuple[dict[str, Any], Arrays]:
+    fields = {field.name: getattr(model.realisation, field.name) for field in dataclasses.fields(Realisation)}
+    arrays = {
+        name: array
+        for name, array in (fields | {"adjustment": model._adjustment}).items()
+        if array is not None
+    }
+    header = {"model": "PLG", "arrays": list(arrays), "skyline": model.skyline}
+    return header | {"offsets_apart": model._offsets_apart}, arrays
+
+
+def _build_plg(header: dict[str, Any], arrays: Arrays) -> PLG:
+    others = arrays["mixing"].shape[-2] if "mixing" in arrays or "extra_root" in arrays else 0
+    if others and "extra_root" not in arrays:
+        raise KeyError("extra_root")
+    skyline = as_skyline(header["skyline"], arrays["H"].shape[-2] + others)
+    n, k = len(skyline), len(observed(skyline))
+    axes = realisation.AXES | {"adjustment": "kk"}
+    sizes = {"n": n, "k": k, "p": k + n, "m": k + others}
+    arrays = read_arrays(sizes, **{name: (array, axes[name]) for name, array in arrays.items()})
+    adjustment = arrays.pop("adjustment", None)
+    return PLG._of(skyline, Realisation(**arrays), None, adjustment, bool(header["offsets_apart"]))

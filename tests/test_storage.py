@@ -1,0 +1,118 @@
+import io
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from plg_reference import parameters, random_system
+
+import jplg
+
+FILES = Path(__file__).parent / "files"
+OVEN = dict(
+    G=0.9, J=[[1], [1]], Sigma_eta=1.2, C_eta=-0.45, mu0=3, Sigma0=2, Sigma_adj=0.5 * np.eye(2), L=0.25
+)
+OVEN |= dict(observation_offset=[20, 21])
+
+
+def seasonal(start):
+    A, R = jplg.PerStep([np.diag([1, 0.5]), np.diag([1, 0.25])]), jplg.PerStep([1, 2])
+    return jplg.LDS(A=A, H=[[1, 1]], Q=np.eye(2), R=R, B=[[1], [0]], initial_mean=[3, 4], initial_cov=start)
+
+
+def assert_same(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert_array_equal(a, b, strict=True)
+
+
+MODELS = {
+    "plain": lambda: jplg.LDS(**random_system(0, kind="everything")),
+    "float32 batch": lambda: jplg.LDS(
+        **{k: np.stack([v, v], dtype="f") for k, v in random_system(0).items()}
+    ),
+    "stationary": lambda: jplg.LDS(**random_system(0) | {"initial_cov": jplg.Stationary()}),
+    "diffuse": lambda: seasonal(jplg.Diffuse()),
+    "partly diffuse": lambda: seasonal(jplg.Diffuse([0], 2.0)),
+    "diffuse and stationary": lambda: seasonal(jplg.Diffuse([0], jplg.Stationary())),
+    "plg": lambda: jplg.PLG.from_lds(jplg.LDS(**random_system(0))),
+    "adjusted plg": lambda: jplg.load(FILES / "oven-version-1.jplg"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_comes_back_exactly(name, tmp_path):
+    model = MODELS[name]()
+    jplg.save(str(tmp_path / "model"), model)
+    assert_same(jplg.load(tmp_path / "model"), model)
+    assert os.listdir(tmp_path) == ["model"]
+
+
+def test_version_1_files_still_load():
+    """These files are never regenerated: they stand for those that users have."""
+    assert_same(jplg.load(FILES / "seasonal-version-1.jplg"), MODELS["diffuse and stationary"]())
+    for name, value in parameters(jplg.load(FILES / "oven-version-1.jplg")).items():
+        assert_allclose(value, OVEN[name], atol=1e-12)
+
+
+def test_every_truncation_and_every_flipped_byte_is_refused_or_harmless(tmp_path):
+    path, whole = tmp_path / "model", (FILES / "oven-version-1.jplg").read_bytes()
+    original = jplg.load(FILES / "oven-version-1.jplg")
+    for cut in range(0, len(whole), 13):
+        path.write_bytes(whole[:cut])
+        with pytest.raises(ValueError, match="truncated" if cut > 41 else "not a jplg model"):
+            jplg.load(path)
+    for place in range(0, len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        try:
+            assert_same(jplg.load(path), original)
+        except ValueError as error:
+            assert str(path) in str(error)
+
+
+def edited(**changes):
+    content = io.BytesIO()
+    with zipfile.ZipFile(FILES / "oven-version-1.jplg") as old, zipfile.ZipFile(content, "w") as new:
+        new.writestr("header.json", json.dumps(json.loads(old.read("header.json")) | changes))
+        for name in old.namelist()[1:]:
+            new.writestr(name, old.read(name))
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: pickle.dumps([1]), "not a jplg model file"),
+        (lambda: edited(format="other"), "not a jplg model file"),
+        (lambda: edited(version=2), "version 2, which is newer"),
+        (lambda: edited(skyline=[[1, 0], [2, 0]]), "does not hold a valid model"),
+        (lambda: edited(model="GP"), "does not hold a valid model"),
+    ],
+)
+def test_foreign_and_newer_files_are_refused(content, message, tmp_path):
+    (tmp_path / "model").write_bytes(content())
+    with pytest.raises(ValueError, match=message):
+        jplg.load(tmp_path / "model")
+
+
+def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError("disk full")
+
+    old = MODELS["plain"]()
+    jplg.save(tmp_path / "model", old)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="disk full"):
+        jplg.save(tmp_path / "model", MODELS["diffuse"]())
+    assert_same(jplg.load(tmp_path / "model"), old)
+    assert os.listdir(tmp_path) == ["model"]
+
+
+def test_only_a_linear_model_can_be_saved(tmp_path):
+    with pytest.raises(TypeError, match="model must be an LDS or a PLG, got dict"):
+        jplg.save(tmp_path / "model", {})
