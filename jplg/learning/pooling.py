@@ -14,9 +14,11 @@ from jaxtyping import Array, Float, PyTree
 from jplg.core.checks import check_count, concrete, readable
 from jplg.inference import verbs
 from jplg.inference.arguments import in_precision, prepare
+from jplg.inference.batching import run_batch
 from jplg.inference.data import Data
 from jplg.inference.linear import verbs as linear
-from jplg.inference.linear.system import pose
+from jplg.inference.linear.forward import advance, final_status, scan_time, widened
+from jplg.inference.linear.system import coupled, pose
 from jplg.learning.reduction import reduce_episodes
 from jplg.models.state_space import LinearModel
 
@@ -28,6 +30,7 @@ class Pool(eqx.Module):
     u: Array | None
     weights: Array
     seen: Array | None  # The gaps, if all episodes share them. Knowing so spares compiling the general path.
+    ends: Array | None  # If they share them only up to each one's end, those ends.
     readings: Array  # How many scalars were observed.
     method: Any
     batches: int = eqx.field(static=True, default=0)
@@ -36,10 +39,15 @@ class Pool(eqx.Module):
         """`log_likelihood`, `filter` or `smooth` on these episodes, without checking them again."""
         if not is_exact(model, self.method):
             return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
-        start = () if verb == "smooth" else (None,)
-        return getattr(linear, verb)(
-            in_precision(model, self.y.dtype), Data(self.y, self.u, seen=self.seen), *start
-        )
+        model = in_precision(model, self.y.dtype)
+        if verb == "smooth":
+            return linear.smooth(model, Data(self.y, self.u, seen=self.seen if self.ends is None else None))
+        if self.ends is None:
+            return getattr(linear, verb)(model, Data(self.y, self.u, seen=self.seen), None)
+        # Readings made up after an episode's end change nothing before it, and let covariances be shared.
+        own = jnp.arange(self.y.shape[-2]) < self.ends[..., None]
+        data = Data(jnp.where(own[..., None], self.y, 0), self.u, self.ends, self.seen)
+        return linear.filter(model, data, None) if verb == "filter" else _ragged_log_likelihood(model, data)
 
     def log_likelihood(self, model: Any) -> Float[Array, ""]:
         """The weighted sum, which is not finite if any trajectory fails."""
@@ -57,8 +65,8 @@ class Pool(eqx.Module):
         """One mini-batch, or all the data if they are not split."""
         if not self.batches:
             return self
-        y, u, weights = jax.tree.map(lambda array: array[index], (self.y, self.u, self.weights))
-        return Pool(y, u, weights, self.seen, self.readings / self.batches, self.method)
+        y, u, weights, ends = jax.tree.map(lambda a: a[index], (self.y, self.u, self.weights, self.ends))
+        return Pool(y, u, weights, self.seen, ends, self.readings / self.batches, self.method)
 
 
 def pool_data(
@@ -82,7 +90,11 @@ def pool_data(
         flat = [np.broadcast_to(a, shape + a.shape[-2:]).reshape(-1, *a.shape[-2:]) for a in arrays]
         y, u, weights = jax.device_put(reduce_episodes(flat[0], None if u is None else flat[1]))
         shape = weights.shape
-    pool = Pool(y, u, weights, data.seen, readings, method)
+    seen, ends = data.seen, None
+    if seen is None and concrete(y) and y.ndim == 3:
+        seen, ends, nested = _nested_gaps(y)
+        seen, ends = (seen, ends) if concrete(nested) and nested else (None, None)
+    pool = Pool(y, u, weights, seen, ends, readings, method)
     if batch_size is not None and math.prod(shape) > check_count("batch_size", batch_size):
         if models:
             raise ValueError(f"batch_size needs a model without batch axes; this one has {models}.")
@@ -109,6 +121,32 @@ def _per_episode(model: LinearModel, y: Array, u: Array | None) -> Array:
 
 
 @jax.jit
+def _nested_gaps(y: Array) -> tuple[Array, Array, Array]:
+    """The readings that any episode has, each episode's end, and whether each has all those before it."""
+    seen, rows = ~jnp.isnan(y), jnp.arange(y.shape[1], dtype=jnp.int32)
+    pattern, ends = seen.any(0), jnp.where(seen.any(-1), rows + 1, 0).max(-1)
+    return pattern, ends, jnp.all(seen == (pattern & (rows < ends[:, None])[..., None]))
+
+
+@jax.jit
+def _ragged_log_likelihood(model: LinearModel, data: Data) -> Array:
+    space = model.state_space()
+    problem, batch = pose(space, data, None)
+    run = functools.partial(_ragged_pass, coupled=coupled(space))
+    return linear.score(*run_batch(run, problem, batch, linear.blocks_for(problem)))
+
+
+def _ragged_pass(problem: Any, coupled: int) -> tuple[Array, Array]:
+    def step(carry: tuple[Any, Array], now: Any) -> tuple[tuple[Any, Array], None]:
+        after, result, _ = advance(carry[0], now, coupled)
+        return (after, carry[1] + jnp.where(now.t < problem.lengths, result.log_likelihood, 0)), None
+
+    start, shape = widened(problem)
+    (state, total), _ = scan_time(step, (start, jnp.zeros(shape, problem.y.dtype)), problem)
+    return total, final_status(state, total)
+
+
+@jax.jit
 def _count(y: Array, copies: Any) -> Array:
     return jnp.sum(~jnp.isnan(y), dtype=y.dtype) * copies
 
@@ -123,7 +161,8 @@ def _split(pool: Pool, shape: tuple[int, ...], batches: int) -> Pool:
         return padded.reshape(-1, batches, *core).swapaxes(0, 1)
 
     y, u = jax.tree.map(lambda array: deal(array, array.shape[-2:], "edge"), (pool.y, pool.u))
-    return Pool(y, u, deal(pool.weights, (), "constant"), pool.seen, pool.readings, pool.method, batches)
+    ends = None if pool.ends is None else deal(pool.ends, (), "edge")
+    return Pool(y, u, deal(pool.weights, (), "constant"), pool.seen, ends, pool.readings, pool.method, batches)
 
 
 @functools.lru_cache(maxsize=8)  # The same object again spares a compilation.

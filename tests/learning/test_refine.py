@@ -197,3 +197,12 @@ def test_a_stationary_start_gives_the_exact_autoregression():
     result = jplg.refine(start, y, trainable=("A", "Q"))
     reference = SARIMAX(y, order=(1, 0, 0)).fit([0.5, 1], disp=False)
     np.testing.assert_allclose([result.model.A[0, 0], result.model.Q[0, 0]], reference.params, rtol=1e-3)
+
+
+@slow
+def test_ragged_episodes_are_scored_as_the_verbs_score_them():
+    lengths = np.resize([3, 3, 3, 12, 7], len(Y))
+    y, u = ([episode[:length] for episode, length in zip(part, lengths, strict=True)] for part in (Y, U))
+    result = jplg.refine(jplg.LDS(**START), y, u)
+    assert result.converged and result.log_likelihood > total(jplg.LDS(**TRUTH), y, u)
+    np.testing.assert_allclose([result.log_likelihood, result.history[-1]], total(result.model, y, u), rtol=1e-9)
