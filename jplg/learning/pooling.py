@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PyTree
 from jplg.core.checks import check_count, concrete, readable
 from jplg.inference import verbs
 from jplg.inference.arguments import in_precision, prepare
-from jplg.inference.batching import run_batch
+from jplg.inference.batching import Blocks, run_batch
 from jplg.inference.data import Data
 from jplg.inference.linear import verbs as linear
 from jplg.inference.linear.forward import advance, final_status, scan_time, widened
@@ -133,7 +133,8 @@ def _ragged_log_likelihood(model: LinearModel, data: Data) -> Array:
     space = model.state_space()
     problem, batch = pose(space, data, None)
     run = functools.partial(_ragged_pass, coupled=coupled(space))
-    return linear.score(*run_batch(run, problem, batch, linear.blocks_for(problem)))
+    # Each block repeats the covariance pass, so blocks are large.
+    return linear.score(*run_batch(run, problem, batch, Blocks(512, 4096)))
 
 
 def _ragged_pass(problem: Any, coupled: int) -> tuple[Array, Array]:
