@@ -230,7 +230,7 @@ def _finite(stages: Stage, final: tuple[Array, Array], horizon: int) -> Float[Ar
 
 
 def _endless(stage: Stage, hold: bool) -> tuple[Array, Array, Array]:
-    """The law, the input's set-point, and whether they exist. `hold` asks for the holding input as set-point."""
+    """The law, the input's set-point, and whether they exist. With `hold` it is the holding input."""
     X, gain, solved = riccati(stage.equation())
     states, inputs = (jnp.eye(size, dtype=X.dtype) for size in stage.B.shape[-2:])
     # Where there is no solution, harmless values keep NaN out of the gradient of the rest of the batch.
@@ -243,7 +243,7 @@ def _endless(stage: Stage, hold: bool) -> tuple[Array, Array, Array]:
         return _best_action(stage, X, p)
 
     if hold:
-        # The input at which the loop settles is affine in r. The holding input is the fixed point of that map.
+        # The input at which the loop settles is affine in r. The holding input is that map's fixed point.
         nothing = jnp.zeros_like(stage.B)
         probe = stage._replace(
             b=join([stage.b, nothing], -1), q=join([stage.q, nothing], -1), r=join([stage.r, inputs], -1)
@@ -256,7 +256,7 @@ def _endless(stage: Stage, hold: bool) -> tuple[Array, Array, Array]:
 
 
 def _fixed_point(slope: Float[Array, "... l l"], start: Float[Array, "... l 1"]) -> Float[Array, "... l 1"]:
-    """Solve r = start + slope r. Spare inputs leave many solutions; proximal steps from 0 find the cheapest."""
+    """Solve r = start + slope r. Spare inputs leave many solutions; proximal steps find the cheapest."""
     damping = float(jnp.finfo(slope.dtype).eps) ** 0.5
     matrix = (1 + damping) * jnp.eye(slope.shape[-1], dtype=slope.dtype) - slope
     return lax.fori_loop(0, 4, lambda _, r: solve(matrix, start + damping * r), jnp.zeros_like(start))

@@ -19,7 +19,7 @@ from jplg.models.state_space import LinearModel, StateSpace
 class SteadyState(eqx.Module):
     """The limits that `filter` approaches on complete data.
 
-    For a PLG both gains are that of the paper's update, and both covariances are that of its predictive state.
+    For a PLG both gains are that of the paper's update, and both covariances that of its predictive state.
 
     Attributes:
         gain: The Kalman gain: `mean[t] = predicted_mean[t] + gain @ innovation[t]`.

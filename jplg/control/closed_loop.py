@@ -1,0 +1,245 @@
+"""Plant, filter and policy in one differentiable scan."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from jplg.control.plant import linear_plant
+from jplg.core.checks import ArrayInput, broadcast_batches, check_count, common_dtype, full_precision
+from jplg.core.status import Status, first, flag
+from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
+from jplg.inference.linear.system import steps_given
+from jplg.inference.online import initial_belief, predict, update
+from jplg.models.state_space import LinearModel
+
+
+class Rollout(eqx.Module):
+    """Runs of a closed loop. From the step at which a run fails, its series are NaN.
+
+    Attributes:
+        states: The plant's states, as `sample` reports them.
+        observations: Its readings.
+        inputs: The actions.
+        mean: The belief's mean when each action was chosen.
+        cost: The cost of each run, summed over its steps; `inf` if it failed. None if no cost was given.
+        policy_state: The state of a stateful policy after the last step.
+        status: 0, or the code of `Status` that says why the run failed.
+    """
+
+    states: Float[Array, "*batch T n"]
+    observations: Float[Array, "*batch T m"]
+    inputs: Float[Array, "*batch T l"]
+    mean: Float[Array, "*batch T z"]
+    cost: Float[Array, "*batch"] | None
+    policy_state: Any
+    status: Int[Array, "*batch"]
+
+
+class _Carry(NamedTuple):
+    x: Array
+    belief: Any
+    memory: PyTree
+    cost: Array
+    status: Array
+
+
+@full_precision
+def closed_loop(
+    plant: Any,
+    policy: Any,
+    key: ArrayInput,
+    steps: int,
+    *,
+    model: Any = None,
+    method: Any = None,
+    cost: Any = None,
+    policy_state: PyTree = None,
+    shape: int | tuple[int, ...] = (),
+) -> Rollout:
+    """Run a plant under a policy that sees it only through a filter.
+
+    At each step the plant is read, the belief is updated, the policy acts, and plant and belief advance.
+    The draws are fixed by the key, so the result is differentiable in the policy, the model and the plant.
+    A gradient holds the loop's state at about `2 sqrt(steps)` steps, and recomputes the others.
+
+    Args:
+        plant: An `LDS`, a `PLG` or a `Nonlinear`, without feed-through: `h` is called with `u=None`.
+        policy: `policy(belief) -> u` for one run, such as `lqr(...).policy`, a function or an Equinox module.
+        key: A random key.
+        steps: The number of steps.
+        model: The filter's model, by default the plant. It must have the same channels and inputs.
+        method: The filter's method.
+        cost: `cost(state, y, u) -> scalar` for one step of one run. It is summed as the loop goes, so that
+            under `jit` a long run that returns only `.cost` stores no series.
+        policy_state: The first state of a stateful `policy(belief, state) -> (u, state)`: any pytree.
+        shape: How many independent runs. It broadcasts with the batch axes of the plant and the model.
+
+    Example:
+        >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> runs = jplg.closed_loop(cart, jplg.lqr(cart, 1, 2).policy, jax.random.key(0), 20, shape=100)
+        >>> runs.inputs.shape
+        (100, 20, 1)
+    """
+    steps = check_count("steps", steps)
+    check_key(key)
+    plant, model = read_loop(plant, policy, model, cost, steps)
+    memory = read_memory(policy_state)
+    return _run(plant, policy, key, steps, model, method, cost, memory, read_shape(shape))
+
+
+def read_loop(plant: Any, policy: Any, model: Any, cost: Any, steps: int | None) -> tuple[Any, Any]:
+    """Check that the parts of a loop fit together, and return the plant and the model in one precision."""
+    if not callable(policy):
+        raise TypeError(
+            f"policy must be a function of the belief, such as lqr(...).policy; got {type(policy)}."
+        )
+    if cost is not None and not callable(cost):
+        raise TypeError(f"cost must be a function cost(state, y, u); got {type(cost)}.")
+    model = plant if model is None else model
+    ours, theirs = _check_part("plant", plant, steps), _check_part("model", model, steps)
+    for what, wanted, found in zip(("channels", "inputs"), ours, theirs, strict=True):
+        if None not in (wanted, found) and wanted != found:
+            raise ValueError(f"model has {found} {what}; it must have the plant's {wanted}.")
+    dtype = common_dtype(*jax.tree.leaves((plant, model)))
+    if isinstance(plant, LinearModel) and outline(plant).diffuse is not None:
+        raise ValueError("plant has a Diffuse() start, which cannot be drawn; only the filter's model may.")
+    return in_precision(plant, dtype), in_precision(model, dtype)
+
+
+def _check_part(name: str, part: Any, steps: int | None) -> tuple[int | None, int | None]:
+    try:
+        sizes = check_model(part)
+    except (TypeError, ValueError) as error:
+        error.add_note(f"This is about the loop's {name}.")
+        raise
+    if isinstance(part, LinearModel):
+        space = outline(part)
+        if space.D is not None:
+            raise ValueError(
+                f"{name} has feed-through, D, so a reading would depend on the action that is chosen from it. "
+                "Leave D out, or delay the input by a step through the state."
+            )
+        if space.B is None:
+            raise ValueError(f"{name} has no inputs; a closed loop needs an LDS with B, or a PLG with L.")
+        if (given := steps_given(space)) is not None and (steps is None or given < steps):
+            raise ValueError(
+                f"{name} has PerStep arrays, so steps must be at most their {given}; got {steps}."
+            )
+    return sizes.channels, sizes.inputs
+
+
+def read_memory(policy_state: PyTree) -> PyTree:
+    """A policy's state as arrays whose types will not change in a scan."""
+    arrays = jax.tree.map(jnp.asarray, policy_state)
+    return jax.tree.map(lambda a: a.astype(a.dtype) if getattr(a, "weak_type", False) else a, arrays)
+
+
+def act(
+    policy: Callable, belief: Any, memory: PyTree, inputs: int | None, dtype: Any
+) -> tuple[Array, PyTree]:
+    """Call a policy, stateful or not, on one belief."""
+    result = (policy(belief), None) if memory is None else policy(belief, memory)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"policy has a policy_state, so it must return (u, state); got {type(result)}.")
+    u = jnp.atleast_1d(jnp.asarray(result[0], dtype))
+    if u.ndim != 1 or inputs not in (None, len(u)):
+        raise ValueError(
+            f"policy returned shape {u.shape} for one belief; it must return ({inputs or 'l'},). "
+            "For a batch of policies, use jax.vmap."
+        )
+    return u, result[1]
+
+
+def step_cost(cost: Callable, state: Array, y: Array, u: Array) -> Float[Array, ""]:
+    value = jnp.asarray(cost(state, y, u), state.dtype)
+    if value.size != 1:
+        raise ValueError(f"cost returned shape {value.shape} for one step; it must return a scalar.")
+    return value.reshape(())
+
+
+@eqx.filter_jit
+@full_precision
+def _run(
+    plant: Any,
+    policy: Callable,
+    key: ArrayInput,
+    steps: int,
+    model: Any,
+    method: Any,
+    cost: Callable | None,
+    memory: PyTree,
+    shape: tuple[int, ...],
+) -> Rollout:
+    prior, plant_status = initial_belief(model, method=method), initial_belief(plant).status
+    batch = broadcast_batches({"shape": shape, "plant": plant_status.shape, "model": prior.status.shape})
+    system = linear_plant(plant.state_space(), key, batch)
+    dtype, inputs = system.start.dtype, check_model(plant).inputs or check_model(model).inputs
+    prior, memory = _repeat(prior, prior.status.ndim, batch), _repeat(memory, 0, batch)
+
+    def each(function: Callable) -> Callable:
+        for _ in batch:
+            function = jax.vmap(function)
+        return function
+
+    def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Array, ...]]:
+        y = system.read(now.x, t)
+        belief, _ = update(model, now.belief, y, method=method)
+        status = first(now.status, _overflow(y), belief.status)
+        # A failed run goes on from harmless values, so that it puts no NaN into the gradient of the others.
+        y, belief = _select(status == 0, (y, belief), (jnp.zeros_like(y), prior))
+        u, memory = each(lambda belief, memory: act(policy, belief, memory, inputs, dtype))(
+            belief, now.memory
+        )
+        status = first(status, _overflow(u))
+        u, memory = _select(status == 0, (u, memory), (jnp.zeros_like(u), now.memory))
+        x = system.move(now.x, u, t)
+        status = first(status, _overflow(x))
+        x = _select(status == 0, x, jnp.zeros_like(x))
+        state = system.shown(now.x, x, t)
+        spent = now.cost + (0 if cost is None else each(lambda *row: step_cost(cost, *row))(state, y, u))
+        series = (state, y, u, belief.mean)
+        series = _select(status == 0, series, jax.tree.map(lambda a: jnp.full_like(a, jnp.nan), series))
+        return _Carry(x, predict(model, belief, u, method=method), memory, spent, status), series
+
+    status = jnp.broadcast_to(first(plant_status, prior.status), batch)
+    start = _Carry(system.start, prior, memory, jnp.zeros(batch, dtype), status)
+    end, series = _scan_sparingly(step, start, steps)
+    status = first(end.status, _overflow(end.cost[..., None]))
+    states, observations, actions, mean = (jnp.moveaxis(array, 0, -2) for array in series)
+    total = None if cost is None else jnp.where(status == 0, end.cost, jnp.inf)
+    return Rollout(states, observations, actions, mean, total, end.memory, status)
+
+
+def _scan_sparingly(step: Callable, start: PyTree, steps: int) -> tuple[PyTree, PyTree]:
+    """`lax.scan` over `range(steps)`, in stretches of sqrt(steps) that a gradient recomputes one at a time."""
+    length = math.isqrt(steps - 1) + 1
+    times = jnp.arange(-(-steps // length) * length, dtype=jnp.int32).reshape(-1, length)
+
+    def padded(carry: PyTree, t: Array) -> tuple[PyTree, PyTree]:
+        after, output = step(carry, jnp.minimum(t, steps - 1))
+        return _select(t < steps, after, carry), output
+
+    end, outputs = lax.scan(jax.checkpoint(lambda carry, t: lax.scan(padded, carry, t)), start, times)
+    return end, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:steps], outputs)
+
+
+def _repeat(tree: PyTree, axes: int, batch: tuple[int, ...]) -> PyTree:
+    """Give the whole batch to arrays that have so many batch axes."""
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[axes:]), tree)
+
+
+def _select(keep: Array, tree: PyTree, otherwise: PyTree) -> PyTree:
+    def select(a: Array, b: Array) -> Array:
+        return jnp.where(keep.reshape(keep.shape + (1,) * (a.ndim - keep.ndim)), a, b)
+
+    return jax.tree.map(select, tree, otherwise)
+
+
+def _overflow(rows: Float[Array, "*batch k"]) -> Int[Array, "*batch"]:
+    return flag(~jnp.isfinite(rows).all(axis=-1), Status.NOT_FINITE)
