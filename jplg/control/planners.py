@@ -18,26 +18,31 @@ from jplg.core.optimize import minimize
 
 _ROLLOUTS = 16  # for each gradient
 _FEATURES = 64  # few suffice, as each gradient draws new ones
-_AVERAGED = 30  # a run's cost is the mean over this many last steps
+_TEST_BATCHES = 40  # of rollouts, to compare policies
 
 
 class _Settings(NamedTuple):
-    """Adam's learning rate, and how the gradient is made short-sighted. The cost reported is never altered.
+    """Adam's learning rate, and how its objective departs from the task's.
 
     Near an unstable point a rollout is chaotic: its exact gradient is huge and says nothing. So what flows
     back through each step is scaled by `memory`. Steps after the share `horizon` of the episode count little,
-    which favours reaching the goal early over passing it again and again.
+    which favours reaching the goal early over passing it again and again. Starts are `spread` times as far
+    from their mean, since a small batch seldom meets the rare starts from which a policy fails.
     """
 
     rate: Any
     memory: Any
     horizon: Any
+    spread: Any
 
 
-# Each schedule gives the settings at the start, the middle and the end of a run.
-_SCREEN = _Settings(rate=(0, 0, 0), memory=(1, 1, 1), horizon=(0.5, 0.5, 0.5))
-_EXPLORE = _Settings(rate=(0.04, 0.04, 0.005), memory=(0.87, 0.87, 0.9), horizon=(0.4, 0.65, 1.3))
-_POLISH = _Settings(rate=(0.02, 0.01, 0.001), memory=(0.9, 0.93, 0.96), horizon=(1, 1, 1))
+# A schedule gives each setting at the start, the middle and the end of a run.
+_TEST = _Settings(rate=(0, 0, 0), memory=(1, 1, 1), horizon=(2, 2, 2), spread=(1, 1, 1))
+_SCREEN = _TEST._replace(horizon=(0.5, 0.5, 0.5))
+_EXPLORE = _Settings(
+    (0.04, 0.04, 0.005), memory=(0.87, 0.87, 0.9), horizon=(0.4, 0.65, 1.3), spread=(1, 1, 1)
+)
+_POLISH = _Settings((0.02, 0.01, 0.001), memory=(0.9, 0.93, 0.96), horizon=(2, 2, 2), spread=(1.5, 1.5, 1.4))
 
 
 class Planner(eqx.Module):
@@ -69,11 +74,24 @@ class PathwisePlanner(Planner):
 
     def explore(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
         """Take a new policy towards an optimum in large steps. Returns it and its expected cost."""
-        return self._run(policy, key, iterations, _EXPLORE)
+        policy = self._run(policy, jax.random.fold_in(key, 0), iterations, _EXPLORE)[0]
+        return policy, self._test(policy, key)
 
-    def polish(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
-        """Settle a policy into the nearest optimum. Returns it and its expected cost."""
-        return self._run(policy, key, iterations, _POLISH)
+    def polish(
+        self, policy: Callable, key: PRNGKeyArray, iterations: int, rounds: int
+    ) -> tuple[Callable, float]:
+        """Settle a policy into the nearest optimum, in ever gentler rounds, undoing any that does harm."""
+        cost = self._test(policy, key)
+        for i in range(rounds):
+            schedule = _POLISH._replace(rate=0.8**i * np.array(_POLISH.rate))
+            proposal = self._run(policy, jax.random.fold_in(key, i), iterations, schedule)[0]
+            if (proposal_cost := self._test(proposal, key)) < cost:
+                policy, cost = proposal, proposal_cost
+        return policy, cost
+
+    def _test(self, policy: Callable, key: PRNGKeyArray) -> float:
+        """The task's own expected cost. Policies tested with one key meet the same rollouts."""
+        return self._run(policy, jax.random.fold_in(key, 2**31 - 1), _TEST_BATCHES, _TEST)[1]
 
     def _run(self, policy: Callable, key: PRNGKeyArray, iterations: int, schedule: _Settings) -> tuple:
         # Passed as arrays, so that every run shares one compilation.
@@ -91,7 +109,9 @@ class PathwisePlanner(Planner):
             def plant(x: Array, u: Array) -> Array:
                 return _tame(draw(x, u), settings.memory, self.step_size)
 
-            return (simulate(plant, policy, self.task, noise_key, self.Q).costs * weights).sum()
+            return (
+                simulate(plant, policy, self.task, noise_key, self.Q, settings.spread).costs * weights
+            ).sum()
 
         rollouts = jax.vmap(partial(eqx.filter_value_and_grad(cost), policy), axis_name="rollouts")
         costs, gradients = rollouts(keys[1::2], keys[2::2])
@@ -123,7 +143,6 @@ def _adam(
 ) -> tuple[Callable, Array]:
     leaves, rest = eqx.partition(policy, eqx.is_inexact_array)
     adam = optax.scale_by_adam(b2=0.99)
-    averaged = jnp.clip(iterations // 4, 1, _AVERAGED)
 
     def step(i: Array, carry: tuple) -> tuple:
         leaves, state, total = carry
@@ -132,11 +151,11 @@ def _adam(
         cost, gradient = planner.gradient(eqx.combine(leaves, rest), jax.random.fold_in(key, i), settings)
         ascent, state = adam.update(gradient, state)
         leaves = jax.tree.map(lambda leaf, up: leaf - settings.rate.astype(leaf.dtype) * up, leaves, ascent)
-        return leaves, state, total + jnp.where(i >= iterations - averaged, cost, 0).astype(total.dtype)
+        return leaves, state, total + cost.astype(total.dtype)
 
     start = leaves, adam.init(leaves), jnp.zeros((), planner.Q.dtype)
     leaves, _, total = jax.lax.fori_loop(0, iterations, step, start)
-    return eqx.combine(leaves, rest), total / averaged
+    return eqx.combine(leaves, rest), total / iterations.astype(total.dtype)
 
 
 class MomentPlanner(Planner):
@@ -150,12 +169,21 @@ class MomentPlanner(Planner):
         """The policy's expected cost."""
         return float(_expected_cost(policy, self))
 
-    def polish(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
-        """Descend to the nearest optimum."""
+    def explore(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
+        """Descend towards the nearest optimum. Returns the policy and its expected cost."""
         found = minimize(_expected_cost, policy, self, max_steps=iterations, tolerance=1e-4, progress=False)
         return found.params, float(found.value)
 
-    explore = polish
+    def polish(
+        self, policy: Callable, key: PRNGKeyArray, iterations: int, rounds: int
+    ) -> tuple[Callable, float]:
+        """Descend again and again, until a round gains next to nothing."""
+        cost = np.inf
+        for _ in range(rounds):
+            before, (policy, cost) = cost, self.explore(policy, key, iterations)
+            if before - cost <= 0.01 * abs(cost):
+                break
+        return policy, cost
 
 
 def _expected_cost(policy: Callable, planner: MomentPlanner) -> Array:

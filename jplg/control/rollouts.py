@@ -177,12 +177,18 @@ def pathwise_rollouts(
     return jax.lax.map(episode, jax.random.split(key, check_count("count", count)), batch_size=64)
 
 
-def simulate(plant: Callable, policy: Callable, task: Task, key: PRNGKeyArray, Q: Array | None) -> Rollouts:
-    """One episode on a plant that JAX can trace."""
+def simulate(
+    plant: Callable,
+    policy: Callable,
+    task: Task,
+    key: PRNGKeyArray,
+    Q: Array | None,
+    spread: Array | float = 1.0,
+) -> Rollouts:
+    """One episode on a plant that JAX can trace, from a start `spread` times as far from the mean."""
     start_key, sensor_key, process_key = jax.random.split(key, 3)
-    start = (task.initial_mean + gaussian_noise(start_key, task.initial_cov, 1)[0]).astype(
-        _dtype(plant, policy, task, Q)
-    )
+    start = task.initial_mean + spread * gaussian_noise(start_key, task.initial_cov, 1)[0]
+    start = start.astype(_dtype(plant, policy, task, Q))
 
     def step(x: Array, noise: tuple) -> tuple:
         sensor, process = noise

@@ -166,9 +166,9 @@ def _improve(
     contest_key, polish_key = jax.random.split(key)
     runs = [planner.explore(rival, contest_key, iterations) for rival in rivals]
     if policy is not None:
-        runs.append(planner.polish(policy, contest_key, iterations))
+        runs.append(planner.polish(policy, contest_key, iterations, rounds=1))
     winner = runs[np.argsort([cost for _, cost in runs])[0]][0]
-    policy, cost = planner.polish(winner, polish_key, iterations * (6 if last else 1))
+    policy, cost = planner.polish(winner, polish_key, iterations, rounds=10 if last else 1)
     if not np.isfinite(cost):
         raise ValueError(
             f"The policy's predicted cost is {cost}; wanted cost and policy to be finite at any state."
