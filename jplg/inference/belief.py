@@ -3,11 +3,14 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jplg.core.checks import full_precision
 from jplg.core.factored import Factored
+from jplg.core.geometry import Geometry
+from jplg.core.lanes import from_lanes, to_lanes
 from jplg.models.state_space import Readout
 
 
@@ -17,6 +20,7 @@ class Belief(eqx.Module):
     Attributes:
         step: How many times it has been advanced, which is the row of `PerStep` arrays that applies.
         status: The first failure, as a code of `Status`.
+        rejected: Under a `Gated` method, how many readings this step's last update rejected.
     """
 
     # The state, followed by the process noise if readings tell of that too.
@@ -32,6 +36,7 @@ class Belief(eqx.Module):
     status: Int[Array, "*batch"]
     _readout: Readout | None
     _dim: int = eqx.field(static=True)
+    rejected: Int[Array, "*batch"] | None = None
 
     @property
     def state(self) -> Float[Array, "*batch n"]:
@@ -60,6 +65,37 @@ class Belief(eqx.Module):
 
     def __repr__(self) -> str:
         return f"Belief(mean={self.mean}, step={self.step}, status={self.status})"
+
+
+class ParticleBelief(eqx.Module):
+    """A belief held as weighted particles. Its pytree structure never changes either.
+
+    Attributes:
+        particles: One state to a row.
+        log_weights: The logarithms of weights that sum to one.
+        step: How many times it has been advanced.
+        status: The first failure, as a code of `Status`.
+    """
+
+    particles: Float[Array, "*batch N n"]
+    log_weights: Float[Array, "*batch N"]
+    step: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    _geometry: Geometry = eqx.field(static=True)
+
+    @property
+    def mean(self) -> Float[Array, "*batch n"]:
+        """The weighted mean."""
+        return from_lanes(self._moments()[0], 1)
+
+    @property
+    def cov(self) -> Float[Array, "*batch n n"]:
+        """The weighted covariance."""
+        return from_lanes(self._moments()[1], 2)
+
+    def _moments(self) -> tuple[Array, Array]:
+        weights = jax.nn.softmax(self.log_weights, -1)
+        return self._geometry.moments(to_lanes(self.particles.mT, 2), to_lanes(weights, 1))
 
 
 def with_infinite(cov: Float[Array, "..."], diffuse_cov: Float[Array, "..."]) -> Any:

@@ -2,9 +2,10 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jplg.inference.belief import Belief
+from jplg.core.moments import Moments
+from jplg.inference.belief import Belief, ParticleBelief
 
 
 def _for_each(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -63,6 +64,8 @@ class Filtered(_StateEstimates):
         standardized_residual: The innovation whitened by the Cholesky factor of its covariance: independent
             standard normals if the model is right. NaN where the reading is missing or not scored.
         belief: The belief about the step after the last, from which a stream resumes.
+        rejected: Under a `Gated` method, which readings were treated as missing.
+        effective_size: Under `Particles`, the effective sample size after each step's readings.
     """
 
     step_log_likelihood: Float[Array, "*batch T"]
@@ -70,7 +73,9 @@ class Filtered(_StateEstimates):
     _predicted_cov: Float[Array, "... T n n"] | None
     innovation: Float[Array, "*batch T m"]
     standardized_residual: Float[Array, "*batch T m"]
-    belief: Belief
+    belief: Belief | ParticleBelief
+    rejected: Bool[Array, "*batch T m"] | None = None
+    effective_size: Float[Array, "*batch T"] | None = None
 
     @property
     def predicted_cov(self) -> Float[Array, "*batch T n n"]:
@@ -87,14 +92,52 @@ class Smoothed(_StateEstimates):
     Attributes:
         log_likelihood: The log density of all readings, or `-inf` if the trajectory failed.
         observation_mean: `y`, with estimates in place of the missing readings.
+        rejected: Under a `Gated` method, which readings the filter treated as missing.
+        paths: Under `Particles`, the paths that were drawn.
     """
 
     _lag_one_cov: Float[Array, "..."] | None
+    rejected: Bool[Array, "*batch T m"] | None = None
+    paths: Float[Array, "*batch N T n"] | None = None
 
     @property
     def lag_one_cov(self) -> Float[Array, "*batch _ n n"]:
         """Cov[x[t + 1], x[t]] for the T - 1 pairs of steps."""
         return _for_each(self._lag_one_cov, self.mean)
+
+
+class Propagated(Estimates):
+    """The distribution of the first state and of each one after it, `(..., steps + 1, n)`.
+
+    Attributes:
+        standard_error: Under `Particles`, that of `mean`.
+        paths: Under `Particles`, the trajectories that were drawn.
+    """
+
+    standard_error: Float[Array, "*batch T n"] | None = None
+    paths: Float[Array, "*batch N T n"] | None = None
+
+
+class Expectation(eqx.Module):
+    """The expected utility of a trajectory.
+
+    Attributes:
+        value: The sum over its steps, or `-inf` if it failed.
+        step_value: The expected utility at each step.
+        status: 0, or the code of `Status` that says why it failed.
+        standard_error: Under `Particles`, that of `value`.
+    """
+
+    value: Float[Array, "*batch"]
+    step_value: Float[Array, "*batch T"]
+    status: Int[Array, "*batch"]
+    standard_error: Float[Array, "*batch"] | None = None
+
+
+class Transformed(Moments):
+    """`Moments` as a method found them, with a `status`: 0, or the code of `Status` that says why it failed."""
+
+    status: Int[Array, "*batch"] = eqx.field(kw_only=True)
 
 
 class Trajectory(eqx.Module):

@@ -10,16 +10,31 @@ import jax
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
-from jplg.inference.arguments import check_key, check_model, in_precision, outline, prepare, read_shape
-from jplg.inference.belief import Belief
+from jplg.inference.arguments import (
+    approximation,
+    check_key,
+    check_model,
+    in_precision,
+    outline,
+    prepare,
+    read_shape,
+)
+from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.data import read_inputs
 from jplg.inference.linear import verbs as linear
+from jplg.inference.nonlinear import verbs as nonlinear
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
+from jplg.models.nonlinear import Nonlinear
 
 
 @full_precision
 def log_likelihood(
-    model: Any, y: ArrayInput, u: ArrayInput | None = None, *, method: Any = None, start: Belief | None = None
+    model: Any,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    method: Any = None,
+    start: Belief | ParticleBelief | None = None,
 ) -> Float[Array, "..."]:
     """The log density of each trajectory's readings, or `-inf` where the filter failed.
 
@@ -35,7 +50,9 @@ def log_likelihood(
         >>> print(f"{jplg.log_likelihood(noise, [0.0, None, 0.0]):.4f}")
         -1.8379
     """
-    return linear.log_likelihood(*prepare(model, y, u, start))
+    method = approximation(model, method)
+    problem = prepare(model, y, u, start, method=method)
+    return linear.log_likelihood(*problem) if method is None else nonlinear.log_likelihood(*problem, method)
 
 
 @full_precision
@@ -45,7 +62,7 @@ def filter(
     u: ArrayInput | None = None,
     *,
     method: Any = None,
-    start: Belief | None = None,
+    start: Belief | ParticleBelief | None = None,
     covariances: bool = True,
 ) -> Filtered:
     """Estimate the state at each step from the readings up to that step.
@@ -53,7 +70,11 @@ def filter(
     The arguments are those of `log_likelihood`. To process a stream in pieces, pass each result's `belief`
     as the next `start`. With `covariances=False` the result holds means alone, which saves memory.
     """
-    return linear.filter(*prepare(model, y, u, start), covariances)
+    method = approximation(model, method)
+    problem = prepare(model, y, u, start, method=method)
+    if method is None:
+        return linear.filter(*problem, covariances)
+    return nonlinear.filter(*problem, method, covariances)
 
 
 @full_precision
@@ -64,8 +85,11 @@ def smooth(
 
     The arguments are those of `filter`.
     """
+    method = approximation(model, method)
     model, data, _ = prepare(model, y, u)
-    return linear.smooth(model, data, covariances)
+    if method is None:
+        return linear.smooth(model, data, covariances)
+    return nonlinear.smooth(model, data, method, covariances)
 
 
 @full_precision
@@ -76,14 +100,15 @@ def forecast(
     *,
     steps: int,
     method: Any = None,
-    start: Belief | None = None,
+    start: Belief | ParticleBelief | None = None,
 ) -> Forecast:
     """Predict the `steps` observations after the last row of `y`, or after each ragged item's own end.
 
     `u` and any `PerStep` arrays cover `T + steps` rows. The other arguments are those of `log_likelihood`.
     """
-    steps = check_count("steps", steps)
-    return linear.forecast(*prepare(model, y, u, start, ahead=steps), steps)
+    steps, method = check_count("steps", steps), approximation(model, method)
+    problem = prepare(model, y, u, start, steps, method)
+    return linear.forecast(*problem, steps) if method is None else nonlinear.forecast(*problem, method, steps)
 
 
 @full_precision
@@ -101,11 +126,12 @@ def sample(
     """
     sizes, steps = check_model(model), check_count("steps", steps)
     check_key(key)
-    if outline(model).diffuse is not None:
+    engine: Any = nonlinear if isinstance(model, Nonlinear) else linear
+    if engine is linear and outline(model).diffuse is not None:
         raise ValueError("A Diffuse() start cannot be sampled. Give the model a finite initial_cov.")
     inputs = read_inputs(u, steps, sizes, model)
     model = in_precision(model, common_dtype(*jax.tree.leaves((model, inputs))))
-    return linear.sample(model, key, steps, inputs, read_shape(shape))
+    return engine.sample(model, key, steps, inputs, read_shape(shape))
 
 
 @full_precision
@@ -121,6 +147,10 @@ def sample_posterior(
 
     `shape` is the batch shape, and broadcasts with the batch axes of the model and the data.
     """
+    if isinstance(model, Nonlinear):
+        raise TypeError(
+            "model must be an LDS or a PLG, got a Nonlinear. Use smooth(..., method=Particles(count, key)).paths."
+        )
     check_key(key)
     model, data, _ = prepare(model, y, u)
     return linear.sample_posterior(model, key, data, read_shape(shape))

@@ -1,0 +1,178 @@
+"""One half of a time step, `function(x, inputs)` and its noise: made Gaussian, made affine, or drawn from."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, PyTree
+
+from jplg.core import lanes
+from jplg.core.factored import absorb, semidefinite_root
+from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
+from jplg.core.lanes import Matrix, Vector, matmul, outer
+from jplg.core.status import Status, first, flag
+from jplg.core.triangular import invert_lower
+from jplg.core.vanishing import change, first_order
+from jplg.inference.step import finite
+from jplg.methods.base import Image, Rule, affine_image, zeros
+from jplg.methods.traced import Function, Traced, at_points, rough_jacobian
+
+
+class Conditional(eqx.Module):
+    """The law of the next state, or of the readings, given the state.
+
+    Attributes:
+        function: Takes the state, followed by the noise unless that is additive.
+        inputs: Its second argument.
+        noise: The part of the noise that does not depend on the state.
+        varying: Functions for the parts that do, each giving a flattened covariance.
+        log_density: Of the readings, in place of the Gaussian's, for particles.
+    """
+
+    function: Function
+    inputs: PyTree
+    noise: Any
+    varying: tuple[Traced, ...] = ()
+    log_density: Traced | None = None
+    additive: bool = eqx.field(static=True, default=True)
+
+    @property
+    def size(self) -> int:
+        return self.function.call.size
+
+
+class Affine(NamedTuple):
+    """`slope @ x + offset + noise`."""
+
+    slope: Matrix
+    offset: Vector
+    noise: Noise
+
+    def image(self, x: Gaussian) -> Image:
+        return affine_image(lanes.matvec(self.slope, x.mean) + self.offset, self.slope, x, True)
+
+
+def approximate(law: Conditional, rule: Rule, x: Gaussian, jointly: bool) -> tuple[Image, Noise]:
+    """The rule's Gaussian in place of the function's value, and the noise still to be added to that."""
+    e, n, noise = law.size, len(x.mean), law.noise
+    if law.additive:
+        image = rule.image(law.function, x, law.inputs, jointly)
+    else:
+        image = rule.image(law.function, _followed_by(x, noise), law.inputs, jointly)
+        slope = None if image.slope is None else image.slope[:, :n]
+        image = image._replace(joint=image.joint.rows(slice(e + n)), slope=slope)
+        noise = no_noise(e, x.root)
+    status = first(
+        jnp.asarray(image.status, jnp.int32), flag(~finite(image.joint.rows(slice(e))), Status.NOT_FINITE)
+    )
+    if law.varying:
+        extra = sum(rule.expect(part, x, law.inputs) for part in law.varying)
+        noise, failure = _with_more(noise, extra)
+        status = first(status, failure)
+    return image._replace(status=status), noise
+
+
+def settle(image: Image, noise: Noise) -> tuple[Gaussian, Noise, Int[Array, "..."]]:
+    """Extend the noise to all the image's rows. A deficit is taken from the two together, if they can bear it."""
+    x, size = image.joint, len(image.joint.mean)
+    room = (0, size - len(noise.root))
+    noise = Noise(*(lanes.pad(part, room, room) for part in noise))
+    if image.deficit is None:
+        return x, noise, jnp.asarray(image.status, jnp.int32)
+    column = lanes.pad(image.deficit[:, None], room)
+    cov = x.cov + covariance(noise) - outer(column, column)
+    root, valid = semidefinite_root(cov)
+    status = first(jnp.asarray(image.status, jnp.int32), flag(~valid, Status.INDEFINITE))
+    return Gaussian(x.mean, root, change(cov)), no_noise(size, root), status
+
+
+def linearise(law: Conditional, image: Image, noise: Noise) -> tuple[Affine, Int[Array, "..."]]:
+    """The affine conditional that has the same joint image: a regression, whose error joins the noise."""
+    slope = _regression(law, image.joint) if image.slope is None else image.slope
+    error = transform(_less(slope), image.joint)
+    error, noise, status = settle(image._replace(joint=error), noise)
+    total = add_noise(error, noise)
+    return Affine(slope, error.mean, Noise(lax.stop_gradient(total.root), change(total.cov))), status
+
+
+def _regression(law: Conditional, joint: Gaussian) -> Matrix:
+    """The slope whose error is uncorrelated with x. Where x has no variance, it is the Jacobian's."""
+    e = law.size
+    x = joint.rows(slice(e, None))
+    n = len(x.mean)
+    point = x.mean if law.additive else _followed_by(x, law.noise).mean
+    slope = rough_jacobian(law.function.call, point, law.inputs)[:, :n]
+    lower = lax.stop_gradient(x.root[:, :n])
+    eps, pivots = jnp.finfo(lower.dtype).eps, lanes.diagonal(lower)
+    resolved = (pivots**2 > eps * (lower**2).sum(1)) & (pivots > 64 * eps * jnp.abs(x.mean))
+    whitener = invert_lower(lower, resolved)
+    white = matmul(whitener, x.root)
+    white_slack = lanes.transpose(first_order(joint.slack[:, e:], lanes.transpose(whitener)))
+    # The whitener is constant. The first pass finds the value, and each further one an order of derivatives.
+    for _ in range(3):
+        less = _less(slope)
+        cross = outer(matmul(less, joint.root), white)
+        cross = cross + lanes.transpose(first_order(white_slack, lanes.transpose(less)))
+        slope = slope + matmul(cross, whitener)
+    return slope
+
+
+def _less(slope: Matrix) -> Matrix:
+    """The matrix that takes (value, x) to `value - slope @ x`."""
+    return lanes.join([lanes.eye(len(slope), slope), -slope], 1)
+
+
+def draw(law: Conditional, x: Matrix, normal: Matrix) -> tuple[Matrix, Int[Array, "..."]]:
+    """A draw for each column of `x`, from as many columns of standard normals."""
+    if law.additive:
+        noise, status = noise_at(law, x)
+        value = at_points(law.function.call, x, law.inputs) + lanes.matvec(cholesky(noise), normal)
+    else:
+        point = lanes.join([x, matmul(cholesky(law.noise), normal)], 0)
+        value, status = at_points(law.function.call, point, law.inputs), jnp.int32(Status.OK)
+    return law.function.range.wrap(value), first(
+        status, flag(~jnp.isfinite(value).all((0, 1)), Status.NOT_FINITE)
+    )
+
+
+def noise_at(law: Conditional, x: Matrix) -> tuple[Noise, Int[Array, "..."]]:
+    """The additive noise at each column of `x`. The columns become a first lane axis."""
+    noise = Noise(*(part[:, :, None] for part in law.noise))
+    if not law.varying:
+        return noise, jnp.int32(Status.OK)
+    noise, status = _with_more(noise, sum(at_points(part, x, law.inputs) for part in law.varying))
+    return noise, status.max(0)
+
+
+def cholesky(noise: Noise) -> Matrix:
+    """A root with the derivatives of the Cholesky factor, through which draws are differentiated."""
+    return absorb(*jnp.broadcast_arrays(*noise), None, 2)[0]
+
+
+def covariance(noise: Noise) -> Matrix:
+    return outer(noise.root, noise.root) + noise.slack
+
+
+def no_noise(size: int, like: Matrix) -> Noise:
+    return Noise(zeros(size, size, like), zeros(size, size, like))
+
+
+def _with_more(noise: Noise, flattened: Any) -> tuple[Noise, Int[Array, "..."]]:
+    size = len(noise.root)
+    cov = covariance(noise) + flattened.reshape(size, size, *flattened.shape[1:])
+    root, valid = semidefinite_root(cov)
+    status = first(
+        flag(~jnp.isfinite(cov).all((0, 1)), Status.NOT_FINITE), flag(~valid, Status.INVALID_MODEL)
+    )
+    return Noise(root, change(lanes.plus_transpose(cov) / 2)), status
+
+
+def _followed_by(x: Gaussian, noise: Noise) -> Gaussian:
+    """The joint distribution of `x` and independent noise."""
+    after, before = (0, len(noise.root)), (len(x.mean), 0)
+    root, slack = (
+        lanes.pad(a, after, (0, b.shape[1])) + lanes.pad(b, before, (a.shape[1], 0))
+        for a, b in zip(x[1:], noise, strict=True)
+    )
+    return Gaussian(lanes.pad(x.mean[:, None], after)[:, 0], root, slack)

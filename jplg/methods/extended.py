@@ -1,0 +1,19 @@
+"""Linearisation at the mean."""
+
+from jaxtyping import PyTree
+
+from jplg.core.gaussian import Gaussian
+from jplg.methods.base import Image, Rule, affine_image
+from jplg.methods.traced import Function, jacobian_at
+
+
+class Extended(Rule):
+    """Linearise at the mean, with Jacobians by autodiff: the extended Kalman filter.
+
+    It is the cheapest method, and accurate while the function is nearly linear across the belief. It ignores
+    curvature, so it tends to be overconfident.
+    """
+
+    def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+        slope, value = jacobian_at(function.call, x.mean, inputs)
+        return affine_image(value, slope, x, jointly)

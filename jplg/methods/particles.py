@@ -1,0 +1,40 @@
+"""The settings of the sampling method."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Key
+
+from jplg.core.checks import check_count
+from jplg.methods.base import Method
+from jplg.methods.sigma import read_number
+
+
+class Particles(Method):
+    """Represent beliefs by weighted draws: the bootstrap particle filter.
+
+    It assumes no shape, so it suits beliefs with several modes and readings that are not Gaussian. The
+    likelihood is unbiased, though its logarithm is not, and the gradient is consistent for the score.
+
+    Args:
+        count: The number of particles.
+        key: A random key, into which each step is folded. A batch shares it, unless it has batch axes.
+        resample_below: Resample, systematically, when the effective sample size falls below this fraction.
+    """
+
+    count: int = eqx.field(static=True)
+    key: Key[Array, "..."]
+    resample_below: float = eqx.field(static=True)
+
+    def __init__(self, count: Any, key: Any, *, resample_below: Any = 0.5) -> None:
+        self.count = check_count("count", count)
+        if getattr(key, "dtype", None) == np.uint32 and key.ndim:
+            key = jax.random.wrap_key_data(key)
+        if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+            raise TypeError(f"key must be a random key, such as jax.random.key(0); got {key!r}.")
+        self.key, self.resample_below = key, read_number("resample_below", resample_below)
+        if not 0 <= self.resample_below <= 1:
+            raise ValueError(f"resample_below must be between 0 and 1, got {resample_below}.")

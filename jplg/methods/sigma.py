@@ -1,0 +1,201 @@
+"""Sigma points: rules that evaluate the function at points placed by the Cholesky factor."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import PyTree
+
+from jplg.core import lanes
+from jplg.core.checks import check_count
+from jplg.core.factored import absorb
+from jplg.core.gaussian import Gaussian
+from jplg.core.lanes import Matrix, Vector
+from jplg.core.triangular import lower_root
+from jplg.core.vanishing import change
+from jplg.methods.base import Image, Rule, assemble, slack_through
+from jplg.methods.traced import Function, at_points, rough_jacobian
+
+_LARGEST_GRID = 1_000_000
+
+
+class Unscented(Rule):
+    """The unscented transform, on 2n + 1 points at ±α√(n + κ) deviations.
+
+    The default is (1, 0, max(3 - n, 0)). It has no negative weight and is safe in float32; from three
+    dimensions on, it is `Cubature`. With negative weights the answer is the textbook's, unless that has an
+    indefinite covariance, which sets the status.
+
+    Args:
+        alpha: Scales the spread of the points.
+        beta: Adds to the centre's weight in the covariance.
+        kappa: Adds to the dimension in the spread.
+    """
+
+    alpha: float = eqx.field(static=True)
+    beta: float = eqx.field(static=True)
+    kappa: float | None = eqx.field(static=True)
+
+    def __init__(self, alpha: Any = 1.0, beta: Any = 0.0, kappa: Any = None) -> None:
+        self.alpha, self.beta = read_number("alpha", alpha), read_number("beta", beta)
+        self.kappa = None if kappa is None else read_number("kappa", kappa)
+        if self.alpha <= 0:
+            raise ValueError(f"alpha must be positive, got {alpha}.")
+
+    def points(self, dim: int) -> int:
+        if self.kappa is not None and dim + self.kappa <= 0:
+            raise ValueError(f"kappa must be above {-dim} for {dim} dimension(s), got {self.kappa}.")
+        return 2 * dim + 1
+
+    def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+        n = len(x.mean)
+        reach = self.alpha**2 * (n + (max(3 - n, 0) if self.kappa is None else self.kappa))
+        if (rounding := jnp.finfo(x.mean.dtype).eps * n / reach) > 1e-4:
+            raise ValueError(
+                f"alpha={self.alpha} puts the points too close for {x.mean.dtype}: rounding would move the "
+                f"mean by {rounding:.0e} of its size. Use Unscented(), or float64."
+            )
+        return _pairs_image(function, x, inputs, jointly, reach, self.beta - self.alpha**2)
+
+
+class Cubature(Rule):
+    """The spherical-radial rule, on 2n points at ±√n deviations. Its means are exact for cubics."""
+
+    def points(self, dim: int) -> int:
+        return 2 * dim
+
+    def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+        return _pairs_image(function, x, inputs, jointly, float(len(x.mean)), -1.0)
+
+
+class GaussHermite(Rule):
+    """Gauss-Hermite quadrature on a grid of `order` ** n points, at most a million.
+
+    Its means are exact for polynomials of degree 2 `order` - 1. Prefer it in few dimensions, where it can be
+    as accurate as you like.
+    """
+
+    order: int = eqx.field(static=True)
+
+    def __init__(self, order: Any = 3) -> None:
+        self.order = check_count("order", order, 2)
+        if self.order > 300:
+            raise ValueError(f"order must be at most 300, beyond which the weights underflow; got {order}.")
+
+    def points(self, dim: int) -> int:
+        if self.order**dim > _LARGEST_GRID:
+            raise ValueError(
+                f"GaussHermite({self.order}) in {dim} dimensions needs a grid of {self.order}**{dim} points, "
+                f"and the limit is {_LARGEST_GRID:,}. Lower the order, or use Cubature() or Unscented()."
+            )
+        return self.order**dim
+
+    def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+        n = len(x.mean)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(self.order)
+        # The first point is the centre, with no weight: values are taken relative to its value.
+        index = np.indices((self.order,) * n).reshape(n, -1)
+        grid = lanes.pattern(np.pad(nodes[index], [(0, 0), (1, 0)]), x.root)
+        weights = lanes.pattern(np.pad((weights / weights.sum())[index].prod(0), (1, 0))[None], x.root)
+        x = with_cholesky(x)
+        centre, changes = _changes(function, x.mean, lanes.matmul(x.root, grid), inputs)
+        shift = (changes * weights).sum(1)
+        along = lanes.outer(changes, grid * weights)
+        rest = (changes - shift[:, None] - lanes.matmul(along, grid)) * jnp.sqrt(weights)
+        joint = _joint(function, x, inputs, jointly, centre + shift, lanes.join([along, lower_root(rest)], 1))
+        room = (0, n * jointly)
+        return Image(
+            joint._replace(slack=joint.slack + lanes.pad(change(lanes.outer(rest, rest)), room, room))
+        )
+
+
+def read_number(name: str, value: Any) -> float:
+    """A setting that decides what is compiled."""
+    if isinstance(value, jax.core.Tracer) or not (isinstance(value, numbers.Real) or np.shape(value) == ()):
+        raise TypeError(f"{name} must be one number (static under jit), got {value!r}.")
+    if np.asarray(value).dtype.kind not in "iuf" or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, got {value!r}.")
+    return float(value)
+
+
+def with_cholesky(x: Gaussian) -> Gaussian:
+    """Give the root the Cholesky factor's derivatives, along the columns that points can resolve."""
+    lower, mean = lax.stop_gradient((x.root, x.mean))
+    eps = jnp.finfo(lower.dtype).eps
+    pivots = lanes.diagonal(lower)
+    resolved = (pivots**2 > eps * (lower**2).sum(1)) & (pivots > 64 * eps * jnp.abs(mean))
+    kept = jnp.where(resolved[None], lower, 0)
+    root, slack = absorb(kept, change(x.cov), 0.0, 2)
+    return Gaussian(x.mean, lower + change(root), slack)
+
+
+def _pairs_image(
+    function: Function, x: Gaussian, inputs: PyTree, jointly: bool, reach: float, excess: float
+) -> Image:
+    """The image by pairs of points at ±√reach along each column, for β - α² = `excess`.
+
+    A pair's difference is the part that is linear in x. Let the columns of D be the pairs' midpoints less
+    the centre's value. The rest of the covariance is D (I + excess 1 1ᵀ / reach) Dᵀ / reach, which has a root
+    of n columns unless it is indefinite: a negative weight alone is no obstacle.
+    """
+    n, scale, x = len(x.mean), math.sqrt(reach), with_cholesky(x)
+    stretch = 1 + excess * n / reach
+    offsets = [scale * x.root, -scale * x.root]
+    if reach == n and stretch == 0 and not function.range.angles:
+        centre, changes = 0.0, at_points(function.call, x.mean[:, None] + lanes.join(offsets, 1), inputs)
+    else:
+        offsets.insert(0, jnp.zeros_like(x.root[:, :1]))
+        centre, changes = _changes(function, x.mean, lanes.join(offsets, 1), inputs)
+    plus, minus = changes[:, -2 * n : -n], changes[:, -n:]
+    middle = (plus + minus) / 2
+    average = middle.mean(1)
+    rest = middle + (math.sqrt(max(stretch, 0)) - 1) * average[:, None]
+    root = lanes.join([(plus - minus) / 2, rest], 1) / scale
+    joint = _joint(function, x, inputs, jointly, centre + average * (n / reach), root)
+    return Image(joint, deficit=average * math.sqrt(-stretch * n / reach) if stretch < 0 else None)
+
+
+def _changes(function: Function, mean: Vector, offsets: Matrix, inputs: PyTree) -> tuple[Any, Matrix]:
+    """The value at the mean, and its change at each offset, of which the first is zero."""
+    values = at_points(function.call, mean[:, None] + offsets, inputs)
+    expected = values[:, :1]
+    if function.domain.angles and function.range.angles:
+        # An uncertain heading puts points over half a turn away, and the angles that follow it go as far.
+        slope = rough_jacobian(function.call, mean, inputs)
+        turning = function.range.is_angle(slope) & function.domain.is_angle(mean)[None]
+        expected = expected + lanes.matmul(jnp.where(turning, jnp.round(slope), 0), offsets)
+    return values[:, 0], function.range.nearest(values, expected) - values[:, :1]
+
+
+def _joint(
+    function: Function, x: Gaussian, inputs: PyTree, jointly: bool, mean: Vector, root: Matrix
+) -> Gaussian:
+    slack = _carry_slack(len(mean), jointly, x, lax.stop_gradient((function.call, inputs)))
+    return assemble(mean, root, slack, x, jointly)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _carry_slack(size: int, jointly: bool, x: Gaussian, point: Any) -> Matrix:
+    """Points cannot feel a variance that is growing from zero, so its derivative goes through the Jacobian.
+
+    As a rule of its own, it asks for that Jacobian only when something is differentiated.
+    """
+    rows = size + len(x.mean) * jointly
+    return jnp.zeros((rows, rows, *x.mean.shape[1:]), x.mean.dtype)
+
+
+@_carry_slack.defjvp
+def _(size: int, jointly: bool, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
+    x, (call, inputs) = primals
+    slope = rough_jacobian(call, x.mean, inputs)
+
+    def carry(slack: Matrix) -> Matrix:
+        return lanes.spread(slack_through(slope, x._replace(slack=slack), jointly), 2, x.mean.shape[1:])
+
+    return jax.jvp(carry, (x.slack,), (tangents[0].slack,))

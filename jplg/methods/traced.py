@@ -1,0 +1,161 @@
+"""A user's function, checked and traced once, as methods apply it in lanes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jaxtyping import PyTree
+
+from jplg.core.geometry import Geometry
+from jplg.core.lanes import Matrix, Vector
+from jplg.core.moments import Moments
+
+
+class Traced(eqx.Module):
+    """A function whose arrays are all leaves, even the traced values that it closed over."""
+
+    constants: list[Any]
+    jaxpr: Any = eqx.field(static=True)
+    outputs: Any = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        function = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))
+        return self.outputs.unflatten(function(*jax.tree.leaves(args)))
+
+    @property
+    def size(self) -> int:
+        """The length of the first output."""
+        return self.jaxpr.outvars[0].aval.shape[0]
+
+    def jacobian(self, x: Vector, inputs: PyTree) -> tuple[Matrix, Vector]:
+        """The Jacobian at one point, and the value."""
+        # A rule for reverse mode alone, such as an ODE solver's adjoint, cannot run forwards.
+        differentiate = jax.jacrev if "custom_vjp" in str(self.jaxpr) else jax.jacfwd
+        return differentiate(lambda x: (self(x, inputs),) * 2, has_aux=True)(x)
+
+
+def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace a function on arguments of which only the shapes and types count."""
+    try:
+        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*args)
+    except Exception as error:
+        shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", args)
+        error.add_note(f"jplg was calling {name} on {shapes}.")
+        raise
+    return Traced([jnp.asarray(value) for value in closed.consts], closed.jaxpr, jax.tree.structure(outputs))
+
+
+def shaped(name: str, value: Any, shape: tuple[int | None, ...], dtype: Any, reason: str = "") -> Any:
+    """What a function returned, if it has the shape wanted. A scalar stands for one entry."""
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must return one array, got {eqx.tree_pformat(value)}.") from None
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must return real numbers, got {array.dtype}.")
+    found = array.shape
+    if array.size == 1 and array.ndim < len(shape):
+        array = array.reshape((1,) * len(shape))
+    if array.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, array.shape, strict=True)):
+        wanted = "a vector" if None in shape else f"shape {shape}"
+        raise ValueError(f"{name} must return {wanted}{reason}, got shape {found}.")
+    return array.astype(dtype)
+
+
+class Function(eqx.Module):
+    """All that a method may ask of a function. Each part takes one point, then the inputs.
+
+    Attributes:
+        call: The function.
+        noise_cov: Its own uncertainty at a point, if it has any.
+        moments: Its exact moments, from a mean and a covariance, if they are wanted.
+        domain: The geometry of its argument...
+        range: ...and of its value.
+    """
+
+    call: Traced
+    noise_cov: Traced | None = None
+    moments: Traced | None = None
+    domain: Geometry = eqx.field(static=True, default=Geometry())
+    range: Geometry = eqx.field(static=True, default=Geometry())
+
+
+def trace_function(
+    name: str, function: Any, x: Any, inputs: PyTree, size: int | None, reason: str = "", spread: Any = None
+) -> Function:
+    """Trace `function(x, inputs)` and its `noise_cov`.
+
+    Args:
+        name: What the user calls it.
+        function: The function.
+        x: The shape and type of its argument...
+        inputs: ...and of its inputs.
+        size: The length of its value, if known...
+        reason: ...and why.
+        spread: Turns the inputs into the arguments after `x`. By default they are one argument.
+    """
+
+    def checked(name: str, part: Any, shape: tuple[int | None, ...]) -> Traced:
+        def call(point: Any, inputs: PyTree) -> Any:
+            rest = (inputs,) if spread is None else spread(inputs)
+            return shaped(name, part(point, *rest), shape, x.dtype, reason)
+
+        return trace(name, call, x, inputs)
+
+    call = checked(name, function, (size,))
+    own = getattr(function, "noise_cov", None)
+    return Function(call, own and checked(f"{name}.noise_cov", own, (call.size, call.size)))
+
+
+def trace_moments(name: str, moments: Any, x: Any, inputs: PyTree, size: int) -> Traced:
+    """Trace `moments(mean, cov, inputs)`, so that it gives the four fields of `Moments`."""
+    n = x.shape[0]
+    shapes = {"mean": (size,), "cov": (size, size), "cross_cov": (n, size), "slope": (size, n)}
+
+    def call(*args: Any) -> tuple[Any, ...]:
+        found = moments(*args)
+        if isinstance(found, Moments):
+            found = tuple(getattr(found, field) for field in shapes)
+        if not isinstance(found, tuple | list) or len(found) not in (3, 4):
+            raise TypeError(
+                f"{name}.moments must return a Moments or (mean, cov, cross_cov), got {eqx.tree_pformat(found)}."
+            )
+        return tuple(
+            None if part is None else shaped(f"{name}.moments", part, shape, x.dtype, f" for its {field}")
+            for part, (field, shape) in zip((*found, None), shapes.items(), strict=False)
+        )
+
+    return trace(f"{name}.moments", call, x, jax.ShapeDtypeStruct((n, n), x.dtype), inputs)
+
+
+def in_lanes(function: Callable[..., Any], *args: PyTree) -> Any:
+    """Apply a function in each lane. The arguments have one lane axis, of length one where they are shared."""
+    leaves, structure = jax.tree.flatten(args)
+    axes = [None if leaf.shape[-1] == 1 else -1 for leaf in leaves]
+    leaves = [leaf[..., 0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
+
+    def call(*leaves: Any) -> Any:
+        return function(*structure.unflatten(leaves))
+
+    if not any(axes):
+        return jax.tree.map(lambda a: a[..., None], call(*leaves))
+    return jax.vmap(call, axes, -1)(*leaves)
+
+
+def at_points(function: Traced, points: Matrix, inputs: PyTree) -> Any:
+    """The values at the columns of `points`, along the last axis before the lanes."""
+    return in_lanes(jax.vmap(Traced.__call__, (None, -1, None), -1), function, points, inputs)
+
+
+def jacobian_at(function: Traced, x: Vector, inputs: PyTree) -> tuple[Matrix, Vector]:
+    """The Jacobian and the value, in lanes."""
+    return in_lanes(Traced.jacobian, function, x, inputs)
+
+
+def rough_jacobian(function: Traced, x: Vector, inputs: PyTree) -> Matrix:
+    """A constant Jacobian, zero where the function has none."""
+    slope, _ = jacobian_at(*jax.lax.stop_gradient((function, x, inputs)))
+    return jnp.where(jnp.isfinite(slope), slope, 0)
