@@ -10,13 +10,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jplg.control.plant import linear_plant
+from jplg.control.plant import each, run_plant
 from jplg.core.checks import ArrayInput, broadcast_batches, check_count, common_dtype, full_precision
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
 from jplg.inference.linear.system import steps_given
 from jplg.inference.online import initial_belief, predict, update
 from jplg.models.state_space import LinearModel
+from jplg.models.functions import NonAdditive
+from jplg.models.markers import PerStep, values
+from jplg.models.nonlinear import Nonlinear
+
+FEED_THROUGH = (
+    "In a closed loop the action is chosen from the reading, so the reading cannot depend on it. "
+    "Delay the input by a step, through the state."
+)
 
 
 class Rollout(eqx.Module):
@@ -118,20 +126,30 @@ def _check_part(name: str, part: Any, steps: int | None) -> tuple[int | None, in
     except (TypeError, ValueError) as error:
         error.add_note(f"This is about the loop's {name}.")
         raise
-    if isinstance(part, LinearModel):
+    if isinstance(part, Nonlinear):
+        _check_sensor(name, part)
+        given = next((a.array.shape[-3] for a in (part.Q, part.R) if isinstance(a, PerStep)), None)
+    else:
         space = outline(part)
         if space.D is not None:
-            raise ValueError(
-                f"{name} has feed-through, D, so a reading would depend on the action that is chosen from it. "
-                "Leave D out, or delay the input by a step through the state."
-            )
+            raise ValueError(f"{name} has feed-through, D. {FEED_THROUGH}")
         if space.B is None:
             raise ValueError(f"{name} has no inputs; a closed loop needs an LDS with B, or a PLG with L.")
-        if (given := steps_given(space)) is not None and (steps is None or given < steps):
-            raise ValueError(
-                f"{name} has PerStep arrays, so steps must be at most their {given}; got {steps}."
-            )
+        given = steps_given(space)
+    if given is not None and (steps is None or given < steps):
+        raise ValueError(f"{name} has PerStep arrays, so steps must be at most their {given}; got {steps}.")
     return sizes.channels, sizes.inputs
+
+
+def _check_sensor(name: str, part: Nonlinear) -> None:
+    if part.h is None:
+        raise TypeError(f"{name} must have h and R to give readings, but it was built without them.")
+    sizes = [part.dim, values(part.R).shape[-1]] if isinstance(part.h, NonAdditive) else [part.dim]
+    x, *noise = (jax.ShapeDtypeStruct((size,), part.initial_mean.dtype) for size in sizes)
+    try:
+        jax.eval_shape(lambda *arguments: part.h(*arguments), x, None, *noise)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"{name}.h failed with u=None; does it have feed-through? {FEED_THROUGH}") from error
 
 
 def read_memory(policy_state: PyTree) -> PyTree:
@@ -178,14 +196,12 @@ def _run(
 ) -> Rollout:
     prior, plant_status = initial_belief(model, method=method), initial_belief(plant).status
     batch = broadcast_batches({"shape": shape, "plant": plant_status.shape, "model": prior.status.shape})
-    system = linear_plant(plant.state_space(), key, batch)
+    system = run_plant(plant, key, batch)
     dtype, inputs = system.start.dtype, check_model(plant).inputs or check_model(model).inputs
     prior, memory = _repeat(prior, prior.status.ndim, batch), _repeat(memory, 0, batch)
 
-    def each(function: Callable) -> Callable:
-        for _ in batch:
-            function = jax.vmap(function)
-        return function
+    decide = each(lambda belief, memory: act(policy, belief, memory, inputs, dtype), batch)
+    price = None if cost is None else each(lambda *row: step_cost(cost, *row), batch)
 
     def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Array, ...]]:
         y = system.read(now.x, t)
@@ -193,16 +209,14 @@ def _run(
         status = first(now.status, _overflow(y), belief.status)
         # A failed run goes on from harmless values, so that it puts no NaN into the gradient of the others.
         y, belief = _select(status == 0, (y, belief), (jnp.zeros_like(y), prior))
-        u, memory = each(lambda belief, memory: act(policy, belief, memory, inputs, dtype))(
-            belief, now.memory
-        )
+        u, memory = decide(belief, now.memory)
         status = first(status, _overflow(u))
         u, memory = _select(status == 0, (u, memory), (jnp.zeros_like(u), now.memory))
         x = system.move(now.x, u, t)
         status = first(status, _overflow(x))
         x = _select(status == 0, x, jnp.zeros_like(x))
         state = system.shown(now.x, x, t)
-        spent = now.cost + (0 if cost is None else each(lambda *row: step_cost(cost, *row))(state, y, u))
+        spent = now.cost if price is None else now.cost + price(state, y, u)
         series = (state, y, u, belief.mean)
         series = _select(status == 0, series, jax.tree.map(lambda a: jnp.full_like(a, jnp.nan), series))
         return _Carry(x, predict(model, belief, u, method=method), memory, spent, status), series

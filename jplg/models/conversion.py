@@ -150,11 +150,12 @@ def _observable_part(space: StateSpace, skyline: Skyline) -> tuple[StateSpace, B
     if len(skyline) == space.A.shape[-1]:
         return space, jnp.asarray(True)
     weight, _ = units(space)
+    size = jnp.abs(rescale(space.A, space.H, weight)[0]).max(axis=(-2, -1), keepdims=True)
+    weight = jnp.where(weight > 0, weight, 1)  # A state that is hidden now may show in a derivative.
     A, H = rescale(space.A, space.H, weight)
     basis, _ = skyline_basis(A, H, skyline)
-    complete = _within(basis @ A, basis, jnp.abs(A).max(axis=(-2, -1), keepdims=True)) & _within(H, basis)
-    back = basis.mT / jnp.where(weight > 0, weight, 1)[..., None]
-    return change_basis(space, basis * weight[..., None, :], back), complete
+    complete = _within(basis @ A, basis, size) & _within(H, basis)
+    return change_basis(space, basis * weight[..., None, :], basis.mT / weight[..., None]), complete
 
 
 @jax.jit(static_argnames="skyline")

@@ -135,6 +135,29 @@ def test_gradient_descent_through_the_loop_comes_within_a_percent_of_the_lqg_cos
     assert jplg.expected_cost(plant, lambda b: -gain @ b.mean, reading_cost) < 1.01 * lqg_cost(system)
 
 
+def curved(**changes):
+    arrays = {name: CART[name] for name in ("Q", "R", "initial_mean", "initial_cov")}
+    return jplg.Nonlinear(**dict(f=lambda x, u: 1.1 * x + u, h=lambda x, u: x) | arrays | changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [jplg.Extended(), jplg.Particles(200, KEY)])
+def test_a_nonlinear_loop_that_is_linear_has_the_exact_cost(method):
+    loop = dict(policy_state=np.zeros(1))
+    runs = jplg.closed_loop(curved(), integrating, KEY, 7, cost=state_cost, method=method, shape=2000, **loop)
+    assert_mean_is(runs.cost, jplg.expected_cost(jplg.LDS(**CART), integrating, state_cost, 7, **loop))
+
+
+def test_a_nonlinear_plant_has_its_own_noise_and_angles():
+    plant = curved(f=lambda x, u: jnp.sin(x) + u, Q=lambda x, u: 0.01 * x[0] ** 2, observation_angles=[0])
+    runs = jplg.closed_loop(plant, lambda b: -0.1 * b.mean, KEY, 2, model=jplg.LDS(**CART), shape=20_000)
+    x, u = np.asarray(runs.states), np.asarray(runs.inputs)
+    assert_mean_is(((x[:, 1] - np.sin(x[:, 0]) - u[:, 0]) / x[:, 0]) ** 2, 0.01)
+    assert np.abs(runs.observations).max() <= np.pi
+    with pytest.raises(ValueError, match="feed-through"):
+        jplg.closed_loop(curved(h=lambda x, u: x + u), lambda b: b.mean, KEY, 2)
+
+
 def test_the_expected_cost_knows_its_limits():
     cart = jplg.LDS(**CART)
     with pytest.raises(ValueError, match="policy is not affine"):
