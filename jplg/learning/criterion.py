@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jplg.learning.episodes import Episodes
-from jplg.learning.starts import own_share, with_own_start
+from jplg.learning.starts import with_own_start
 from jplg.learning.system import System, log_likelihood
 
 
@@ -30,7 +30,8 @@ class Criterion(NamedTuple):
         spare = max(readings - parameters - m * (m + 1), 1)
         penalty = parameters * _price(readings / m) * readings / spare
         if not self.burn_in:
-            penalty += own_share(count, n) * n * (n + 3) / 2 * _price(count)
+            # Shrinkage leaves the start fewer effective parameters when episodes are few.
+            penalty += count / (count + n / 2) * n * (n + 3) / 2 * _price(count)
         return float(log_likelihood(model, self.episodes, self.burn_in) - penalty) / readings
 
 

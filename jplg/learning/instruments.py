@@ -14,7 +14,7 @@ from jplg.learning.order import Projector, grow_skyline, skylines_of
 from jplg.learning.regression import Projection, estimate, project
 from jplg.learning.repairs import best_valid
 from jplg.learning.screening import in_precision, read_episodes, read_shape
-from jplg.learning.starts import blend, own_share
+from jplg.learning.starts import shrunk_start
 from jplg.learning.units import Units
 from jplg.models.plg import PLG
 from jplg.models.skyline import Skyline, horizon
@@ -104,10 +104,9 @@ def estimate_by_past(episodes: Episodes, skyline: Skyline) -> dict[str, Any]:
     if projection is None:
         raise _too_little(episodes, width)
     arguments, states = estimate(projection, skyline)
-    start, first = (states.mean(axis=0), covariance(states, states)), states[projection.windows.time == 0]
-    if share := own_share(len(first), len(skyline)):
-        start = blend((first.mean(axis=0), covariance(first, first)), start, share)
-    return arguments | {"mu0": start[0], "Sigma0": start[1]}
+    broad = states.mean(axis=0), covariance(states, states)
+    mu0, Sigma0 = shrunk_start(states[projection.windows.time == 0], np.zeros_like(broad[1]), broad)
+    return arguments | {"mu0": mu0, "Sigma0": Sigma0}
 
 
 def _on_past(episodes: Episodes) -> Projector:

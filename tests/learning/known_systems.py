@@ -88,7 +88,9 @@ def dense_log_likelihood(system, episodes):
 
 def true_trend(system, skyline):
     """G and L, by the paper's Theorem 1."""
-    M = np.array([system.H[channel] @ np.linalg.matrix_power(system.A, lead - 1) for lead, channel in skyline])
+    M = np.array(
+        [system.H[channel] @ np.linalg.matrix_power(system.A, lead - 1) for lead, channel in skyline]
+    )
     return M @ system.A @ np.linalg.inv(M), M @ system.B
 
 

@@ -35,7 +35,9 @@ def true_moments(system, skyline):
 
     def phi(first, second):
         (a, c), (b, d) = max(first, second), min(first, second)
-        spread = sum((power(system.A, i) @ system.Q @ power(system.A, i).T for i in range(b - 1)), 0 * system.Q)
+        spread = sum(
+            (power(system.A, i) @ system.Q @ power(system.A, i).T for i in range(b - 1)), 0 * system.Q
+        )
         return system.H[c] @ power(system.A, a - b) @ spread @ system.H[d] + (a == b) * system.R[c, d]
 
     later = [(lead + 1, channel) for lead, channel in skyline]
@@ -148,7 +150,12 @@ Y = simulate(random_plant(3, 4, 2), 300, 30).y
         (Y[:4], {"dim": 4}, ValueError, r"too few episodes.*jplg\.fit"),
         (Y[0], {"dim": 2}, ValueError, "too few episodes"),
         (Y[:, :5], {"dim": 4}, ValueError, "too short"),
-        (Y - Y[::-1] * (-1) ** np.arange(300)[:, None, None] - Y.mean(0), {"dim": 4}, ValueError, "do not move"),
+        (
+            Y - Y[::-1] * (-1) ** np.arange(300)[:, None, None] - Y.mean(0),
+            {"dim": 4},
+            ValueError,
+            "do not move",
+        ),
         (Y * [1, 0] + 2, {"dim": 4}, ValueError, "Channel 1 of y is constant"),
         (Y * [np.nan, 1], {"dim": 4}, ValueError, "Channel 0 of y is missing"),
         (Y[..., [0, 1, 0]], {"dim": 4}, ValueError, "Channel 2 of y duplicates"),

@@ -1,0 +1,134 @@
+"""`python -m jplg.demo`: learn a PLG from real storm tracks, score it, and draw its forecasts."""
+
+import importlib.util
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jplg import datasets
+from jplg.inference.verbs import forecast, log_likelihood, sample
+from jplg.learning.ce import ce
+from jplg.learning.refinement import refine
+from jplg.models.plg import PLG
+
+LAGS = 3  # The autoregression's, by BIC. The PLG gets as many states: 3 steps of 4 channels.
+SAMPLED, SAMPLED_STEPS = 10_000, 30
+HORIZON = 12  # Three days.
+PICTURE = Path("storm_forecasts.png")
+
+Tracks = list[np.ndarray]
+
+
+def main() -> None:
+    """Prints the scores and the timing, and saves the picture in the working directory."""
+    storms = datasets.storms()
+    train = [track for index, track in enumerate(storms.y) if index % 4 != 3]
+    test, names = storms.y[3::4], storms.labels[3::4]
+    print(f"Atlantic storms, 2000 to 2022: {', '.join(storms.channels)}, every six hours.")
+    print(f"Data: {storms.credit}")
+    print(f"\nLearning from {len(train)} storms, with {len(test)} held out.", flush=True)
+
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        estimate = ce(train, dim=LAGS * len(storms.channels))
+    for note in notes:
+        print(f"  Note: {note.message}", flush=True)
+    model = refine(estimate, train, max_steps=40).model
+
+    totals = {
+        "PLG, by CE": float(log_likelihood(estimate, test).sum()),
+        "PLG, refined": float(log_likelihood(model, test).sum()),
+        "autoregression (var_own_start)": autoregression_log_likelihood(train, test),
+    }
+    standard_units = np.log(np.concatenate(train).std(axis=0)).mean()
+    print("\nHeld-out log density per reading, in nats and standard units (higher is better):")
+    for name, total in totals.items():
+        print(f"  {name:<32}{total / np.concatenate(test).size + standard_units:.3f}")
+    print(
+        f"\nScoring {SAMPLED:,} sampled tracks of {SAMPLED_STEPS} steps takes {time_scoring(model):.1f} ms."
+    )
+
+    if importlib.util.find_spec("matplotlib") is None:
+        print('For a picture of the forecasts, run pip install "jplg[plot]" and then this demo again.')
+    else:
+        draw_forecasts(model, train, test, names).savefig(PICTURE, dpi=120)
+        print(f"Saved forecasts of held-out storms in {PICTURE.resolve()}")
+
+
+def autoregression_log_likelihood(train: Tracks, test: Tracks) -> float:
+    """The baseline: least squares on `LAGS` steps, and a regression of its own for each earlier step."""
+
+    def rows(tracks: Tracks, lags: int) -> tuple[np.ndarray, np.ndarray]:
+        last = lags + 1 if lags < LAGS else None
+        steps = [(track, t) for track in tracks for t in range(len(track))[lags:last]]
+        return np.array([[1, *y[t - lags : t].ravel()] for y, t in steps]), np.array([y[t] for y, t in steps])
+
+    total = 0.0
+    for lags in range(LAGS + 1):
+        past, present = rows(train, lags)
+        coefficients = np.linalg.lstsq(past, present)[0]
+        cov = np.cov(present - past @ coefficients, rowvar=False, bias=True)
+        past, present = rows(test, lags)
+        errors = present - past @ coefficients
+        total -= (errors @ np.linalg.inv(cov) * errors).sum() / 2
+        total -= len(errors) * np.linalg.slogdet(2 * np.pi * cov)[1] / 2
+    return total
+
+
+def time_scoring(model: PLG) -> float:
+    """Milliseconds for the best of five calls, after the first has compiled."""
+    tracks = sample(model, jax.random.key(0), SAMPLED_STEPS, shape=(SAMPLED,)).observations
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        log_likelihood(model, tracks).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 1000 * min(seconds[1:])
+
+
+def draw_forecasts(model: PLG, train: Tracks, test: Tracks, names: tuple[str, ...]) -> Any:
+    """A figure of the six strongest held-out storms, each forecast from a day and a half before its peak."""
+    from matplotlib.figure import Figure
+
+    cuts = {index: int(track[:, 2].argmax()) - HORIZON // 2 for index, track in enumerate(test)}
+    long_enough = [index for index, cut in cuts.items() if LAGS < cut <= len(test[index]) - HORIZON]
+    chosen = sorted(sorted(long_enough, key=lambda index: -test[index][:, 2].max())[:6])
+    ahead = forecast(model, [test[index][: cuts[index]] for index in chosen], steps=HORIZON)
+    figure = Figure(figsize=(12, 7.5), layout="constrained")
+    for axes, index, mean, cov in zip(figure.subplots(2, 3).flat, chosen, ahead.mean, ahead.cov, strict=True):
+        _draw_storm(axes, test[index], cuts[index], np.asarray(mean), np.asarray(cov), train)
+        axes.set_title(f"{names[index][5:]}, {names[index][:4]}")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(
+        "Three-day forecasts of the six strongest held-out storms (data: NOAA; not an official product)"
+    )
+    return figure
+
+
+def _draw_storm(
+    axes: Any, track: np.ndarray, cut: int, mean: np.ndarray, cov: np.ndarray, train: Tracks
+) -> None:
+    east_north = [1, 0]
+    track, mean, cov = track[:, east_north], mean[:, east_north], cov[:, east_north][:, :, east_north]
+    background = np.concatenate([np.vstack([other[:, east_north], [np.nan, np.nan]]) for other in train])
+    axes.plot(*background.T, color="0.9", linewidth=0.5, zorder=0, label="training storms")
+    angles = np.linspace(0, 2 * np.pi, 80)
+    circle = np.sqrt(-2 * np.log(0.1)) * np.array([np.cos(angles), np.sin(angles)])
+    for step, outline in enumerate(mean[..., None] + np.linalg.cholesky(cov) @ circle):
+        axes.fill(
+            *outline, color="C0", alpha=0.13, linewidth=0, label=None if step else "90% region at each step"
+        )
+    axes.plot(*track[:cut].T, color="black", label="seen")
+    axes.plot(*np.vstack([track[cut - 1], mean]).T, color="C0", linewidth=2, label="forecast")
+    axes.plot(*track[cut : cut + HORIZON].T, "o", color="C3", markersize=3, label="what happened")
+    east, north = mean[HORIZON // 3]
+    axes.set(xlim=(east - 21, east + 21), ylim=(north - 14, north + 18), aspect="equal")
+    axes.set(xlabel="longitude (°E)", ylabel="latitude (°N)")
+
+
+if __name__ == "__main__":
+    main()
