@@ -161,7 +161,7 @@ def _plan_nonlinear(plan: _Plan, start: Layout, filtered: Any, pool: Pool) -> No
     state = average(filtered.cov, settled, 2)
     length = jnp.sum(rows) / jnp.sum(rows.max(-1))
     for name in ("Q", "R", "initial_cov"):
-        for place in plan.waiting(name):
+        for place in set(plan.waiting(name)) & set(plan.covariances(name)):
             # A share of the starting value lets a variance that has shrunk too far grow again.
             size = _typical(plan.leaves[place] + start.leaves[place] / 100)
             size = size + state if name != "R" and size.shape == state.shape else size

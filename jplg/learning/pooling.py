@@ -1,5 +1,6 @@
 """The data of a fit, arranged so that their summed log-likelihood is cheap to evaluate again and again."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -84,17 +85,15 @@ def pool_data(
     if concrete(readings) and readings == 0:
         raise ValueError("y has no readings: every entry is NaN. There is nothing to fit.")
 
-    weights = jnp.ones((), y.dtype)
-    arrays = [y] if u is None else [y, u]
-    if reduce and shape and not models and is_exact(model, method) and all(map(readable, arrays)):
-        flat = [np.broadcast_to(a, shape + a.shape[-2:]).reshape(-1, *a.shape[-2:]) for a in arrays]
-        y, u, weights = jax.device_put(reduce_episodes(flat[0], None if u is None else flat[1]))
-        shape = weights.shape
-    seen, ends = data.seen, None
-    if seen is None and concrete(y) and y.ndim == 3:
-        seen, ends, nested = _nested_gaps(y)
-        seen, ends = (seen, ends) if concrete(nested) and nested else (None, None)
-    pool = Pool(y, u, weights, seen, ends, readings, method)
+    pool = Pool(y, u, jnp.ones((), y.dtype), data.seen, None, readings, method)
+    if shape and is_exact(model, method) and concrete(y, u):
+        with jax.ensure_compile_time_eval():  # Data that a jitted function closes over are known too.
+            if reduce and not models and readable(y) and (u is None or readable(u)):
+                pool = _reduced(pool, shape)
+                shape = pool.weights.shape
+            if pool.seen is None and pool.y.ndim == 3:
+                seen, ends, nested = _nested_gaps(pool.y)
+                pool = dataclasses.replace(pool, seen=seen, ends=ends) if nested else pool
     if batch_size is not None and math.prod(shape) > check_count("batch_size", batch_size):
         if models:
             raise ValueError(f"batch_size needs a model without batch axes; this one has {models}.")
@@ -105,6 +104,14 @@ def pool_data(
 def is_exact(model: Any, method: Any) -> bool:
     """Whether the Kalman filter applies as it is."""
     return isinstance(model, LinearModel) and method is None
+
+
+def _reduced(pool: Pool, shape: tuple[int, ...]) -> Pool:
+    def flat(array: Array) -> np.ndarray:
+        return np.broadcast_to(array, shape + array.shape[-2:]).reshape(-1, *array.shape[-2:])
+
+    y, u, weights = jax.tree.map(jnp.asarray, reduce_episodes(*jax.tree.map(flat, (pool.y, pool.u))))
+    return dataclasses.replace(pool, y=y, u=u, weights=weights)
 
 
 def _model_batch(model: Any, y: Array, u: Array | None, method: Any) -> tuple[int, ...]:

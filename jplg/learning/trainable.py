@@ -52,6 +52,11 @@ class Layout:
         """The places of these attributes of the model, or of a PLG's realisation."""
         return self.places([getattr(self.parts, name, None) for name in names])
 
+    def covariances(self, *names: str) -> list[int]:
+        """The places of these covariances, or of all. A covariance that is a function has none."""
+        nodes = [getattr(self.parts, name, None) for name in names or COVARIANCES]
+        return self.places([node for node in nodes if not callable(node)])
+
     def declared(self, declaration: str, node: Any = None) -> list[int]:
         """The places of the fields that modules list in a class attribute, such as a GP's `fixed_fields`."""
         node = self.tree if node is None else node
@@ -90,7 +95,7 @@ def free_entries(model: Any, trainable: Any, fixed: Any, learn_start: bool) -> t
         if A.all() and noise.all() and not initial.any():
             H[...] = False  # It would only change the basis, through which a held start could still collapse.
     for name in COVARIANCES:
-        for place in layout.places(getattr(layout.parts, name, None)):
+        for place in layout.covariances(name):
             mask = free[place]
             if mask.any() and not mask.all() and not np.array_equal(mask, mask.mT):
                 raise ValueError(f"The mask for {name} must be symmetric, like {name}; got {mask.tolist()}.")
@@ -109,8 +114,8 @@ def as_array(mask: Mask, shape: tuple[int, ...]) -> np.ndarray:
 def distinct_entries(layout: Layout, free: tuple[Mask, ...]) -> list[np.ndarray]:
     """The free entries of each leaf, with only the lower triangle of a covariance or of its root."""
     masks = [as_array(mask, np.shape(leaf)) for mask, leaf in zip(free, layout.leaves, strict=True)]
-    for place in layout.named(*COVARIANCES, "initial_root", "noise_root", "extra_root"):
-        masks[place] = np.tril(masks[place]) if masks[place].ndim > 1 else masks[place]
+    for place in layout.covariances(*COVARIANCES, "initial_root", "noise_root", "extra_root"):
+        masks[place] = np.tril(masks[place])
     return masks
 
 

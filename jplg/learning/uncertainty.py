@@ -15,7 +15,7 @@ from jplg.core.checks import ArrayInput, concrete, full_precision
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
-from jplg.learning.trainable import COVARIANCES, Layout, Mask, as_array
+from jplg.learning.trainable import Layout, Mask, as_array
 from jplg.models.plg import PLG
 
 KINDS = ("hessian", "opg", "sandwich")
@@ -161,7 +161,7 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
                 "your own parameters with jplg.maximize_likelihood."
             )
         layout = Layout(result.model)
-        symmetric = tuple(place for place in layout.named(*COVARIANCES) if layout.leaves[place].ndim > 1)
+        symmetric = tuple(layout.covariances())
         entries, nodes = _Entries(result.model, None, result._free, symmetric), layout.leaves
     else:
         nodes = jax.tree.leaves(result._constraints, is_leaf=lambda node: isinstance(node, Constraint))
