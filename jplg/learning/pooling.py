@@ -170,7 +170,9 @@ def _split(pool: Pool, shape: tuple[int, ...], batches: int) -> Pool:
 
     y, u = jax.tree.map(lambda array: deal(array, array.shape[-2:], "edge"), (pool.y, pool.u))
     ends = None if pool.ends is None else deal(pool.ends, (), "edge")
-    return Pool(y, u, deal(pool.weights, (), "constant"), pool.seen, ends, pool.readings, pool.method, batches)
+    return Pool(
+        y, u, deal(pool.weights, (), "constant"), pool.seen, ends, pool.readings, pool.method, batches
+    )
 
 
 @functools.lru_cache(maxsize=8)  # The same object again spares a compilation.

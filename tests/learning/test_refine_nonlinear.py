@@ -29,7 +29,9 @@ class Network(eqx.Module):
 
 
 def model_with(f, **changes):
-    return jplg.Nonlinear(**{"f": f, "h": sensor, "Q": 1, "R": 0.01, "initial_mean": 0, "initial_cov": 1} | changes)
+    return jplg.Nonlinear(
+        **{"f": f, "h": sensor, "Q": 1, "R": 0.01, "initial_mean": 0, "initial_cov": 1} | changes
+    )
 
 
 def test_a_network_learns_the_dynamics_and_their_noise():
@@ -45,7 +47,11 @@ def test_a_gp_keeps_its_data_and_positive_hyperparameters():
     grid = np.linspace(-3, 3, 12)
     gp = jplg.GP(x=grid, y=2 * np.sin(1.5 * grid), lengthscales=3, signal_variance=1, noise_variance=0.1)
     result = jplg.refine(
-        model_with(gp, Q=0.09), record()[1], trainable=lambda model: model.f, method=jplg.Extended(), max_steps=20
+        model_with(gp, Q=0.09),
+        record()[1],
+        trainable=lambda model: model.f,
+        method=jplg.Extended(),
+        max_steps=20,
     )
     learned = result.model.f
     np.testing.assert_array_equal(learned.x, gp.x)
