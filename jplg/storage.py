@@ -8,6 +8,7 @@ import secrets
 import shutil
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ def load(path: str | os.PathLike) -> LDS | PLG:
         )
     try:
         arrays = {name: _read_array(archive, name) for name in header["arrays"]}
-        return {"LDS": _build_lds, "PLG": _build_plg}[header["model"]](header, arrays)
+        return _BUILDERS[header["model"]](header, arrays)
     except _DAMAGE as error:
         raise ValueError(f"{path} is damaged, or does not hold a valid model: {error!r}") from error
 
@@ -162,3 +163,6 @@ def _build_plg(header: dict[str, Any], arrays: Arrays) -> PLG:
     arrays = read_arrays(sizes, **{name: (array, axes[name]) for name, array in arrays.items()})
     adjustment = arrays.pop("adjustment", None)
     return PLG._of(skyline, Realisation(**arrays), None, adjustment, bool(header["offsets_apart"]))
+
+
+_BUILDERS: dict[str, Callable[..., LDS | PLG]] = {"LDS": _build_lds, "PLG": _build_plg}

@@ -16,10 +16,10 @@ from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
 from jplg.inference.linear.system import steps_given
 from jplg.inference.online import initial_belief, predict, update
-from jplg.models.state_space import LinearModel
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values
 from jplg.models.nonlinear import Nonlinear
+from jplg.models.state_space import LinearModel
 
 FEED_THROUGH = (
     "In a closed loop the action is chosen from the reading, so the reading cannot depend on it. "
@@ -231,7 +231,7 @@ def _run(
 
 
 def _scan_sparingly(step: Callable, start: PyTree, steps: int) -> tuple[PyTree, PyTree]:
-    """`lax.scan` over `range(steps)`, in stretches of sqrt(steps) that a gradient recomputes one at a time."""
+    """`lax.scan` over `range(steps)`, in stretches of sqrt(steps) that a gradient recomputes in turn."""
     length = math.isqrt(steps - 1) + 1
     times = jnp.arange(-(-steps // length) * length, dtype=jnp.int32).reshape(-1, length)
 

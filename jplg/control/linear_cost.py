@@ -173,7 +173,7 @@ def _total(loop: _Loop, start: Array, steps: int) -> tuple[Array, _Found]:
         return (mean, cov, P), (value, _Found(jnp.isfinite(gain).all(), affine, quadratic))
 
     cov = jnp.pad(loop.plant.initial.cov, (0, len(start) - len(loop.plant.initial_mean))).astype(start.dtype)
-    carry = (start, cov, loop.model.initial.cov)
+    carry: tuple[Array, ...] = (start, cov, loop.model.initial.cov)
     costs, found = lax.scan(step, carry, jnp.arange(steps, dtype=jnp.int32))[1]
     return jnp.where(jnp.isfinite(costs.sum()), costs.sum(), jnp.inf), jax.tree.map(jnp.all, found)
 

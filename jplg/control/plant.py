@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int
 from jplg.core.factored import factor
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
-from jplg.models.functions import NonAdditive
-from jplg.models.nonlinear import Nonlinear
 from jplg.inference.linear.system import channels
+from jplg.models.functions import NonAdditive
 from jplg.models.markers import with_time
+from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import StateSpace
 from jplg.models.views import expand
 
@@ -54,10 +54,14 @@ def each(function: Callable, batch: tuple[int, ...]) -> Callable:
 
 
 def _noisy(function: Any, cov: Any, angles: tuple[int, ...], key: Array, batch: tuple[int, ...]) -> Callable:
-    """`(x, u, t) ->` a draw from one half of a nonlinear model. A run keeps one draw of an uncertain function."""
+    """A sampler `(x, u, t)` for half of a nonlinear model. A run keeps one draw of an uncertain function."""
     function_key, noise_key, doubt_key = jax.random.split(key, 3)
     function = function.prepare() if hasattr(function, "prepare") else function
-    drawn = each(function.draw, batch)(jax.random.split(function_key, batch)) if hasattr(function, "draw") else None
+    drawn = (
+        each(function.draw, batch)(jax.random.split(function_key, batch))
+        if hasattr(function, "draw")
+        else None
+    )
     root = None if callable(cov) else _root(with_time(cov, 2))
 
     def sample(x: Array, u: Array | None, t: Array) -> Array:

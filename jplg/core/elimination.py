@@ -29,16 +29,16 @@ def eliminate(A: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n
     n = len(A)
     index = jnp.arange(n)
 
-    def clear_below(j: Array, rows: Array) -> Array:
+    def clear_below(rows: Array, j: Array) -> tuple[Array, None]:
         best = jnp.argmax(jnp.where(index >= j, jnp.abs(rows[:, j]), -1))
         pivot = rows[best] / rows[best, j]
         rows = jnp.where((index == best)[:, None], rows[j], rows)
         cleared = rows - jnp.where(index > j, rows[:, j], 0)[:, None] * pivot
-        return jnp.where((index == j)[:, None], pivot, cleared)
+        return jnp.where((index == j)[:, None], pivot, cleared), None
 
     def clear_above(X: Array, j: Array) -> tuple[Array, None]:
         return X - jnp.where(index < j, upper[:, j], 0)[:, None] * X[j], None
 
     rows = jnp.hstack([A, B]) / jnp.abs(A).max(axis=1, keepdims=True)
-    upper, X = jnp.hsplit(lax.scan(lambda rows, j: (clear_below(j, rows), None), rows, index)[0], [n])
+    upper, X = jnp.split(lax.scan(clear_below, rows, index)[0], [n], axis=1)
     return lax.scan(clear_above, X, index, reverse=True)[0]

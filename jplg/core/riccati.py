@@ -163,7 +163,12 @@ def _correction(equation: Riccati, guess: Float[Array, "n n"]) -> Float[Array, "
         damped_F, damped_G = jnp.hsplit(eliminate(identity + G @ H, jnp.hstack([F, G])), 2)
         return count + 1, F @ damped_F, symmetrize(G + F @ damped_G @ F.T), symmetrize(H + F.T @ H @ damped_F)
 
-    start = (jnp.int32(0), A - B @ gain, symmetrize(B @ reach), equation.cost(guess, gain) - guess)
+    start: tuple[Array, ...] = (
+        jnp.int32(0),
+        A - B @ gain,
+        symmetrize(B @ reach),
+        equation.cost(guess, gain) - guess,
+    )
     return lax.while_loop(unfinished, double, start)[3]
 
 

@@ -186,9 +186,9 @@ def _covariances(recursion: Recursion, found: Factors) -> tuple[Array, ...]:
 def _structure(recursion: Recursion, skyline: Skyline, eps: float | Array) -> dict[str, Array]:
     """Whether the entries that the skyline fixes have their values, and the covariances are symmetric."""
     G, J, Sigma_eta, C_eta, Sigma0, Sigma_adj = recursion
-    copies, m = sky.shift_matrix(skyline).any(axis=1), J.shape[-2]
-    selection = sky.selection_matrix(skyline, m)
-    fixed = selection.any(axis=1)[:, None] | (sky.leads(skyline) > 1)
+    copies = np.isin(np.arange(len(skyline)), sky.copy_rows(skyline))
+    selection = sky.selection_matrix(skyline, J.shape[-2])
+    fixed = (selection.sum(axis=1, keepdims=True) > 0) | (sky.leads(skyline) > 1)
 
     def vanishes(part: Array, whole: Array) -> Array:
         size = 1 + jnp.abs(whole).max(axis=(-2, -1), keepdims=True)

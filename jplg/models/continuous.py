@@ -137,5 +137,6 @@ def _one_step(A: Array, Q: Array, dt: Array, count: Array) -> tuple[Array, Array
     def step(state: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
         return lax.cond(index < count, double, lambda state: state, state), None
 
-    (change, noise, average), _ = lax.scan(step, (short @ average, noise, average), jnp.arange(MAX_DOUBLINGS))
+    start: tuple[Array, ...] = (short @ average, noise, average)
+    (change, noise, average), _ = lax.scan(step, start, jnp.arange(MAX_DOUBLINGS))
     return identity + change, dt * noise, dt * average

@@ -20,7 +20,7 @@ from jplg.models import skyline as sky
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep
 from jplg.models.observability import choose_skyline, orthonormalise, rescale, skyline_basis, units
-from jplg.models.realisation import Realisation, Slack, assemble, join, with_noise_where
+from jplg.models.realisation import ConstantSpace, Realisation, Slack, assemble, join, with_noise_where
 from jplg.models.skyline import Skyline
 from jplg.models.state_space import StateSpace
 
@@ -85,7 +85,7 @@ def _check_convertible(lds: Any) -> None:
 @full_precision
 def _convert(lds: LDS, skyline: Skyline) -> tuple[Realisation, Slack, Fit]:
     """The realisation of a model's PLG. Where the model has none on this skyline, its noise is NaN."""
-    space = lds.state_space()
+    space: ConstantSpace = lds.state_space()
     sound = space.status == 0
     space, complete = _observable_part(space, skyline)
     realisation, slack, spanned, uncorrelated = realise(space, skyline)
@@ -93,7 +93,7 @@ def _convert(lds: LDS, skyline: Skyline) -> tuple[Realisation, Slack, Fit]:
     return realisation, slack, Fit(complete, spanned, uncorrelated)
 
 
-def realise(space: StateSpace, skyline: Skyline) -> tuple[Realisation, Slack, Array, Array]:
+def realise(space: ConstantSpace, skyline: Skyline) -> tuple[Realisation, Slack, Array, Array]:
     """The realisation of an observable model, its slack, and the last two conditions of `Fit`."""
     H, root = space.H, lax.stop_gradient(space.noise.root)
     mixing = extra_root = None
@@ -124,7 +124,9 @@ def realise(space: StateSpace, skyline: Skyline) -> tuple[Realisation, Slack, Ar
     return realisation, jax.tree.map(change, lost), spanned, uncorrelated
 
 
-def change_basis(space: StateSpace, to: Float[Array, "... r n"], back: Float[Array, "... n r"]) -> StateSpace:
+def change_basis(
+    space: ConstantSpace, to: Float[Array, "... r n"], back: Float[Array, "... n r"]
+) -> StateSpace:
     """The model of the state `to @ x`, from which `back` recovers all of x that matters."""
     (m, n), dtype = space.H.shape[-2:], to.dtype
     both = join([jnp.eye(m, m + n, dtype=dtype), join([jnp.zeros((to.shape[-2], m), dtype), to], -1)], -2)
@@ -145,7 +147,7 @@ def change_basis(space: StateSpace, to: Float[Array, "... r n"], back: Float[Arr
     )
 
 
-def _observable_part(space: StateSpace, skyline: Skyline) -> tuple[StateSpace, Bool[Array, "..."]]:
+def _observable_part(space: ConstantSpace, skyline: Skyline) -> tuple[StateSpace, Bool[Array, "..."]]:
     """The model of the part of the state that the skyline sees, and whether that is all that can be seen."""
     if len(skyline) == space.A.shape[-1]:
         return space, jnp.asarray(True)
@@ -161,7 +163,7 @@ def _observable_part(space: StateSpace, skyline: Skyline) -> tuple[StateSpace, B
 @jax.jit(static_argnames="skyline")
 @full_precision
 def _independent(lds: LDS, skyline: Skyline) -> Bool[Array, "..."]:
-    space = lds.state_space()
+    space: ConstantSpace = lds.state_space()
     _, shares = skyline_basis(*rescale(space.A, space.H, units(space)[0]), skyline)
     return jnp.all(shares > 4 * space.A.shape[-1] * jnp.finfo(shares.dtype).eps, axis=-1)
 

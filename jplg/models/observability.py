@@ -4,6 +4,8 @@ The rows H A^k are nearly parallel on a slow system, so their rank cannot be rea
 orthogonalise each row before they multiply it by A again, as Arnoldi's method does, which keeps the span.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +16,14 @@ from jplg.core.checks import full_precision
 from jplg.core.matrices import diagonal
 from jplg.core.units import inherit
 from jplg.models import skyline as sky
+from jplg.models.realisation import ConstantSpace
 from jplg.models.skyline import Skyline
-from jplg.models.state_space import LinearModel, StateSpace
+from jplg.models.state_space import LinearModel
 
 
 @jax.jit
 @full_precision
-def units(space: StateSpace) -> tuple[Float[Array, "... n"], Float[Array, "... m"]]:
+def units(space: ConstantSpace) -> tuple[Float[Array, "... n"], Float[Array, "... m"]]:
     """How strongly each state shows in the readings (0 if never), and the size of each channel's noise."""
 
     def one(A: Array, H: Array, noise: Array, initial: Array) -> tuple[Array, Array]:
@@ -76,7 +79,7 @@ def choose_skyline(model: LinearModel) -> Skyline:
 @jax.jit
 @full_precision
 def _without_units(model: LinearModel) -> tuple[Float[Array, "... n n"], Float[Array, "... m n"]]:
-    space = model.state_space()
+    space: ConstantSpace = model.state_space()
     weight, size = units(space)
     return rescale(space.A, space.H / size[..., None], weight)
 
@@ -99,7 +102,7 @@ def _arnoldi(A: Float[Array, "n n"], H: Float[Array, "m n"], skyline: Skyline) -
     heights = np.bincount(sky.channels_of(skyline))
     order = np.array(sorted(skyline, key=lambda pair: (pair[0] - heights[pair[1]], pair[1])))
 
-    def extend(state: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+    def extend(state: tuple[Array, Array], step: Any) -> tuple[tuple[Array, Array], Array]:
         (basis, latest), (index, lead, channel) = state, step
         row = jnp.where(lead == 1, H[channel], latest[channel] @ A)
         size = jnp.where(lead == 1, jnp.abs(row).max(), jnp.abs(A).max())

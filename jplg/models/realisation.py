@@ -4,7 +4,7 @@ The skyline basis is too ill-conditioned to store on slow systems, and the paper
 only inside a set with a complicated boundary. A realisation has neither fault.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from jaxtyping import Array, Bool, Float
 from jplg.core.factored import Factored
 from jplg.models.skyline import Skyline, observed, unobserved
 from jplg.models.state_space import StateSpace
+
+ConstantSpace = Any
+"""A `StateSpace` with no `PerStep` array, which that class's own types cannot express."""
 
 # A letter for each core axis of each array of a realisation.
 AXES = {
@@ -64,7 +67,7 @@ class Slack(NamedTuple):
     noise: Array
 
 
-def assemble(realisation: Realisation, skyline: Skyline, slack: Slack | None = None) -> StateSpace:
+def assemble(realisation: Realisation, skyline: Skyline, slack: Slack | None = None) -> ConstantSpace:
     """The realisation as a state-space model of all the channels."""
     H, root = realisation.H, realisation.noise_root
     if realisation.mixing is not None and realisation.extra_root is not None:

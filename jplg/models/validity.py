@@ -142,7 +142,7 @@ def _steady_state(recursion: Recursion, margin: Float[Array, " noises"]) -> Stea
     def refine(roots: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         """Powers lose digits in the skyline basis, so sum again in the basis that the first sum gives."""
         basis = roots[1]
-        power, start = jnp.hsplit(eliminate(basis, jnp.hstack([closed @ basis, seen.T])), [n])
+        power, start = jnp.split(eliminate(basis, jnp.hstack([closed @ basis, seen.T])), [n], axis=1)
         near, far = _information(power, start)
         return (basis @ near, basis @ far), None
 

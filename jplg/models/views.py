@@ -17,9 +17,9 @@ from jaxtyping import Array, Float
 from jplg.core.elimination import solve
 from jplg.core.matrices import symmetrize
 from jplg.models import skyline as sky
-from jplg.models.realisation import join, spreading
+from jplg.models.realisation import ConstantSpace, join, spreading
 from jplg.models.skyline import Skyline
-from jplg.models.state_space import Readout, StateSpace
+from jplg.models.state_space import Readout
 
 
 class Parameters(NamedTuple):
@@ -39,7 +39,7 @@ class Parameters(NamedTuple):
     observation_offset: Array | None = None
 
 
-def readout(space: StateSpace, skyline: Skyline, adjustment: Float[Array, "... k k"] | None) -> Readout:
+def readout(space: ConstantSpace, skyline: Skyline, adjustment: Float[Array, "... k k"] | None) -> Readout:
     """The map from the model's predicted state to the PLG's predictive state."""
     M, weights = expand(space, skyline)
     Phi = _moment(weights, _noise_in_state(space, skyline, adjustment), weights)
@@ -47,7 +47,7 @@ def readout(space: StateSpace, skyline: Skyline, adjustment: Float[Array, "... k
 
 
 def parameters(
-    space: StateSpace,
+    space: ConstantSpace,
     skyline: Skyline,
     mixing: Float[Array, "... _ k"] | None,
     adjustment: Float[Array, "... k k"] | None,
@@ -115,7 +115,7 @@ def gammas(
 
 
 def expand(
-    space: StateSpace, skyline: Skyline, later: int = 0
+    space: ConstantSpace, skyline: Skyline, later: int = 0
 ) -> tuple[Float[Array, "... n n"], Float[Array, "... steps n noises"]]:
     """M, and the weight of each coming step's noises, for the skyline's observations `later` steps on."""
     (m, n), tau = space.H.shape[-2:], sky.horizon(skyline)
@@ -135,14 +135,16 @@ def _moment(left: Array, noise: Array, right: Array) -> Float[Array, "... n n"]:
     return jnp.einsum("...jia,...ab,...jkb->...ik", left, noise, right)
 
 
-def _noise_in_state(space: StateSpace, skyline: Skyline, adjustment: Array | None) -> Float[Array, "... k k"]:
+def _noise_in_state(
+    space: ConstantSpace, skyline: Skyline, adjustment: Array | None
+) -> Float[Array, "... k k"]:
     if adjustment is None:
         return space.noise.cov
     place = jnp.eye(space.noise.cov.shape[-1], dtype=adjustment.dtype)[:, sky.observed(skyline)]
     return space.noise.cov - place @ symmetrize(adjustment) @ place.T
 
 
-def _offset(space: StateSpace, skyline: Skyline, weights: Array) -> Float[Array, "... n"]:
+def _offset(space: ConstantSpace, skyline: Skyline, weights: Array) -> Float[Array, "... n"]:
     """What the offsets add to the coming observations. They enter just where the noises do."""
     m, total = space.H.shape[-2], weights.sum(axis=-3)
     offset = jnp.zeros(len(skyline), total.dtype)

@@ -45,6 +45,7 @@ def assert_mean_is(samples, expected):
 
 
 @pytest.mark.parametrize("form", [lambda lds: lds, jplg.PLG.from_lds])
+@pytest.mark.slow
 def test_the_regulator_attains_the_lqg_cost_with_correlated_noise(form):
     plant = jplg.LDS(**correlated())
     model = form(plant)
@@ -148,6 +149,7 @@ def test_a_nonlinear_loop_that_is_linear_has_the_exact_cost(method):
     assert_mean_is(runs.cost, jplg.expected_cost(jplg.LDS(**CART), integrating, state_cost, 7, **loop))
 
 
+@pytest.mark.slow
 def test_a_nonlinear_plant_has_its_own_noise_and_angles():
     plant = curved(f=lambda x, u: jnp.sin(x) + u, Q=lambda x, u: 0.01 * x[0] ** 2, observation_angles=[0])
     runs = jplg.closed_loop(plant, lambda b: -0.1 * b.mean, KEY, 2, model=jplg.LDS(**CART), shape=20_000)
@@ -158,6 +160,7 @@ def test_a_nonlinear_plant_has_its_own_noise_and_angles():
         jplg.closed_loop(curved(h=lambda x, u: x + u), lambda b: b.mean, KEY, 2)
 
 
+@pytest.mark.slow
 def test_the_expected_cost_knows_its_limits():
     cart = jplg.LDS(**CART)
     with pytest.raises(ValueError, match="policy is not affine"):

@@ -28,6 +28,7 @@ def test_the_gain_matches_scipy_on_unstable_systems(seed):
     )
 
 
+@pytest.mark.slow
 def test_the_gradient_matches_finite_differences():
     system, turn = random_system(0, kind="unstable"), random_system(1)
 
@@ -42,6 +43,7 @@ def test_the_gradient_matches_finite_differences():
     assert_allclose(jax.jit(jax.grad(total))(0.0), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_plg_is_regulated_on_its_predictive_state():
     plg = jplg.PLG.from_lds(jplg.LDS(**random_system(0, kind="unstable")))
     G, L, J = map(np.asarray, (plg.G, plg.L, plg.J))
@@ -60,6 +62,7 @@ def settle(system, regulator):
     return system["H"] @ x + system["observation_offset"], offset - np.asarray(regulator.gain) @ x
 
 
+@pytest.mark.slow
 def test_the_loop_settles_at_the_setpoint_with_the_cheapest_of_its_spare_inputs():
     rng = np.random.default_rng(0)
     system = random_system(0) | {"B": rng.normal(size=(4, 3))}

@@ -48,6 +48,7 @@ def test_riccati_matches_scipy_in_any_units(seed, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_riccati_in_float32(kind, float32):
     arguments = problem(3, kind)
     X, expected = jplg.solve_riccati(*arguments), reference(*arguments)
@@ -55,6 +56,7 @@ def test_riccati_in_float32(kind, float32):
     assert_allclose(X, expected, atol=1e-4 * max(np.abs(expected).max(), 1))
 
 
+@pytest.mark.slow
 def test_riccati_has_first_and_second_derivatives():
     point, direction = problem(0, "singular R"), problem(1)
 
@@ -70,6 +72,7 @@ def test_riccati_has_first_and_second_derivatives():
     assert_allclose(curvature, (exact(h) - 2 * exact(0) + exact(-h)) / h**2, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_unsolvable_equation_raises_or_leaves_its_batch_alone():
     B = jnp.array([1.0, 0.0])[:, None, None]
     with pytest.raises(ValueError, match=r"no stabilising solution.*batch index \(1,\)"):
@@ -90,6 +93,7 @@ def test_lyapunov_matches_scipy_in_any_units(seed, radius):
     assert_allclose(X / (x * x.T), expected, atol=1e-8 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 def test_lyapunov_has_first_and_second_derivatives():
     A, _, Q, _, _ = problem(0)
 

@@ -21,6 +21,7 @@ def test_an_lds_with_correlated_noise_matches_scipy():
         assert_allclose(getattr(steady, name), value, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_plg_settles_where_the_papers_recursion_does():
     plg = jplg.PLG.from_lds(jplg.LDS(**random_system(0)))
     p, steady = parameters(plg), jplg.steady_state(plg)
@@ -35,6 +36,7 @@ def level(Q, H=1.0):
     return jplg.LDS(A=1, H=H, Q=Q, R=1, initial_mean=0, initial_cov=1)
 
 
+@pytest.mark.slow
 def test_the_gradient_ignores_a_model_that_has_no_steady_state():
     def gain(q):
         steady = jplg.steady_state(level(q, jnp.array([1.0, 0.0])[:, None, None]))

@@ -40,6 +40,7 @@ def test_matches_quadrature_in_any_units(seed):
 
 
 @pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-11), (False, 1e-4)])
+@pytest.mark.slow
 def test_long_steps_reach_the_stationary_covariance(x64, tolerance):
     given = process(0)
     expected = scipy.linalg.solve_continuous_lyapunov(given["A"], -given["Q"])
@@ -50,6 +51,7 @@ def test_long_steps_reach_the_stationary_covariance(x64, tolerance):
     assert_allclose(np.asarray(lds.A.array)[1:], 0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_gradient_of_an_integrator_over_many_steps():
     dt = np.linspace(0, 2, 600)
 

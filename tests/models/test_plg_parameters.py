@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -17,8 +18,9 @@ from jplg.models.validity import InvalidPLG
 
 seeds = st.integers(0, 2**31)
 KINDS = ["plain", "everything", "unstable", "noiseless", "known start", "uneven"]
-SHAPES = [(4, 2, kind) for kind in KINDS if kind != "noiseless"] + [(4, 1, "noiseless")]
-SHAPES += [(4, 2, "unobservable"), (2, 4, "plain"), (4, 2, "deficient")]
+SHAPES = [(4, 2, kind) for kind in KINDS if kind != "noiseless"]
+OTHER_SHAPES = [(4, 1, "noiseless"), (4, 2, "unobservable"), (2, 4, "plain"), (4, 2, "deficient")]
+SHAPES += [pytest.param(*shape, marks=pytest.mark.slow) for shape in OTHER_SHAPES]
 
 
 def converted(seed=0, n=4, m=2, kind="plain", skyline=None):
@@ -71,6 +73,7 @@ def test_the_dimension_found_does_not_depend_on_units(seed, kind):
     assert heights == {"plain": [2, 2], "unobservable": [1, 2], "uneven": [1, 3], "deficient": [0, 4]}[kind]
 
 
+@pytest.mark.slow
 def test_any_skyline_in_any_order_gives_the_same_distribution():
     skyline = ((3, 1), (1, 0), (1, 1), (2, 1))
     system, plg, y, u = converted(skyline=skyline)
@@ -79,6 +82,7 @@ def test_any_skyline_in_any_order_gives_the_same_distribution():
     assert_allclose(means[-1], dense_state(system, skyline, y, u)[0], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_gammas_are_causal_and_can_replace_L():
     _, plg, _, _ = converted()
     G, Gamma = np.asarray(plg.G), np.asarray(plg.Gamma)
@@ -114,7 +118,10 @@ BOUNDARY = {
 }
 
 
-@pytest.mark.parametrize("name", BOUNDARY)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (len(BOUNDARY[name]["A"]) > 1)) for name in BOUNDARY],
+)
 def test_the_constructor_accepts_models_on_the_boundary(name):
     system = {key: np.array(value, float) for key, value in BOUNDARY[name].items()}
     plg, (y, _) = jplg.PLG.from_lds(jplg.LDS(**system)), draw(system, 12)
@@ -135,6 +142,7 @@ def test_a_moving_average_is_a_plg_of_one_dimension(theta):
 
 
 @pytest.mark.parametrize("Sigma_adj", [[[0, -0.5], [-0.5, 0]], [[0.5, 0], [0, 0.5]]])
+@pytest.mark.slow
 def test_the_oven_with_two_thermometers(Sigma_adj):
     given = dict(G=[[0.9]], J=[[1], [1]], Sigma_eta=[[1.2]], C_eta=[[-0.45]], mu0=[3], Sigma0=[[2]])
     given = {name: np.array(value, float) for name, value in (given | {"Sigma_adj": Sigma_adj}).items()}
@@ -174,6 +182,7 @@ def test_validity_is_what_a_long_run_of_the_recursion_finds():
     assert outcomes == {"valid", "Sigma0", "Sigma_eta,"}
 
 
+@pytest.mark.slow
 def test_repair_gives_a_valid_model_with_the_same_means():
     for seed in range(20):
         skyline, given = perturbed(seed)
@@ -216,11 +225,13 @@ def test_the_constructor_gives_its_reason(name, change, message):
         (sky.even_skyline(4, 2), "uneven", "redundant"),
     ],
 )
+@pytest.mark.slow
 def test_a_skyline_that_does_not_fit_is_refused(skyline, kind, message):
     with pytest.raises(ValueError, match=message):
         converted(kind=kind, skyline=skyline)
 
 
+@pytest.mark.slow
 def test_correlated_noise_with_surplus_channels_converts_only_if_it_can():
     system = random_system(0, 2, 4)
     system["R"] = system["R"] + 3 * np.eye(4)
@@ -233,6 +244,7 @@ def test_correlated_noise_with_surplus_channels_converts_only_if_it_can():
 
 
 @pytest.mark.parametrize(("n", "m", "kind"), [(4, 2, "everything"), (2, 4, "plain")])
+@pytest.mark.slow
 def test_any_values_of_the_leaves_are_a_valid_plg(n, m, kind):
     system, plg, y, u = converted(0, n, m, kind)
     traced = jax.jit(lambda lds: jplg.PLG.from_lds(lds, skyline=plg.skyline))(jplg.LDS(**system))
@@ -243,6 +255,7 @@ def test_any_values_of_the_leaves_are_a_valid_plg(n, m, kind):
     assert_allclose(covs[-1], dense_state(moved.to_lds(), plg.skyline, y, u)[1], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_batch_is_converted_and_constructed_model_by_model():
     systems = [random_system(seed) for seed in range(3)]
     batch = {name: np.stack([system[name] for system in systems]) for name in systems[0]}

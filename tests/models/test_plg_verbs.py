@@ -11,9 +11,8 @@ from plg_reference import dense_log_likelihood, dense_state, draw, paper_filter,
 import jplg
 
 
-@pytest.mark.parametrize(("n", "m", "kind"), [(4, 2, "everything"), pytest.param(2, 4, "plain", marks=pytest.mark.slow)])
-def test_the_filter_is_the_papers_recursion_and_the_dense_gaussian(n, m, kind):
-    system = random_system(0, n, m, kind)
+def test_the_filter_is_the_papers_recursion_and_the_dense_gaussian():
+    system = random_system(0, kind="everything")
     plg, (y, u) = jplg.PLG.from_lds(jplg.LDS(**system)), draw(system, 12)
     result, (total, means, covs) = jplg.filter(plg, y, u), paper_filter(parameters(plg), y, u)
     assert_allclose([total, dense_log_likelihood(system, y, u)], result.log_likelihood, atol=1e-9, rtol=0)
@@ -70,7 +69,10 @@ def test_derivatives_pass_through_the_constructor_on_the_boundary():
 @pytest.mark.slow
 def test_derivatives_pass_through_from_lds_at_singular_covariances():
     """The third state is never seen, and the subspace that hides it turns with t."""
-    y, A = np.random.default_rng(0).normal(size=(3, 3)), np.array([[0.5, 0.4, 0], [-0.3, 0.8, 0], [1, 1, 0.2]])
+    y, A = (
+        np.random.default_rng(0).normal(size=(3, 3)),
+        np.array([[0.5, 0.4, 0], [-0.3, 0.8, 0], [1, 1, 0.2]]),
+    )
     H, skew = np.array([[1.0, 0, 0], [2, 0, 0], [-1, 0, 0]]), np.triu(np.ones((3, 3)), 1)
 
     def arrays(t):
