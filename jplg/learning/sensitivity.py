@@ -36,13 +36,13 @@ def sensitivity(A: Array, H: Array, noise: Array, initial: Array, filtered: Any,
     rows, settled = row_weights(pool, n)
     predicted = average(filtered.predicted_cov, settled, 2)
 
+    # Only sums and broadcasts cross the batch, since those work however the data are sharded.
     regressors = filtered.mean
     if pool.u is not None:
-        inputs = jnp.broadcast_to(pool.u, regressors.shape[:-1] + pool.u.shape[-1:])
-        regressors = jnp.concatenate([regressors, inputs], -1)
+        regressors = _padded(regressors, 0, pool.u.shape[-1]) + _padded(pool.u, n, 0)
     mean = average(regressors, rows, 1)
-    centred = jnp.where(rows[..., None] > 0, regressors - mean, 0)
-    cov = jnp.einsum("...i,...j->ij", centred * rows[..., None], centred) / _count(rows, centred.shape[:-1])
+    centred = regressors - mean
+    cov = average(centred[..., None] * centred[..., None, :], rows, 2)
     cov = cov.at[:n, :n].add(predicted)
 
     expected = H @ predicted @ H.T + noise[:m, :m]
@@ -98,8 +98,8 @@ def ridge(dtype: Any) -> float:
     return max(100 * float(jnp.finfo(dtype).eps), 1e-10)
 
 
-def _count(weights: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.broadcast_to(weights, shape).sum()
+def _padded(vectors: Array, before: int, after: int) -> Array:
+    return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(before, after)])
 
 
 def _state_step(closed_loop: Array, whitened_H: Array, extent: Array) -> Array:
