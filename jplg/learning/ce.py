@@ -141,7 +141,7 @@ def _doubt(projection: Projection, regressors: list[int], spare: int) -> str | N
     weakest = _strengths(projection, regressors)[-1] * len(projection.explained) / spare
     if weakest < _WEAK:
         return (
-            f"The means over the episodes move in fewer directions than CE needs (weakest F = {weakest:.2g}), "
+            f"The episodes' means move in fewer directions than CE needs (weakest F = {weakest:.2g}), "
             "so its estimate may be poor. Improve it with jplg.refine, lower dim, or use jplg.fit."
         )
     return None

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 
 class Windows(NamedTuple):
-    """Runs of consecutive steps: `y` is `(N, width, m)`, `u` is `(N, width, l)`, `time` is each run's first."""
+    """Runs of steps: `y` is `(N, width, m)`, `u` is `(N, width, l)`, and `time` is where each begins."""
 
     y: np.ndarray
     u: np.ndarray

@@ -8,11 +8,11 @@ import numpy as np
 
 from jplg.core.checks import ArrayInput
 from jplg.inference.verbs import log_likelihood
-from jplg.learning.candidates import Proposals, best
+from jplg.learning.candidates import Proposals
 from jplg.learning.episodes import Episodes
 from jplg.learning.result import Refined
 from jplg.learning.screening import in_precision, read_episodes, read_shape, resolution
-from jplg.learning.search import Outcome, improve, search
+from jplg.learning.search import improve, search
 from jplg.learning.units import Units
 
 # Orders are compared on at most this many steps, in pieces no longer than this.
@@ -68,7 +68,7 @@ def fit(
     """Learns a PLG from raw data: one long series or many episodes, in any units, with gaps or feedback.
 
     It scores autoregressions and subspace, IV and CE estimates by Hannan and Quinn's criterion, refines
-    the most promising by maximum likelihood, and returns the best of them all. It is deterministic, works
+    the most promising under a mild prior, and returns the best of them all. It is deterministic, works
     in float64, and gives the model in the units and the precision of `y`. It cannot be traced.
 
     Args:
@@ -76,11 +76,11 @@ def fit(
         u: Inputs, likewise.
         dim: The dimension, if it is known.
         skyline: `(lead, channel)` pairs, in place of `dim`.
-        feedthrough: Whether `u[t]` may show in `y[t]` already. Leave it off if `u[t]` was computed from `y[t]`.
+        feedthrough: Whether `u[t]` may show in `y[t]` already. Leave it off if `y[t]` decided `u[t]`.
         progress: Whether a refinement that lasts more than a few seconds shows a bar.
 
     Raises:
-        ValueError: If there is too little data, or a channel is constant, duplicated, missing or free of noise.
+        ValueError: If data are too few, or a channel is constant, duplicated, missing or free of noise.
 
     Warns:
         UserWarning: If an input excites nothing. The model then ignores that input.
@@ -103,7 +103,7 @@ def fit(
         proposals = Proposals(sample, feedthrough, whole=episodes.y.shape[1] <= _LONGEST_PIECE)
         _check_noise(proposals.noise() * units.y_scale, episodes, dtype)
         tried = sorted(search(proposals, dim, skyline, progress), key=lambda outcome: -outcome.score)
-        winner: Outcome = best(tried)
+        winner = tried[0]
         if winner.history is not None and sample.readings < standard.readings:
             winner = improve(winner.candidate, proposals, progress, standard)
         model = units.restore(winner.candidate.system).to_plg(feedthrough, winner.candidate.skyline)
@@ -131,9 +131,9 @@ def _check_amount(episodes: Episodes, feedthrough: bool) -> None:
     counts = np.isfinite(episodes.y[:, 1:]).sum(axis=(0, 1))
     if counts.min() < needed:
         raise ValueError(
-            f"y has too little data: channel {counts.argmin()} has {counts.min()} readings after an episode's "
-            f"first step, and {episodes.channels} channels with {episodes.inputs} inputs need {needed}. Record "
-            f"more steps, or drop channels. y was read as (episodes, steps, channels) = {episodes.y.shape}."
+            f"y has too little data: channel {counts.argmin()} has {counts.min()} readings after the "
+            f"first step, and {episodes.channels} channels with {episodes.inputs} inputs need {needed}. "
+            f"Record more, or drop channels. y was read as (episodes, steps, channels) = {episodes.y.shape}."
         )
 
 
@@ -141,7 +141,7 @@ def _check_noise(noise: np.ndarray, episodes: Episodes, dtype: np.dtype) -> None
     exact = noise <= resolution(episodes.y[episodes.running], dtype)
     if exact.any():
         raise ValueError(
-            f"Channel {exact.argmax()} of y has no noise in {dtype}: the past, the inputs and the other channels "
-            "determine it exactly, so the likelihood has no maximum. Drop it if it is a clock or a delayed "
-            "copy, or add sensor noise if the data are simulated."
+            f"Channel {exact.argmax()} of y has no noise in {dtype}: the past, the inputs and the other "
+            "channels determine it exactly, so the likelihood has no maximum. Drop it if it is a clock or a "
+            "delayed copy, or add sensor noise if the data are simulated."
         )

@@ -121,7 +121,7 @@ def _project(
     if len(windows.y) < _windows_needed(episodes, width) or not windows.time.any():
         return None
     steps = np.concatenate([episodes.y, episodes.u], axis=-1)
-    # What is missing, or lies before the start, counts as average: a weaker instrument, but still a valid one.
+    # What is missing, or lies before the start, counts as average: a weaker instrument, but a valid one.
     steps = np.nan_to_num(steps - np.nanmean(steps[episodes.running], axis=0))
     steps = np.pad(steps, [(0, 0), (lags, 0), (0, 0)])
     past = steps[windows.episode[:, None], windows.time[:, None] + np.arange(lags)]
@@ -137,7 +137,7 @@ def _windows_needed(episodes: Episodes, width: int) -> int:
 def _too_little(episodes: Episodes, width: int) -> ValueError:
     return ValueError(
         f"y has too little data: this order needs {_windows_needed(episodes, width)} runs of {width} steps "
-        f"without a gap, some with a past before them, and there are {len(episodes.window_starts(width)[0])}. "
+        f"without a gap, some after the start, and there are {len(episodes.window_starts(width)[0])}. "
         "Record more steps, lower dim, or use jplg.fit, which takes any gaps."
     )
 

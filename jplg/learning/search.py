@@ -17,6 +17,8 @@ _MOST_SHAPES = 2
 # The work allowed for a round of refinement. A limit on time would make the result depend on the machine.
 _WORK = 2e9
 _WORK_OF_ANY_STEP = 20_000
+# A model so large that its work buys fewer steps than this leaves none for its neighbours.
+_STEPS_TO_SPARE = 40
 # A round ends when ten steps gain fewer nats than this in all, which is less than a parameter costs.
 _NEGLIGIBLE = 0.3
 # A round has a prior centred on its start, worth this share of the data. The start is consistent too, so
@@ -53,8 +55,8 @@ def search(proposals: Proposals, dim: int | None, skyline: Skyline | None, progr
     starts += proposals.instrumental(skyline or sky.even_skyline(dim, m), leader)
     if not starts or best(starts).score == -np.inf:
         raise ValueError(
-            f"y has too little data for a model of dimension {dim}: {proposals.episodes.readings} readings, in "
-            f"episodes of up to {proposals.episodes.y.shape[1]} steps. Lower dim, or leave it for fit to choose."
+            f"y has too little data for a model of dimension {dim}: {proposals.episodes.readings} readings, "
+            f"in episodes of up to {proposals.episodes.y.shape[1]} steps. Lower dim, or let fit choose it."
         )
     return [*map(Outcome, starts), improve(best(starts), proposals, progress)]
 
@@ -70,6 +72,8 @@ def _search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
         others = proposals.instrumental(sky.even_skyline(rung.dim, proposals.episodes.channels), rung.score)
         refined[waiting[0]] = improve(best([rung, *others]), proposals, progress)
         tried += [*map(Outcome, others), refined[waiting[0]]]
+        if _affordable_steps(rung.dim, proposals.episodes) < _STEPS_TO_SPARE:
+            break
         place = max(refined, key=lambda place: refined[place].score)
         # A neighbour is worth a compilation only if twice the gain seen here would put it in the lead.
         needed = best(tried).score - 2 * (refined[place].score - rungs[place].score)

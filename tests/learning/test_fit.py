@@ -24,8 +24,10 @@ def test_one_series_gives_the_order_and_predicts_as_well_as_the_truth(fitted):
     np.testing.assert_allclose(fitted.log_likelihood, jplg.log_likelihood(fitted.model, Y, U))
 
 
-def test_the_start_learned_from_one_series_suits_another(fitted):
-    assert gap(fitted.model, PLANT, simulate(PLANT, 200, 5, seed=2)) < 0.5
+def test_one_series_leaves_a_broad_start(fitted):
+    # Left to the likelihood, the first reading's variance would collapse around the one that was seen.
+    assert 0.5 < fitted.model.Sigma0[0, 0] / Y.var() < 2
+    assert abs(fitted.model.mu0[0] - Y.mean()) < Y.std()
 
 
 def test_the_result_records_the_search(fitted):
