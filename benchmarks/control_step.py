@@ -3,6 +3,7 @@
 Run it with `python benchmarks/control_step.py`. The target is 100 microseconds at four states.
 """
 
+import argparse
 import time
 
 import jax
@@ -47,7 +48,10 @@ def latencies(model: jplg.LDS | jplg.PLG) -> np.ndarray:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--synchronous", action="store_true", help="run in the calling thread")
+    jax.config.update("jax_cpu_enable_async_dispatch", not parser.parse_args().synchronous)
     jax.config.update("jax_enable_x64", True)
     for name, model in (("LDS", plant()), ("PLG", jplg.PLG.from_lds(plant()))):
-        median, tail = np.percentile(latencies(model), [50, 99])
-        print(f"{name}: median {median:.0f} µs, 99th percentile {tail:.0f} µs")
+        least, median, tail = np.percentile(latencies(model), [0, 50, 99])
+        print(f"{name}: median {median:.0f} µs, fastest {least:.0f} µs, 99th percentile {tail:.0f} µs")
