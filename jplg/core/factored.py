@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jplg.core import lanes
 from jplg.core.checks import covariance_tolerance
+from jplg.core.fusion import stored_cotangent
 from jplg.core.lanes import Matrix, diagonal, from_lanes, matmul, outer, plus_transpose, to_lanes, transpose
 from jplg.core.triangular import invert_lower, lower_root
 from jplg.core.vanishing import change, second_order, with_derivatives
@@ -38,7 +39,9 @@ class Factored(eqx.Module):
     def frozen(self) -> "Factored":
         """The same covariance with a constant triangular root, and every derivative in the slack."""
         root = self.root if self.lower else from_lanes(lower_root(to_lanes(self.root, 2)), 2)
-        return Factored(lax.stop_gradient(root), change(self.cov), lower=True)
+        # A NaN root must fail by its status alone, and not also poison the gradient of a batch.
+        finite = Factored(jnp.where(jnp.isfinite(self.root), self.root, 0), self.slack)
+        return Factored(lax.stop_gradient(root), change(finite.cov), lower=True)
 
     def cholesky(self, smallest_pivot: float | None = None, order: int = ORDER) -> "Factored":
         """The same covariance with the Cholesky factor as its root, derivatives included: see `absorb`."""
@@ -118,8 +121,9 @@ def absorb(lower: Matrix, slack: Matrix, smallest_pivot: float | None, order: in
     inverse = invert_lower(lower, diagonal(lower) ** 2 > fraction**2 * (lower**2).sum(1))
 
     def solve(target: Matrix) -> Matrix:
-        half = outer(target, inverse)
-        return change(half - outer(lower, lanes.lower_half(matmul(inverse, half))))
+        half = stored_cotangent(outer(target, inverse))
+        whitened = stored_cotangent(matmul(inverse, half))
+        return stored_cotangent(change(half - outer(lower, lanes.lower_half(whitened))))
 
     step = solve(slack)
     for _ in range(order - 1):

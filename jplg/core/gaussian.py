@@ -11,9 +11,10 @@ from jax import lax
 
 from jplg.core import lanes
 from jplg.core.factored import ORDER
+from jplg.core.fusion import stored_cotangent
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec, outer, plus_transpose, transpose
 from jplg.core.triangular import Triangle, invert_lower, triangularize
-from jplg.core.vanishing import change, first_order, first_order_vector, second_order
+from jplg.core.vanishing import change, first_order, first_order_vector, quadratic, second_order
 
 
 class Gaussian(NamedTuple):
@@ -74,7 +75,7 @@ def transform(matrix: Matrix, x: Gaussian) -> Gaussian:
 def add_noise(x: Gaussian, noise: Noise) -> Gaussian:
     """The distribution of `x + noise`, with a square triangular root."""
     triangle = triangularize(noise.root, x.root, tracked=x.root.shape[1])
-    moved, slack = _rotate(change(x.root), x.slack + noise.slack, triangle)
+    moved, slack = _turn(change(x.root), x.slack + noise.slack, triangle)
     return Gaussian(x.mean, triangle.lower + moved, slack)
 
 
@@ -94,26 +95,23 @@ def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, cou
         seen: Which readings there are.
         coupled: How many of the first readings have noise that may be correlated with a later row's.
     """
-    m, tracked = len(innovation), joint.root.shape[1]
-    # An unseen reading is no pivot, so the noise that it shares with later rows joins the body.
-    shared = jnp.where(seen[None, :coupled], 0, noise.root[:, :coupled])
-    head = lanes.join([jnp.where(seen[None], noise.root[:, :m], 0), noise.root[:, m:]], 1)
-    triangle = triangularize(head, lanes.join([joint.root, shared], 1), seen, tracked)
+    m = len(innovation)
+    triangle = rotate(joint.root, noise.root, seen, coupled)
     innovation_root = jnp.where(seen[:, None], triangle.lower[:m, :m], 0)
     gain, root = triangle.lower[m:, :m], triangle.lower[m:, m:]
     whitener = invert_lower(innovation_root, seen)
     residual = matvec(whitener, jnp.where(seen, innovation, 0))
     deviations = jnp.where(seen, math.sqrt(2 * math.pi) * lanes.diagonal(innovation_root), 1)
-    leftover = lanes.pad(triangle.leftover, rows=(head.shape[1] - m, 0))
+    leftover = lanes.pad(triangle.leftover, rows=(noise.root.shape[1] - m, 0))
 
     # All that follows vanishes in value. Holding the rotation and the gain fixed, change coordinates to the
     # residual and to the error of the other variables. These are independent, until the arguments move.
     def decouple(rows: Matrix) -> Matrix:
-        whitened = matmul(whitener, rows[:m])
-        return change(lanes.join([whitened, rows[m:] - matmul(gain, whitened)], 0))
+        whitened = stored_cotangent(matmul(whitener, rows[:m]))
+        return stored_cotangent(change(lanes.join([whitened, rows[m:] - matmul(gain, whitened)], 0)))
 
     slack = decouple(transpose(decouple(joint.slack + noise.slack)))
-    moved, slack = _rotate(decouple(joint.root), slack, triangle)
+    moved, slack = _turn(decouple(joint.root), slack, triangle)
     root = root + moved[m:, m:]
     slack = slack + second_order(moved[:, :m], moved[:, :m])
     excess = plus_transpose(moved[:m, :m]) + second_order(moved[:m, m:], moved[:m, m:]) + slack[:m, :m]
@@ -139,14 +137,20 @@ def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, cou
     )
 
 
-def _rotate(moved: Matrix, slack: Matrix, triangle: Triangle) -> tuple[Matrix, Matrix]:
+def rotate(root: Matrix, noise_root: Matrix, seen: Mask, coupled: int) -> Triangle:
+    """The rotation of `condition`."""
+    # An unseen reading is no pivot, so the noise that it shares with later rows joins the body.
+    shared = jnp.where(seen[None, :coupled], 0, noise_root[:, :coupled])
+    return triangularize(noise_root, lanes.join([root, shared], 1), seen, tracked=root.shape[1])
+
+
+def _turn(moved: Matrix, slack: Matrix, triangle: Triangle) -> tuple[Matrix, Matrix]:
     """Apply the fixed rotation to a change of the body. What falls outside the triangle joins the slack."""
-    outside = change(matmul(moved, triangle.rotation_leftover))
-    slack = slack + second_order(outside, outside)
+    slack = slack + quadratic(moved, triangle.rotation_leftover)
     if riders := len(triangle.leftover):
-        cross = first_order(outside, transpose(triangle.leftover))
+        cross = first_order(moved, outer(triangle.rotation_leftover, triangle.leftover))
         slack = slack + plus_transpose(lanes.pad(cross, columns=(len(slack) - riders, 0)))
-    return change(matmul(moved, triangle.rotation)), slack
+    return stored_cotangent(first_order(moved, triangle.rotation)), slack
 
 
 def _whitening_correction(excess: Matrix) -> Matrix:

@@ -6,20 +6,16 @@ matrix costs far more than its arithmetic. Operands have the same number of lane
 lane axis of length one is shared by the batch.
 """
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
-Matrix = Float[Array, "_rows _columns *_lanes"]
+from jplg.core.product import Matrix, product
+
 Vector = Float[Array, "_rows *_lanes"]
 Mask = Bool[Array, "_rows *_lanes"]
 Scalar = Float[Array, "*_lanes"]
-
-_LIBRARY_PRODUCT = 512
-"""Multiplications from which a product with a shared left operand goes to the matrix library."""
 
 
 def to_lanes(array: Shaped[Array, "..."], core: int) -> Shaped[Array, "..."]:
@@ -37,13 +33,11 @@ def transpose(a: Matrix) -> Matrix:
 
 
 def matmul(a: Matrix, b: Matrix) -> Matrix:
-    if math.prod(a.shape[2:]) == 1 and a.shape[0] * math.prod(b.shape[:2]) >= _LIBRARY_PRODUCT:
-        return jnp.tensordot(a.reshape(a.shape[:2]), b, 1, precision="highest")
-    return (a[:, :, None] * b[None]).sum(1)
+    return product(a, b)
 
 
 def matvec(a: Matrix, x: Vector) -> Vector:
-    return (a * x[None]).sum(1)
+    return product(a, x[:, None])[:, 0]
 
 
 def outer(a: Matrix, b: Matrix) -> Matrix:

@@ -1,16 +1,23 @@
 """Triangular factors by Householder reflections. These kernels give values only, never derivatives."""
 
+import functools
+import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jplg.core.fusion import stored
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, matvec, pad, pattern, spread
 
 _UNROLLED = 12
 """Up to this many reflections are written out, each on fewer rows than the last. More run in loops."""
+
+_WIDE = 16
+"""With fewer lanes than this, writing them out saves less time than it takes to compile."""
 
 _STAGE = 16
 """Reflections in one loop, after which the finished rows are dropped."""
@@ -32,6 +39,7 @@ class Triangle(NamedTuple):
     rotation_leftover: Matrix
 
 
+@functools.partial(jax.jit, static_argnames="tracked")
 def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0) -> Triangle:
     """Rotate `body` into the triangle `head`, one row at a time.
 
@@ -50,11 +58,10 @@ def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracke
     rotation = spread(pattern(np.eye(tracked, body.shape[1]), body), 2, lanes)
     known = 0 if active is None else len(active)
     columns, rotated = [], []
-    if pivots <= _UNROLLED:
+    if pivots <= _UNROLLED and math.prod(lanes) >= _WIDE:
         for j in range(pivots):
             use = active[j] if active is not None and j < known else np.True_
             column, turned, body, rotation = _reflect(head[j:, j], body, rotation, 0, use)
-            body = body[1:]
             columns.append(pad(column[:, None], rows=(j, 0)))
             rotated.append(turned[:, None])
     else:
@@ -79,12 +86,15 @@ def _reflect(
     precision = jnp.finfo(body.dtype)
     live = use & ~(variance < precision.tiny / precision.eps)
     deviation = jnp.sqrt(variance)
-    inverse = jnp.where(live, 1 / deviation, 0)
-    weight = jnp.where(live, 1 / (deviation + head[j]), 0)
-    column = jnp.where(live, products * inverse, head)
-    turned = matvec(rotation, row) * inverse
-    body = body - ((column + head) * weight)[:, None] * row
-    return column, turned, body, rotation - (turned * weight)[:, None] * row
+    weight = 1 / jnp.where(live, deviation * (deviation + head[j]), jnp.inf)
+    inverse = weight * (deviation + head[j])
+    column = products * inverse
+    if use is np.True_ or not isinstance(j, int):
+        column = jnp.where(use & (weight == 0), head, column)
+    turned = matvec(rotation, row)
+    rest = slice(1, None) if isinstance(j, int) else slice(None)
+    body = stored(body[rest] - ((products + deviation * head) * weight)[rest, None] * row)
+    return column, turned * inverse, body, stored(rotation - (turned * weight)[:, None] * row)
 
 
 def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tuple[Matrix, ...]:
@@ -101,14 +111,19 @@ def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tu
     return columns, jnp.swapaxes(turned, 0, 1), body[count:], rotation
 
 
+@jax.jit
 def lower_root(root: Matrix) -> Matrix:
     """The square lower-triangular matrix with the same `root rootᵀ`. Always a loop, to compile quickly."""
     root = lax.stop_gradient(root)
     size = len(root)
     nothing = jnp.zeros((0, *root.shape[1:]), root.dtype)
-    return _reflect_many(0 * eye(size, root), root, nothing, jnp.ones((size, *root.shape[2:]), bool))[0]
+    lower = _reflect_many(0 * eye(size, root), root, nothing, jnp.ones((size, *root.shape[2:]), bool))[0]
+    # A row that depends on the earlier ones gets a pivot of exactly zero, by which a noiseless sensor is known.
+    rounding = 4 * size * jnp.finfo(root.dtype).eps * jnp.abs(lower).max(1, keepdims=True)
+    return jnp.where((eye(size, root) > 0) & (lower <= rounding), 0, lower)
 
 
+@jax.jit
 def invert_lower(lower: Matrix, active: Mask) -> Matrix:
     """The inverse of the active rows and columns of a lower-triangular matrix, and zero elsewhere."""
     lower = lax.stop_gradient(lower)
@@ -121,7 +136,7 @@ def invert_lower(lower: Matrix, active: Mask) -> Matrix:
         return rest - column[:, None] * row, row
 
     rest = spread(eye(size, lower), 2, reciprocal.shape[1:])
-    if size > _UNROLLED // 2:
+    if size > 4:
         return lax.scan(eliminate, rest, (jnp.arange(size), jnp.swapaxes(lower, 0, 1), reciprocal))[1]
     rows = []
     for j in range(size):

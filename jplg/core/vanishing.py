@@ -4,13 +4,9 @@ A factorisation has no derivative at a singular covariance, but the covariance i
 values from constant factors, and adds terms such as `cov - stop_gradient(cov)` that vanish, yet make the
 expression exact in a neighbourhood. Ordinary autodiff then gives right derivatives of any order.
 
-Computing those zeros would waste most of the time. The primitive here is a product that is known to vanish: it
-compiles to a constant, so XLA deletes whatever only fed it. A value pays for no such term, and a gradient
-for no term of second order. It is a primitive, not a `custom_jvp`, because it must stay itself when
-transposed: the transposed zero is what a Hessian differentiates.
+Computing those zeros would waste most of the time. The operations here compile to constants, so XLA deletes
+whatever only fed them: a value pays for no such term, and a gradient for no term of second order.
 """
-
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,21 +14,23 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from jplg.core.lanes import Matrix, Vector, transpose
+from jplg.core.lanes import Matrix, Vector, outer, plus_transpose, transpose
+from jplg.core.product import abstract_product, batch_in_lanes, product
 
 Values = Float[Array, "..."]
 
-_product = Primitive("vanishing_product")
-
-
-def times(zero: Values, other: Values, *, both: bool = False) -> Values:
-    """`zero * other`, where the value of `zero`, or of both, is known to be zero."""
-    return _product.bind(*jnp.broadcast_arrays(zero, other), both=both)
+# Not a custom_jvp, whose rule JAX may drop when it splits a scan, which would leave a plain zero.
+_change = Primitive("change")
+_change.def_impl(jnp.zeros_like)
+_change.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_change, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
+ad.defjvp(_change, lambda tangent, x: tangent)
+batching.primitive_batchers[_change] = lambda operands, axes: (change(*operands), *axes)
 
 
 def change(x: Values) -> Values:
     """`x - stop_gradient(x)`: zero, with the derivatives of `x`."""
-    return times(x, jnp.ones_like(x))
+    return _change.bind(x)
 
 
 def with_derivatives(value: Values, source: Values) -> Values:
@@ -42,42 +40,37 @@ def with_derivatives(value: Values, source: Values) -> Values:
 
 def first_order(zero: Matrix, other: Matrix) -> Matrix:
     """The matrix product of a vanishing matrix and any other."""
-    return times(zero[:, :, None], other[None]).sum(1)
+    return product(zero, other, (True, False))
 
 
 def first_order_vector(zero: Matrix, other: Vector) -> Vector:
-    return times(zero, other[None]).sum(1)
+    return first_order(zero, other[:, None])[:, 0]
 
 
 def second_order(a: Matrix, b: Matrix) -> Matrix:
     """a bᵀ for two vanishing matrices."""
-    return times(a[:, :, None], transpose(b)[None], both=True).sum(1)
+    return product(a, transpose(b), (True, True))
 
 
-def _zeros(zero: Values, other: Values, *, both: bool) -> Values:
-    return jnp.zeros_like(other)
+def quadratic(zero: Matrix, root: Matrix) -> Matrix:
+    """(zero root)(zero root)ᵀ, for a constant `root`.
+
+    Through `second_order`, a gradient would multiply `root` by a cotangent that it cannot know to be zero.
+    """
+    return _quadratic.bind(zero, lax.stop_gradient(outer(root, root)))
 
 
-def _along_zero(tangent: Values, zero: Values, other: Values, *, both: bool) -> Values:
-    return times(other, tangent) if both else tangent * other
+def _quadratic_value(zero: Matrix, middle: Matrix) -> Matrix:
+    return second_order(first_order(zero, middle), zero)
 
 
-def _along_other(tangent: Values, zero: Values, other: Values, *, both: bool) -> Values:
-    return times(zero, tangent)
+def _quadratic_tangent(tangent: Matrix, zero: Matrix, middle: Matrix) -> Matrix:
+    return plus_transpose(first_order(first_order(zero, middle), transpose(tangent)))
 
 
-def _transpose(cotangent: Any, zero: Values, other: Any, *, both: bool) -> list[Values | None]:
-    return [None, None if isinstance(cotangent, ad.Zero) else times(zero, cotangent)]
-
-
-def _batch(operands: Any, axes: Any, *, both: bool) -> tuple[Values, int]:
-    pairs = zip(operands, axes, strict=True)
-    return times(*(x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs), both=both), 0
-
-
-_product.def_impl(_zeros)
-_product.def_abstract_eval(lambda zero, other, *, both: other)
-mlir.register_lowering(_product, mlir.lower_fun(_zeros, multiple_results=False))
-ad.defjvp(_product, _along_zero, _along_other)
-ad.primitive_transposes[_product] = _transpose
-batching.primitive_batchers[_product] = _batch
+_quadratic = Primitive("quadratic")
+_quadratic.def_impl(_quadratic_value)
+_quadratic.def_abstract_eval(lambda zero, middle: abstract_product(zero, middle, zero.shape[0]))
+mlir.register_lowering(_quadratic, mlir.lower_fun(_quadratic_value, multiple_results=False))
+ad.defjvp(_quadratic, _quadratic_tangent, None)
+batching.primitive_batchers[_quadratic] = batch_in_lanes(_quadratic)

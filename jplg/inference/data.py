@@ -1,5 +1,6 @@
 """Reading observations and inputs as people hold them."""
 
+import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Data(eqx.Module):
         lengths: The number of rows of each item of a ragged list.
         seen: Which readings there are, if that is known to be the same for the whole batch.
         status: `INVALID_DATA` where a traced `u` is missing before the last reading.
+        ends: For each trajectory, a row from which it has no more readings.
+        irregular: Whether gaps before `ends` differ between trajectories, if that is known.
     """
 
     y: Float[Array, "... T m"]
@@ -36,6 +39,13 @@ class Data(eqx.Module):
     lengths: Int[Array, " K"] | None = None
     seen: Bool[Array, "T m"] | None = None
     status: Int[Array, "..."] | None = None
+    ends: Int[Array, "..."] | None = None
+    irregular: bool | None = eqx.field(static=True, default=None)
+
+    @property
+    def regular(self) -> bool:
+        """Whether one run of the covariances is known to serve every trajectory's likelihood."""
+        return self.seen is not None or self.irregular is False
 
 
 def read_data(
@@ -59,14 +69,14 @@ def read_data(
     y = cast(y, dtype)
     check_width("y", y, sizes.channels, "channel")
     check_presence(u, sizes.inputs)
-    seen = _shared_pattern(y)
+    data = _with_pattern(y, lengths)
     if u is None:
-        return Data(y, None, lengths, seen)
+        return data
     u, input_lengths = read_series("u", u)
     check_width("u", u, sizes.inputs, "input")
     _check_rows(y, lengths, u, input_lengths, ahead)
     u, status = _fill_inputs(y, lengths, cast(u, dtype), ahead)
-    return Data(y, u, lengths, seen, status)
+    return dataclasses.replace(data, u=u, status=status)
 
 
 def read_inputs(u: ArrayInput | None, steps: int, sizes: Sizes, like: Any) -> Data | None:
@@ -158,22 +168,29 @@ def _inspectable(array: Any) -> Any:
 
 
 @jax.ensure_compile_time_eval()
-def _shared_pattern(y: Float[Array, "... T m"]) -> Bool[Array, "T m"] | None:
-    """Refuse infinite readings, and find whether the whole batch has the same gaps."""
+def _with_pattern(y: Float[Array, "... T m"], lengths: Array | None) -> Data:
+    """Refuse infinite readings, and find what the trajectories' gaps have in common."""
     if not concrete(y):
-        return None
+        return Data(y, lengths=lengths, ends=lengths)
     values = _inspectable(y)
     xp = values.__array_namespace__()
-    seen = xp.isfinite(values)
-    if seen.all():
-        return jnp.asarray(np.ones(y.shape[-2:], bool))
+    # Readings too large to square make their trajectory fail, which the shortcuts do not allow for.
+    limit = np.sqrt(np.finfo(y.dtype).max)
+    if values.min() > -limit and values.max() < limit:
+        return Data(y, lengths=lengths, seen=jnp.asarray(np.ones(y.shape[-2:], bool)))
     if (infinite := xp.isinf(values)).any():
         raise ValueError(
-            f"y must be finite, or NaN where a reading is missing; got an infinite value at index "
+            "y must be finite, or NaN where a reading is missing; got an infinite value at index "
             f"{first_index(np.asarray(infinite))} in {y.dtype}."
         )
-    batch = tuple(range(y.ndim - 2))
-    return jnp.asarray(always) if ((always := seen.all(batch)) == seen.any(batch)).all() else None
+    seen, batch = ~xp.isnan(values), tuple(range(y.ndim - 2))
+    if not (abs(values) >= limit).any():
+        if ((always := seen.all(batch)) == seen.any(batch)).all():
+            return Data(y, lengths=lengths, seen=jnp.asarray(always))
+        ends = seen.all(-1).sum(-1, dtype=np.int32)
+        if (seen == (np.arange(y.shape[-2]) < ends[..., None])[..., None]).all():
+            return Data(y, lengths=lengths, ends=jnp.asarray(ends), irregular=False)
+    return Data(y, lengths=lengths, irregular=True)
 
 
 def _check_rows(y: Array, lengths: Array | None, u: Array, input_lengths: Array | None, ahead: int) -> None:

@@ -48,13 +48,8 @@ def observe(
     result = condition(x, noise, innovation, seen, coupled)
     root = result.innovation_root
     scale = jnp.maximum(joint.scale, jnp.abs(root).sum(1))
-    rounding = _RESOLUTION * jnp.finfo(root.dtype).eps * scale
-    deviation = lanes.diagonal(root)
-    noiseless = (
-        lanes.diagonal(noise.root[:m, :m])
-        <= _RESOLUTION * jnp.finfo(root.dtype).eps * jnp.abs(noise.root[:m, :m]).sum(1)
-    ) | (deviation == 0)
-    certain = seen & noiseless & (deviation <= rounding) & jnp.isfinite(scale)
+    noiseless = lanes.diagonal(noise.root[:m, :m]) == 0
+    certain = seen & noiseless & (lanes.diagonal(root) <= _RESOLUTION * jnp.finfo(root.dtype).eps * scale)
     status = first(joint.status, flag(certain.any(0), Status.SINGULAR))
     return State(result.posterior, directions, scale, status), result, seen
 

@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jplg.core import lanes
+from jplg.core.fusion import stored
 from jplg.core.gaussian import Conditioned, Gaussian, Noise
-from jplg.core.lanes import Mask, Scalar, Vector
+from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.belief import with_infinite
 from jplg.inference.linear.system import Problem, System
@@ -74,20 +75,36 @@ def final_status(state: State, log_likelihood: Scalar) -> Int[Array, "..."]:
     return first(state.status, flag(~(finite(state.x) & jnp.isfinite(log_likelihood)), Status.NOT_FINITE))
 
 
+class Record(NamedTuple):
+    """What the gradient needs of a step: its predicted state, and next mean = ... + gain @ innovation."""
+
+    mean: Vector
+    root: Matrix
+    whitener: Matrix
+    gain: Matrix
+    residual: Vector
+
+
 def likelihood_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, "..."]]:
-    """The log-likelihood, storing nothing for each step."""
+    """The log-likelihood. Nothing is stored for each step, since the compiler drops the unused records."""
+    return recorded_pass(problem, coupled)[:2]
+
+
+def recorded_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, "..."], Record]:
     start, shape = widened(problem)
     seen = ~jnp.isnan(problem.y) if problem.seen is None else problem.seen
     end = jnp.where(seen.any(1), jnp.arange(len(seen))[:, None], -1).max(0)
 
-    def step(carry: tuple[State, Scalar], now: Moment) -> tuple[tuple[State, Scalar], None]:
+    def step(carry: tuple[State, Scalar], now: Moment) -> tuple[tuple[State, Scalar], Record]:
         state, total = carry
-        after, result, _ = advance(state, now, coupled)
         # An unstable model must not overflow in the padding after the last reading.
-        return (keep(now.t <= end, after, state), total + result.log_likelihood), None
+        x = Gaussian(*(stored(jnp.where(now.t <= end, part, 0)) for part in state.x[:2]), state.x.slack)
+        after, result, _ = advance(state._replace(x=x), now, coupled)
+        record = Record(x.mean, x.root, result.whitener, lanes.matmul(result.gain, result.whitener), result.residual)
+        return (after, total + result.log_likelihood), record
 
-    (state, total), _ = scan_time(step, (start, jnp.zeros(shape, problem.y.dtype)), problem)
-    return total, final_status(state, total)
+    (state, total), records = scan_time(step, (start, jnp.zeros(shape, problem.y.dtype)), problem)
+    return total, final_status(state, total), records
 
 
 class Steps(NamedTuple):

@@ -15,6 +15,7 @@ from jplg.core.lanes import Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.batching import align
 from jplg.inference.belief import Belief
+from jplg.inference.blocks import Blocks
 from jplg.inference.data import Data
 from jplg.inference.step import State
 from jplg.models.markers import PerStep, values, with_time
@@ -209,6 +210,14 @@ def pose(space: StateSpace, data: Data, start: Belief | None) -> tuple[Problem, 
     problem = Problem(system, state, data.y, data.u, data.seen, data.lengths)
     batch = batch_of({"the model": (PROBLEM_AXES[:2], problem[:2]), "y": (2, data.y), "u": (2, data.u)})
     return aligned(PROBLEM_AXES, problem, batch), batch
+
+
+def blocks_for(problem: Problem) -> Blocks:
+    return Blocks.sized(problem.y.shape[-2], problem.system.matrix.shape[-2])
+
+
+def score(total: Float[Array, "..."], status: Int[Array, "..."]) -> Float[Array, "..."]:
+    return jnp.where(status == 0, total, -jnp.inf)
 
 
 def map_axes(function: Any, axes: Any, tree: Any) -> Any:

@@ -15,37 +15,32 @@ from jplg.core.checks import broadcast_batches
 from jplg.core.factored import Factored
 from jplg.core.gaussian import Gaussian, Noise
 from jplg.core.status import Status, first, flag
-from jplg.inference.batching import Blocks, run_batch
+from jplg.inference.batching import run_batch
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
 from jplg.inference.linear import window
 from jplg.inference.linear.backward import smoother_pass
-from jplg.inference.linear.forward import Moment, filter_pass, likelihood_pass, scan_time, widened
-from jplg.inference.linear.system import PROBLEM_AXES, Problem, aligned, belief_of, channels, coupled, pose
+from jplg.inference.linear.forward import Moment, filter_pass, scan_time, widened
+from jplg.inference.linear.likelihood import log_likelihood as log_likelihood
+from jplg.inference.linear.system import (
+    PROBLEM_AXES,
+    Problem,
+    aligned,
+    belief_of,
+    blocks_for,
+    channels,
+    coupled,
+    pose,
+    score,
+)
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.models.markers import with_time
 from jplg.models.state_space import LinearModel, Readout, StateSpace
 
 
-def blocks_for(problem: Problem) -> Blocks:
-    return Blocks.sized(problem.y.shape[-2], problem.system.matrix.shape[-2])
-
-
-def score(total: Float[Array, "..."], status: Int[Array, "..."]) -> Float[Array, "..."]:
-    return jnp.where(status == 0, total, -jnp.inf)
-
-
 def blame_data(status: Int[Array, "..."], y: Float[Array, "... T m"]) -> Int[Array, "..."]:
     """An infinite reading shows first as an overflow."""
     return jnp.where(jnp.isinf(y).any((-2, -1)), jnp.int32(Status.INVALID_DATA), status)
-
-
-@jax.jit
-def log_likelihood(model: LinearModel, data: Data, start: Belief | None) -> Float[Array, "..."]:
-    space = model.state_space()
-    problem, batch = pose(space, data, start)
-    run = functools.partial(likelihood_pass, coupled=coupled(space))
-    return score(*run_batch(run, problem._replace(lengths=None), batch, blocks_for(problem)))
 
 
 @functools.partial(jax.jit, static_argnames="covariances")

@@ -1,0 +1,101 @@
+"""The product of matrices in lanes, as one JAX primitive.
+
+Being a primitive does three things that a composition of `jax.numpy` cannot. Its transpose is the same
+product, so gradients keep the fast layout. `vmap` adds a lane instead of a leading axis. And it can know that
+an operand is zero in value, through any number of derivatives: see `jplg.core.vanishing`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
+
+Matrix = Float[Array, "_rows _columns *_lanes"]
+Zeros = tuple[bool, bool]
+
+_LIBRARY_PRODUCT = 512
+"""Multiplications from which a product with a shared operand goes to the matrix library."""
+
+_product = Primitive("lane_product")
+
+
+def product(a: Matrix, b: Matrix, zeros: Zeros = (False, False)) -> Matrix:
+    """`a @ b` in each lane. `zeros` says which operands are known to be zero in value."""
+    if a.dtype != b.dtype:
+        a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
+    return _product.bind(a, b, zeros=zeros)
+
+
+def _lanes(a: Any, b: Any) -> tuple[int, ...]:
+    if a.ndim != b.ndim or a.shape[1] != b.shape[0]:
+        raise TypeError(f"Matrices in lanes of shapes {a.shape} and {b.shape} cannot be multiplied.")
+    return np.broadcast_shapes(a.shape[2:], b.shape[2:])
+
+
+def abstract_product(a: Any, b: Any, columns: int) -> Any:
+    wide = a if a.shape[2:] == _lanes(a, b) else b
+    spec = (None, None, *wide.sharding.spec[2:])
+    shape = (a.shape[0], columns, *_lanes(a, b))
+    return wide.update(shape=shape, weak_type=False, sharding=wide.sharding.update(spec=spec))
+
+
+def _evaluate(a: Matrix, b: Matrix, *, zeros: Zeros) -> Matrix:
+    shape = (a.shape[0], b.shape[1], *_lanes(a, b))
+    if any(zeros) or not len(b):
+        return jnp.zeros(shape, a.dtype)
+    if shape[0] * shape[1] * len(b) >= _LIBRARY_PRODUCT and math.prod(a.shape[2:]) == 1:
+        return jnp.tensordot(a.reshape(a.shape[:2]), b, 1, precision="highest")
+    terms = jnp.swapaxes(a, 0, 1)[:, :, None] * b[:, None]
+    # XLA's CPU back end hands a plain sum of this size to a threaded library, which is several times slower
+    # than its own loop. Rounding to the precision that the terms already have keeps it from doing so.
+    precision = jnp.finfo(a.dtype)
+    return lax.reduce(
+        terms,
+        np.zeros((), a.dtype),
+        lambda x, y: lax.reduce_precision(x, precision.nexp, precision.nmant) + y,
+        (0,),
+    )
+
+
+def _transpose(cotangent: Any, a: Any, b: Any, *, zeros: Zeros) -> list[Matrix | None]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    if ad.is_undefined_primal(a):
+        return [_summed(cotangent, jnp.swapaxes(b, 0, 1), (False, zeros[1]), a.aval.shape), None]
+    return [None, _summed(jnp.swapaxes(a, 0, 1), cotangent, (zeros[0], False), b.aval.shape)]
+
+
+def _summed(a: Matrix, b: Matrix, zeros: Zeros, shape: tuple[int, ...]) -> Matrix:
+    """The product, summed over the lanes that `shape` shares."""
+    result = product(a, b, zeros)
+    shared = tuple(axis for axis, size in enumerate(shape) if size != result.shape[axis])
+    return result.sum(shared, keepdims=True) if shared else result
+
+
+def batch_in_lanes(primitive: Primitive) -> Callable[..., tuple[Matrix, int]]:
+    """The `vmap` rule that makes the mapped axis one more lane."""
+
+    def rule(operands: Any, axes: Any, **parameters: Any) -> tuple[Matrix, int]:
+        pairs = zip(operands, axes, strict=True)
+        widened = [x[..., None] if axis is None else jnp.moveaxis(x, axis, -1) for x, axis in pairs]
+        return primitive.bind(*widened, **parameters), widened[0].ndim - 1
+
+    return rule
+
+
+_product.def_impl(_evaluate)
+_product.def_abstract_eval(lambda a, b, *, zeros: abstract_product(a, b, b.shape[1]))
+mlir.register_lowering(_product, mlir.lower_fun(_evaluate, multiple_results=False))
+ad.defjvp(
+    _product,
+    lambda tangent, a, b, *, zeros: product(tangent, b, (False, zeros[1])),
+    lambda tangent, a, b, *, zeros: product(a, tangent, (zeros[0], False)),
+)
+ad.primitive_transposes[_product] = _transpose
+batching.primitive_batchers[_product] = batch_in_lanes(_product)

@@ -1,0 +1,130 @@
+"""Derivatives of a batch in which a failed trajectory adds zero and disturbs no other.
+
+Masking the outputs alone would leave 0 × NaN in the gradient of any array that the batch shares. Each
+function here has its own way to keep the NaN out, for its own kind of output.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, PyTree
+
+from jplg.inference.blocks import Blocks, Outcome, Rows, Run, in_lanes, is_float, map_blocks
+
+Moving = dict[int, Array]
+"""Tangents, by the position of their array among the leaves."""
+
+
+def by_substitution(run: Run, blocks: Blocks, rows: Rows) -> Outcome:
+    """For any outputs, in lanes. Derivatives are taken with a sound trajectory in place of each failed one."""
+    evaluate = functools.partial(map_blocks, in_lanes(run), blocks)
+
+    def rule(again: Callable[[], Outcome], rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
+        outputs, status = again()
+        sound = jnp.broadcast_to(status == 0, (rows.size,))
+        order = jnp.where(sound, jnp.arange(rows.size), jnp.argmax(sound)) if rows.size > 1 else None
+
+        def substituted(moved: Moving) -> Outcome:
+            held = {i: _mask(sound, leaf, lax.stop_gradient(leaf)) for i, leaf in moved.items()}
+            results = evaluate(rows._replace(leaves=_with(rows.leaves, held), order=order))
+            return jax.tree.map(lambda a: _mask(sound, a, 0) if is_float(a) else a, results)
+
+        return (outputs, status), jax.jvp(substituted, ({i: rows.leaves[i] for i in moving},), (moving,))[1]
+
+    return _with_rule(evaluate, rule, rows)
+
+
+def by_scores(run: Run, gradient: Run, blocks: Blocks, rows: Rows) -> Outcome:
+    """For one number a trajectory, in lanes, where `gradient` gives it along with each lane's gradient.
+
+    This saves the second forward pass that `by_substitution` needs. Higher derivatives are those of `run`.
+    """
+
+    def rule(_: Any, rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
+        def sound(value: Array, scores: Any, status: Array) -> Outcome:
+            return (value, {i: jnp.where(status == 0, scores[i], 0) for i in moving}), status
+
+        def by_autodiff(inputs: PyTree) -> Outcome:
+            leaves = jax.tree.leaves(inputs)
+            width = max(leaf.shape[-1] for leaf in leaves)
+
+            def total(own: Moving) -> tuple[Array, Outcome]:
+                value, status = run(rows.structure.unflatten(_with(leaves, own)))
+                return value.sum(), (value, status)
+
+            own = {i: jnp.broadcast_to(leaves[i], (*leaves[i].shape[:-1], width)) for i in moving}
+            scores, (value, status) = jax.grad(total, has_aux=True)(own)
+            return sound(value, scores, status)
+
+        def by_hand(inputs: PyTree) -> Outcome:
+            (value, scores), status = gradient(inputs)
+            return sound(value, jax.tree.leaves(scores), status)
+
+        def higher(_: Any, rows: Rows, moved: Moving) -> tuple[Outcome, Any]:
+            def slowly(leaves: Moving) -> Outcome:
+                return map_blocks(in_lanes(by_autodiff), blocks, rows._replace(leaves=_with(rows.leaves, leaves)))
+
+            return jax.jvp(slowly, ({i: rows.leaves[i] for i in moved},), (moved,))
+
+        (value, scores), status = _with_rule(functools.partial(map_blocks, in_lanes(by_hand), blocks), higher, rows)
+        tangents = rows._replace(leaves=[moving.get(i) for i in range(len(rows.leaves))])
+        moved = tangents.complete(tangents.take())
+        slope = sum((score * moved[i]).sum(tuple(range(1, score.ndim))) for i, score in scores.items())
+        return (value, status), (slope, _no_tangent(status))
+
+    return _with_rule(functools.partial(map_blocks, in_lanes(run), blocks), rule, rows)
+
+
+def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, enough: Callable[[Array], Array]) -> Outcome:
+    """For one number a trajectory, where a NaN can come only from what all share, or else voids all.
+
+    Args:
+        evaluate: The function.
+        rows: Its inputs.
+        enough: `jnp.any` or `jnp.all`: which trajectories must be sound for there to be derivatives.
+    """
+
+    def rule(_: Any, rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
+        value, linear, status = jax.linearize(
+            lambda moved: evaluate(rows._replace(leaves=_with(rows.leaves, moved))),
+            {i: rows.leaves[i] for i in moving},
+            has_aux=True,
+        )
+        usable = enough(status == 0)
+        slope = linear({i: jnp.where(usable, tangent, 0) for i, tangent in moving.items()})
+        return (value, status), (jnp.where(usable & (status == 0), slope, 0), _no_tangent(status))
+
+    return _with_rule(evaluate, rule, rows)
+
+
+def _with_rule(evaluate: Callable[[Rows], Outcome], rule: Callable[..., tuple[Outcome, Any]], rows: Rows) -> Outcome:
+    structure, size = rows.structure, rows.size
+
+    @jax.custom_jvp
+    def guarded(leaves: list[Array], sources: list[Array | None]) -> Outcome:
+        return evaluate(Rows(structure, leaves, sources, size))
+
+    def jvp(primals: Any, tangents: Any) -> tuple[Outcome, Any]:
+        moving = {i: tangent for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
+        return rule(lambda: guarded(*primals), Rows(structure, *primals, size), moving)
+
+    guarded.defjvp(jvp, symbolic_zeros=True)
+    return guarded(rows.leaves, rows.sources)
+
+
+def _with(leaves: list[Array], replacements: Moving) -> list[Array]:
+    return [replacements.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def _mask(sound: Bool[Array, " K"], array: Array, other: Any) -> Array:
+    keep = sound if len(array) == len(sound) else sound.any(keepdims=True)
+    return jnp.where(keep.reshape(-1, *[1] * (array.ndim - 1)), array, other)
+
+
+def _no_tangent(status: Array) -> Any:
+    return jax.custom_derivatives.zero_from_primal(status, symbolic_zeros=True)
