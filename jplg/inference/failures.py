@@ -81,7 +81,7 @@ def by_scores(run: Run, gradient: Run, blocks: Blocks, rows: Rows) -> Outcome:
 
 
 def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, enough: Callable[[Array], Array]) -> Outcome:
-    """For one number a trajectory, where a NaN can come only from what all share, or else voids all.
+    """For a route on which a NaN can come only from what all trajectories share, or else voids them all.
 
     Args:
         evaluate: The function.
@@ -97,7 +97,9 @@ def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, enough: Callable
         )
         usable = enough(status == 0)
         slope = linear({i: jnp.where(usable, tangent, 0) for i, tangent in moving.items()})
-        return (value, status), (jnp.where(usable & (status == 0), slope, 0), _no_tangent(status))
+        sound = jnp.broadcast_to(usable & (status == 0), (rows.size,))
+        slope = jax.tree.map(lambda a: _mask(sound, a, 0) if is_float(a) else a, slope)
+        return (value, status), (slope, _no_tangent(status))
 
     return _with_rule(evaluate, rule, rows)
 

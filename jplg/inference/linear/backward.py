@@ -67,11 +67,12 @@ def smoother_pass(problem: Problem) -> tuple[tuple[Posterior, Scalar], Int[Array
     """The smoothed estimates and the log-likelihood."""
     if problem.start.directions is not None:
         return _diffuse_pass(problem)
-    posterior, _, log_likelihood, status = _proper_pass(problem)
+    posterior, _, log_likelihood, status = proper_pass(problem)
     return (posterior, log_likelihood), status
 
 
-def _proper_pass(problem: Problem) -> tuple[Posterior, Array, Scalar, Int[Array, "..."]]:
+def proper_pass(problem: Problem, later: Moment | None = None) -> tuple[Posterior, Array, Scalar, Int[Array, "..."]]:
+    """Also gives the residuals. `later` stands for readings after the last step, which are not scored."""
     start, shape = widened(problem)
     carry = (start, jnp.zeros(shape, problem.y.dtype))
     (state, log_likelihood), links = scan_time(_forward, carry, problem)
@@ -80,6 +81,9 @@ def _proper_pass(problem: Problem) -> tuple[Posterior, Array, Scalar, Int[Array,
     last = _Message(
         jnp.zeros_like(start.x.mean), identity, identity, jnp.zeros_like(start.x.mean), zero, zero
     )
+    if later is not None:
+        ended = state._replace(scale=jnp.zeros_like(state.x.root[:, 0]))
+        last, _ = _backward(last, _forward((ended, log_likelihood), later)[1])
     _, posterior = lax.scan(_backward, last, links, reverse=True)
     return posterior, links.residual, log_likelihood, final_status(state, log_likelihood)
 
@@ -176,7 +180,7 @@ def _diffuse_pass(problem: Problem) -> tuple[tuple[Posterior, Scalar], Int[Array
         start = problem.start._replace(
             x=x._replace(mean=x.mean + matvec(directions, shift[:, None])), directions=None
         )
-        posterior, residual, _, status = _proper_pass(problem._replace(start=start))
+        posterior, residual, _, status = proper_pass(problem._replace(start=start))
         return (posterior.mean, posterior.observation_mean, residual), (posterior, residual, status)
 
     slopes, (posterior, residual, proper) = jax.jacfwd(shifted, has_aux=True)(jnp.zeros(count, x.mean.dtype))

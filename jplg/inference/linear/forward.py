@@ -91,9 +91,13 @@ def likelihood_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, 
 
 
 def recorded_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, "..."], Record]:
-    start, shape = widened(problem)
     seen = ~jnp.isnan(problem.y) if problem.seen is None else problem.seen
-    end = jnp.where(seen.any(1), jnp.arange(len(seen))[:, None], -1).max(0)
+    rows = jnp.arange(len(seen))[:, None]
+    if problem.lengths is not None and problem.seen is not None:
+        seen = seen & (rows < problem.lengths)[:, None]
+        problem = problem._replace(seen=seen)
+    start, shape = widened(problem)
+    end = jnp.where(seen.any(1), rows, -1).max(0)
 
     def step(carry: tuple[State, Scalar], now: Moment) -> tuple[tuple[State, Scalar], Record]:
         state, total = carry

@@ -15,13 +15,11 @@ from jplg.core.checks import broadcast_batches
 from jplg.core.factored import Factored
 from jplg.core.gaussian import Gaussian, Noise
 from jplg.core.status import Status, first, flag
-from jplg.inference.batching import run_batch
+from jplg.inference.batching import run_batch, run_rows
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
-from jplg.inference.linear import window
-from jplg.inference.linear.backward import smoother_pass
-from jplg.inference.linear.forward import Moment, filter_pass, scan_time, widened
-from jplg.inference.linear.likelihood import log_likelihood as log_likelihood
+from jplg.inference.linear import routes, window
+from jplg.inference.linear.forward import Moment, scan_time, widened
 from jplg.inference.linear.system import (
     PROBLEM_AXES,
     Problem,
@@ -43,12 +41,25 @@ def blame_data(status: Int[Array, "..."], y: Float[Array, "... T m"]) -> Int[Arr
     return jnp.where(jnp.isinf(y).any((-2, -1)), jnp.int32(Status.INVALID_DATA), status)
 
 
+def log_likelihood(model: LinearModel, data: Data, start: Belief | None) -> Float[Array, "..."]:
+    # Inside `jit` there is no telling that a `vmap` is about to bring many trajectories for one model.
+    mapped = hasattr(data.y, "batch_dim") and not any(hasattr(a, "batch_dim") for a in jax.tree.leaves(model))
+    return _log_likelihood(model, data, start, mapped)
+
+
+@functools.partial(jax.jit, static_argnames="mapped")
+def _log_likelihood(model: LinearModel, data: Data, start: Belief | None, mapped: bool) -> Float[Array, "..."]:
+    space = model.state_space()
+    problem, batch = pose(space, data if data.ends is None else dataclasses.replace(data, lengths=data.ends), start)
+    route = functools.partial(routes.likelihood, data=data, coupled=coupled(space), mapped=mapped)
+    return score(*run_rows(route, problem, batch))
+
+
 @functools.partial(jax.jit, static_argnames="covariances")
 def filter(model: LinearModel, data: Data, start: Belief | None, covariances: bool = True) -> Filtered:
     space = model.state_space()
     problem, batch = pose(space, data, start)
-    run = functools.partial(filter_pass, coupled=coupled(space))
-    (steps, last), status = run_batch(run, problem, batch, blocks_for(problem))
+    (steps, last), status = run_rows(functools.partial(routes.filter, coupled=coupled(space)), problem, batch)
     status = blame_data(status, data.y)
     filtered, predicted = (steps.filtered_mean, steps.filtered_cov), (steps.before.mean, steps.predicted_cov)
     if space.readout is not None:
@@ -89,7 +100,7 @@ def smooth(model: LinearModel, data: Data, covariances: bool = True) -> Smoothed
 
 def smooth_space(space: StateSpace, data: Data) -> Smoothed:
     problem, batch = pose(space, data, None)
-    (posterior, total), status = run_batch(smoother_pass, problem, batch, blocks_for(problem))
+    (posterior, total), status = run_rows(functools.partial(routes.smoother, coupled=coupled(space)), problem, batch)
     status = blame_data(status, data.y)
     missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
     return Smoothed(

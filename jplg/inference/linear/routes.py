@@ -1,0 +1,111 @@
+"""Choosing among routes that give the same answer, from shapes and from the data."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Bool
+
+from jplg.inference.blocks import Outcome, Rows, Run, in_lanes
+from jplg.inference.data import Data
+from jplg.inference.failures import by_masking, by_scores, by_substitution
+from jplg.inference.linear import backward, chunked, forward
+from jplg.inference.linear.adjoint import scores
+from jplg.inference.linear.folded import folded_likelihood
+from jplg.inference.linear.system import Problem, blocks_for
+
+Route = Callable[[Rows], Outcome]
+
+_FEWEST_FOLDED = 16
+"""Trajectories from which it pays to fold steps into matrices. Fewer cannot fill the lanes either."""
+
+_LARGEST_FOLDED = 96
+"""The most states and channels for which those matrices are small beside the data."""
+
+_SHORTEST_CHUNKED = 8192
+"""Steps from which running in parallel over time repays its longer compilation."""
+
+
+def likelihood(rows: Rows, data: Data, coupled: int, mapped: bool) -> Outcome:
+    """The log-likelihoods. `mapped` says that a `vmap` outside brings more data for the same model."""
+    each = functools.partial(_each_alone, coupled=coupled)
+    if _is_long(rows) and not mapped:
+        return _attempt(_all_at_once(functools.partial(chunked.likelihood_pass, coupled=coupled)), each, rows)
+    if data.irregular or not (_can_fold(rows) and (mapped or rows.size >= _FEWEST_FOLDED)):
+        return each(rows)
+    folded = functools.partial(folded_likelihood, coupled=coupled)
+    if data.regular and len(rows.inputs.start.status) == 1:
+        return by_masking(folded, rows, jnp.any)
+    # Whether the data have gaps is not known yet. Looking would cost as much as trying.
+    return _attempt(folded, each, rows)
+
+
+def filter(rows: Rows, coupled: int) -> Outcome:
+    return _by_length(*(functools.partial(f, coupled=coupled) for f in (forward.filter_pass, chunked.filter_pass)), rows)
+
+
+def smoother(rows: Rows, coupled: int) -> Outcome:
+    return _by_length(backward.smoother_pass, functools.partial(chunked.smoother_pass, coupled=coupled), rows)
+
+
+def _by_length(sequential: Run, parallel: Run, rows: Rows) -> Outcome:
+    each = functools.partial(by_substitution, sequential, blocks_for(rows.inputs))
+    return _attempt(_all_at_once(parallel), each, rows) if _is_long(rows) else each(rows)
+
+
+def _is_long(rows: Rows) -> bool:
+    problem: Problem = rows.inputs
+    return problem.y.shape[1] >= _SHORTEST_CHUNKED and rows.size < _FEWEST_FOLDED and problem.start.directions is None
+
+
+def _can_fold(rows: Rows) -> bool:
+    problem: Problem = rows.inputs
+    shared = jax.tree.leaves((problem.system, problem.start.x[1:], problem.start.scale))
+    small = problem.system.matrix.shape[-2] <= _LARGEST_FOLDED
+    return small and problem.start.directions is None and all(len(leaf) == 1 for leaf in shared)
+
+
+def _all_at_once(run: Run) -> Route:
+    return lambda rows: in_lanes(run)(rows.structure.unflatten(rows.complete(rows.take())))
+
+
+def _each_alone(rows: Rows, coupled: int) -> Outcome:
+    """Run the covariances for each trajectory."""
+    problem: Problem = rows.inputs
+    run, blocks = functools.partial(forward.likelihood_pass, coupled=coupled), blocks_for(problem)
+    if problem.start.directions is not None or any(leaf.shape[1] > 1 for leaf in jax.tree.leaves(problem.system)):
+        return by_substitution(run, blocks, rows)
+    return by_scores(run, functools.partial(scores, coupled=coupled), blocks, rows)
+
+
+def _attempt(fast: Route, general: Route, rows: Rows) -> Outcome:
+    """Take the fast route, and then the general one if any trajectory failed on it."""
+
+    def for_each(outcome: Outcome) -> Outcome:
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (rows.size, *a.shape[1:])), outcome)
+
+    def fall_back(failed: Bool[Array, ""], leaves: list[Array]) -> Outcome:
+        nothing = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outcome)
+        return lax.cond(failed, lambda: for_each(general(rows._replace(leaves=leaves))), lambda: nothing)
+
+    outcome = for_each(by_masking(fast, rows, jnp.all))
+    failed = _in_any_lane((outcome[1] != 0).any())
+    # A branch not taken still fills the arrays that its gradient would keep. Keep none, if they are large.
+    problem: Problem = rows.inputs
+    small = problem.system.matrix.shape[-2] ** 2 <= problem.y[0].size / 4 and not _is_long(rows)
+    fallen = (fall_back if small else jax.checkpoint(fall_back, prevent_cse=False))(failed, rows.leaves)
+    return jax.tree.map(functools.partial(jnp.where, failed), fallen, outcome)
+
+
+@custom_vmap
+def _in_any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag, but one answer for all under `vmap`, where `cond` would otherwise run both branches."""
+    return flag
+
+
+@_in_any_lane.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _in_any_lane(flags.any()), False
