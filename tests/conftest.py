@@ -5,6 +5,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# The tests spend their time compiling small programs, which XLA's older CPU emitters do twice as fast.
+# Set XLA_FLAGS to anything, even to nothing, to test what users run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
 jax.config.update("jax_enable_x64", True)
 
 settings.register_profile(

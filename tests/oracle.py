@@ -80,8 +80,9 @@ def posterior(arrays, y, u=None, xp=np):
     mean, cov = mean + cov[:, seen] @ solved[:, 0], cov - cov[:, seen] @ solved[:, 1:]
     states = cov[: steps * n, : steps * n].reshape(steps, n, steps, n)
     t = np.arange(steps)
+    sign, log_size = xp.linalg.slogdet(2 * np.pi * S)  # the sign keeps it analytic for complex arguments
     return SimpleNamespace(
-        log_likelihood=-(error @ solved[:, 0] + xp.linalg.slogdet(2 * np.pi * S)[1]) / 2,
+        log_likelihood=-(error @ solved[:, 0] + log_size + xp.log(sign)) / 2,
         mean=mean[: steps * n].reshape(steps, n),
         cov=states[t, :, t],
         lag_one_cov=states[t[1:], :, t[:-1]],

@@ -90,19 +90,22 @@ def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, cou
     Args:
         joint: The readings, then the other variables.
         noise: Noise on all of them. Its root may have fewer columns than rows: the posterior's root then
-            has as many fewer, and the variables beyond its triangle keep a `leftover`.
+            has as many fewer, and the variables beyond its triangle keep a `leftover`. If it has columns for
+            the readings only, the root is left wide and not triangular, which saves the most time.
         innovation: The readings less their means.
         seen: Which readings there are.
         coupled: How many of the first readings have noise that may be correlated with a later row's.
     """
     m = len(innovation)
     triangle = rotate(joint.root, noise.root, seen, coupled)
+    if noise.root.shape[1] == m:
+        triangle = _untriangular(triangle, m)
     innovation_root = jnp.where(seen[:, None], triangle.lower[:m, :m], 0)
     gain, root = triangle.lower[m:, :m], triangle.lower[m:, m:]
     whitener = invert_lower(innovation_root, seen)
     residual = matvec(whitener, jnp.where(seen, innovation, 0))
     deviations = jnp.where(seen, math.sqrt(2 * math.pi) * lanes.diagonal(innovation_root), 1)
-    leftover = lanes.pad(triangle.leftover, rows=(noise.root.shape[1] - m, 0))
+    leftover = lanes.pad(triangle.leftover, rows=(len(root) - len(triangle.leftover), 0))
 
     # All that follows vanishes in value. Holding the rotation and the gain fixed, change coordinates to the
     # residual and to the error of the other variables. These are independent, until the arguments move.
@@ -142,6 +145,13 @@ def rotate(root: Matrix, noise_root: Matrix, seen: Mask, coupled: int) -> Triang
     # An unseen reading is no pivot, so the noise that it shares with later rows joins the body.
     shared = jnp.where(seen[None, :coupled], 0, noise_root[:, :coupled])
     return triangularize(noise_root, lanes.join([root, shared], 1), seen, tracked=root.shape[1])
+
+
+def _untriangular(triangle: Triangle, m: int) -> Triangle:
+    """Count the leftover columns as part of the root, so that they carry derivatives."""
+    lower = lanes.join([triangle.lower, lanes.pad(triangle.leftover, rows=(m, 0))], 1)
+    rotation = lanes.join([triangle.rotation, triangle.rotation_leftover], 1)
+    return Triangle(lower, triangle.leftover[:0, :0], rotation, triangle.rotation_leftover[:, :0])
 
 
 def _turn(moved: Matrix, slack: Matrix, triangle: Triangle) -> tuple[Matrix, Matrix]:

@@ -63,14 +63,18 @@ def _on_each_device(run: Callable[[Rows], Outcome], rows: Rows, mesh: Any) -> Ou
     share = -(-rows.size // mesh.size)
     split, whole = jax.P(mesh.axis_names), jax.P()
 
-    def extend(array: Array) -> Array:
-        return jnp.pad(array, [(0, share * mesh.size - rows.size)] + [(0, 0)] * (array.ndim - 1), mode="edge")
-
     def local(leaves: list[Array], sources: list[Array | None]) -> Outcome:
         outputs = run(Rows(rows.structure, leaves, sources, share))
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (share, *a.shape[1:])), outputs)
 
     specs = [split if len(leaf) == rows.size else whole for leaf in rows.leaves]
-    leaves = [extend(leaf) if len(leaf) == rows.size else leaf for leaf in rows.leaves]
     mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs, split), out_specs=split, check_vma=False)
-    return jax.tree.map(lambda a: a[: rows.size], mapped(leaves, jax.tree.map(extend, rows.sources)))
+
+    def extend(array: Array, spec: Any) -> Array:
+        if spec == split and (extra := share * mesh.size - rows.size):
+            # An array that does not divide evenly is not sharded along this axis, so nothing moves here.
+            array = jnp.concatenate([array, jnp.repeat(array[-1:], extra, 0)])
+        return jax.reshard(array, jax.NamedSharding(mesh, spec)) if mesh.explicit_axes else array
+
+    sources = [None if source is None else extend(source, split) for source in rows.sources]
+    return jax.tree.map(lambda a: a[: rows.size], mapped(list(map(extend, rows.leaves, specs)), sources))

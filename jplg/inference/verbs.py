@@ -20,6 +20,7 @@ from jplg.inference.arguments import (
     read_shape,
 )
 from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.buckets import in_bucket
 from jplg.inference.data import read_inputs
 from jplg.inference.linear import verbs as linear
 from jplg.inference.nonlinear import verbs as nonlinear
@@ -52,7 +53,7 @@ def log_likelihood(
     """
     method = approximation(model, method)
     problem = prepare(model, y, u, start, method=method)
-    return linear.log_likelihood(*problem) if method is None else nonlinear.log_likelihood(*problem, method)
+    return in_bucket(linear.log_likelihood, *problem) if method is None else nonlinear.log_likelihood(*problem, method)
 
 
 @full_precision
@@ -73,7 +74,7 @@ def filter(
     method = approximation(model, method)
     problem = prepare(model, y, u, start, method=method)
     if method is None:
-        return linear.filter(*problem, covariances)
+        return in_bucket(linear.filter, *problem, covariances)
     return nonlinear.filter(*problem, method, covariances)
 
 
@@ -88,7 +89,7 @@ def smooth(
     method = approximation(model, method)
     model, data, _ = prepare(model, y, u)
     if method is None:
-        return linear.smooth(model, data, covariances)
+        return in_bucket(linear.smooth, model, data, covariances)
     return nonlinear.smooth(model, data, method, covariances)
 
 
@@ -108,7 +109,7 @@ def forecast(
     """
     steps, method = check_count("steps", steps), approximation(model, method)
     problem = prepare(model, y, u, start, steps, method)
-    return linear.forecast(*problem, steps) if method is None else nonlinear.forecast(*problem, method, steps)
+    return in_bucket(linear.forecast, *problem, steps) if method is None else nonlinear.forecast(*problem, method, steps)
 
 
 @full_precision

@@ -15,26 +15,29 @@ from jaxtyping import Array, Float, PyTree
 from jplg.core.checks import check_count, concrete, readable
 from jplg.inference import verbs
 from jplg.inference.arguments import in_precision, prepare
-from jplg.inference.batching import Blocks, run_batch
-from jplg.inference.data import Data
+from jplg.inference.data import Data, read_data
 from jplg.inference.linear import verbs as linear
-from jplg.inference.linear.forward import advance, final_status, scan_time, widened
-from jplg.inference.linear.system import coupled, pose
+from jplg.inference.linear.system import pose
 from jplg.learning.reduction import reduce_episodes
 from jplg.models.state_space import LinearModel
 
 
 class Pool(eqx.Module):
-    """Episodes and their weights. With `batches`, the first axis of each of these counts mini-batches."""
+    """Episodes and their weights. With `batches`, a first axis of each counts the mini-batches."""
 
-    y: Array
-    u: Array | None
+    data: Data  # It remembers the pattern of the gaps, which the traced readings of a loop would hide.
     weights: Array
-    seen: Array | None  # The gaps, if all episodes share them. Knowing so spares compiling the general path.
-    ends: Array | None  # If they share them only up to each one's end, those ends.
     readings: Array  # How many scalars were observed.
     method: Any
     batches: int = eqx.field(static=True, default=0)
+
+    @property
+    def y(self) -> Array:
+        return self.data.y
+
+    @property
+    def u(self) -> Array | None:
+        return self.data.u
 
     def run(self, verb: str, model: Any) -> Any:
         """`log_likelihood`, `filter` or `smooth` on these episodes, without checking them again."""
@@ -42,13 +45,8 @@ class Pool(eqx.Module):
             return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
         model = in_precision(model, self.y.dtype)
         if verb == "smooth":
-            return linear.smooth(model, Data(self.y, self.u, seen=self.seen if self.ends is None else None))
-        if self.ends is None:
-            return getattr(linear, verb)(model, Data(self.y, self.u, seen=self.seen), None)
-        # Readings made up after an episode's end change nothing before it, and let covariances be shared.
-        own = jnp.arange(self.y.shape[-2]) < self.ends[..., None]
-        data = Data(jnp.where(own[..., None], self.y, 0), self.u, self.ends, self.seen)
-        return linear.filter(model, data, None) if verb == "filter" else _ragged_log_likelihood(model, data)
+            return linear.smooth(model, self.data)
+        return getattr(linear, verb)(model, _completed(self.data) if verb == "filter" else self.data, None)
 
     def log_likelihood(self, model: Any) -> Float[Array, ""]:
         """The weighted sum, which is not finite if any trajectory fails."""
@@ -66,8 +64,9 @@ class Pool(eqx.Module):
         """One mini-batch, or all the data if they are not split."""
         if not self.batches:
             return self
-        y, u, weights, ends = jax.tree.map(lambda a: a[index], (self.y, self.u, self.weights, self.ends))
-        return Pool(y, u, weights, self.seen, ends, self.readings / self.batches, self.method)
+        y, u, ends = jax.tree.map(lambda array: array[index], (self.y, self.u, self.data.ends))
+        data = dataclasses.replace(self.data, y=y, u=u, ends=ends)
+        return Pool(data, self.weights[index], self.readings / self.batches, self.method)
 
 
 def pool_data(
@@ -85,15 +84,11 @@ def pool_data(
     if concrete(readings) and readings == 0:
         raise ValueError("y has no readings: every entry is NaN. There is nothing to fit.")
 
-    pool = Pool(y, u, jnp.ones((), y.dtype), data.seen, None, readings, method)
-    if shape and is_exact(model, method) and concrete(y, u):
-        with jax.ensure_compile_time_eval():  # Data that a jitted function closes over are known too.
-            if reduce and not models and readable(y) and (u is None or readable(u)):
-                pool = _reduced(pool, shape)
-                shape = pool.weights.shape
-            if pool.seen is None and pool.y.ndim == 3:
-                seen, ends, nested = _nested_gaps(pool.y)
-                pool = dataclasses.replace(pool, seen=seen, ends=ends) if nested else pool
+    data = dataclasses.replace(data, u=u, lengths=None, status=None)
+    pool = Pool(data, jnp.ones((), y.dtype), readings, method)
+    if reduce and shape and not models and is_exact(model, method) and readable(y) and readable(u):
+        pool = _reduced(pool, shape)
+        shape = pool.weights.shape
     if batch_size is not None and math.prod(shape) > check_count("batch_size", batch_size):
         if models:
             raise ValueError(f"batch_size needs a model without batch axes; this one has {models}.")
@@ -110,8 +105,19 @@ def _reduced(pool: Pool, shape: tuple[int, ...]) -> Pool:
     def flat(array: Array) -> np.ndarray:
         return np.broadcast_to(array, shape + array.shape[-2:]).reshape(-1, *array.shape[-2:])
 
-    y, u, weights = jax.tree.map(jnp.asarray, reduce_episodes(*jax.tree.map(flat, (pool.y, pool.u))))
-    return dataclasses.replace(pool, y=y, u=u, weights=weights)
+    y, u, weights = reduce_episodes(*jax.tree.map(flat, (pool.y, pool.u)))
+    return Pool(read_data(y, u), jnp.asarray(weights), pool.readings, pool.method)
+
+
+def _completed(data: Data) -> Data:
+    """Readings made up after an episode's end change nothing before it, and let covariances be shared."""
+    if data.seen is not None or data.y.ndim != 3:
+        return data
+    seen, rows = ~jnp.isnan(data.y), jnp.arange(data.y.shape[1], dtype=jnp.int32)
+    ends = jnp.where(seen.any(-1), rows + 1, 0).max(-1)
+    if not data.regular:  # The ends still keep an unstable model from overflowing in the padding.
+        return dataclasses.replace(data, lengths=ends)
+    return Data(jnp.where((rows < ends[:, None])[..., None], data.y, 0), data.u, ends, seen=seen.any(0))
 
 
 def _model_batch(model: Any, y: Array, u: Array | None, method: Any) -> tuple[int, ...]:
@@ -125,33 +131,6 @@ def _model_batch(model: Any, y: Array, u: Array | None, method: Any) -> tuple[in
 @jax.jit
 def _per_episode(model: LinearModel, y: Array, u: Array | None) -> Array:
     return jnp.zeros(pose(model.state_space(), Data(y, u), None)[1])
-
-
-@jax.jit
-def _nested_gaps(y: Array) -> tuple[Array, Array, Array]:
-    """The readings that any episode has, each episode's end, and whether each has all those before it."""
-    seen, rows = ~jnp.isnan(y), jnp.arange(y.shape[1], dtype=jnp.int32)
-    pattern, ends = seen.any(0), jnp.where(seen.any(-1), rows + 1, 0).max(-1)
-    return pattern, ends, jnp.all(seen == (pattern & (rows < ends[:, None])[..., None]))
-
-
-@jax.jit
-def _ragged_log_likelihood(model: LinearModel, data: Data) -> Array:
-    space = model.state_space()
-    problem, batch = pose(space, data, None)
-    run = functools.partial(_ragged_pass, coupled=coupled(space))
-    # Each block repeats the covariance pass, so blocks are large.
-    return linear.score(*run_batch(run, problem, batch, Blocks(512, 4096)))
-
-
-def _ragged_pass(problem: Any, coupled: int) -> tuple[Array, Array]:
-    def step(carry: tuple[Any, Array], now: Any) -> tuple[tuple[Any, Array], None]:
-        after, result, _ = advance(carry[0], now, coupled)
-        return (after, carry[1] + jnp.where(now.t < problem.lengths, result.log_likelihood, 0)), None
-
-    start, shape = widened(problem)
-    (state, total), _ = scan_time(step, (start, jnp.zeros(shape, problem.y.dtype)), problem)
-    return total, final_status(state, total)
 
 
 @jax.jit
@@ -169,10 +148,9 @@ def _split(pool: Pool, shape: tuple[int, ...], batches: int) -> Pool:
         return padded.reshape(-1, batches, *core).swapaxes(0, 1)
 
     y, u = jax.tree.map(lambda array: deal(array, array.shape[-2:], "edge"), (pool.y, pool.u))
-    ends = None if pool.ends is None else deal(pool.ends, (), "edge")
-    return Pool(
-        y, u, deal(pool.weights, (), "constant"), pool.seen, ends, pool.readings, pool.method, batches
-    )
+    ends = None if pool.data.ends is None else deal(pool.data.ends, (), "edge")
+    data = dataclasses.replace(pool.data, y=y, u=u, ends=ends)
+    return Pool(data, deal(pool.weights, (), "constant"), pool.readings, pool.method, batches)
 
 
 @functools.lru_cache(maxsize=8)  # The same object again spares a compilation.

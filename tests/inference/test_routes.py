@@ -119,6 +119,15 @@ def test_ragged_lists():
         assert_close(result.cov[k], expected.observation_cov[-2:])
 
 
+def test_ragged_results_are_padded_to_the_longest():
+    result = jplg.filter(jplg.LDS(**ARRAYS), [GAPPY[0, :5], GAPPY[1, :2]], [U[0, :5], U[1, :2]])
+    expected = oracle.filtered(ARRAYS, GAPPY[1, :2], U[1, :2])
+    assert result.mean.shape == (2, 5, 2) and result.step_log_likelihood.shape == (2, 5)
+    assert_close(result.cov[1, :2], expected.cov)
+    assert_close(result.log_likelihood[1], expected.log_likelihood[-1])
+    assert result.belief.step.tolist() == [5, 2]
+
+
 def test_an_unstable_model_does_not_overflow_in_the_padding():
     def total(A, y):
         return jplg.log_likelihood(jplg.LDS(A=A, H=1, Q=1, R=1, initial_mean=0, initial_cov=1), y)

@@ -1,0 +1,44 @@
+"""Padding ragged lists to a few standard lengths, so that similar lists share a compilation."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jplg.core.checks import concrete
+from jplg.inference.data import Data
+from jplg.inference.results import Estimates, Forecast
+from jplg.models.markers import PerStep
+
+Result = TypeVar("Result")
+
+
+def in_bucket(verb: Callable[..., Result], model: Any, data: Data, *rest: Any) -> Result:
+    """Run a verb on the data with gaps appended, and cut those from its result."""
+    steps = data.y.shape[-2]
+    varies = any(isinstance(a, PerStep) for a in jax.tree.leaves(model, lambda a: isinstance(a, PerStep)))
+    extra = -steps % max(8, 2 ** (steps.bit_length() - 3))
+    if data.lengths is None or not extra or varies or not concrete(model, data):
+        return verb(model, data, *rest)
+
+    def longer(series: Any, value: Any) -> Any:
+        if series is None:
+            return None
+        widths = [(0, 0)] * (series.ndim - 2) + [(0, extra), (0, 0)]
+        return jax.device_put(np.pad(series, widths, constant_values=value))
+
+    padded = dataclasses.replace(data, y=longer(data.y, np.nan), u=longer(data.u, 0), seen=longer(data.seen, False))
+    result = verb(model, padded, *rest)
+    if not isinstance(result, Estimates) or isinstance(result, Forecast):
+        return result
+    time = result.status.ndim
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    cut = {
+        name: jax.lax.slice_in_dim(array, 0, -extra, axis=time)
+        for name, array in fields.items()
+        if eqx.is_array(array) and array.ndim > max(time, 1)
+    }
+    return dataclasses.replace(result, **cut)

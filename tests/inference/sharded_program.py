@@ -1,0 +1,46 @@
+"""Run by test_platforms.py: sharded data against the dense joint Gaussian, in one process or in two."""
+
+import sys
+
+import jax
+import numpy as np
+import oracle
+
+import jplg
+
+axes, *cluster = sys.argv[1:]
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 1 if cluster else 4)
+if cluster:
+    address, rank = cluster
+    jax.distributed.initialize(
+        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType[axes],))
+arrays, data = oracle.random_arrays(0, n=2), oracle.random_data(1, (7, 4, 2), gaps=0.2)
+# Seven trajectories do not divide evenly: trajectories with no readings fill the last shard.
+padded = np.pad(data, [(0, 1), (0, 0), (0, 0)], constant_values=np.nan)
+y = jax.make_array_from_callback(padded.shape, jax.NamedSharding(mesh, jax.P("data")), lambda index: padded[index])
+
+
+def dense(scale):
+    return sum(oracle.posterior(arrays | {"Q": scale * arrays["Q"]}, item).log_likelihood for item in data)
+
+
+def total(scale, y):
+    return jplg.log_likelihood(jplg.LDS(**arrays | {"Q": scale * arrays["Q"]}), y).sum()
+
+
+program = jax.jit(jax.value_and_grad(total)).lower(1.0, y).compile()
+assert "all-gather" not in program.as_text() and "all-reduce" in program.as_text()
+value, slope = program(1.0, y)
+oracle.assert_close(value, dense(1.0))
+oracle.assert_close(slope, (dense(1 + 1e-6) - dense(1 - 1e-6)) / 2e-6, 1e-7)
+
+if not cluster:
+    model, expected = jplg.LDS(**arrays), oracle.posterior(arrays, np.vstack([data[6], [np.nan, np.nan]]))
+    smoothed, forecast = jplg.smooth(model, y), jplg.forecast(model, y, steps=1)
+    assert smoothed.mean.sharding.shard_shape(smoothed.mean.shape)[0] == 2
+    oracle.assert_close(np.asarray(smoothed.mean)[6], expected.mean[:-1])
+    oracle.assert_close(np.asarray(forecast.cov)[6], expected.observation_cov[-1:])
