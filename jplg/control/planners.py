@@ -171,7 +171,7 @@ class MomentPlanner(Planner):
 
     def explore(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
         """Descend towards the nearest optimum. Returns the policy and its expected cost."""
-        found = minimize(_expected_cost, policy, self, max_steps=iterations, tolerance=1e-4, progress=False)
+        found = _minimize(_expected_cost, policy, self, max_steps=iterations, tolerance=1e-4)
         return found.params, float(found.value)
 
     def polish(
@@ -184,6 +184,9 @@ class MomentPlanner(Planner):
             if before - cost <= 0.01 * abs(cost):
                 break
         return policy, cost
+
+
+_minimize = eqx.filter_jit(minimize)  # Traced, its results have the same shapes in every run.
 
 
 def _expected_cost(policy: Callable, planner: MomentPlanner) -> Array:

@@ -57,8 +57,12 @@ def _maximise(x: np.ndarray, y: np.ndarray, inducing: np.ndarray | None, floor: 
     # The evidence has a broad optimum that calls everything noise: start from the best of a few scales.
     starts = np.log([[length] * x.shape[1] + [1, noise] for length, noise in _STARTS])
     start = starts[np.nanargmin([_loss(start, *data) for start in starts])]
-    found = minimize(_loss, start, *data, max_steps=200, tolerance=1e-5, progress=False)
-    return np.asarray(found.params)
+    return np.asarray(_descend(start, *data))
+
+
+@jax.jit
+def _descend(start: Array, *data: Array | None) -> Array:
+    return minimize(_loss, start, *data, max_steps=200, tolerance=1e-5).params
 
 
 @jax.jit

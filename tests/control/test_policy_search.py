@@ -63,6 +63,7 @@ def test_an_unknown_drift_adds_up_in_draws_but_not_in_moments():
     assert_allclose(control.pathwise_rollouts(*loop, KEY, 2048).states[:, -1].var(), 20**2 * 0.01, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_dynamics_are_learned_from_wrapped_angles_with_gaps():
     rng = np.random.default_rng(0)
     u, angles = rng.uniform(-1, 1, 100), [3.0]

@@ -36,7 +36,7 @@ def test_moments_match_quadrature_at_any_rank(seed, rank):
     "changes",
     [
         dict(mean=lambda z: np.array([[1.0, 2], [0, -1]]) @ z + 3),
-        dict(mean=lambda z: jnp.sin(z) * z[::-1]),
+        pytest.param(dict(mean=lambda z: jnp.sin(z) * z[::-1]), marks=pytest.mark.slow),
         dict(inducing=np.array([[0.0, 0.0], [1.0, 0.3], [1.0, 0.3]])),
     ],
     ids=["affine mean", "curved mean", "sparse"],
@@ -63,6 +63,7 @@ def test_far_from_the_data_the_prior_is_left(mean, cov):
     assert_allclose(result.cov, np.diag([1, 2]), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_gradient_at_a_zero_covariance():
     gp = small_gp()
     gradient = jax.jit(jax.grad(lambda cov: gp.moments(MEAN, cov).cov.sum()))(np.zeros((2, 2)))

@@ -39,6 +39,7 @@ def test_draws_have_the_joint_moments_of_the_posterior():
     assert_sample_mean(errors[:, None] * errors[..., None], kernel(gp, 0, points, points) - cross.T @ gain)
 
 
+@pytest.mark.slow
 def test_draws_of_a_sparse_gp_with_a_mean_function():
     gp = noisy_gp(inducing=np.linspace(-1, 1, 5), mean=lambda z: 2 * z)
     errors = draw_values(gp) - np.asarray(gp(INSIDE_AND_OUTSIDE))[:, 0]
@@ -46,6 +47,7 @@ def test_draws_of_a_sparse_gp_with_a_mean_function():
     assert_sample_mean(errors**2, gp.variance(INSIDE_AND_OUTSIDE)[:, 0])
 
 
+@pytest.mark.slow
 def test_a_draw_is_differentiable_by_the_point_and_by_the_gp():
     @jax.jit
     def value(x, lengthscales):

@@ -59,6 +59,7 @@ def test_it_follows_its_leaves():
         eqx.tree_at(lambda gp: gp.signal_variance, gp, -gp.signal_variance)(POINTS)
 
 
+@pytest.mark.slow
 def test_a_network_as_the_mean_passes_plain_jit_and_grad():
     gp = small_gp(mean=eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0)))
     gradient = jax.jit(jax.grad(lambda gp: gp(POINTS[-1]).sum()))(gp)
@@ -94,6 +95,7 @@ def test_sparse_form_matches_the_dense_variational_formulas():
     assert bound < small_gp().log_evidence()
 
 
+@pytest.mark.slow
 def test_fit_reaches_the_optimum_in_any_units():
     x, y = wavy(100)
     gp = jplg.GP.fit(x, y)
