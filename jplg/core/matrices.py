@@ -76,5 +76,5 @@ def require_symmetric(name: str, matrix: Float[Array, "... n n"]) -> None:
 def require(holds: Bool[Array, "..."], message: str, error: type[ValueError] = ValueError) -> None:
     """Raise unless a concrete condition holds throughout a batch, and say where it first fails."""
     if readable(holds) and not np.all(holds):
-        first = first_index(~np.asarray(holds))
+        first = first_index(np.asarray(~holds))
         raise error(message + (f" (At batch index {first}.)" if first else ""))
