@@ -135,7 +135,7 @@ class Expectation(eqx.Module):
 
 
 class Transformed(Moments):
-    """`Moments` as a method found them, with a `status`: 0, or the code of `Status` that says why it failed."""
+    """`Moments` as a method found them, with a `status`: 0, or the code of `Status` for its failure."""
 
     status: Int[Array, "*batch"] = eqx.field(kw_only=True)
 

@@ -150,7 +150,8 @@ def sample_posterior(
     """
     if isinstance(model, Nonlinear):
         raise TypeError(
-            "model must be an LDS or a PLG, got a Nonlinear. Use smooth(..., method=Particles(count, key)).paths."
+            "model must be an LDS or a PLG, got a Nonlinear. "
+            "Use smooth(..., method=Particles(count, key)).paths."
         )
     check_key(key)
     model, data, _ = prepare(model, y, u)

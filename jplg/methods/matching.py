@@ -43,7 +43,7 @@ class MomentMatching(Rule):
     def bind(
         self, name: str, source: Any, function: Function, x: Any, inputs: PyTree, spread: Any
     ) -> Function:
-        if hasattr(source, "moments"):
+        if callable(getattr(source, "moments", None)):
 
             def moments(mean: Any, cov: Any, inputs: PyTree) -> Any:
                 return source.moments(mean, cov, *spread(inputs))
@@ -53,8 +53,8 @@ class MomentMatching(Rule):
             return dataclasses.replace(function, moments=traced, noise_cov=None)
         if self.otherwise is None and not _is_affine(function.call, x, inputs):
             raise TypeError(
-                f"MomentMatching() needs exact moments, but {name} has no method `moments` and is not affine. "
-                "Attach them with jplg.WithMoments, or pass MomentMatching(otherwise=Unscented())."
+                f"MomentMatching() needs exact moments, but {name} has no method `moments` and is not "
+                "affine. Attach them with jplg.WithMoments, or pass MomentMatching(otherwise=Unscented())."
             )
         return function
 

@@ -48,6 +48,11 @@ def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
     return Traced([jnp.asarray(value) for value in closed.consts], closed.jaxpr, jax.tree.structure(outputs))
 
 
+def prepared(function: Any) -> Any:
+    """The function after any work that it does once, such as a GP's factoring of its kernel."""
+    return function.prepare() if callable(getattr(function, "prepare", None)) else function
+
+
 def shaped(name: str, value: Any, shape: tuple[int | None, ...], dtype: Any, reason: str = "") -> Any:
     """What a function returned, if it has the shape wanted. A scalar stands for one entry."""
     try:
@@ -107,7 +112,7 @@ def trace_function(
 
     call = checked(name, function, (size,))
     own = getattr(function, "noise_cov", None)
-    return Function(call, own and checked(f"{name}.noise_cov", own, (call.size, call.size)))
+    return Function(call, checked(f"{name}.noise_cov", own, (call.size,) * 2) if callable(own) else None)
 
 
 def trace_moments(name: str, moments: Any, x: Any, inputs: PyTree, size: int) -> Traced:
@@ -121,7 +126,8 @@ def trace_moments(name: str, moments: Any, x: Any, inputs: PyTree, size: int) ->
             found = tuple(getattr(found, field) for field in shapes)
         if not isinstance(found, tuple | list) or len(found) not in (3, 4):
             raise TypeError(
-                f"{name}.moments must return a Moments or (mean, cov, cross_cov), got {eqx.tree_pformat(found)}."
+                f"{name}.moments must return a Moments or (mean, cov, cross_cov), "
+                f"got {eqx.tree_pformat(found)}."
             )
         return tuple(
             None if part is None else shaped(f"{name}.moments", part, shape, x.dtype, f" for its {field}")
@@ -132,7 +138,7 @@ def trace_moments(name: str, moments: Any, x: Any, inputs: PyTree, size: int) ->
 
 
 def in_lanes(function: Callable[..., Any], *args: PyTree) -> Any:
-    """Apply a function in each lane. The arguments have one lane axis, of length one where they are shared."""
+    """Apply a function in each lane. The arguments have one lane axis, of length one if shared."""
     leaves, structure = jax.tree.flatten(args)
     axes = [None if leaf.shape[-1] == 1 else -1 for leaf in leaves]
     leaves = [leaf[..., 0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]

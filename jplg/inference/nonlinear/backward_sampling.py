@@ -21,7 +21,7 @@ from jplg.inference.results import Smoothed
 from jplg.methods.traced import at_points, in_lanes
 
 _CANDIDATES = 8
-"""How many particles each path chooses from at each step. Weighing all would cost the square of their number."""
+"""How many particles each path chooses from at each step. Weighing all would take quadratic time."""
 
 
 def smooth(model: Any, data: Data, scheme: ParticleFilter) -> Smoothed:
@@ -48,14 +48,12 @@ def _smooth(scheme: ParticleFilter, problem: Problem) -> tuple[Any, Int[Array, "
         cloud, total = carry
         updated, reading = scheme.update(cloud, now.sensor, now.y)
         after, ancestors = scheme.advance(updated, now.transition, now.keys)
-        carried = (after, total + reading.log_likelihood)
-        if problem.lengths is not None:
-            stay = (cloud, jnp.arange(count)[:, None])
-            carried, (updated, ancestors) = choose(
-                t < problem.lengths, (carried, (updated, ancestors)), (carry, stay)
-            )
-            carried = (choose((t < problem.lengths) | (after.status != 0), carried[0], after), carried[1])
-        return carried, (updated, ancestors)
+        found = (after, total + reading.log_likelihood), (updated, ancestors)
+        if problem.lengths is None:
+            return found
+        # Whatever goes wrong in a ragged item's padding must not reach back into its own rows.
+        sound = (t < problem.lengths) | (after.status == 0)
+        return choose(sound, found, (carry, (cloud, jnp.arange(count)[:, None])))
 
     def backward(carry: Any, _: Array, given: Any) -> tuple[Any, Any]:
         (index, following), (now, cloud, ancestors) = carry, given

@@ -74,7 +74,7 @@ def approximate(law: Conditional, rule: Rule, x: Gaussian, jointly: bool) -> tup
 
 
 def settle(image: Image, noise: Noise) -> tuple[Gaussian, Noise, Int[Array, "..."]]:
-    """Extend the noise to all the image's rows. A deficit is taken from the two together, if they can bear it."""
+    """Extend the noise to all the image's rows, and take any deficit from the two together."""
     x, size = image.joint, len(image.joint.mean)
     room = (0, size - len(noise.root))
     noise = Noise(*(lanes.pad(part, room, room) for part in noise))

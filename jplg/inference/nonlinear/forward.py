@@ -12,7 +12,6 @@ from jplg.core.status import first
 from jplg.inference.batching import Blocks
 from jplg.inference.data import Data
 from jplg.inference.nonlinear import problem as posing
-from jplg.inference.nonlinear.conditional import Conditional
 from jplg.inference.nonlinear.gaussian import GaussianFilter
 from jplg.inference.nonlinear.particles import ParticleFilter
 from jplg.inference.nonlinear.problem import Batched, Window, batched, choose, scan_time
@@ -23,10 +22,10 @@ Scheme = GaussianFilter | ParticleFilter
 
 
 class Series(NamedTuple):
-    """All that has a time axis."""
+    """All that has a time axis: the two conditionals, the readings, and any random keys."""
 
-    transition: Conditional | None
-    sensor: Conditional | None
+    transition: Any
+    sensor: Any
     y: Any
     keys: Any
 
@@ -47,17 +46,16 @@ def pose(
     model: Any, data: Data, start: Any, scheme: Scheme, *, advances: bool = True, senses: bool = True
 ) -> tuple[Problem, tuple[int, ...], Blocks]:
     """The problem in `Batched` arrays, its batch shape, and how much of the batch to run at once."""
-    (steps, channels), sampling = data.y.shape[-2:], isinstance(scheme, ParticleFilter)
+    steps, channels = data.y.shape[-2:]
     first_step = None if start is None else start.step
-    window = Window(
-        steps, data.u, first_step, None if isinstance(scheme, ParticleFilter) else scheme.plan.rule
-    )
+    rule = scheme.plan.rule if isinstance(scheme, GaussianFilter) else None
+    window = Window(steps, data.u, first_step, rule)
     none = (None, jnp.int32(0))
     transition, moving = posing.transition(model, window) if advances else none
-    sensor, sensing = posing.sensor(model, window, channels, density=sampling) if senses else none
+    sensor, sensing = posing.sensor(model, window, channels, density=rule is None) if senses else none
     state = scheme.start(model, start, channels)
     series = Series(transition, sensor, Batched(data.y, 2), scheme.keys(first_step, steps))
-    laws = [dataclasses.replace(law, inputs=law.inputs[1]) for law in series[:2] if law is not None]
+    laws = posing.without_inputs(transition, sensor)
     named = {"the model": laws, "y": series.y, "u": batched(data.u, 2), "the key": series.keys}
     batch = posing.batch_of({"the model's start" if start is None else "the belief": state} | named)
     status = first(state.status.array, moving, sensing, jnp.int32(0) if data.status is None else data.status)
@@ -83,7 +81,7 @@ def likelihood_pass(scheme: Scheme, problem: Problem) -> tuple[Scalar, Int[Array
     times = jnp.arange(len(series.y))[:, None]
     end = jnp.where((~jnp.isnan(series.y)).any(1), times, 0).max(0)
 
-    # After the last reading its step is repeated, so that padding cannot overflow or leave a function's domain.
+    # After the last reading its step is repeated, so that padding cannot overflow or leave f's domain.
     def held(array: Array) -> Array:
         if len(array) == 1:
             return array
@@ -109,7 +107,7 @@ def filter_pass(scheme: Scheme, problem: Problem) -> tuple[Any, Int[Array, "..."
 
     def step(carry: Any, t: Array, now: Series) -> tuple[Any, Any]:
         state, last = carry
-        geometry = now.transition.function.domain  # type: ignore[union-attr]
+        geometry = now.transition.function.domain
         updated, reading = scheme.update(state, now.sensor, now.y)
         after = scheme.predict(updated, now.transition, now.keys)
         score = jnp.where(after.status == 0, reading.log_likelihood, -jnp.inf)

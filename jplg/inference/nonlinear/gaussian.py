@@ -32,7 +32,7 @@ from jplg.models.markers import values
 from jplg.models.nonlinear import Nonlinear
 
 _SMALLEST_PIVOT = 0.03
-"""As for linear models: the first root takes the derivatives along pivots above this fraction of their row."""
+"""As for linear models, the first root takes the derivatives along pivots above this share of their row."""
 
 
 class Reading(NamedTuple):
@@ -84,13 +84,8 @@ class GaussianFilter(NamedTuple):
     def belief(self, model: Any, state: State, step: Array, observed: Array, rejected: Any = None) -> Belief:
         """Wrap a state whose batch axes come first."""
         # A belief may pass between models with different sensors, so it keeps no scale of their channels.
-        x, scale = (
-            state.x,
-            jnp.zeros(
-                (*step.shape, 0 if isinstance(model, Nonlinear) else values(model.R).shape[-1]),
-                state.scale.dtype,
-            ),
-        )
+        channels = 0 if isinstance(model, Nonlinear) else values(model.R).shape[-1]
+        x, scale = state.x, jnp.zeros((*step.shape, channels), state.scale.dtype)
         spread = Factored(x.root, x.slack, lower=True)
         if self.plan.gate is not None:
             rejected = jnp.zeros(step.shape, jnp.int32) if rejected is None else rejected.sum(-1, jnp.int32)
@@ -188,6 +183,8 @@ def _advance(state: State, transition: Conditional, image: Image, noise: Noise) 
 def _condition(
     state: State, image: Image, noise: Noise, innovation: Vector, seen: Mask
 ) -> tuple[State, Conditioned]:
+    if image.deficit is not None:
+        image = image._replace(deficit=jnp.where(seen, image.deficit, 0))
     joint, noise, status = settle(image, noise)
     # A reading's deviation is rounding noise if it is that small beside the reading's own prediction.
     scale = jnp.maximum(state.scale, jnp.abs(lax.stop_gradient(joint.mean[: len(seen)])))

@@ -17,7 +17,7 @@ from jplg.core.vanishing import change
 from jplg.inference.belief import ParticleBelief
 from jplg.inference.nonlinear.conditional import Conditional, covariance, draw, noise_at
 from jplg.inference.nonlinear.gaussian import Reading
-from jplg.inference.nonlinear.problem import Batched
+from jplg.inference.nonlinear.problem import Batched, geometry_of
 from jplg.inference.step import State, observe
 from jplg.methods.base import zeros
 from jplg.methods.particles import Particles
@@ -71,8 +71,7 @@ class ParticleFilter(NamedTuple):
     def belief(
         self, model: Any, cloud: Cloud, step: Array, observed: Array, rejected: None = None
     ) -> ParticleBelief:
-        geometry = Geometry(getattr(model, "state_angles", ()))
-        return ParticleBelief(cloud.particles.mT, cloud.log_weights, step, cloud.status, geometry)
+        return ParticleBelief(cloud.particles.mT, cloud.log_weights, step, cloud.status, geometry_of(model))
 
     def moments(self, cloud: Cloud, geometry: Geometry) -> tuple[Vector, Matrix]:
         return geometry.moments(cloud.particles, cloud.weights)

@@ -11,18 +11,17 @@ from jaxtyping import Array, Int
 from jplg.core import lanes
 from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian
-from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
 from jplg.core.vanishing import change
 from jplg.inference.batching import Blocks
 from jplg.inference.data import Data
 from jplg.inference.nonlinear.forward import Problem, pose, scheme_of, widened
-from jplg.inference.nonlinear.problem import Batched, Window, batch_of, run, scan_time, shared, transition
-from jplg.inference.nonlinear.simulation import simulate
+from jplg.inference.nonlinear.problem import Batched, geometry_of, run, scan_time, shared
+from jplg.inference.nonlinear.simulation import batch_of_draws, simulate
 from jplg.inference.results import Expectation, Propagated
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
-from jplg.methods.traced import Function, at_points, trace_function
+from jplg.methods.traced import Function, at_points, prepared, trace_function
 from jplg.models.functions import release
 
 
@@ -30,7 +29,7 @@ from jplg.models.functions import release
 def propagate(model: Any, steps: int, inputs: Data | None, start: Any, method: Any) -> Propagated:
     if isinstance(method, Particles):
         return _sampled(model, steps, inputs, start, method)
-    scheme, geometry = scheme_of(method), Geometry(getattr(model, "state_angles", ()))
+    scheme, geometry = scheme_of(method), geometry_of(model)
 
     def marginals(problem: Problem) -> tuple[Any, Int[Array, "..."]]:
         def step(state: Any, t: Array, now: Any) -> tuple[Any, Any]:
@@ -48,23 +47,13 @@ def propagate(model: Any, steps: int, inputs: Data | None, start: Any, method: A
 
 def _sampled(model: Any, steps: int, inputs: Data | None, start: Any, method: Particles) -> Propagated:
     """Independent trajectories, along a first batch axis of their own."""
-    law, _ = transition(
-        model, Window(steps, None if inputs is None else inputs.u, None if start is None else start.step)
-    )
-    initial = (model.initial_mean, model.initial_cov) if start is None else (start.mean, start.cov)
-    key = method.key
-    batch = batch_of(
-        {
-            "the model with u": law,
-            "the start": list(map(Batched, initial, (1, 2))),
-            "the key": Batched(key, 0),
-        }
-    )
+    key, geometry = method.key, geometry_of(model)
+    batch = batch_of_draws(model, steps, inputs, start, False, key=Batched(key, 0))
     keys = jax.vmap(lambda key: jax.random.split(key, method.count), out_axes=1)(key.ravel())
     keys = keys.reshape(method.count, *[1] * (len(batch) - key.ndim), *key.shape)
     states, _, status = simulate(model, keys, steps, inputs, (method.count, *batch), start, False)
     weight = jnp.asarray(1 / method.count, states.dtype)
-    mean, cov = law.function.range.moments(jnp.moveaxis(states, -1, 0), weight)
+    mean, cov = geometry.moments(jnp.moveaxis(states, -1, 0), weight)
     mean, cov = lanes.from_lanes(mean, 1), lanes.from_lanes(cov, 2)
     error = jnp.sqrt(jnp.diagonal(lax.stop_gradient(cov), 0, -2, -1) / (method.count - 1))
     return Propagated(mean, cov, status.max(0), None, error, jnp.moveaxis(states, 0, -3))
@@ -90,7 +79,7 @@ def expected_utility(
 
 def trace_alone(name: str, source: Any, like: Array, rule: Any, size: int | None = None) -> Function:
     """Trace a function that takes no inputs, for points like those along the last axis of `like`."""
-    source = source.prepare() if hasattr(source, "prepare") else source
+    source = prepared(source)
     x = jax.ShapeDtypeStruct(like.shape[-1:], like.dtype)
     function = trace_function(name, source, x, None, size, spread=lambda _: ())
     if rule is None:

@@ -19,7 +19,7 @@ from jplg.core.status import Status, first, flag
 from jplg.inference.batching import Blocks, align, run_batch
 from jplg.inference.nonlinear.conditional import Conditional
 from jplg.methods.base import Rule
-from jplg.methods.traced import Traced, shaped, trace, trace_function
+from jplg.methods.traced import Traced, prepared, shaped, trace, trace_function
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.nonlinear import Nonlinear, check_angles
@@ -48,9 +48,12 @@ def shared(tree: PyTree) -> PyTree:
 
 def batch_of(named: dict[str, PyTree]) -> tuple[int, ...]:
     shapes = {name: [leaf.batch for leaf in jax.tree.leaves(tree)] for name, tree in named.items()}
-    return broadcast_batches(
-        {f"{name}{' ' * i}": s for name in shapes for i, s in enumerate(set(shapes[name]))}
-    )
+    return broadcast_batches({name: np.broadcast_shapes(*found) for name, found in shapes.items()})
+
+
+def without_inputs(*laws: Conditional | None) -> list[Conditional]:
+    """What the model alone contributes to the batch shape."""
+    return [dataclasses.replace(law, inputs=law.inputs[1]) for law in laws if law is not None]
 
 
 def run(
@@ -102,6 +105,11 @@ Posed = tuple[Conditional, Int[Array, "..."]]
 """A conditional of `Batched` arrays with a time axis, and any failure found in the model."""
 
 
+def geometry_of(model: Any) -> Geometry:
+    """The geometry of a model's states."""
+    return Geometry(model.state_angles if isinstance(model, Nonlinear) else ())
+
+
 def transition(model: Any, window: Window) -> Posed:
     """The law of the next state."""
     if not isinstance(model, Nonlinear):
@@ -134,11 +142,11 @@ def _nonlinear(
     model: Nonlinear, window: Window, name: str, noise: str, size: int | None, reason: str
 ) -> Posed:
     source, cov, n, dtype = getattr(model, name), getattr(model, noise), model.dim, model.initial_mean.dtype
-    source = source.prepare() if hasattr(source, "prepare") else source
+    source = prepared(source)
     additive = not isinstance(source, NonAdditive)
     x = jax.ShapeDtypeStruct((n if additive else n + values(cov).shape[-1],), dtype)
     inputs: Any = (batched(window.u, 2), None)
-    if window.keys is not None and hasattr(source, "draw"):
+    if window.keys is not None and callable(getattr(source, "draw", None)):
         arrays, rest = _draw_functions(source, window.keys, name)
         inputs = (inputs[0], arrays)
         function = trace_function(
@@ -192,7 +200,7 @@ def _trace_density(model: Nonlinear, law: Conditional) -> Traced:
     def density(x: Array, given: Any) -> Array:
         (u, _), y = given
         seen = ~jnp.isnan(y)
-        # A missing reading is replaced by a typical one, which keeps its term and that term's derivatives finite.
+        # A missing reading is replaced by a typical one, which keeps the derivatives of its term finite.
         typical = lax.stop_gradient(model.h(x, u)) if law.additive else 1
         value = jnp.asarray(model.log_density(jnp.where(seen, y, typical).astype(dtype), x, u))
         if value.shape == ():

@@ -16,19 +16,25 @@ from jplg.inference.nonlinear.forward import blocks_for
 from jplg.inference.nonlinear.problem import Batched, Window, batch_of, batched, choose, run, scan_time
 
 
-def model_batch(model: Any, u: Array | None, steps: int, senses: bool) -> dict[str, Any]:
-    """The `Batched` arrays that decide the batch shape, by name."""
-    window = Window(steps, u)
-    laws = [posing.transition(model, window)[0]]
-    if senses:
-        laws.append(posing.sensor(model, window, getattr(model, "channels", None))[0])
-    return {
-        "the model with u": laws,
-        "the model's start": (Batched(model.initial_mean, 1), Batched(model.initial_cov, 2)),
-    }
+def batch_of_draws(
+    model: Any, steps: int, inputs: Data | None, start: Any, senses: bool, **more: Batched
+) -> tuple[int, ...]:
+    """The batch shape of the model, its inputs, its start and whatever else is named."""
+    u = None if inputs is None else inputs.u
+    window = Window(steps, u, None if start is None else start.step)
+    sensor = posing.sensor(model, window, model.channels)[0] if senses else None
+    laws = posing.without_inputs(posing.transition(model, window)[0], sensor)
+    mean, cov = _first_moments(model, start)
+    return batch_of(
+        {"the model": laws, "its start": (Batched(mean, 1), Batched(cov, 2)), "u": batched(u, 2)} | more
+    )
 
 
-def first_draws(mean: Array, cov: Array, normal: Array) -> tuple[Array, Int[Array, "..."]]:
+def _first_moments(model: Any, start: Any) -> tuple[Array, Array]:
+    return (model.initial_mean, model.initial_cov) if start is None else (start.mean, start.cov)
+
+
+def _first_draws(mean: Array, cov: Array, normal: Array) -> tuple[Array, Int[Array, "..."]]:
     """Draws from a Gaussian whose batch axes come first."""
     spread, valid = factor(cov)
     status = flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL)
@@ -53,15 +59,13 @@ def simulate(
 
         return jax.vmap(one)(keys.ravel()).reshape(keys.shape + shape)
 
-    mean, cov = (model.initial_mean, model.initial_cov) if start is None else (start.mean, start.cov)
-    x, status = first_draws(mean, cov, normal(0, model.dim))
+    x, status = _first_draws(*_first_moments(model, start), normal(0, model.dim))
     status = first(status, moving, sensing, jnp.int32(0) if failure is None else failure)
     series = [
         None if law is None else (law, Batched(normal(stream, steps, law.noise.root.array.shape[-1]), 2))
         for stream, law in enumerate((transition, sensor), 1)
     ]
     problem = (series, Batched(x, 1), Batched(status, 0), batched(lengths, 0))
-    batch = batch_of({"the model with u": problem, "shape": Batched(jnp.zeros(batch), 0)})
     blocks = blocks_for(steps, model.dim, 1)
     (states, readings), status = run(functools.partial(_simulate, steps), problem, batch, blocks)
     return states, readings, status

@@ -14,7 +14,7 @@ from jplg.inference.nonlinear import backward_sampling, smoother
 from jplg.inference.nonlinear.forward import Problem, filter_pass, likelihood_pass, pose, scheme_of, widened
 from jplg.inference.nonlinear.gaussian import GaussianFilter
 from jplg.inference.nonlinear.problem import Batched, batch_of, run
-from jplg.inference.nonlinear.simulation import model_batch, simulate
+from jplg.inference.nonlinear.simulation import batch_of_draws, simulate
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 
 
@@ -80,8 +80,7 @@ def forecast(model: Any, data: Data, start: Any, method: Any, steps: int) -> For
 def sample(
     model: Any, key: PRNGKeyArray, steps: int, inputs: Data | None, shape: tuple[int, ...]
 ) -> Trajectory:
-    named = model_batch(model, None if inputs is None else inputs.u, steps, senses=True)
-    batch = batch_of(named | {"shape": Batched(jnp.zeros(shape), 0)})
+    batch = batch_of_draws(model, steps, inputs, None, True, shape=Batched(jnp.zeros(shape), 0))
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     states, readings, status = simulate(model, jax.random.split(key, batch), steps, inputs, batch, None, True)
     assert readings is not None
