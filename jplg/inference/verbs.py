@@ -53,7 +53,11 @@ def log_likelihood(
     """
     method = approximation(model, method)
     problem = prepare(model, y, u, start, method=method)
-    return in_bucket(linear.log_likelihood, *problem) if method is None else nonlinear.log_likelihood(*problem, method)
+    return (
+        in_bucket(linear.log_likelihood, *problem)
+        if method is None
+        else nonlinear.log_likelihood(*problem, method)
+    )
 
 
 @full_precision
@@ -109,7 +113,11 @@ def forecast(
     """
     steps, method = check_count("steps", steps), approximation(model, method)
     problem = prepare(model, y, u, start, steps, method)
-    return in_bucket(linear.forecast, *problem, steps) if method is None else nonlinear.forecast(*problem, method, steps)
+    return (
+        in_bucket(linear.forecast, *problem, steps)
+        if method is None
+        else nonlinear.forecast(*problem, method, steps)
+    )
 
 
 @full_precision

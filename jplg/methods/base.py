@@ -1,7 +1,7 @@
 """What a method is: a way to replace a function of a Gaussian variable by a Gaussian."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -38,9 +38,12 @@ class Method(eqx.Module):
 class Rule(Method):
     """A method that keeps beliefs Gaussian. To add one, implement `image`."""
 
+    needs_triangle: ClassVar[bool] = True
+    """Whether x's root must be triangular. If not, an update spares the rotations that make it so."""
+
     @abc.abstractmethod
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
-        """The distribution of `function(x, inputs)`, jointly with `x` or alone. x's root is triangular."""
+        """The distribution of `function(x, inputs)`, jointly with `x` or alone."""
 
     def expect(self, function: Traced, x: Gaussian, inputs: PyTree) -> Vector:
         """The mean of a function that has no exact moments."""
@@ -51,7 +54,7 @@ class Rule(Method):
         return dim + 1
 
     def bind(
-        self, name: str, source: Any, function: Function, x: Any, inputs: PyTree, spread: Any
+        self, name: str, source: Any, function: Function, x: Any, inputs: PyTree, unpack: Any
     ) -> Function:
         """Add to a traced function whatever else this rule needs from its `source`."""
         return function

@@ -1,5 +1,7 @@
 """Linearisation at the mean."""
 
+from typing import ClassVar
+
 from jaxtyping import PyTree
 
 from jplg.core.gaussian import Gaussian
@@ -13,6 +15,8 @@ class Extended(Rule):
     It is the cheapest method, and accurate while the function is nearly linear across the belief. It ignores
     curvature, so it tends to be overconfident.
     """
+
+    needs_triangle: ClassVar[bool] = False
 
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
         slope, value = jacobian_at(function.call, x.mean, inputs)

@@ -16,8 +16,9 @@ from jplg.core.status import Status, first, flag
 from jplg.core.vanishing import change
 from jplg.methods.base import Image, Rule
 from jplg.methods.extended import Extended
+from jplg.methods.lanewise import in_lanes
 from jplg.methods.sigma import Unscented
-from jplg.methods.traced import Function, Traced, in_lanes, trace_moments
+from jplg.methods.traced import Function, Traced, trace_moments
 
 
 class MomentMatching(Rule):
@@ -41,12 +42,12 @@ class MomentMatching(Rule):
         return (self.otherwise or Extended()).points(dim)
 
     def bind(
-        self, name: str, source: Any, function: Function, x: Any, inputs: PyTree, spread: Any
+        self, name: str, source: Any, function: Function, x: Any, inputs: PyTree, unpack: Any
     ) -> Function:
         if callable(getattr(source, "moments", None)):
 
             def moments(mean: Any, cov: Any, inputs: PyTree) -> Any:
-                return source.moments(mean, cov, *spread(inputs))
+                return source.moments(mean, cov, *unpack(inputs))
 
             # Exact moments count the function's own uncertainty already.
             traced = trace_moments(name, moments, x, inputs, function.call.size)

@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from jplg.core import lanes
 from jplg.core.checks import check_count
 from jplg.core.factored import absorb
+from jplg.core.fusion import stored
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Matrix, Vector
 from jplg.core.triangular import lower_root
@@ -126,6 +127,7 @@ def read_number(name: str, value: Any) -> float:
 
 def with_cholesky(x: Gaussian) -> Gaussian:
     """Give the root the Cholesky factor's derivatives, along the columns that points can resolve."""
+    x = x._replace(root=stored(x.root))
     lower, mean = lax.stop_gradient((x.root, x.mean))
     eps = jnp.finfo(lower.dtype).eps
     pivots = lanes.diagonal(lower)
@@ -146,19 +148,22 @@ def _pairs_image(
     """
     n, scale, x = len(x.mean), math.sqrt(reach), with_cholesky(x)
     stretch = 1 + excess * n / reach
-    offsets = [scale * x.root, -scale * x.root]
+    offsets = lanes.matmul(x.root, lanes.pattern(np.kron([scale, -scale], np.eye(n)), x.root))
     if reach == n and stretch == 0 and not function.range.angles:
-        centre, changes = 0.0, at_points(function.call, x.mean[:, None] + lanes.join(offsets, 1), inputs)
+        centre, changes = 0.0, at_points(function.call, x.mean[:, None] + offsets, inputs)
     else:
-        offsets.insert(0, jnp.zeros_like(x.root[:, :1]))
-        centre, changes = _changes(function, x.mean, lanes.join(offsets, 1), inputs)
+        centre, changes = _changes(function, x.mean, lanes.pad(offsets, columns=(1, 0)), inputs)
     plus, minus = changes[:, -2 * n : -n], changes[:, -n:]
     middle = (plus + minus) / 2
-    average = middle.mean(1)
+    average = middle[:, 0] + _row_means(middle - middle[:, :1])
     rest = middle + (math.sqrt(max(stretch, 0)) - 1) * average[:, None]
     root = lanes.join([(plus - minus) / 2, rest], 1) / scale
     joint = _joint(function, x, inputs, jointly, centre + average * (n / reach), root)
     return Image(joint, deficit=average * math.sqrt(-stretch * n / reach) if stretch < 0 else None)
+
+
+def _row_means(a: Matrix) -> Vector:
+    return lanes.matmul(a, lanes.pattern(np.full((a.shape[1], 1), 1 / a.shape[1]), a))[:, 0]
 
 
 def _changes(function: Function, mean: Vector, offsets: Matrix, inputs: PyTree) -> tuple[Any, Matrix]:

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import PyTree
 
+from jplg.core.fusion import stored
 from jplg.core.geometry import Geometry
-from jplg.core.lanes import Matrix, Vector
+from jplg.core.lanes import Matrix, Vector, eye, spread
 from jplg.core.moments import Moments
+from jplg.methods.lanewise import evaluate, in_lanes
 
 
 class Traced(eqx.Module):
@@ -30,11 +32,14 @@ class Traced(eqx.Module):
         """The length of the first output."""
         return self.jaxpr.outvars[0].aval.shape[0]
 
-    def jacobian(self, x: Vector, inputs: PyTree) -> tuple[Matrix, Vector]:
-        """The Jacobian at one point, and the value."""
-        # A rule for reverse mode alone, such as an ODE solver's adjoint, cannot run forwards.
-        differentiate = jax.jacrev if "custom_vjp" in str(self.jaxpr) else jax.jacfwd
-        return differentiate(lambda x: (self(x, inputs),) * 2, has_aux=True)(x)
+    def in_lanes(self, depth: int, *args: Any, widen: bool = True) -> Any:
+        """Call it with `depth` lane axes on every array. `widen` gives the outputs all the lanes."""
+        arguments = [stored(a) if i == 0 and widen else a for i, a in enumerate(jax.tree.leaves(args))]
+        outputs = evaluate(self.jaxpr, self.constants, arguments, depth)
+        lanes = jnp.broadcast_shapes(*(a.shape[a.ndim - depth :] for a in arguments))
+        return self.outputs.unflatten(
+            [stored(spread(a, a.ndim - depth, lanes) if widen else a) for a in outputs]
+        )
 
 
 def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
@@ -89,7 +94,7 @@ class Function(eqx.Module):
 
 
 def trace_function(
-    name: str, function: Any, x: Any, inputs: PyTree, size: int | None, reason: str = "", spread: Any = None
+    name: str, function: Any, x: Any, inputs: PyTree, size: int | None, reason: str = "", unpack: Any = None
 ) -> Function:
     """Trace `function(x, inputs)` and its `noise_cov`.
 
@@ -100,12 +105,12 @@ def trace_function(
         inputs: ...and of its inputs.
         size: The length of its value, if known...
         reason: ...and why.
-        spread: Turns the inputs into the arguments after `x`. By default they are one argument.
+        unpack: Turns the inputs into the arguments after `x`. By default they are one argument.
     """
 
     def checked(name: str, part: Any, shape: tuple[int | None, ...]) -> Traced:
         def call(point: Any, inputs: PyTree) -> Any:
-            rest = (inputs,) if spread is None else spread(inputs)
+            rest = (inputs,) if unpack is None else unpack(inputs)
             return shaped(name, part(point, *rest), shape, x.dtype, reason)
 
         return trace(name, call, x, inputs)
@@ -137,28 +142,31 @@ def trace_moments(name: str, moments: Any, x: Any, inputs: PyTree, size: int) ->
     return trace(f"{name}.moments", call, x, jax.ShapeDtypeStruct((n, n), x.dtype), inputs)
 
 
-def in_lanes(function: Callable[..., Any], *args: PyTree) -> Any:
-    """Apply a function in each lane. The arguments have one lane axis, of length one if shared."""
-    leaves, structure = jax.tree.flatten(args)
-    axes = [None if leaf.shape[-1] == 1 else -1 for leaf in leaves]
-    leaves = [leaf[..., 0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
-
-    def call(*leaves: Any) -> Any:
-        return function(*structure.unflatten(leaves))
-
-    if not any(axes):
-        return jax.tree.map(lambda a: a[..., None], call(*leaves))
-    return jax.vmap(call, axes, -1)(*leaves)
-
-
 def at_points(function: Traced, points: Matrix, inputs: PyTree) -> Any:
     """The values at the columns of `points`, along the last axis before the lanes."""
-    return in_lanes(jax.vmap(Traced.__call__, (None, -1, None), -1), function, points, inputs)
+    function, inputs = jax.tree.map(lambda a: a[..., None, :], (function, inputs))
+    return function.in_lanes(2, points, inputs)
 
 
 def jacobian_at(function: Traced, x: Vector, inputs: PyTree) -> tuple[Matrix, Vector]:
     """The Jacobian and the value, in lanes."""
-    return in_lanes(Traced.jacobian, function, x, inputs)
+    # A rule for reverse mode alone, such as an ODE solver's adjoint, cannot run forwards.
+    if "custom_vjp" in str(function.jaxpr):
+        return in_lanes(
+            jax.jacrev(lambda x, f, inputs: (f(x, inputs),) * 2, has_aux=True), x, function, inputs
+        )
+
+    def along(function: Traced, x: Vector, inputs: PyTree, direction: Vector) -> Any:
+        return jax.jvp(lambda x: function(x, inputs), (x,), (direction,))
+
+    # The directions are one more axis of lanes, which the value does not need.
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype), (function, x, inputs, x))
+    point = jax.tree.map(lambda a: a[..., None, :], (function, x, inputs))
+    derivative = trace("a Jacobian", along, *shapes)
+    derivative = jax.tree.map(lambda a: a[..., None, None], derivative)
+    value, slope = derivative.in_lanes(2, *point, eye(len(x), x[:, None]), widen=False)
+    width = jnp.broadcast_shapes(x.shape[1:], value.shape[2:], slope.shape[2:])
+    return spread(slope, 1, (len(x), *width)), spread(value[:, 0], 1, width)
 
 
 def rough_jacobian(function: Traced, x: Vector, inputs: PyTree) -> Matrix:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 import jplg
@@ -53,11 +54,17 @@ def test_likelihood_is_unbiased_and_its_gradient_consistent():
     ratios = np.exp(jplg.log_likelihood(LDS, Y, U, method=jplg.Particles(50, keys)) - exact)
     assert abs(ratios.mean() - 1) < 3 * stats.sem(ratios) < 0.1
 
-    method = jplg.Particles(20_000, keys[:8], resample_below=1)
-    found = jax.grad(lambda lds: jplg.log_likelihood(lds, Y, U, method=method).mean())(LDS)
-    wanted = jax.grad(jplg.log_likelihood)(LDS, Y, U)
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        np.testing.assert_allclose(a, b, rtol=0.03, atol=0.04)
+    @jax.jit
+    def gradient(keys):
+        method = jplg.Particles(10_000, keys, resample_below=1)
+        return ravel_pytree(jax.grad(lambda lds: jplg.log_likelihood(lds, Y, U, method=method).mean())(LDS))[
+            0
+        ]
+
+    found = np.array([gradient(pair) for pair in keys[:60].reshape(30, 2)])
+    wanted = ravel_pytree(jax.grad(jplg.log_likelihood)(LDS, Y, U))[0]
+    assert (np.abs(found.mean(0) - wanted) < 4 * stats.sem(found)).all()
+    assert stats.sem(found).max() < 0.01 * np.abs(wanted).max()
 
 
 @pytest.mark.slow

@@ -18,7 +18,8 @@ from jplg.inference.nonlinear.forward import Problem, pose, widened
 from jplg.inference.nonlinear.particles import Cloud, ParticleFilter, against, gaussian_density, pick
 from jplg.inference.nonlinear.problem import choose, run, scan_time
 from jplg.inference.results import Smoothed
-from jplg.methods.traced import at_points, in_lanes
+from jplg.methods.lanewise import in_lanes
+from jplg.methods.traced import at_points
 
 _CANDIDATES = 8
 """How many particles each path chooses from at each step. Weighing all would take quadratic time."""

@@ -9,12 +9,12 @@ from jaxtyping import Array, Int, PyTree
 
 from jplg.core import lanes
 from jplg.core.factored import absorb, semidefinite_root
+from jplg.core.fusion import stored
 from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
 from jplg.core.lanes import Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower
 from jplg.core.vanishing import change, first_order
-from jplg.inference.step import finite
 from jplg.methods.base import Image, Rule, affine_image, zeros
 from jplg.methods.traced import Function, Traced, at_points, rough_jacobian
 
@@ -64,7 +64,7 @@ def approximate(law: Conditional, rule: Rule, x: Gaussian, jointly: bool) -> tup
         image = image._replace(joint=image.joint.rows(slice(e + n)), slope=slope)
         noise = no_noise(e, x.root)
     status = first(
-        jnp.asarray(image.status, jnp.int32), flag(~finite(image.joint.rows(slice(e))), Status.NOT_FINITE)
+        jnp.asarray(image.status, jnp.int32), not_finite(image.joint.mean[:e], image.joint.root[:e] ** 2)
     )
     if law.varying:
         extra = sum(rule.expect(part, x, law.inputs) for part in law.varying)
@@ -143,6 +143,13 @@ def noise_at(law: Conditional, x: Matrix) -> tuple[Noise, Int[Array, "..."]]:
         return noise, jnp.int32(Status.OK)
     noise, status = _with_more(noise, sum(at_points(part, x, law.inputs) for part in law.varying))
     return noise, status.max(0)
+
+
+def not_finite(*arrays: Array) -> Int[Array, "..."]:
+    """A failure in each lane that has a NaN or an infinity. Testing the sum is cheaper than testing each."""
+    rows = (lax.stop_gradient(a).reshape(1, -1, a.shape[-1]) for a in arrays)
+    total = sum(matmul(row, jnp.ones((row.shape[1], 1, 1), row.dtype)) for row in rows)
+    return flag(~jnp.isfinite(stored(total)[0, 0]), Status.NOT_FINITE)
 
 
 def cholesky(noise: Noise) -> Matrix:

@@ -71,8 +71,7 @@ def blocks_for(steps: int, rows: int, points: int) -> Blocks:
 
 def widened(problem: Problem) -> Any:
     """The first state, in every lane."""
-    count = max(leaf.shape[-1] for leaf in jax.tree.leaves(problem))
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], count)), problem.start)
+    return posing.in_every_lane(problem.start, problem)
 
 
 def likelihood_pass(scheme: Scheme, problem: Problem) -> tuple[Scalar, Int[Array, "..."]]:

@@ -22,10 +22,12 @@ from jplg.inference.nonlinear.conditional import (
     approximate,
     covariance,
     linearise,
+    no_noise,
+    not_finite,
     settle,
 )
 from jplg.inference.nonlinear.problem import Batched
-from jplg.inference.step import State, finite, observe
+from jplg.inference.step import State, observe
 from jplg.methods.base import Image, zeros
 from jplg.methods.options import Gated, Plan
 from jplg.models.markers import values
@@ -97,7 +99,7 @@ class GaussianFilter(NamedTuple):
     def update(
         self, state: State, sensor: Conditional, y: Vector, affine: bool = False
     ) -> tuple[State, Reading]:
-        """Condition on the readings. The mean is not wrapped: the next prediction does that."""
+        """Condition on the readings. The result is for `predict` or `tidy` to take up."""
         m, plan, geometry = len(y), self.plan, sensor.function.range
         image, noise = approximate(sensor, plan.rule, state.x, True)
         predicted = image.joint.rows(slice(m))
@@ -108,7 +110,8 @@ class GaussianFilter(NamedTuple):
         if plan.gate is not None:
             rejected = _outliers(plan.gate, lanes.join([predicted.root, noise.root], 1), innovation, seen)
             seen = seen & ~rejected
-        after, result = _condition(state, image, noise, innovation, seen)
+        triangular = plan.rule.needs_triangle or plan.updates > 1
+        after, result = _condition(state, image, noise, innovation, seen, triangular)
         line = None
         if affine or plan.updates > 1:
             line, status = sensor_line(sensor, image, noise, y)
@@ -149,8 +152,12 @@ class GaussianFilter(NamedTuple):
         turns = after.x.mean - image.joint.mean + lanes.matvec(line.slope, x.mean - state.x.mean)
         return after, line._replace(offset=line.offset + turns)
 
-    def wrapped(self, state: State, geometry: Geometry) -> State:
-        return state._replace(x=state.x._replace(mean=geometry.wrap(state.x.mean)))
+    def tidy(self, state: State, geometry: Geometry) -> State:
+        """An updated state as a belief holds it: wrapped, and with a triangular root."""
+        x = state.x._replace(mean=geometry.wrap(state.x.mean))
+        return state._replace(
+            x=x if self.plan.rule.needs_triangle else add_noise(x, no_noise(len(x.mean), x.root))
+        )
 
 
 def sensor_line(
@@ -176,16 +183,17 @@ def _advance(state: State, transition: Conditional, image: Image, noise: Noise) 
     x, noise, status = settle(image, noise)
     x = _wrapped(add_noise(x, noise), transition)
     return _like(
-        state, state._replace(x=x, status=first(state.status, status, flag(~finite(x), Status.NOT_FINITE)))
+        state, state._replace(x=x, status=first(state.status, status, not_finite(lanes.diagonal(x.root))))
     )
 
 
 def _condition(
-    state: State, image: Image, noise: Noise, innovation: Vector, seen: Mask
+    state: State, image: Image, noise: Noise, innovation: Vector, seen: Mask, triangular: bool = True
 ) -> tuple[State, Conditioned]:
     if image.deficit is not None:
         image = image._replace(deficit=jnp.where(seen, image.deficit, 0))
     joint, noise, status = settle(image, noise)
+    noise = noise if triangular else noise._replace(root=noise.root[:, : len(seen)])
     # A reading's deviation is rounding noise if it is that small beside the reading's own prediction.
     scale = jnp.maximum(state.scale, jnp.abs(lax.stop_gradient(joint.mean[: len(seen)])))
     joint_state = State(joint, None, scale, first(state.status, status))
@@ -194,7 +202,7 @@ def _condition(
 
 
 def _like(old: State, new: State) -> State:
-    return jax.tree.map(lambda a, b: jnp.broadcast_to(b, a.shape), old, new)
+    return jax.tree.map(lambda a, b: jnp.broadcast_to(b, b.shape[:-1] + a.shape[-1:]), old, new)
 
 
 def _outliers(gate: Gated, root: Matrix, innovation: Vector, seen: Mask) -> Mask:

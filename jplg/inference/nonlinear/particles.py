@@ -20,8 +20,9 @@ from jplg.inference.nonlinear.gaussian import Reading
 from jplg.inference.nonlinear.problem import Batched, geometry_of
 from jplg.inference.step import State, observe
 from jplg.methods.base import zeros
+from jplg.methods.lanewise import in_lanes
 from jplg.methods.particles import Particles
-from jplg.methods.traced import at_points, in_lanes
+from jplg.methods.traced import at_points
 
 
 class Cloud(NamedTuple):
@@ -76,7 +77,7 @@ class ParticleFilter(NamedTuple):
     def moments(self, cloud: Cloud, geometry: Geometry) -> tuple[Vector, Matrix]:
         return geometry.moments(cloud.particles, cloud.weights)
 
-    def wrapped(self, cloud: Cloud, geometry: Geometry) -> Cloud:
+    def tidy(self, cloud: Cloud, geometry: Geometry) -> Cloud:
         return cloud
 
     def update(self, cloud: Cloud, sensor: Conditional, y: Vector) -> tuple[Cloud, Reading]:

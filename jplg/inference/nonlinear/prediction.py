@@ -81,7 +81,7 @@ def trace_alone(name: str, source: Any, like: Array, rule: Any, size: int | None
     """Trace a function that takes no inputs, for points like those along the last axis of `like`."""
     source = prepared(source)
     x = jax.ShapeDtypeStruct(like.shape[-1:], like.dtype)
-    function = trace_function(name, source, x, None, size, spread=lambda _: ())
+    function = trace_function(name, source, x, None, size, unpack=lambda _: ())
     if rule is None:
         return function
     rule.points(x.shape[0])

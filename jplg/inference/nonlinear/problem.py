@@ -1,6 +1,8 @@
 """A model and its data, arranged for a scan in lanes."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,13 +18,17 @@ from jplg.core.factored import factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
-from jplg.inference.batching import Blocks, align, run_batch
+from jplg.inference.batching import Blocks, align, run_batch, run_rows
+from jplg.inference.failures import by_scores
 from jplg.inference.nonlinear.conditional import Conditional
 from jplg.methods.base import Rule
 from jplg.methods.traced import Traced, prepared, shaped, trace, trace_function
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.nonlinear import Nonlinear, check_angles
+
+_SMALL_MODEL = 2048
+"""Up to this many numbers, a gradient for each lane costs less than the forward pass that it saves."""
 
 
 @dataclasses.dataclass
@@ -65,11 +71,44 @@ def run(
     return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[len(batch) :]), outputs), status
 
 
+def run_for_totals(
+    function: Callable[..., Any], inputs: PyTree, batch: tuple[int, ...], blocks: Blocks
+) -> tuple[Array, Array]:
+    """As `run`, for one number a trajectory. If the batch shares little, each lane takes its own gradient."""
+    common = sum(leaf.array.size for leaf in jax.tree.leaves(inputs) if not leaf.batch)
+    parts = jax.tree.leaves(inputs, is_leaf=lambda node: isinstance(node, Traced))
+    # That gradient is taken in reverse mode, which cannot pass through a while loop.
+    loops = any("while[" in str(part.jaxpr) for part in parts if isinstance(part, Traced))
+    if loops or common > _SMALL_MODEL or math.prod(batch) == 1:
+        return run(function, inputs, batch, blocks)
+
+    def gradient(inputs: PyTree) -> tuple[Any, Array]:
+        floats, rest = eqx.partition(inputs, eqx.is_inexact_array)
+
+        def total(floats: PyTree) -> tuple[Array, Any]:
+            value, status = function(eqx.combine(floats, rest))
+            return value.sum(), (value, status)
+
+        scores, (value, status) = jax.grad(total, has_aux=True)(in_every_lane(floats, inputs))
+        return (value, eqx.combine(scores, rest)), status
+
+    inputs = jax.tree.map(lambda leaf: align(leaf.array, leaf.core, batch), inputs)
+    return run_rows(functools.partial(by_scores, function, gradient, blocks), inputs, batch)
+
+
+def in_every_lane(tree: PyTree, like: PyTree) -> PyTree:
+    """Give arrays as many lanes as any in `like` has."""
+    count = max(leaf.shape[-1] for leaf in jax.tree.leaves(like))
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], count)), tree)
+
+
 def scan_time(step: Callable[..., Any], carry: Any, series: PyTree, steps: int) -> tuple[Any, Any]:
     """Scan `step(carry, t, now)` over arrays whose first axis is time, of length one if they do not vary."""
     leaves, structure = jax.tree.flatten(series)
     constant = [leaf[0] if len(leaf) == 1 else None for leaf in leaves]
 
+    # A gradient keeps only the carry, and works each step out again while that is in cache.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def body(carry: Any, inputs: Any) -> Any:
         t, varying = inputs
         now = [b if a is None else a for a, b in zip(varying, constant, strict=True)]

@@ -73,8 +73,7 @@ def simulate(
 
 def _simulate(steps: int, problem: Any) -> tuple[tuple[Array, Array | None], Int[Array, "..."]]:
     series, x, status, lengths = problem
-    count = max(leaf.shape[-1] for leaf in jax.tree.leaves(problem))
-    x = series[0][0].function.range.wrap(jnp.broadcast_to(x, (len(x), count)))
+    x, status = posing.in_every_lane((series[0][0].function.range.wrap(x), status), problem)
 
     def one(half: Any, x: Array) -> tuple[Any, Array]:
         if half is None:
@@ -88,5 +87,5 @@ def _simulate(steps: int, problem: Any) -> tuple[tuple[Array, Array | None], Int
         failure = first(status, sensing, moving)
         return (after, failure if lengths is None else choose(t < lengths, failure, status)), (x, y)
 
-    (last, status), (states, readings) = scan_time(step, (x, jnp.broadcast_to(status, count)), series, steps)
+    (last, status), (states, readings) = scan_time(step, (x, status), series, steps)
     return (jnp.concatenate([states, last[None]]), readings), status

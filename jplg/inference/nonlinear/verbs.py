@@ -13,7 +13,7 @@ from jplg.inference.linear.verbs import blame_data, forecast_from, score
 from jplg.inference.nonlinear import backward_sampling, smoother
 from jplg.inference.nonlinear.forward import Problem, filter_pass, likelihood_pass, pose, scheme_of, widened
 from jplg.inference.nonlinear.gaussian import GaussianFilter
-from jplg.inference.nonlinear.problem import Batched, batch_of, run
+from jplg.inference.nonlinear.problem import Batched, batch_of, run, run_for_totals
 from jplg.inference.nonlinear.simulation import batch_of_draws, simulate
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 
@@ -23,7 +23,9 @@ def log_likelihood(model: Any, data: Data, start: Any, method: Any) -> Float[Arr
     scheme = scheme_of(method)
     problem, batch, blocks = pose(model, data, start, scheme)
     return score(
-        *run(functools.partial(likelihood_pass, scheme), problem._replace(lengths=None), batch, blocks)
+        *run_for_totals(
+            functools.partial(likelihood_pass, scheme), problem._replace(lengths=None), batch, blocks
+        )
     )
 
 
@@ -115,7 +117,7 @@ def update(
         now = jax.tree.map(lambda a: a[0], problem.series)
         state, reading = scheme.update(widened(problem), now.sensor, now.y)
         return (
-            scheme.wrapped(state, now.sensor.function.domain),
+            scheme.tidy(state, now.sensor.function.domain),
             reading.log_likelihood,
             reading.rejected,
         ), state.status
