@@ -95,6 +95,7 @@ class GPDynamics(_Step):
         """The moments of the next state. An uncertain input goes in `mean` and `cov`, after the state."""
         mean, cov, size = join_gaussian(mean, cov, u)
         change = Chain(self.features, self.gp).moments(mean, cov)
+        assert change.slope is not None
         n = len(change.mean)
         cross = change.cross_cov[:n]
         slope = jnp.eye(n, len(mean), dtype=mean.dtype) + change.slope

@@ -1,7 +1,6 @@
 """Functions whose moments under a Gaussian input are known exactly: angles, squashing, and chains."""
 
 from collections.abc import Callable, Sequence
-from numbers import Integral
 
 import equinox as eqx
 import jax
@@ -26,7 +25,7 @@ class AngleFeatures(eqx.Module):
 
     def __init__(self, angles: Sequence[int] | np.ndarray | Array):
         positions = np.asarray(angles).tolist()
-        valid = isinstance(positions, list) and all(isinstance(i, Integral) and i >= 0 for i in positions)
+        valid = isinstance(positions, list) and all(isinstance(i, int) and i >= 0 for i in positions)
         if not valid or len(set(positions)) < len(positions):
             raise ValueError(f"angles is {angles}; wanted a sequence of distinct positions, counted from 0.")
         self.angles = tuple(positions)

@@ -53,12 +53,12 @@ class Planner(eqx.Module):
     Q: Array
     step_size: Array  # a typical change of each state in one step
 
-    def __init__(self, dynamics: GPDynamics, task: Task):
-        self.dynamics, self.task = dynamics.prepare(), task
+    @classmethod
+    def on(cls, dynamics: GPDynamics, task: Task) -> Any:
         # The GP's noise includes the sensor noise of both readings in a difference.
         noise = dynamics.gp.noise_variance
-        self.Q = jnp.diag(jnp.maximum(noise - 2 * jnp.diag(task.R), 0)).astype(noise.dtype)
-        self.step_size = jnp.asarray(np.nanstd(np.asarray(dynamics.gp.y), axis=0))
+        Q = jnp.diag(jnp.maximum(noise - 2 * jnp.diag(task.R), 0)).astype(noise.dtype)
+        return cls(dynamics.prepare(), task, Q, jnp.asarray(np.nanstd(np.asarray(dynamics.gp.y), axis=0)))
 
 
 class PathwisePlanner(Planner):
@@ -95,7 +95,9 @@ class PathwisePlanner(Planner):
 
     def _run(self, policy: Callable, key: PRNGKeyArray, iterations: int, schedule: _Settings) -> tuple:
         # Passed as arrays, so that every run shares one compilation.
-        policy, cost = _adam(self, policy, key, np.array(iterations), np.array(schedule, self.Q.dtype))
+        policy, cost = _adam(
+            self, policy, key, *jax.device_put((np.array(iterations), np.array(schedule, self.Q.dtype)))
+        )
         return policy, float(cost)
 
     def gradient(self, policy: Callable, key: PRNGKeyArray, settings: _Settings) -> tuple[Array, PyTree]:

@@ -96,6 +96,7 @@ class ScaledNetwork(eqx.Module):
     @full_precision
     def moments(self, mean: ArrayInput, cov: ArrayInput, u: None = None) -> Moments:
         bumps, line = (part.moments(mean, cov) for part in self._parts())
+        assert bumps.slope is not None and line.slope is not None
         cross = line.slope @ bumps.cross_cov
         spread = bumps.cov + line.cov + cross + cross.T
         return Moments(

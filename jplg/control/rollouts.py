@@ -190,7 +190,7 @@ def simulate(
     start = task.initial_mean + spread * gaussian_noise(start_key, task.initial_cov, 1)[0]
     start = start.astype(_dtype(plant, policy, task, Q))
 
-    def step(x: Array, noise: tuple) -> tuple:
+    def step(x: Array, noise: tuple) -> tuple[Array, tuple[Array, Array]]:
         sensor, process = noise
         u = task.act(policy, x + sensor)
         x = jnp.asarray(plant(x, u), x.dtype)

@@ -86,21 +86,22 @@ def policy_search(
             plant_key, start_key, search_key = jax.random.split(jax.random.fold_in(key, trial), 3)
             readings[trial], inputs[trial] = _run_episode(plant, policy if trial else None, task, plant_key)
             dynamics = GPDynamics.fit(readings, inputs, angles=task.angles, inducing=inducing)
-            planner = _PLANNERS[method](dynamics, task)
+            planner = _PLANNERS[method].on(dynamics, task)
             rivals = _promising_policies(planner, readings[0], start_key) if restart else []
             last = trial == trials - 1
             policy, predicted[trial] = _improve(planner, policy, rivals, search_key, iterations, last)
             bar.set_postfix_str(f"expected cost {predicted[trial]:.3g}")
 
-    costs = jax.vmap(jax.vmap(task.step_cost))(inputs, readings[:, 1:])
-    episodes = Rollouts(jnp.asarray(readings), jnp.asarray(inputs), costs)
+    assert policy is not None
+    states, u = jnp.asarray(readings), jnp.asarray(inputs)
+    episodes = Rollouts(states, u, jax.vmap(jax.vmap(task.step_cost))(u, states[:, 1:]))
     return SearchResult(policy, dynamics, episodes, jnp.asarray(predicted))
 
 
 def _run_episode(plant: Callable, policy: Callable | None, task: Task, key: PRNGKeyArray) -> tuple:
     """The readings and inputs of one episode on the plant, under random inputs if there is no policy."""
-    x, noise, inputs = _episode_noise(task, key)
-    noise, inputs = np.asarray(noise), np.array(inputs)
+    x, sensor_noise, random_inputs = _episode_noise(task, key)
+    noise, inputs = np.asarray(sensor_noise), np.array(random_inputs)
     readings = [np.asarray(x) + noise[0]]
     for t in range(task.steps):
         if policy is not None:

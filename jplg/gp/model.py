@@ -191,7 +191,7 @@ def _factor(gp: GP) -> Posterior:
     targets = jnp.where(jnp.isnan(gp.y), jnp.nan, jnp.where(jnp.isnan(gp.y), 0, residuals) / scale)
     # One output after another: batched LAPACK calls that are independent can deadlock on a CPU.
     fit = jax.lax.map(
-        lambda output: condition(x, *output, inducing=inducing),
+        lambda output: condition(x, output[0], output[1], output[2], inducing),
         (targets.T, precision, gp.noise_variance / scale**2),
     )
     explained = fit.whitener if fit.explained is None else fit.explained @ fit.whitener
@@ -238,7 +238,7 @@ def _check(gp: GP) -> None:
     for name, shape in shapes.items():
         if (came := jnp.shape(getattr(gp, name))) != shape:
             raise ValueError(f"{name} has shape {came}; wanted {shape}, as x has shape {gp.x.shape}.")
-    if gp._mean is not None and (came := jax.eval_shape(lambda: gp._mean(gp.x[0])).shape) != (e,):
+    if gp._mean is not None and (came := jax.eval_shape(PriorMean.__call__, gp._mean, gp.x[0]).shape) != (e,):
         raise ValueError(f"mean returns shape {came} for one input; wanted {(e,)}, like a row of y.")
 
     positive = (lambda a: np.isfinite(a) & (a > 0), "finite positive numbers")
