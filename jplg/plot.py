@@ -172,7 +172,7 @@ def history(result: Any, *, ax: Any = None) -> Any:
     return panel
 
 
-def _axes(ax: Any, count: int, size: tuple[float, float] | None = None) -> np.ndarray:
+def _axes(ax: Any, count: int, size: tuple[int, int] | None = None) -> np.ndarray:
     if ax is None:
         pyplot = require("matplotlib.pyplot", "plot")
         ax = pyplot.subplots(count, sharex=True, figsize=size or (7, 1 + 1.8 * count), layout="constrained")[
