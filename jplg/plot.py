@@ -151,7 +151,7 @@ def skyline(model: Any, *, names: Names = None, ax: Any = None) -> Any:
     if not (hasattr(model, "skyline") or isinstance(model, Sequence)):
         raise TypeError(f"model must be a PLG or a skyline; got {type(model).__name__}. Use PLG.from_lds.")
     leads, channels = np.transpose(as_skyline(getattr(model, "skyline", model)))
-    count = model.J.shape[-2] if hasattr(model, "J") else channels.max() + 1
+    count = model.J.shape[-2] if hasattr(model, "J") else int(channels.max()) + 1
     labels = _labels(names, count)
     (panel,) = _axes(ax, 1, size=(4, 3))
     panel.bar(channels, 1, width=1, bottom=leads - 0.5, color="C0", edgecolor="white")

@@ -156,7 +156,7 @@ def progress_bar(total: int, label: str, shown: bool) -> tqdm:
 
 def trimmed(history: Array, steps: Array) -> Array:
     """A history without its padding, if the number of steps is known."""
-    return jnp.asarray(np.asarray(history)[: int(steps) + 1]) if concrete(history, steps) else history
+    return jax.device_put(np.asarray(history)[: int(steps) + 1]) if concrete(history, steps) else history
 
 
 def check_options(optimizer: Any, max_steps: Any, tolerance: Any) -> None:

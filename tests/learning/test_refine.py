@@ -205,4 +205,6 @@ def test_ragged_episodes_are_scored_as_the_verbs_score_them():
     y, u = ([episode[:length] for episode, length in zip(part, lengths, strict=True)] for part in (Y, U))
     result = jplg.refine(jplg.LDS(**START), y, u)
     assert result.converged and result.log_likelihood > total(jplg.LDS(**TRUTH), y, u)
-    np.testing.assert_allclose([result.log_likelihood, result.history[-1]], total(result.model, y, u), rtol=1e-9)
+    np.testing.assert_allclose(
+        [result.log_likelihood, result.history[-1]], total(result.model, y, u), rtol=1e-9
+    )
