@@ -14,10 +14,11 @@ from jplg.inference.verbs import forecast, log_likelihood, sample
 from jplg.learning.ce import ce
 from jplg.learning.refinement import refine
 from jplg.models.plg import PLG
+from jplg.models.skyline import even_skyline
 
 LAGS = 3  # The autoregression's, by BIC. The PLG gets as many states: 3 steps of 4 channels.
 SAMPLED, SAMPLED_STEPS = 10_000, 30
-HORIZON = 12  # Three days.
+HORIZON = 8  # Two days.
 PICTURE = Path("storm_forecasts.png")
 
 Tracks = list[np.ndarray]
@@ -34,7 +35,7 @@ def main() -> None:
 
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
-        estimate = ce(train, dim=LAGS * len(storms.channels))
+        estimate = ce(train, skyline=even_skyline(LAGS * len(storms.channels), len(storms.channels)))
     for note in notes:
         print(f"  Note: {note.message}", flush=True)
     model = refine(estimate, train, max_steps=40).model
@@ -91,7 +92,7 @@ def time_scoring(model: PLG) -> float:
 
 
 def draw_forecasts(model: PLG, train: Tracks, test: Tracks, names: tuple[str, ...]) -> Any:
-    """A figure of the six strongest held-out storms, each forecast from a day and a half before its peak."""
+    """A figure of the six strongest held-out storms, each forecast from a day before its peak."""
     from matplotlib.figure import Figure
 
     cuts = {index: int(track[:, 2].argmax()) - HORIZON // 2 for index, track in enumerate(test)}
@@ -104,7 +105,7 @@ def draw_forecasts(model: PLG, train: Tracks, test: Tracks, names: tuple[str, ..
         axes.set_title(f"{names[index][5:]}, {names[index][:4]}")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(
-        "Three-day forecasts of the six strongest held-out storms (data: NOAA; not an official product)"
+        "Two-day forecasts of the six strongest held-out storms (data: NOAA; not an official product)"
     )
     return figure
 
@@ -120,13 +121,13 @@ def _draw_storm(
     circle = np.sqrt(-2 * np.log(0.1)) * np.array([np.cos(angles), np.sin(angles)])
     for step, outline in enumerate(mean[..., None] + np.linalg.cholesky(cov) @ circle):
         axes.fill(
-            *outline, color="C0", alpha=0.13, linewidth=0, label=None if step else "90% region at each step"
+            *outline, color="C0", alpha=0.1, linewidth=0, label=None if step else "90% region at each step"
         )
     axes.plot(*track[:cut].T, color="black", label="seen")
     axes.plot(*np.vstack([track[cut - 1], mean]).T, color="C0", linewidth=2, label="forecast")
     axes.plot(*track[cut : cut + HORIZON].T, "o", color="C3", markersize=3, label="what happened")
     east, north = mean[HORIZON // 3]
-    axes.set(xlim=(east - 21, east + 21), ylim=(north - 14, north + 18), aspect="equal")
+    axes.set(xlim=(east - 18, east + 16), ylim=(north - 11, north + 15), aspect="equal")
     axes.set(xlabel="longitude (°E)", ylabel="latitude (°N)")
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jplg.learning.episodes import Episodes, Windows, covariance, flatten, least_squares
+from jplg.learning.episodes import Episodes, Windows, compress, covariance, flatten, least_squares
 from jplg.learning.system import System
 
 _MOST_STATES = 64
@@ -47,7 +47,7 @@ def _triangle(windows: Windows, feedthrough: bool) -> tuple[np.ndarray, np.ndarr
     current = windows.u[:, -1] if feedthrough else windows.u[:, -1, :0]
     table = np.hstack([current, flatten(history(windows)[:, 1:]), windows.y[:, -1]])
     mean = table.mean(axis=0)
-    return np.linalg.qr(table - mean, mode="r"), mean
+    return compress(table - mean), mean
 
 
 def choose_lags(episodes: Episodes, feedthrough: bool) -> tuple[int, int]:

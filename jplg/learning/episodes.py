@@ -88,6 +88,11 @@ def covariance(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left - left.mean(axis=0)).T @ (right - right.mean(axis=0)) / len(left)
 
 
+def compress(table: np.ndarray) -> np.ndarray:
+    """The triangle of a QR factorisation: a short table with the same products of columns."""
+    return np.asarray(np.linalg.qr(table, mode="r"))
+
+
 def least_squares(regressors: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Coefficients, one row for each target. Scaling the columns keeps the rank decision free of units."""
     norms = np.linalg.norm(regressors, axis=0)

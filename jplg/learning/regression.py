@@ -101,7 +101,7 @@ def _trend(projection: Projection, skyline: Skyline) -> tuple[np.ndarray, np.nda
         lead, channel = skyline[row]
         causal = np.flatnonzero(sky.causal_columns(skyline)[row])
         columns = projection.readings([skyline[i] for i in causal]) + projection.actions(lead)
-        slopes, offset[row] = projection.regress(*projection.readings([(lead + 1, channel)]), columns)
+        slopes, offset[row] = projection.regress(projection.readings([(lead + 1, channel)])[0], columns)
         G[row, causal], Gamma[:lead, row] = slopes[: len(causal)], slopes[len(causal) :].reshape(lead, l)
     return G, Gamma, offset
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.inference.data import read_data
-from jplg.learning.episodes import Episodes, least_squares
+from jplg.learning.episodes import Episodes, compress, least_squares
 from jplg.models.skyline import Skyline, as_skyline
 
 
@@ -58,7 +58,7 @@ def resolution(table: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def first_dependent(table: np.ndarray, floor: np.ndarray) -> int | None:
     """The first column that those before it, and a constant, determine to within its floor."""
     table = table - table.mean(axis=0)
-    triangle = np.linalg.qr(table, mode="r")
+    triangle = compress(table)
     for column, target in enumerate(triangle.T):
         rest = target - triangle[:, :column] @ least_squares(triangle[:, :column], target)
         if np.linalg.norm(rest) <= floor[column] * len(table) ** 0.5:
@@ -80,10 +80,10 @@ def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
             )
     complete = rows[np.isfinite(rows).all(axis=1)]
     if len(complete) > 2 * episodes.channels + 10:
-        channel = first_dependent(complete, resolution(rows, dtype))
-        if channel is not None:
+        copy = first_dependent(complete, resolution(rows, dtype))
+        if copy is not None:
             raise ValueError(
-                f"Channel {channel} of y duplicates an earlier channel, or is a linear combination of them, "
+                f"Channel {copy} of y duplicates an earlier channel, or is a linear combination of them, "
                 "so the likelihood has no maximum. Drop that channel."
             )
 

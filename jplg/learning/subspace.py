@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jplg.learning.autoregression import Autoregression, history
-from jplg.learning.episodes import Episodes, covariance, flatten, least_squares
+from jplg.learning.episodes import Episodes, compress, covariance, flatten, least_squares
 from jplg.learning.system import System
 
 
@@ -31,7 +31,7 @@ def _predictive_directions(long: Autoregression, past: np.ndarray) -> np.ndarray
     width = long.past.shape[-1]
     # Block i is what today's past adds to the one-step prediction made i steps from now.
     reach = np.vstack([np.pad(whitened[:, i * width :], [(0, 0), (0, i * width)]) for i in range(long.lags)])
-    left, values, _ = np.linalg.svd(reach @ np.linalg.qr(past, mode="r").T, full_matrices=False)
+    left, values, _ = np.linalg.svd(reach @ compress(past).T, full_matrices=False)
     useful = values > 1e-12 * values[0]
     return reach.T @ left[:, useful] / values[useful] * len(past) ** 0.5
 

@@ -86,7 +86,7 @@ def _gains(model: System, cov: np.ndarray, seen: np.ndarray) -> Gains:
 def steps(model: System, episodes: Episodes) -> Iterator[Step]:
     """Runs the Kalman predictor, reusing its gains for as long as they stand still."""
     seen = ~episodes.gaps
-    whole = seen.all(axis=(0, 2))
+    whole = np.asarray(seen.all(axis=(0, 2)))
     present = np.isfinite(episodes.y)[..., None]
     target = (episodes.y - episodes.u @ model.D.T - model.observation_offset)[..., None]
     drive = (episodes.u @ model.B.T + model.state_offset)[..., None]
