@@ -218,5 +218,5 @@ def _fill_inputs(
         at, column = missing[0]
         raise ValueError(
             f"Input column {inputs[column]!r} has no value at time {times[at]}{owner}. Readings may be "
-            "missing but inputs may not: supply it, or pass fill_inputs='hold' (after a first value) or 'zero'."
+            "missing but inputs may not: supply it, or pass fill_inputs='hold' or 'zero'."
         )

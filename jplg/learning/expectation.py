@@ -105,7 +105,7 @@ def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> 
     )
 
 
-def _enlarged(lds: LDS) -> LDS:
+def _enlarged(lds: Any) -> LDS:
     """The same model with the state (x, v, w)."""
     m, n = lds.H.shape
     dtype = lds.A.dtype
@@ -135,7 +135,7 @@ def _enlarged(lds: LDS) -> LDS:
     )
 
 
-def _maximised(lds: LDS, free: tuple[Mask, ...], smoothed: Any, pool: Pool) -> LDS:
+def _maximised(lds: Any, free: tuple[Mask, ...], smoothed: Any, pool: Pool) -> LDS:
     layout, (m, n) = Layout(lds), lds.H.shape
     new: dict[str, Array] = {}
 
@@ -244,6 +244,6 @@ def _check(lds: LDS, free: tuple[Mask, ...]) -> None:
 
 
 def _blocks(cov: Array, mask: np.ndarray) -> bool:
-    touched = mask.any(0)
+    touched = np.asarray(mask.any(0))
     beside = (touched | touched[:, None]) & ~mask
     return np.array_equal(mask @ mask, mask) and not (concrete(cov) and np.asarray(cov)[beside].any())

@@ -109,4 +109,4 @@ class Moves(Chart):
 
 
 def _nudged(root: Array, nudge: Any) -> Array:
-    return jnp.broadcast_to(nudge * jnp.eye(*root.shape[-2:]), root.shape).astype(root.dtype)
+    return jnp.broadcast_to(nudge * jnp.eye(root.shape[-2], root.shape[-1]), root.shape).astype(root.dtype)

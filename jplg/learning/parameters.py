@@ -74,13 +74,12 @@ def maximize_likelihood(
 
     _, pool, _ = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
     problem = Problem(family, pool, penalty, np.float32(0))
-    point, *outcome = ascend(problem, start, optimizer, int(max_steps), tolerance, progress, "fit")
+    summit = ascend(problem, start, optimizer, int(max_steps), tolerance, progress, "fit")
     return Refined(
-        family.model(point),
-        *outcome,
+        *summit._replace(point=family.model(summit.point)),
         readings=pool.readings,
         parameter_count=start.size,
-        params=family.subject(point),
+        params=family.subject(summit.point),
         _build=functools.partial(build),  # Hides any arrays inside it from the static field.
         _constraints=family.start,
     )

@@ -80,7 +80,9 @@ def simulate(model: Any, y: ArrayInput, u: ArrayInput | None = None) -> Predicti
 
 
 @eqx.filter_jit
-def _ahead(lds: LDS, y: Array, u: Array | None, filtered: Any, steps: int) -> tuple[Array, ...]:
+def _ahead(
+    lds: LDS, y: Array, u: Array | None, filtered: Any, steps: int
+) -> tuple[Array, Array, Array, Array]:
     length = y.shape[-2]
     A, Q, H, R = (_in_time(getattr(lds, name), 2, length) for name in "AQHR")
     push, shift = _forcing(lds, u, length)

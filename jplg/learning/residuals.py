@@ -85,7 +85,9 @@ def check_residuals(
 
 
 @eqx.filter_jit
-def _summarise(innovation: Array, cov: Array, status: Array, z: Any, lags: int) -> tuple[Array, ...]:
+def _summarise(
+    innovation: Array, cov: Array, status: Array, z: Any, lags: int
+) -> tuple[Array, Array, Array, Array, Array, Array, Array, Array]:
     variance = jnp.diagonal(cov, axis1=-2, axis2=-1)
     # A reading that only resolves a diffuse start has infinite variance, and tests nothing.
     usable = jnp.isfinite(variance) & (status == 0)[..., None, None]

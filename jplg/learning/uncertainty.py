@@ -157,7 +157,7 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
     if result._build is None:
         if isinstance(result.model, PLG):
             raise ValueError(
-                "The leaves of a PLG are not identified, so they have no standard errors. Build it from "
+                "A PLG's leaves are not identified, so they have no standard errors. Build it from "
                 "your own parameters with jplg.maximize_likelihood."
             )
         layout = Layout(result.model)
