@@ -179,7 +179,7 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
 
 @eqx.filter_jit
 def _covariance(entries: _Entries, pool: Pool, kind: str) -> tuple[Array, Array, Array, Array]:
-    """The covariance, the least determined direction, whether it is determined, and the way to the maximum."""
+    """The covariance, the least determined direction, whether it is determined, and how far the peak is."""
     centre = entries.values()
     unit = jnp.where(centre == 0, 1, jnp.abs(centre))  # Keeps second derivatives within float32's range.
 
