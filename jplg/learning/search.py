@@ -17,7 +17,7 @@ _MOST_SHAPES = 2
 # The work allowed for a round of refinement. A limit on time would make the result depend on the machine.
 _WORK = 2e9
 _WORK_OF_ANY_STEP = 20_000
-# A model so large that its work buys fewer steps than this leaves none for its neighbours.
+# A model whose work buys fewer steps than this is costly: it gets one round at most, and no neighbour.
 _STEPS_TO_SPARE = 40
 # A round ends when ten steps gain fewer nats than this in all, which is less than a parameter costs.
 _NEGLIGIBLE = 0.3
@@ -69,10 +69,13 @@ def _search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
     waiting = [int(np.argmax([rung.score for rung in rungs]))] if rungs else []
     while waiting and len(refined) < _MOST_SHAPES:
         rung = rungs[waiting[0]]
+        costly = _affordable_steps(rung.dim, proposals.episodes) < _STEPS_TO_SPARE
+        if costly and rung.score < best(tried).score - _LARGE_GAIN:
+            break
         others = proposals.instrumental(sky.even_skyline(rung.dim, proposals.episodes.channels), rung.score)
         refined[waiting[0]] = improve(best([rung, *others]), proposals, progress)
         tried += [*map(Outcome, others), refined[waiting[0]]]
-        if _affordable_steps(rung.dim, proposals.episodes) < _STEPS_TO_SPARE:
+        if costly:
             break
         place = max(refined, key=lambda place: refined[place].score)
         # A neighbour is worth a compilation only if twice the gain seen here would put it in the lead.
@@ -90,14 +93,15 @@ def improve(
     # The likelihood of a few episodes grows without bound as their initial covariance shrinks.
     learn_start = not proposals.criterion.burn_in and len(episodes.y) >= 10 * start.dim
     model, history = start.system.to_plg(proposals.feedthrough, start.skyline), np.zeros(0)
-    for _ in range(_MOST_ROUNDS):
+    steps = _affordable_steps(start.dim, episodes)
+    for _ in range(1 if steps < _STEPS_TO_SPARE else _MOST_ROUNDS):
         result = refine(
             model,
             episodes.y,
             episodes.u if episodes.inputs else None,
             fixed=() if learn_start else ("mu0", "Sigma0"),
             shrinkage=_TRUST_IN_START * float(episodes.running.sum()),
-            max_steps=_affordable_steps(start.dim, episodes),
+            max_steps=steps,
             tolerance=_NEGLIGIBLE / episodes.readings,
             progress=progress,
         )
