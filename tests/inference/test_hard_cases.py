@@ -71,6 +71,8 @@ def test_hard_case(name, dtype, batch):
     for key in ("final_filtered", "first_smoothed"):
         mean, cov = (np.array(case["expected"][f"{key}_{part}"]) for part in ("mean", "cov"))
         known = max(1e-3, 0.01 * np.sqrt(np.diag(case["model"]["Q"]).max()))
-        deviation = np.where(np.diag(cov) > 1e-40, np.sqrt(np.abs(np.diag(cov))), known)
+        deviation = np.sqrt(np.abs(np.diag(cov)))
+        # A state is known exactly if its deviation is below the spacing of the numbers that hold it.
+        deviation = np.where(deviation > np.maximum(1e-20, np.spacing(np.abs(mean).astype(dtype))), deviation, known)
         assert (np.abs(found[key][0] - mean) <= tolerance["mean"] * deviation).all(), key
         assert (np.abs(found[key][1] - cov) <= tolerance["cov"] * np.outer(deviation, deviation)).all(), key
