@@ -17,6 +17,9 @@ ORDER = 4
 """The order up to which derivatives of a Cholesky factor or of its inverse are exact."""
 
 
+_LARGE = 64
+
+
 class Factored(eqx.Module):
     """The covariance `root @ root.T + slack`, with batch axes first.
 
@@ -65,7 +68,7 @@ def factor(cov: Float[Array, "*batch n n"]) -> tuple[Factored, Bool[Array, "*bat
 @jax.jit
 def factor_frozen(cov: Float[Array, "*batch n n"]) -> tuple[Factored, Bool[Array, "*batch"]]:
     """As `factor`, with a constant root."""
-    root, valid = semidefinite_root(to_lanes(cov, 2))
+    root, valid = (_large_root if cov.shape[-1] > _LARGE else semidefinite_root)(to_lanes(cov, 2))
     return Factored(from_lanes(root, 2), change((cov + cov.mT) / 2), lower=True), valid
 
 
@@ -97,6 +100,22 @@ def semidefinite_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
     sound = (jnp.abs(rest) <= covariance_tolerance(cov.dtype)) & ~_stray(cov, scale)
     valid = sound.all((0, 1))
     return jnp.where(valid, lower_root(transpose(columns)) * scale[:, None], 0), valid
+
+
+def _large_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
+    """Avoid the cubic cost when all but the last rows are diagonal, as with many independent sensors."""
+    cov = lax.stop_gradient(cov)
+    split = len(cov) - _LARGE // 2
+    variance = diagonal(cov)[:split]
+    corner = lanes.pad(lanes.eye(split, cov), (0, len(cov) - split), (0, len(cov) - split))
+    outside = lanes.pad(jnp.ones_like(cov[split:, split:]), (split, 0), (split, 0)) + corner == 0
+
+    def mostly_diagonal() -> tuple[Matrix, Bool[Array, "..."]]:
+        root, valid = semidefinite_root(cov[split:, split:])
+        root = lanes.pad(root, (split, 0), (split, 0)) + corner * jnp.sqrt(jnp.abs(diagonal(cov)))
+        return root, valid & ((variance >= 0) & jnp.isfinite(variance)).all(0)
+
+    return lax.cond((outside & (cov != 0)).any(), lambda: semidefinite_root(cov), mostly_diagonal)
 
 
 def _stray(cov: Matrix, scale: lanes.Vector) -> Bool[Array, "..."]:

@@ -22,6 +22,9 @@ Zeros = tuple[bool, bool]
 _LIBRARY_PRODUCT = 512
 """Multiplications from which a product with a shared operand goes to the matrix library."""
 
+_LONGEST_SUM = 32
+"""XLA splits a longer sum in two passes, and stores all its terms in between."""
+
 _product = Primitive("lane_product")
 
 
@@ -51,6 +54,9 @@ def _evaluate(a: Matrix, b: Matrix, *, zeros: Zeros) -> Matrix:
         return jnp.zeros(shape, a.dtype)
     if shape[0] * shape[1] * len(b) >= _LIBRARY_PRODUCT and math.prod(a.shape[2:]) == 1:
         return jnp.tensordot(a.reshape(a.shape[:2]), b, 1, precision="highest")
+    if _LONGEST_SUM < len(b) <= 4 * _LONGEST_SUM:
+        half = len(b) // 2
+        return _evaluate(a[:, :half], b[:half], zeros=zeros) + _evaluate(a[:, half:], b[half:], zeros=zeros)
     terms = jnp.swapaxes(a, 0, 1)[:, :, None] * b[:, None]
     # XLA's CPU back end hands a plain sum of this size to a threaded library, which is several times slower
     # than its own loop. Rounding to the precision that the terms already have keeps it from doing so.

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
 from jplg.core.fusion import stored
@@ -39,7 +41,6 @@ class Triangle(NamedTuple):
     rotation_leftover: Matrix
 
 
-@functools.partial(jax.jit, static_argnames="tracked")
 def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0) -> Triangle:
     """Rotate `body` into the triangle `head`, one row at a time.
 
@@ -51,7 +52,23 @@ def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracke
         active: Which of the first rows are pivots. The others are passed over.
         tracked: For how many columns of `body` the rotation is wanted.
     """
-    head, body = lax.stop_gradient((head, body))
+    return _kernel(tracked)(*lax.stop_gradient((head, body)), active)
+
+
+@functools.cache
+def _kernel(tracked: int) -> Callable[..., Triangle]:
+    """Under `vmap` it gains a lane, and so keeps its layout and can choose to unroll."""
+    kernel = custom_vmap(functools.partial(_triangularize, tracked=tracked))
+
+    @kernel.def_vmap
+    def _(size: int, batched: list[bool], *arguments: Array) -> tuple[Triangle, Triangle]:
+        widened = jax.tree.map(lambda a, b: jnp.moveaxis(a, 0, -1) if b else a[..., None], list(arguments), batched)
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), kernel(*widened)), Triangle(*[True] * 4)  # type: ignore[arg-type]
+
+    return jax.jit(kernel)
+
+
+def _triangularize(head: Matrix, body: Matrix, active: Mask | None, tracked: int) -> Triangle:
     pivots = head.shape[1]
     lanes = jnp.broadcast_shapes(head.shape[2:], body.shape[2:], () if active is None else active.shape[1:])
     body = spread(body, 2, lanes)
@@ -79,7 +96,9 @@ def _reflect(
     head: Vector, body: Matrix, rotation: Matrix, j: int | Array, use: Bool[Array, "..."] | np.bool_
 ) -> tuple[Vector, Vector, Matrix, Matrix]:
     """One reflection, which moves row `j` of `body` into the column `head`."""
-    row = body[j]
+    # In a loop, a stored row lets the rest be updated in place. Written out, the rest must be stored.
+    looping = not isinstance(j, int)
+    row = stored(body[j]) if looping else body[j]
     products = matvec(body, row) + head * head[j]
     variance = products[j]
     # Below this bound some squares have underflowed, and the reflection would not be orthogonal.
@@ -89,12 +108,13 @@ def _reflect(
     weight = 1 / jnp.where(live, deviation * (deviation + head[j]), jnp.inf)
     inverse = weight * (deviation + head[j])
     column = products * inverse
-    if use is np.True_ or not isinstance(j, int):
+    if use is np.True_ or looping:
         column = jnp.where(use & (weight == 0), head, column)
     turned = matvec(rotation, row)
-    rest = slice(1, None) if isinstance(j, int) else slice(None)
-    body = stored(body[rest] - ((products + deviation * head) * weight)[rest, None] * row)
-    return column, turned * inverse, body, stored(rotation - (turned * weight)[:, None] * row)
+    rest = slice(None) if looping else slice(1, None)
+    body = body[rest] - ((products + deviation * head) * weight)[rest, None] * row
+    rotation = rotation - (turned * weight)[:, None] * row
+    return column, turned * inverse, *((body, rotation) if looping else (stored(body), stored(rotation)))
 
 
 def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tuple[Matrix, ...]:

@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
     @staticmethod
     def sized(steps: int, rows: int) -> "Blocks":
         """For trajectories of `steps` steps, each of which works on matrices of `rows` rows."""
-        return Blocks(128 if rows <= 8 else 64 if rows <= 16 else 16, max(256, 2**28 // (steps * rows**2)))
+        return Blocks(128 if rows <= 8 else 64 if rows <= 16 else 8, max(256, 2**28 // (steps * rows**2)))
 
 
 class Rows(NamedTuple):

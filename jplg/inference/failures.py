@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
@@ -65,13 +66,8 @@ def by_scores(run: Run, gradient: Run, blocks: Blocks, rows: Rows) -> Outcome:
             (value, scores), status = gradient(inputs)
             return sound(value, jax.tree.leaves(scores), status)
 
-        def higher(_: Any, rows: Rows, moved: Moving) -> tuple[Outcome, Any]:
-            def slowly(leaves: Moving) -> Outcome:
-                return map_blocks(in_lanes(by_autodiff), blocks, rows._replace(leaves=_with(rows.leaves, leaves)))
-
-            return jax.jvp(slowly, ({i: rows.leaves[i] for i in moved},), (moved,))
-
-        (value, scores), status = _with_rule(functools.partial(map_blocks, in_lanes(by_hand), blocks), higher, rows)
+        slow, fast = (functools.partial(map_blocks, in_lanes(f), blocks) for f in (by_autodiff, by_hand))
+        (value, scores), status = with_derivatives_of(slow, fast, rows)
         tangents = rows._replace(leaves=[moving.get(i) for i in range(len(rows.leaves))])
         moved = tangents.complete(tangents.take())
         slope = sum((score * moved[i]).sum(tuple(range(1, score.ndim))) for i, score in scores.items())
@@ -80,13 +76,13 @@ def by_scores(run: Run, gradient: Run, blocks: Blocks, rows: Rows) -> Outcome:
     return _with_rule(functools.partial(map_blocks, in_lanes(run), blocks), rule, rows)
 
 
-def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, enough: Callable[[Array], Array]) -> Outcome:
+def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, every: bool) -> Outcome:
     """For a route on which a NaN can come only from what all trajectories share, or else voids them all.
 
     Args:
         evaluate: The function.
         rows: Its inputs.
-        enough: `jnp.any` or `jnp.all`: which trajectories must be sound for there to be derivatives.
+        every: Whether one failure, in any lane of an outer `vmap` too, leaves all without derivatives.
     """
 
     def rule(_: Any, rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
@@ -95,13 +91,36 @@ def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, enough: Callable
             {i: rows.leaves[i] for i in moving},
             has_aux=True,
         )
-        usable = enough(status == 0)
+        usable = ~in_any_lane((status != 0).any()) if every else (status == 0).any()
         slope = linear({i: jnp.where(usable, tangent, 0) for i, tangent in moving.items()})
         sound = jnp.broadcast_to(usable & (status == 0), (rows.size,))
         slope = jax.tree.map(lambda a: _mask(sound, a, 0) if is_float(a) else a, slope)
         return (value, status), (slope, _no_tangent(status))
 
     return _with_rule(evaluate, rule, rows)
+
+
+def with_derivatives_of(source: Callable[[Rows], Outcome], evaluate: Callable[[Rows], Outcome], rows: Rows) -> Outcome:
+    """The values of `evaluate`, which `source` replaces under differentiation."""
+
+    def rule(_: Any, rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
+        def moved(leaves: Moving) -> Outcome:
+            return source(rows._replace(leaves=_with(rows.leaves, leaves)))
+
+        return jax.jvp(moved, ({i: rows.leaves[i] for i in moving},), (moving,))
+
+    return _with_rule(evaluate, rule, rows)
+
+
+@custom_vmap
+def in_any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag, but one answer for all under `vmap`, where `cond` would otherwise run both branches."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_lane(flags.any()), False
 
 
 def _with_rule(evaluate: Callable[[Rows], Outcome], rule: Callable[..., tuple[Outcome, Any]], rows: Rows) -> Outcome:

@@ -63,7 +63,7 @@ def values(array: Any) -> Any:
     return array.array if isinstance(array, PerStep) else array
 
 
-def with_time(array: Any, core: int) -> Float[Array, "..."]:
+def with_time(array: Any, core: int) -> Any:
     """The array with a time axis before its `core` axes, of length one if it does not vary."""
     if isinstance(array, PerStep):
         return array.array

@@ -140,6 +140,14 @@ def test_an_unstable_model_does_not_overflow_in_the_padding():
     assert_close(slope, (above - below) / 2e-4, 1e-7)
 
 
+@pytest.mark.slow
+def test_many_sensors():
+    arrays, y, u = random_arrays(0, n=2, m=70, l=1, offsets=True), random_data(0, (2, 3, 70), gaps=0.2), U[0, :3]
+    run = jax.jit(lambda R: jplg.log_likelihood(jplg.LDS(**arrays | {"R": R}), y, u))
+    for R in (arrays["R"], np.diag(np.r_[0, np.diag(arrays["R"])[1:]])):
+        assert_close(run(R), [oracle.posterior(arrays | {"R": R}, item, u).log_likelihood for item in y])
+
+
 def long_outputs(arrays, y, u):
     model = jplg.LDS(**arrays)
     filtered, smoothed = jplg.filter(model, y, u), jplg.smooth(model, y, u)

@@ -90,14 +90,19 @@ def likelihood_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, 
     return recorded_pass(problem, coupled)[:2]
 
 
-def recorded_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, "..."], Record]:
+def until_last_reading(problem: Problem) -> tuple[Problem, Int[Array, "..."]]:
+    """The problem with nothing seen beyond `lengths`, and the row of each lane's last reading."""
     seen = ~jnp.isnan(problem.y) if problem.seen is None else problem.seen
     rows = jnp.arange(len(seen))[:, None]
     if problem.lengths is not None and problem.seen is not None:
         seen = seen & (rows < problem.lengths)[:, None]
         problem = problem._replace(seen=seen)
+    return problem, jnp.where(seen.any(1), rows, -1).max(0)
+
+
+def recorded_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, "..."], Record]:
+    problem, end = until_last_reading(problem)
     start, shape = widened(problem)
-    end = jnp.where(seen.any(1), rows, -1).max(0)
 
     def step(carry: tuple[State, Scalar], now: Moment) -> tuple[tuple[State, Scalar], Record]:
         state, total = carry

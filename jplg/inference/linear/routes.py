@@ -6,13 +6,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
-from jplg.inference.blocks import Outcome, Rows, Run, in_lanes
+from jplg.inference.blocks import Blocks, Outcome, Rows, Run, in_lanes, map_blocks
 from jplg.inference.data import Data
-from jplg.inference.failures import by_masking, by_scores, by_substitution
-from jplg.inference.linear import backward, chunked, forward
+from jplg.inference.failures import by_masking, by_scores, by_substitution, in_any_lane, with_derivatives_of
+from jplg.inference.linear import backward, chunked, forward, sensors
 from jplg.inference.linear.adjoint import scores
 from jplg.inference.linear.folded import folded_likelihood
 from jplg.inference.linear.system import Problem, blocks_for
@@ -25,6 +24,9 @@ _FEWEST_FOLDED = 16
 _LARGEST_FOLDED = 96
 """The most states and channels for which those matrices are small beside the data."""
 
+_FEWEST_SENSORS = 16
+"""Sensors from which taking them a few at a time is faster than taking them together."""
+
 _SHORTEST_CHUNKED = 8192
 """Steps from which running in parallel over time repays its longer compilation."""
 
@@ -32,13 +34,15 @@ _SHORTEST_CHUNKED = 8192
 def likelihood(rows: Rows, data: Data, coupled: int, mapped: bool) -> Outcome:
     """The log-likelihoods. `mapped` says that a `vmap` outside brings more data for the same model."""
     each = functools.partial(_each_alone, coupled=coupled)
+    if _has_many_sensors(rows, coupled):
+        each = functools.partial(_by_sensor, each)
     if _is_long(rows) and not mapped:
         return _attempt(_all_at_once(functools.partial(chunked.likelihood_pass, coupled=coupled)), each, rows)
     if data.irregular or not (_can_fold(rows) and (mapped or rows.size >= _FEWEST_FOLDED)):
         return each(rows)
     folded = functools.partial(folded_likelihood, coupled=coupled)
     if data.regular and len(rows.inputs.start.status) == 1:
-        return by_masking(folded, rows, jnp.any)
+        return by_masking(folded, rows, every=False)
     # Whether the data have gaps is not known yet. Looking would cost as much as trying.
     return _attempt(folded, each, rows)
 
@@ -54,6 +58,25 @@ def smoother(rows: Rows, coupled: int) -> Outcome:
 def _by_length(sequential: Run, parallel: Run, rows: Rows) -> Outcome:
     each = functools.partial(by_substitution, sequential, blocks_for(rows.inputs))
     return _attempt(_all_at_once(parallel), each, rows) if _is_long(rows) else each(rows)
+
+
+def _has_many_sensors(rows: Rows, coupled: int) -> bool:
+    problem: Problem = rows.inputs
+    return _FEWEST_SENSORS <= coupled < problem.y.shape[-1] and problem.start.directions is None
+
+
+def _by_sensor(general: Route, rows: Rows) -> Outcome:
+    """Take the sensors in turn, if their noises prove to be independent."""
+
+    def evaluate(rows: Rows) -> Outcome:
+        problem: Problem = rows.inputs
+        m = problem.y.shape[-1]
+        coupled = jnp.tril(problem.system.noise.root[..., :m, :m], -1).any()
+        blocks = Blocks.sized(problem.y.shape[-2], problem.start.x.mean.shape[-1])
+        in_turn = functools.partial(map_blocks, in_lanes(sensors.likelihood_pass), blocks)
+        return lax.cond(in_any_lane(coupled), lambda: general(rows), lambda: in_turn(rows))
+
+    return with_derivatives_of(general, evaluate, rows)
 
 
 def _is_long(rows: Rows) -> bool:
@@ -91,8 +114,8 @@ def _attempt(fast: Route, general: Route, rows: Rows) -> Outcome:
         nothing = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outcome)
         return lax.cond(failed, lambda: for_each(general(rows._replace(leaves=leaves))), lambda: nothing)
 
-    outcome = for_each(by_masking(fast, rows, jnp.all))
-    failed = _in_any_lane((outcome[1] != 0).any())
+    outcome = for_each(by_masking(fast, rows, every=True))
+    failed = in_any_lane((outcome[1] != 0).any())
     # A branch not taken still fills the arrays that its gradient would keep. Keep none, if they are large.
     problem: Problem = rows.inputs
     small = problem.system.matrix.shape[-2] ** 2 <= problem.y[0].size / 4 and not _is_long(rows)
@@ -100,12 +123,3 @@ def _attempt(fast: Route, general: Route, rows: Rows) -> Outcome:
     return jax.tree.map(functools.partial(jnp.where, failed), fallen, outcome)
 
 
-@custom_vmap
-def _in_any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """The flag, but one answer for all under `vmap`, where `cond` would otherwise run both branches."""
-    return flag
-
-
-@_in_any_lane.def_vmap
-def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any_lane(flags.any()), False
