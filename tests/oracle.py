@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import jax.numpy as jnp
 import numpy as np
 
 import jplg
@@ -102,6 +101,6 @@ def filtered(arrays, y, u=None, xp=np, delay=0):
 
 
 def assert_close(actual, expected, tolerance=1e-9):
-    assert jnp.shape(actual) == jnp.shape(expected)
+    assert np.shape(actual) == np.shape(expected)
     scale = np.abs(np.asarray(expected)[np.isfinite(expected)]).max(initial=1.0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)

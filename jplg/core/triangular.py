@@ -109,7 +109,7 @@ def _reflect(
     inverse = weight * (deviation + head[j])
     column = products * inverse
     if use is np.True_ or looping:
-        column = jnp.where(use & (weight == 0), head, column)
+        column = jnp.where(use & ~live, head, column)
     turned = matvec(rotation, row)
     rest = slice(None) if looping else slice(1, None)
     body = body[rest] - ((products + deviation * head) * weight)[rest, None] * row
@@ -120,7 +120,7 @@ def _reflect(
 def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tuple[Matrix, ...]:
     count = head.shape[1]
 
-    def step(carry: tuple[Matrix, Matrix], inputs: tuple[Array, ...]) -> tuple[tuple[Matrix, ...], ...]:
+    def step(carry: tuple[Matrix, Matrix], inputs: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
         j, column, flag = inputs
         column, turned, body, rotation = _reflect(column, *carry, j, flag)
         return (body, rotation), (column, turned)
