@@ -1,0 +1,112 @@
+"""Differentiable filtering in JAX.
+
+A time step is two affine-Gaussian conditionals: observe, then advance. A model supplies them, or the
+functions behind them; a method turns a function into one; each verb scans over that step. The step itself
+is `jplg.core.gaussian`. Only the names listed here are public.
+"""
+
+from jplg import control, datasets, frames, plot
+from jplg.control.closed_loop import closed_loop
+from jplg.control.linear_cost import expected_cost
+from jplg.control.lqr import lqr
+from jplg.core.lyapunov import solve_lyapunov
+from jplg.core.moments import Moments
+from jplg.core.riccati import solve_riccati
+from jplg.core.status import Status
+from jplg.gp.model import GP
+from jplg.inference.belief import Belief
+from jplg.inference.online import initial_belief, predict, update
+from jplg.inference.propagation import expected_utility, moments, propagate
+from jplg.inference.sightings import by_step
+from jplg.inference.steady_state import steady_state
+from jplg.inference.verbs import filter, forecast, log_likelihood, sample, sample_posterior, smooth
+from jplg.learning.ce import ce
+from jplg.learning.constraints import Bounded, Positive, PositiveDefinite
+from jplg.learning.expectation import em
+from jplg.learning.fit import fit
+from jplg.learning.instruments import choose_order, iv
+from jplg.learning.parameters import maximize_likelihood
+from jplg.learning.predictions import predict_ahead, simulate
+from jplg.learning.refinement import refine
+from jplg.learning.residuals import check_residuals
+from jplg.learning.responses import frequency_response, impulse_response, poles, step_response
+from jplg.learning.uncertainty import standard_errors
+from jplg.methods.extended import Extended
+from jplg.methods.matching import MomentMatching
+from jplg.methods.options import Gated, Iterated
+from jplg.methods.particles import Particles
+from jplg.methods.sigma import Cubature, GaussHermite, Unscented
+from jplg.models.continuous import discretize
+from jplg.models.functions import NonAdditive, WithMoments
+from jplg.models.lds import LDS
+from jplg.models.markers import Diffuse, PerStep, Stationary
+from jplg.models.nonlinear import Nonlinear
+from jplg.models.plg import PLG
+from jplg.storage import load, save
+
+__all__ = [
+    "GP",
+    "LDS",
+    "PLG",
+    "Belief",
+    "Bounded",
+    "Cubature",
+    "Diffuse",
+    "Extended",
+    "Gated",
+    "GaussHermite",
+    "Iterated",
+    "MomentMatching",
+    "Moments",
+    "NonAdditive",
+    "Nonlinear",
+    "Particles",
+    "PerStep",
+    "Positive",
+    "PositiveDefinite",
+    "Stationary",
+    "Status",
+    "Unscented",
+    "WithMoments",
+    "by_step",
+    "ce",
+    "check_residuals",
+    "choose_order",
+    "closed_loop",
+    "control",
+    "datasets",
+    "discretize",
+    "em",
+    "expected_cost",
+    "expected_utility",
+    "filter",
+    "fit",
+    "forecast",
+    "frames",
+    "frequency_response",
+    "impulse_response",
+    "initial_belief",
+    "iv",
+    "load",
+    "log_likelihood",
+    "lqr",
+    "maximize_likelihood",
+    "moments",
+    "plot",
+    "poles",
+    "predict",
+    "predict_ahead",
+    "propagate",
+    "refine",
+    "sample",
+    "sample_posterior",
+    "save",
+    "simulate",
+    "smooth",
+    "solve_lyapunov",
+    "solve_riccati",
+    "standard_errors",
+    "steady_state",
+    "step_response",
+    "update",
+]

@@ -1,0 +1,47 @@
+site_name: jplg
+site_description: Fast, differentiable filtering in JAX
+strict: true
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            inherited_members: false
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+nav:
+  - Start:
+      - index.md
+      - conventions.md
+      - choosing.md
+      - migrating.md
+  - Filtering:
+      - linear.md
+      - plg.md
+      - nonlinear.md
+      - gaussian-processes.md
+  - Learning:
+      - learning.md
+      - refinement.md
+      - diagnostics.md
+      - tables.md
+  - Control:
+      - control.md
+      - policy-search.md
+  - Reference:
+      - batches.md
+      - performance.md
+      - errors.md
+      - file-format.md
+      - architecture.md
+      - reference.md
