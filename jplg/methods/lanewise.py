@@ -37,7 +37,7 @@ def in_lanes(function: Callable[..., Any], *args: PyTree) -> Any:
     leaves = [leaf[..., 0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
 
     def call(*leaves: Any) -> Any:
-        return function(*structure.unflatten(leaves))
+        return function(*jax.tree.unflatten(structure, leaves))
 
     if not any(axes):
         return jax.tree.map(lambda a: a[..., None], call(*leaves))
@@ -49,11 +49,8 @@ def evaluate(jaxpr: Any, constants: list[Any], arguments: list[Any], depth: int)
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
-        return (
-            _shared(jnp.asarray(atom.val, atom.aval.dtype), depth)
-            if isinstance(atom, Literal)
-            else known[atom]
-        )
+        aval: Any = atom.aval
+        return _shared(jnp.asarray(atom.val, aval.dtype), depth) if isinstance(atom, Literal) else known[atom]
 
     for equation in jaxpr.eqns:
         results = _apply(jaxpr, equation, [read(atom) for atom in equation.invars], depth)

@@ -99,11 +99,11 @@ class GaussHermite(Rule):
 
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
         n = len(x.mean)
-        nodes, weights = np.polynomial.hermite_e.hermegauss(self.order)
+        nodes, masses = np.polynomial.hermite_e.hermegauss(self.order)
         # The first point is the centre, with no weight: values are taken relative to its value.
         index = np.indices((self.order,) * n).reshape(n, -1)
         grid = lanes.pattern(np.pad(nodes[index], [(0, 0), (1, 0)]), x.root)
-        weights = lanes.pattern(np.pad((weights / weights.sum())[index].prod(0), (1, 0))[None], x.root)
+        weights = lanes.pattern(np.pad((masses / masses.sum())[index].prod(0), (1, 0))[None], x.root)
         x = with_cholesky(x)
         centre, changes = _changes(function, x.mean, lanes.matmul(x.root, grid), inputs)
         shift = (changes * weights).sum(1)

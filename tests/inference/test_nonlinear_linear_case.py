@@ -22,8 +22,8 @@ Y = oracle.random_data(1, (3, 6, 2), gaps=0.25)
 U = oracle.random_data(2, (3, 6, 1))
 
 
-def each(*quick):
-    return [name if name in quick else pytest.param(name, marks=slow) for name in METHODS]
+def cases(quick, *others):
+    return [quick, *(pytest.param(name, marks=slow) for name in others)]
 
 
 def affine(matrix, drive, exact):
@@ -55,7 +55,7 @@ def assert_close(found, wanted, *fields):
         np.testing.assert_allclose(getattr(found, field), getattr(wanted, field), 1e-8, 1e-9, err_msg=field)
 
 
-@pytest.mark.parametrize("name", each("extended", "unscented", "matching"))
+@pytest.mark.parametrize("name", cases("extended", "cubature", "hermite", "matching", "negative"))
 def test_filter(name):
     arrays = regular_and_singular()
     found = jplg.filter(as_functions(arrays, name == "matching"), Y, U, method=METHODS[name])
@@ -66,7 +66,7 @@ def test_filter(name):
     assert_close(found.belief, wanted.belief, "mean", "cov", "step")
 
 
-@pytest.mark.parametrize("name", each("unscented"))
+@pytest.mark.parametrize("name", cases("unscented", "matching", "iterated"))
 def test_smoother(name):
     arrays = regular_and_singular()
     found = jplg.smooth(as_functions(arrays, name == "matching"), Y, U, method=METHODS[name])
@@ -81,7 +81,7 @@ def kalman_gradient():
     )
 
 
-@pytest.mark.parametrize("name", each("unscented"))
+@pytest.mark.parametrize("name", cases("unscented", "extended", "hermite", "matching"))
 def test_gradient(name, kalman_gradient):
     def total(arrays):
         return jplg.log_likelihood(as_functions(arrays, name == "matching"), Y, U, method=METHODS[name]).sum()

@@ -114,7 +114,6 @@ def test_growth_model(name):
         error, variance = np.asarray(belief.mean[..., 0]) - x, np.asarray(belief.cov[..., 0, 0])
         surprise = (error**2 / variance + np.log(2 * np.pi * variance)) / 2
         found.append((np.sqrt((error**2).mean(0)).mean(), surprise.mean()))
-    print(name, found)
     np.testing.assert_allclose(found, wanted, rtol=0.04)
 
 
@@ -148,7 +147,6 @@ def test_robot_with_its_outliers(reference_data):
 
     gated = jplg.filter(model, y, u, method=jplg.Gated(jplg.Extended(), sizes=2))
     plain = jplg.filter(model, y, u, method=jplg.Extended())
-    print(error(gated), error(plain), gated.rejected.sum() / 2)
     assert error(gated) <= 0.28 < 0.45 < error(plain)
     gross = (
         jplg.by_step(seen["step"], np.isin(np.arange(len(seen)), [1089, 1092, 1095, 1098]), len(track)) == 1

@@ -61,7 +61,7 @@ def test_likelihood_is_unbiased_and_its_gradient_consistent():
             0
         ]
 
-    found = np.array([gradient(pair) for pair in keys[:60].reshape(30, 2)])
+    found = np.array([gradient(pair) for pair in keys[:240].reshape(120, 2)])
     wanted = ravel_pytree(jax.grad(jplg.log_likelihood)(LDS, Y, U))[0]
     assert (np.abs(found.mean(0) - wanted) < 4 * stats.sem(found)).all()
     assert stats.sem(found).max() < 0.01 * np.abs(wanted).max()

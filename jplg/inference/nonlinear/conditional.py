@@ -148,13 +148,14 @@ def noise_at(law: Conditional, x: Matrix) -> tuple[Noise, Int[Array, "..."]]:
 def not_finite(*arrays: Array) -> Int[Array, "..."]:
     """A failure in each lane that has a NaN or an infinity. Testing the sum is cheaper than testing each."""
     rows = (lax.stop_gradient(a).reshape(1, -1, a.shape[-1]) for a in arrays)
-    total = sum(matmul(row, jnp.ones((row.shape[1], 1, 1), row.dtype)) for row in rows)
+    total: Any = sum(matmul(row, jnp.ones((row.shape[1], 1, 1), row.dtype)) for row in rows)
     return flag(~jnp.isfinite(stored(total)[0, 0]), Status.NOT_FINITE)
 
 
 def cholesky(noise: Noise) -> Matrix:
     """A root with the derivatives of the Cholesky factor, through which draws are differentiated."""
-    return absorb(*jnp.broadcast_arrays(*noise), None, 2)[0]
+    root, slack = jnp.broadcast_arrays(*noise)
+    return absorb(root, slack, None, 2)[0]
 
 
 def covariance(noise: Noise) -> Matrix:

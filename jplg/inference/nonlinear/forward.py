@@ -18,7 +18,8 @@ from jplg.inference.nonlinear.problem import Batched, Window, batched, choose, s
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 
-Scheme = GaussianFilter | ParticleFilter
+Scheme = Any
+"""A `GaussianFilter` or a `ParticleFilter`: the same methods, each on its own kind of state."""
 
 
 class Series(NamedTuple):
@@ -95,9 +96,9 @@ def likelihood_pass(scheme: Scheme, problem: Problem) -> tuple[Scalar, Int[Array
         total = total + jnp.where(t <= end, reading.log_likelihood, 0)
         return (choose(t < end, after, state)._replace(status=status), total), None
 
-    laws = (dataclasses.replace(law, inputs=jax.tree.map(held, law.inputs)) for law in series[:2])
+    f, h = (dataclasses.replace(law, inputs=jax.tree.map(held, law.inputs)) for law in series[:2])
     carry = (start, jnp.zeros(start.status.shape, series.y.dtype))
-    (state, total), _ = scan_time(step, carry, Series(*laws, *series[2:]), len(times))
+    (state, total), _ = scan_time(step, carry, series._replace(transition=f, sensor=h), len(times))
     return total, state.status
 
 

@@ -112,7 +112,7 @@ def scan_time(step: Callable[..., Any], carry: Any, series: PyTree, steps: int) 
     def body(carry: Any, inputs: Any) -> Any:
         t, varying = inputs
         now = [b if a is None else a for a, b in zip(varying, constant, strict=True)]
-        return step(carry, t, structure.unflatten(now))
+        return step(carry, t, jax.tree.unflatten(structure, now))
 
     return lax.scan(body, carry, (jnp.arange(steps), [None if len(leaf) == 1 else leaf for leaf in leaves]))
 
@@ -289,7 +289,8 @@ def _rows(field: Any, core: int, window: Window) -> Batched:
         )
     lead = np.broadcast_shapes(array.shape[: -core - 1], window.first.shape)
     index = (window.first[..., None] + jnp.arange(steps)).reshape(*window.first.shape, steps, *[1] * core)
-    rows = jnp.take_along_axis(*(align(a, core + 1, lead) for a in (array, index)), -core - 1, mode="clip")
+    array, index = align(array, core + 1, lead), align(index, core + 1, lead)
+    rows = jnp.take_along_axis(array, index, -core - 1, mode="clip")
     return Batched(rows, core + 1)
 
 
