@@ -66,7 +66,7 @@ def pose(
 
 def blocks_for(steps: int, rows: int, points: int) -> Blocks:
     """Fewer trajectories run together when each evaluates many points."""
-    crowding = max(1, points // (4 * rows))
+    crowding = max(1 if points <= rows else 2, points // (4 * rows))
     return Blocks(*(max(2, size // crowding) for size in Blocks.sized(steps, rows)))
 
 
