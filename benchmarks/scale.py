@@ -20,7 +20,11 @@ def report(label, function, arrays, y, run=True):
     program = jax.jit(function).lower(arrays, y).compile()
     memory = program.memory_analysis()
     megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
-    time = f"{1e9 * timed(program, arrays, y, compiled=False).seconds / y[..., 0].size:10.0f} ns a step" if run else ""
+    time = (
+        f"{1e9 * timed(program, arrays, y, compiled=False).seconds / y[..., 0].size:10.0f} ns a step"
+        if run
+        else ""
+    )
     print(f"{label:44}{megabytes:8.1f} MB{time}", flush=True)
 
 

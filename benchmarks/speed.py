@@ -60,7 +60,9 @@ def with_gradient(function):
     def run(arrays, y):
         value, gradient = jax.value_and_grad(lambda arrays: function(arrays, y).sum())(arrays)
         # Only the symmetric part of a derivative by a covariance has meaning.
-        return value, gradient | {name: gradient[name] + gradient[name].mT for name in ("Q", "R", "initial_cov")}
+        return value, gradient | {
+            name: gradient[name] + gradient[name].mT for name in ("Q", "R", "initial_cov")
+        }
 
     return run
 
@@ -129,7 +131,10 @@ def workloads(scale):
         "separate, n = 4": ("dynamax", on(batch, some, 100, 4, 2, separate=True)),
         "gaps, n = 4": ("dynamax", on(batch, some, 100, 4, 2, gaps=0.1)),
         "separate, n = 8": ("dynamax", on(batch, some, 100, 8, 4, separate=True)),
-        "separate, n = 32": ("cuthbertlib", on(batch, 128 * scale, 50, 32, 8, separate=True, peer=with_cuthbert)),
+        "separate, n = 32": (
+            "cuthbertlib",
+            on(batch, 128 * scale, 50, 32, 8, separate=True, peer=with_cuthbert),
+        ),
         "shared, own vmap": ("dynamax", on(batch, many, 200, 4, 2, own_vmap=True)),
         "separate, own vmap": ("dynamax", on(batch, some, 100, 4, 2, separate=True, own_vmap=True)),
         "smoother, separate": ("dynamax", on(smoother, some, 100, 4, 2)),
@@ -143,7 +148,9 @@ def workloads(scale):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads whose names contain any of these")
-    parser.add_argument("--size", nargs=4, type=int, metavar=("K", "T", "N", "M"), help="run this size instead")
+    parser.add_argument(
+        "--size", nargs=4, type=int, metavar=("K", "T", "N", "M"), help="run this size instead"
+    )
     parser.add_argument("--scale", type=int, default=1, help="multiply K, or the length of a long series")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
@@ -152,7 +159,9 @@ def main():
     chosen = workloads(options.scale)
     if options.size:
         kinds = {"shared": {}, "separate": {"separate": True}, "gaps": {"gaps": 0.1}}
-        chosen = {name: ("dynamax", functools.partial(batch, *options.size, **kind)) for name, kind in kinds.items()}
+        chosen = {
+            name: ("dynamax", functools.partial(batch, *options.size, **kind)) for name, kind in kinds.items()
+        }
     print(describe_device())
     print(f"{'workload':20}{'':9}{'jplg':>10}{'peer':>10}{'ratio':>7}{'first call':>12}")
     rows = []
@@ -161,7 +170,11 @@ def main():
             continue
         for kind, steps, mine, theirs in run():
             ns, their_ns = (1e9 * timing.seconds / steps for timing in (mine, theirs))
-            print(f"{name:20}{kind:9}{ns:10.1f}{their_ns:10.1f}{their_ns / ns:7.1f}{mine.first_call:10.1f} s  {peer}", flush=True)
+            print(
+                f"{name:20}{kind:9}{ns:10.1f}{their_ns:10.1f}{their_ns / ns:7.1f}"
+                f"{mine.first_call:10.1f} s  {peer}",
+                flush=True,
+            )
             rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": their_ns / ns})
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))

@@ -3,21 +3,24 @@ from pathlib import Path
 
 import jax
 import pytest
-from jaxtyping import install_import_hook
 from hypothesis import HealthCheck, settings
+from jaxtyping import install_import_hook
 
 # The tests spend their time compiling small programs, which XLA's older CPU emitters do twice as fast.
 # Set XLA_FLAGS to anything, even to nothing, to test what users run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
 jax.config.update("jax_enable_x64", True)
 
-# Check the shapes in the package's signatures at every call.
-install_import_hook("jplg", os.environ.get("CHECKER", "beartype.beartype"))
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Check the shapes in the package's signatures at every call, except where time is short already.
+    if config.option.markexpr != "slow":
+        install_import_hook("jplg", "typecheck.check")
 
 
 @pytest.fixture

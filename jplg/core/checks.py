@@ -26,7 +26,7 @@ def as_numpy(name: str, value: ArrayInput) -> Float[np.ndarray, "..."]:
     try:
         if hasattr(value, "to_numpy") and np.asarray(value).dtype == object:
             value = value.to_numpy(dtype=float, na_value=np.nan)
-        array = np.ma.asarray(value)
+        array: Any = np.ma.asarray(value)
         if array.dtype.kind not in "biufOV":
             raise TypeError(f"its entries have type {array.dtype}")
         if array.dtype not in (np.float32, np.float64):
@@ -90,14 +90,14 @@ def readable(array: Any) -> bool:
     return concrete(array) and not (isinstance(array, jax.Array) and len(array.devices()) > 1)
 
 
-def check_finite(name: str, array: Float[Array, "..."]) -> None:
+def check_finite(name: str, array: Float[Array | np.ndarray, "..."]) -> None:
     """Refuse NaN and infinite entries, if the values are known."""
     if readable(array) and not (finite := np.isfinite(np.asarray(array))).all():
         index = first_index(~finite)
         raise ValueError(f"{name} must be finite, got {np.asarray(array)[index]} at index {index}.")
 
 
-def check_covariance(name: str, cov: Float[Array, "*batch n n"]) -> None:
+def check_covariance(name: str, cov: Float[Array | np.ndarray, "*batch n n"]) -> None:
     """Refuse a matrix that is not symmetric positive semidefinite, if its values are known."""
     if not readable(cov):
         return

@@ -39,7 +39,7 @@ def resolve(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, direc
 
     def eliminate(
         state: tuple[Matrix, Matrix], inputs: tuple[Array, Array]
-    ) -> tuple[tuple[Matrix, ...], Array]:
+    ) -> tuple[tuple[Matrix, Matrix], Array]:
         (directions, mixing), (j, present) = state, inputs
         row = directions[j]
         chosen = (columns == jnp.argmax(jnp.abs(row), 0)).astype(row.dtype)

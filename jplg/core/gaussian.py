@@ -40,6 +40,9 @@ class Noise(NamedTuple):
     slack: Matrix
 
 
+Source = tuple[Matrix, Matrix]
+
+
 class Conditioned(NamedTuple):
     """What `condition` finds. Unseen readings have zero rows and columns throughout.
 
@@ -68,8 +71,11 @@ class Conditioned(NamedTuple):
 
 def transform(matrix: Matrix, x: Gaussian) -> Gaussian:
     """The distribution of `matrix @ x`."""
-    slack = first_order(transpose(first_order(x.slack, transpose(matrix))), transpose(matrix))
-    return Gaussian(matvec(matrix, x.mean), matmul(matrix, x.root), slack)
+    return Gaussian(matvec(matrix, x.mean), matmul(matrix, x.root), _mapped(matrix, x.slack))
+
+
+def _mapped(matrix: Matrix, slack: Matrix) -> Matrix:
+    return first_order(transpose(first_order(slack, transpose(matrix))), transpose(matrix))
 
 
 def add_noise(x: Gaussian, noise: Noise) -> Gaussian:
@@ -79,7 +85,9 @@ def add_noise(x: Gaussian, noise: Noise) -> Gaussian:
     return Gaussian(x.mean, triangle.lower + moved, slack)
 
 
-def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, coupled: int) -> Conditioned:
+def condition(
+    joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, coupled: int, source: Source | None = None
+) -> Conditioned:
     """Condition `joint + noise` on readings of its first rows.
 
     One rotation of the columns gives every value:
@@ -95,6 +103,8 @@ def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, cou
         innovation: The readings less their means.
         seen: Which readings there are.
         coupled: How many of the first readings have noise that may be correlated with a later row's.
+        source: The matrix and the slack from which `transform` made the joint's slack. Whitening the matrix
+            first keeps derivatives accurate for nearly collinear sensors.
     """
     m = len(innovation)
     triangle = rotate(joint.root, noise.root, seen, coupled)
@@ -111,10 +121,12 @@ def condition(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, cou
     # residual and to the error of the other variables. These are independent, until the arguments move.
     def decouple(rows: Matrix) -> Matrix:
         whitened = stored_cotangent(matmul(whitener, rows[:m]))
-        return stored_cotangent(change(lanes.join([whitened, rows[m:] - matmul(gain, whitened)], 0)))
+        return stored_cotangent(lanes.join([whitened, rows[m:] - matmul(gain, whitened)], 0))
 
-    slack = decouple(transpose(decouple(joint.slack + noise.slack)))
-    moved, slack = _turn(decouple(joint.root), slack, triangle)
+    slack = change(decouple(transpose(decouple(noise.slack if source else joint.slack + noise.slack))))
+    if source:
+        slack = slack + _mapped(decouple(source[0]), source[1])
+    moved, slack = _turn(change(decouple(joint.root)), slack, triangle)
     root = root + moved[m:, m:]
     slack = slack + second_order(moved[:, :m], moved[:, :m])
     excess = plus_transpose(moved[:m, :m]) + second_order(moved[:m, m:], moved[:m, m:]) + slack[:m, :m]

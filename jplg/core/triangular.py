@@ -62,7 +62,9 @@ def _kernel(tracked: int) -> Callable[..., Triangle]:
 
     @kernel.def_vmap
     def _(size: int, batched: list[bool], *arguments: Array) -> tuple[Triangle, Triangle]:
-        widened = jax.tree.map(lambda a, b: jnp.moveaxis(a, 0, -1) if b else a[..., None], list(arguments), batched)
+        widened = jax.tree.map(
+            lambda a, b: jnp.moveaxis(a, 0, -1) if b else a[..., None], list(arguments), batched
+        )
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), kernel(*widened)), Triangle(*[True] * 4)  # type: ignore[arg-type]
 
     return jax.jit(kernel)
@@ -120,7 +122,9 @@ def _reflect(
 def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tuple[Matrix, ...]:
     count = head.shape[1]
 
-    def step(carry: tuple[Matrix, Matrix], inputs: tuple[Array, ...]) -> tuple[tuple[Array, ...], ...]:
+    def step(
+        carry: tuple[Matrix, Matrix], inputs: tuple[Array, Array, Array]
+    ) -> tuple[tuple[Matrix, Matrix], tuple[Vector, Vector]]:
         j, column, flag = inputs
         column, turned, body, rotation = _reflect(column, *carry, j, flag)
         return (body, rotation), (column, turned)
@@ -138,7 +142,7 @@ def lower_root(root: Matrix) -> Matrix:
     size = len(root)
     nothing = jnp.zeros((0, *root.shape[1:]), root.dtype)
     lower = _reflect_many(0 * eye(size, root), root, nothing, jnp.ones((size, *root.shape[2:]), bool))[0]
-    # A row that depends on the earlier ones gets a pivot of exactly zero, by which a noiseless sensor is known.
+    # A row that depends on earlier ones gets a pivot of exactly zero, which marks a noiseless sensor.
     rounding = 4 * size * jnp.finfo(root.dtype).eps * jnp.abs(lower).max(1, keepdims=True)
     return jnp.where((eye(size, root) > 0) & (lower <= rounding), 0, lower)
 

@@ -34,7 +34,10 @@ def run_rows(run: Callable[[Rows], Outcome], inputs: PyTree, batch: tuple[int, .
     shapes = [leaf.shape[: len(batch)] for leaf in leaves]
     rows = Rows(
         structure,
-        [leaf.reshape(math.prod(shape), *leaf.shape[len(batch) :]) for leaf, shape in zip(leaves, shapes, strict=True)],
+        [
+            leaf.reshape(math.prod(shape), *leaf.shape[len(batch) :])
+            for leaf, shape in zip(leaves, shapes, strict=True)
+        ],
         [_source(shape, batch) for shape in shapes],
         math.prod(batch),
     )

@@ -56,9 +56,11 @@ class Rows(NamedTuple):
         """Rows whose inputs are a pair: a part of these, and one more array that the batch shares."""
         places, structure = jax.tree.flatten((pick(self.structure.unflatten(range(len(self.leaves)))), -1))
         leaves, sources = [*self.leaves, shared[None]], [*self.sources, None]
-        return Rows(structure, [leaves[i] for i in places], [sources[i] for i in places], self.size, self.order)
+        return Rows(
+            structure, [leaves[i] for i in places], [sources[i] for i in places], self.size, self.order
+        )
 
-    def take(self, places: Int[Array, "..."] | None = None) -> list[Array | None]:
+    def take(self, places: Int[Array, "..."] | None = None) -> list[Any]:
         """Rows of the arrays that are not shared: those for some places, or for all."""
         if self.order is not None:
             places = self.order if places is None else self.order[places]

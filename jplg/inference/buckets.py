@@ -30,7 +30,9 @@ def in_bucket(verb: Callable[..., Result], model: Any, data: Data, *rest: Any) -
         widths = [(0, 0)] * (series.ndim - 2) + [(0, extra), (0, 0)]
         return jax.device_put(np.pad(series, widths, constant_values=value))
 
-    padded = dataclasses.replace(data, y=longer(data.y, np.nan), u=longer(data.u, 0), seen=longer(data.seen, False))
+    padded = dataclasses.replace(
+        data, y=longer(data.y, np.nan), u=longer(data.u, 0), seen=longer(data.seen, False)
+    )
     result = verb(model, padded, *rest)
     if not isinstance(result, Estimates) or isinstance(result, Forecast):
         return result

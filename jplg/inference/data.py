@@ -21,6 +21,9 @@ class Sizes(NamedTuple):
     inputs: int | None = None
 
 
+_ANY_SIZES = Sizes()
+
+
 class Data(eqx.Module):
     """Observations and inputs as arrays of one precision.
 
@@ -51,7 +54,7 @@ class Data(eqx.Module):
 def read_data(
     y: ArrayInput,
     u: ArrayInput | None = None,
-    sizes: Sizes = Sizes(),
+    sizes: Sizes = _ANY_SIZES,
     like: Any = None,
     ahead: int = 0,
 ) -> Data:
@@ -149,7 +152,8 @@ def check_width(name: str, series: Float[Array, "..."], wanted: int | None, noun
     elif wanted == 1:
         hint = f" For a batch of series with one {noun}, pass {name}[..., None]."
     raise ValueError(
-        f"{name} must have shape (..., T, {wanted}), as the model has {wanted} {noun}(s); got {series.shape}.{hint}"
+        f"{name} must have shape (..., T, {wanted}), as the model has {wanted} {noun}(s); "
+        f"got {series.shape}.{hint}"
     )
 
 
@@ -226,8 +230,8 @@ def _fill_inputs(y: Array, lengths: Array | None, u: Array, ahead: int) -> tuple
     wrong = (jnp.isnan(u).any(-1) & (rows < needed)) | jnp.isinf(u).any(-1)
     if concrete(wrong) and wrong.any():
         raise ValueError(
-            f"u must be finite{'' if ahead else ' up to the last reading'}, got NaN or infinity in the row at "
-            f"index {first_index(np.asarray(wrong))}. Only readings may be missing."
+            f"u must be finite{'' if ahead else ' up to the last reading'}, got NaN or infinity in "
+            f"the row at index {first_index(np.asarray(wrong))}. Only readings may be missing."
         )
     status = None if concrete(wrong) else flag(wrong.any(-1), Status.INVALID_DATA)
     return jnp.where(jnp.isfinite(u), u, 0), status
@@ -243,8 +247,9 @@ def warn_if_coarse(y: Float[Array, "... T m"], noise: Float[Array, "... m"]) -> 
     if (coarse := (spacing > deviation / 100) & (deviation > 0)).any():
         (c,) = first_index(coarse)
         warnings.warn(
-            f"float32 cannot hold channel {c} of y: near {size[c]:.3g} its numbers are {spacing[c]:.2g} apart, "
-            f"beside noise of deviation {deviation[c]:.2g}. Subtract an offset, or use float64: without "
+            f"float32 cannot hold channel {c} of y: near {size[c]:.3g} its numbers are {spacing[c]:.2g} "
+            f"apart, beside noise of deviation {deviation[c]:.2g}. Subtract an offset, or use float64: "
+            "without "
             'jax.config.update("jax_enable_x64", True), JAX cuts float64 input to float32.',
             UserWarning,
             stacklevel=6,

@@ -22,7 +22,7 @@ Moving = dict[int, Array]
 
 
 def by_substitution(run: Run, blocks: Blocks, rows: Rows) -> Outcome:
-    """For any outputs, in lanes. Derivatives are taken with a sound trajectory in place of each failed one."""
+    """For any outputs, in lanes. Derivatives are found with a sound trajectory in each failure's place."""
     evaluate = functools.partial(map_blocks, in_lanes(run), blocks)
 
     def rule(again: Callable[[], Outcome], rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
@@ -100,7 +100,9 @@ def by_masking(evaluate: Callable[[Rows], Outcome], rows: Rows, every: bool) -> 
     return _with_rule(evaluate, rule, rows)
 
 
-def with_derivatives_of(source: Callable[[Rows], Outcome], evaluate: Callable[[Rows], Outcome], rows: Rows) -> Outcome:
+def with_derivatives_of(
+    source: Callable[[Rows], Outcome], evaluate: Callable[[Rows], Outcome], rows: Rows
+) -> Outcome:
     """The values of `evaluate`, which `source` replaces under differentiation."""
 
     def rule(_: Any, rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
@@ -123,7 +125,9 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return in_any_lane(flags.any()), False
 
 
-def _with_rule(evaluate: Callable[[Rows], Outcome], rule: Callable[..., tuple[Outcome, Any]], rows: Rows) -> Outcome:
+def _with_rule(
+    evaluate: Callable[[Rows], Outcome], rule: Callable[..., tuple[Outcome, Any]], rows: Rows
+) -> Outcome:
     structure, size = rows.structure, rows.size
 
     @jax.custom_jvp
@@ -131,8 +135,10 @@ def _with_rule(evaluate: Callable[[Rows], Outcome], rule: Callable[..., tuple[Ou
         return evaluate(Rows(structure, leaves, sources, size))
 
     def jvp(primals: Any, tangents: Any) -> tuple[Outcome, Any]:
-        moving = {i: tangent for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
-        return rule(lambda: guarded(*primals), Rows(structure, *primals, size), moving)
+        moving = {
+            i: tangent for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)
+        }
+        return rule(lambda: guarded(*primals), Rows(structure, primals[0], primals[1], size), moving)
 
     guarded.defjvp(jvp, symbolic_zeros=True)
     return guarded(rows.leaves, rows.sources)

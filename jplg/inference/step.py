@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jplg.core import diffuse, lanes
-from jplg.core.gaussian import Conditioned, Gaussian, Noise, condition
+from jplg.core.gaussian import Conditioned, Gaussian, Noise, Source, condition
 from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.core.status import Status, first, flag
 
@@ -33,7 +33,7 @@ class State(NamedTuple):
 
 
 def observe(
-    joint: State, noise: Noise, innovation: Vector, seen: Mask, coupled: int
+    joint: State, noise: Noise, innovation: Vector, seen: Mask, coupled: int, source: Source | None = None
 ) -> tuple[State, Conditioned, Mask]:
     """Condition on readings of the first rows of `joint.x + noise`; the arguments are those of `condition`.
 
@@ -44,8 +44,8 @@ def observe(
     m, x, directions = len(innovation), joint.x, joint.directions
     if directions is not None:
         x, noise, innovation, seen, directions = diffuse.resolve(x, noise, innovation, seen, directions)
-        directions, coupled = directions[m:], 0
-    result = condition(x, noise, innovation, seen, coupled)
+        directions, coupled, source = directions[m:], 0, None
+    result = condition(x, noise, innovation, seen, coupled, source)
     root = result.innovation_root
     scale = jnp.maximum(joint.scale, jnp.abs(root).sum(1))
     noiseless = lanes.diagonal(noise.root[:m, :m]) == 0

@@ -35,7 +35,7 @@ class Projection(NamedTuple):
         first = self.windows.y[0].size
         return list(range(first, first + steps * self.windows.u.shape[-1]))
 
-    def regress(self, target: int, columns: list[int]) -> tuple[np.ndarray, float]:
+    def regress(self, target: int | np.integer, columns: list[int]) -> tuple[np.ndarray, float]:
         """The coefficients and the intercept."""
         slopes = least_squares(self.explained[:, columns], self.explained[:, target])
         return slopes, self.mean[target] - slopes @ self.mean[columns]

@@ -49,7 +49,7 @@ def in_precision(tree: Any, dtype: np.dtype) -> Any:
     return jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf, dtype)), tree)
 
 
-def resolution(table: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def resolution(table: np.ndarray, dtype: np.dtype) -> Any:
     """For each column, the size below which a deviation is rounding."""
     size = np.nanmax(np.abs(table), axis=0)
     return np.maximum(np.finfo(dtype).eps * size, 1e-7 * np.nanstd(table, axis=0))

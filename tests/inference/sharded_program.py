@@ -21,7 +21,9 @@ mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType[ax
 arrays, data = oracle.random_arrays(0, n=2), oracle.random_data(1, (7, 4, 2), gaps=0.2)
 # Seven trajectories do not divide evenly: trajectories with no readings fill the last shard.
 padded = np.pad(data, [(0, 1), (0, 0), (0, 0)], constant_values=np.nan)
-y = jax.make_array_from_callback(padded.shape, jax.NamedSharding(mesh, jax.P("data")), lambda index: padded[index])
+y = jax.make_array_from_callback(
+    padded.shape, jax.NamedSharding(mesh, jax.P("data")), lambda index: padded[index]
+)
 
 
 def dense(scale):

@@ -77,7 +77,11 @@ def test_data_as_people_hold_them():
     model, whole = jplg.LDS(**ARRAYS), np.round(5 * Y).astype(int)
     mask = with_entry(np.zeros(Y.shape, bool), (1, 0), True)
     expected = jplg.log_likelihood(model, np.where(mask, np.nan, whole))
-    forms = [np.ma.array(whole, mask=mask), np.where(mask, None, whole).tolist(), pd.DataFrame(whole, dtype="Int64").mask(mask)]
+    forms = [
+        np.ma.array(whole, mask=mask),
+        np.where(mask, None, whole).tolist(),
+        pd.DataFrame(whole, dtype="Int64").mask(mask),
+    ]
     for y in forms:
         assert jplg.log_likelihood(model, y) == expected
 
@@ -89,7 +93,9 @@ def test_each_failure_has_its_status_and_spares_the_rest():
     @jax.jit
     def run(Q, R, y):
         def total(A):
-            model = jplg.LDS(A=A, H=0.7, Q=Q[:, None, None], R=R[:, None, None], initial_mean=0, initial_cov=1)
+            model = jplg.LDS(
+                A=A, H=0.7, Q=Q[:, None, None], R=R[:, None, None], initial_mean=0, initial_cov=1
+            )
             result = jplg.filter(model, y)
             return result.log_likelihood.sum() + jplg.log_likelihood(model, y).sum(), result
 

@@ -1,4 +1,4 @@
-"""Derivatives against differences of the dense joint Gaussian, which is smooth across singular covariances."""
+"""Derivatives against those of the dense joint Gaussian, which is smooth across singular covariances."""
 
 import jax
 import numpy as np

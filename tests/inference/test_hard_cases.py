@@ -14,7 +14,9 @@ import pytest
 
 import jplg
 
-CASES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*.json"))}
+CASES = {
+    path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parents[1].glob("cases/*.json"))
+}
 TOLERANCES = {
     "float64": {"log_likelihood": 1e-6, "mean": 1e-4, "cov": 1e-4, "gradient": 1e-4},
     "float32": {"log_likelihood": 1e-3, "mean": 0.05, "cov": 0.01, "gradient": 0.01},
@@ -24,10 +26,16 @@ BATCH = 200
 
 def perturbed(theta, arrays):
     def waved(matrix, amount):
-        return matrix * (1 + amount * np.cos(1 + np.arange(matrix.size)).reshape(matrix.shape).astype(matrix.dtype))
+        return matrix * (
+            1 + amount * np.cos(1 + np.arange(matrix.size)).reshape(matrix.shape).astype(matrix.dtype)
+        )
 
-    scaled = {name: arrays[name] * jnp.exp(t) for name, t in zip(("Q", "R", "initial_cov"), theta[2:], strict=True)}
-    return jplg.LDS(**arrays | scaled | {"A": waved(arrays["A"], theta[0]), "H": waved(arrays["H"], theta[1])})
+    scaled = {
+        name: arrays[name] * jnp.exp(t) for name, t in zip(("Q", "R", "initial_cov"), theta[2:], strict=True)
+    }
+    return jplg.LDS(
+        **arrays | scaled | {"A": waved(arrays["A"], theta[0]), "H": waved(arrays["H"], theta[1])}
+    )
 
 
 @jax.jit
@@ -41,7 +49,9 @@ def answers(arrays, y, u):
     filtered, smoothed = (verb(jplg.LDS(**arrays), y, u) for verb in (jplg.filter, jplg.smooth))
     last = (-1,) * (y.ndim - 2)
     return {
-        "log_likelihood": jnp.array([log_likelihood, filtered.log_likelihood[last], smoothed.log_likelihood[last]]),
+        "log_likelihood": jnp.array(
+            [log_likelihood, filtered.log_likelihood[last], smoothed.log_likelihood[last]]
+        ),
         "gradient": gradient,
         "final_filtered": (filtered.mean[last][-1], filtered.cov[last][-1]),
         "first_smoothed": (smoothed.mean[last][0], smoothed.cov[last][0]),
@@ -51,7 +61,12 @@ def answers(arrays, y, u):
 def settings():
     for name, case in CASES.items():
         # Cases of the two commonest shapes share a compilation.
-        common = len(case["y"]) == 30 and len(case["model"]["A"]) == 2 and len(case["y"][0]) <= 2 and "u" not in case
+        common = (
+            len(case["y"]) == 30
+            and len(case["model"]["A"]) == 2
+            and len(case["y"][0]) <= 2
+            and "u" not in case
+        )
         for dtype in TOLERANCES if case["float32"] else ["float64"]:
             for batch in (False, True):
                 marks = () if common and not batch else pytest.mark.slow
@@ -73,6 +88,8 @@ def test_hard_case(name, dtype, batch):
         known = max(1e-3, 0.01 * np.sqrt(np.diag(case["model"]["Q"]).max()))
         deviation = np.sqrt(np.abs(np.diag(cov)))
         # A state is known exactly if its deviation is below the spacing of the numbers that hold it.
-        deviation = np.where(deviation > np.maximum(1e-20, np.spacing(np.abs(mean).astype(dtype))), deviation, known)
+        deviation = np.where(
+            deviation > np.maximum(1e-20, np.spacing(np.abs(mean).astype(dtype))), deviation, known
+        )
         assert (np.abs(found[key][0] - mean) <= tolerance["mean"] * deviation).all(), key
         assert (np.abs(found[key][1] - cov) <= tolerance["cov"] * np.outer(deviation, deviation)).all(), key

@@ -21,7 +21,9 @@ VERBS = {
     "smooth": lambda model, y: jplg.smooth(model, y).mean,
     "forecast": lambda model, y: jplg.forecast(model, y, steps=2).mean,
     "sample": lambda model, y: jplg.sample(model, jax.random.key(0), 5, shape=len(y)).observations,
-    "update": lambda model, y: jplg.predict(model, jplg.update(model, jplg.initial_belief(model), y[:, 0])[0]).mean,
+    "update": lambda model, y: (
+        jplg.predict(model, jplg.update(model, jplg.initial_belief(model), y[:, 0])[0]).mean
+    ),
 }
 
 
@@ -40,13 +42,18 @@ def test_a_second_call_does_not_compile(caplog):
     jplg.log_likelihood(jplg.LDS(**random_arrays(0)), [random_data(0, (length, 2)) for length in (21, 19)])
     with jax.log_compiles():
         for lengths in [(21, 19), (18, 23)]:
-            jplg.log_likelihood(jplg.LDS(**random_arrays(1)), [random_data(1, (length, 2)) for length in lengths])
+            jplg.log_likelihood(
+                jplg.LDS(**random_arrays(1)), [random_data(1, (length, 2)) for length in lengths]
+            )
     assert "Compiling" not in caplog.text
 
 
 def launch(*arguments):
     script = Path(__file__).with_name("sharded_program.py")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+    }
     return subprocess.Popen([sys.executable, script, *arguments], env=environment)
 
 

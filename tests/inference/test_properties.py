@@ -20,20 +20,34 @@ def run(arrays, y):
 
 
 def in_units(arrays, state, sensor):
-    scales = {"A": (state, 1 / state), "H": (sensor, 1 / state), "R": (sensor, sensor), "cross_cov": (state, sensor)}
+    scales = {
+        "A": (state, 1 / state),
+        "H": (sensor, 1 / state),
+        "R": (sensor, sensor),
+        "cross_cov": (state, sensor),
+    }
     scales |= dict.fromkeys(("Q", "initial_cov"), (state, state))
     scaled = {name: arrays[name] * np.outer(*pair) for name, pair in scales.items()}
     return scaled | {"initial_mean": arrays["initial_mean"] * state}
 
 
-@pytest.mark.parametrize(("n", "m"), [(4, 2), *(pytest.param(*size, marks=pytest.mark.slow) for size in [(1, 1), (2, 5), (7, 3)])])
+@pytest.mark.parametrize(
+    ("n", "m"), [(4, 2), *(pytest.param(*size, marks=pytest.mark.slow) for size in [(1, 1), (2, 5), (7, 3)])]
+)
 @settings(max_examples=150)
-@given(seed=st.integers(0, 2**31), gaps=st.floats(0, 0.9), decades=st.sampled_from([0, 3, 12]), data=st.data())
+@given(
+    seed=st.integers(0, 2**31), gaps=st.floats(0, 0.9), decades=st.sampled_from([0, 3, 12]), data=st.data()
+)
 def test_any_ranks_gaps_and_units(n, m, seed, gaps, decades, data):
     rng = np.random.default_rng(seed)
     noise = random_cov(rng, m + n, data.draw(st.integers(0, m + n)))
     start = random_cov(rng, n, data.draw(st.integers(0, n)))
-    arrays = random_arrays(seed, n, m) | {"R": noise[:m, :m], "cross_cov": noise[m:, :m], "Q": noise[m:, m:], "initial_cov": start}
+    arrays = random_arrays(seed, n, m) | {
+        "R": noise[:m, :m],
+        "cross_cov": noise[m:, :m],
+        "Q": noise[m:, m:],
+        "initial_cov": start,
+    }
     y = random_data(seed, (T, m), gaps)
     seen = T * n + np.flatnonzero(~np.isnan(y))
     assume(np.linalg.eigvalsh(oracle.joint(arrays, T)[1][np.ix_(seen, seen)]).min(initial=1) > 1e-4)

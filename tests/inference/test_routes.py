@@ -135,14 +135,20 @@ def test_an_unstable_model_does_not_overflow_in_the_padding():
     y = np.r_[1.0, 2.0, np.full(400, np.nan)]
     value, slope = jax.jit(jax.value_and_grad(total))(50.0, y)
     arrays = {"H": [[1]], "Q": [[1]], "R": [[1]], "initial_mean": [0], "initial_cov": [[1]]}
-    below, at, above = (oracle.posterior(arrays | {"A": [[50 + d]]}, y[:2, None]).log_likelihood for d in (-1e-4, 0, 1e-4))
+    below, at, above = (
+        oracle.posterior(arrays | {"A": [[50 + d]]}, y[:2, None]).log_likelihood for d in (-1e-4, 0, 1e-4)
+    )
     assert_close(value, at)
     assert_close(slope, (above - below) / 2e-4, 1e-7)
 
 
 @pytest.mark.slow
 def test_many_sensors():
-    arrays, y, u = random_arrays(0, n=2, m=70, l=1, offsets=True), random_data(0, (2, 3, 70), gaps=0.2), U[0, :3]
+    arrays, y, u = (
+        random_arrays(0, n=2, m=70, l=1, offsets=True),
+        random_data(0, (2, 3, 70), gaps=0.2),
+        U[0, :3],
+    )
     run = jax.jit(lambda R: jplg.log_likelihood(jplg.LDS(**arrays | {"R": R}), y, u))
     for R in (arrays["R"], np.diag(np.r_[0, np.diag(arrays["R"])[1:]])):
         assert_close(run(R), [oracle.posterior(arrays | {"R": R}, item, u).log_likelihood for item in y])

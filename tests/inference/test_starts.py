@@ -42,7 +42,9 @@ def test_statsmodels_agrees():
 def test_nile():
     volume = jplg.datasets.nile().y
     level = {"A": 1, "H": 1, "Q": 1469.1, "R": 15099, "initial_mean": 0}
-    assert_close(jplg.log_likelihood(jplg.LDS(**level, initial_cov=jplg.Diffuse()), volume), -632.545625, 1e-9)
+    assert_close(
+        jplg.log_likelihood(jplg.LDS(**level, initial_cov=jplg.Diffuse()), volume), -632.545625, 1e-9
+    )
     assert_close(jplg.log_likelihood(jplg.LDS(**level, initial_cov=1e7), volume), -641.585578, 1e-9)
 
 
@@ -50,7 +52,10 @@ def test_nile():
 @pytest.mark.parametrize("noise", [1.0, 0.0])
 def test_diffuse_states_agree_with_statsmodels(noise):
     arrays = ARRAYS | {"R": noise * np.diag(np.diag(ARRAYS["R"]))}
-    model, theirs = jplg.LDS(**arrays | {"initial_cov": jplg.Diffuse()}), statsmodels_smoother(arrays, Y, diffuse=True)
+    model, theirs = (
+        jplg.LDS(**arrays | {"initial_cov": jplg.Diffuse()}),
+        statsmodels_smoother(arrays, Y, diffuse=True),
+    )
     filtered, smoothed, known = jplg.filter(model, Y), jplg.smooth(model, Y), theirs.nobs_diffuse
     assert np.isinf(filtered.cov[0]).any()
     assert_close(filtered.mean[known:], theirs.filtered_state.T[known:])
@@ -94,7 +99,9 @@ def test_stationary_start():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "tolerance"), [("kfas_missing", 1e-6), ("kfas_var", 1e-6), ("matlab_ar3_missing", 1e-4)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("kfas_missing", 1e-6), ("kfas_var", 1e-6), ("matlab_ar3_missing", 1e-4)]
+)
 def test_kfas_and_matlab(reference_data, name, tolerance):
     reference = json.loads((reference_data / "references.json").read_text())[name]
     table = pd.read_csv(reference_data / reference["file"])

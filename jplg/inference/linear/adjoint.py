@@ -57,7 +57,16 @@ def scores(problem: Problem, coupled: int) -> tuple[tuple[Array, Problem], Int[A
         return jax.tree.map(lambda a: a[t], records)
 
     drive = None if problem.u is None else zeros(m + n, problem.u.shape[1])
-    sums = _Sums(zeros(m, n), zeros(n, n), zeros(m, m), zeros(n, m), zeros(n, n), drive, zeros(m + n), zeros(steps, m + n))
+    sums = _Sums(
+        zeros(m, n),
+        zeros(n, n),
+        zeros(m, m),
+        zeros(n, m),
+        zeros(n, n),
+        drive,
+        zeros(m + n),
+        zeros(steps, m + n),
+    )
 
     def plain(carry: tuple[_Backward, Array]) -> tuple[_Backward, Array]:
         state = _step(system, at(carry[0].t - 1), problem.u, carry[0], None)[0]
@@ -76,7 +85,10 @@ def scores(problem: Problem, coupled: int) -> tuple[tuple[Array, Problem], Int[A
     carry = (state, matvec(transpose(root), state.r), matmul(state.N, root))
     (_, r, N, sums), z, M = lax.while_loop(lambda carry: carry[0].t > 0, careful, carry)
 
-    noise = lanes.join([lanes.join([sums.R, transpose(sums.cross)], 1), lanes.join([sums.cross, sums.Q], 1)], 0) / 2
+    noise = (
+        lanes.join([lanes.join([sums.R, transpose(sums.cross)], 1), lanes.join([sums.cross, sums.Q], 1)], 0)
+        / 2
+    )
     by_system = System(
         lanes.join([sums.H, sums.A], 0),
         None if system.drive is None else sums.drive,
@@ -93,7 +105,9 @@ def scores(problem: Problem, coupled: int) -> tuple[tuple[Array, Problem], Int[A
     return (total, gradient), status
 
 
-def _step(system: System, record: Record, inputs: Array | None, later: _Backward, exact: Any) -> tuple[_Backward, Any, Any]:
+def _step(
+    system: System, record: Record, inputs: Array | None, later: _Backward, exact: Any
+) -> tuple[_Backward, Any, Any]:
     """One step back. `exact` is None, or the step's rotation with the next step's Uᵀr and N U."""
     x, U, whitener, K, residual = record
     m, t, sums = len(residual), later.t - 1, later.sums
@@ -114,12 +128,18 @@ def _step(system: System, record: Record, inputs: Array | None, later: _Backward
         smoothed, NLP, whitened_HP = x + matvec(U, z), outer(NLU, U), transpose(matmul(U, rotation[:, :m]))
     smoothed, rho = stored(smoothed), jnp.concatenate([reading, later.r])
     sums = _Sums(
-        sums.H + reading[:, None] * smoothed - matmul(transpose(whitener), whitened_HP) + matmul(transpose(K), NLP),
+        sums.H
+        + reading[:, None] * smoothed
+        - matmul(transpose(whitener), whitened_HP)
+        + matmul(transpose(K), NLP),
         sums.A + later.r[:, None] * smoothed - NLP,
-        sums.R + reading[:, None] * reading - matmul(transpose(whitener), whitener) - matmul(transpose(K), NK),
+        sums.R
+        + reading[:, None] * reading
+        - matmul(transpose(whitener), whitener)
+        - matmul(transpose(K), NK),
         sums.cross + later.r[:, None] * reading + NK,
         sums.Q + later.r[:, None] * later.r - later.N,
-        None if inputs is None else sums.drive + rho[:, None] * inputs[t],
+        None if inputs is None or sums.drive is None else sums.drive + rho[:, None] * inputs[t],
         sums.offset + rho,
         sums.means.at[t].set(rho),
     )

@@ -39,7 +39,7 @@ class Posterior(NamedTuple):
 
 
 class _Link(NamedTuple):
-    """One step of the forward pass. `after` is the distribution of (next x, z, y) given the readings so far."""
+    """One step of the forward pass. `after` is (next x, z, y) given the readings so far."""
 
     before: Gaussian
     after: Gaussian
@@ -71,7 +71,9 @@ def smoother_pass(problem: Problem) -> tuple[tuple[Posterior, Scalar], Int[Array
     return (posterior, log_likelihood), status
 
 
-def proper_pass(problem: Problem, later: Moment | None = None) -> tuple[Posterior, Array, Scalar, Int[Array, "..."]]:
+def proper_pass(
+    problem: Problem, later: Moment | None = None
+) -> tuple[Posterior, Array, Scalar, Int[Array, "..."]]:
     """Also gives the residuals. `later` stands for readings after the last step, which are not scored."""
     start, shape = widened(problem)
     carry = (start, jnp.zeros(shape, problem.y.dtype))
@@ -103,7 +105,14 @@ def _forward(carry: tuple[State, Scalar], now: Moment) -> tuple[tuple[State, Sca
 
     x = Gaussian(with_riders(mean[:, None])[:, 0], with_riders(root, lanes.eye(n, root)), both_ways(slack))
     noise = Noise(with_riders(noise.root), both_ways(noise.slack))
-    seen, result, _ = observe(joint._replace(x=x), noise, now.y - mean[:m], now.seen, coupled=m)
+    seen, result, _ = observe(
+        joint._replace(x=x),
+        noise,
+        now.y - mean[:m],
+        now.seen,
+        m,
+        (with_riders(now.system.matrix), state.x.slack),
+    )
     whitened_H = matmul(result.whitener, now.system.matrix[:m])
     closed_loop = now.system.matrix[m:] - matmul(result.gain[:n], whitened_H)
     link = _Link(
@@ -124,7 +133,7 @@ def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:
 
     def cov(which: slice) -> Matrix:
         exact = outer(with_z[which], riders.root[which]) + riders.slack[which, which]
-        exact = exact - first_order(cross[which], transpose(informed[which]))[...].swapaxes(0, 1)
+        exact = exact - transpose(first_order(cross[which], transpose(informed[which])))
         return with_derivatives(outer(root[which], root[which]), exact)
 
     z_root = triangularize(0 * lanes.eye(n, root), root[:n]).lower
@@ -142,7 +151,7 @@ def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:
     x_with_z = matmul(U, message.z_cov) - first_order(E, message.information_root)
     x_informed = outer(U, message.information_root) + first_order(E, message.information)
     x_cov = outer(x_with_z, U) + E - transpose(first_order(E, transpose(x_informed)))
-    # Cov[x, next x] by the same rule, from Cov[x, next x | readings so far] = (U z_rows) next_rootᵀ + x_cross.
+    # Cov[x, next x] by the same rule. Given the readings so far, it is x_rows next_rootᵀ + x_cross.
     x_rows, x_cross = (
         matmul(U, riders.root[:n]),
         transpose(first_order(transpose(cross[:n]), transpose(U))) + first_order(E, L),

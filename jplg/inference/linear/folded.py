@@ -28,6 +28,7 @@ class _Gains(NamedTuple):
     whitener: Float[Array, "T m m"]
     gain: Float[Array, "T n m"]
     log_scale: Float[Array, " T"]
+    innovation_root: Float[Array, "T m m"]
 
 
 def folded_likelihood(rows: Rows, coupled: int) -> Outcome:
@@ -49,7 +50,9 @@ def folded_likelihood(rows: Rows, coupled: int) -> Outcome:
 def _covariance_pass(problem: Problem, coupled: int) -> tuple[_Gains, Int[Array, "..."]]:
     blank = jnp.zeros_like(problem.y, shape=(1, *problem.y.shape[1:]))
     x = problem.start.x
-    start = problem.start._replace(x=x._replace(mean=jnp.zeros_like(x.root[..., 0])), status=jnp.zeros(1, jnp.int32))
+    start = problem.start._replace(
+        x=x._replace(mean=jnp.zeros_like(x.root[..., 0])), status=jnp.zeros(1, jnp.int32)
+    )
     seen = jnp.ones_like(blank, bool) if problem.seen is None else problem.seen
     alone = Problem(problem.system._replace(drive=None, offset=None), start, blank, None, seen, None)
     alone = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), alone)
@@ -57,14 +60,16 @@ def _covariance_pass(problem: Problem, coupled: int) -> tuple[_Gains, Int[Array,
     def step(state: State, now: Moment) -> tuple[State, _Gains]:
         after, result, _ = advance(state, now, coupled)
         after = after._replace(x=Gaussian(state.x.mean, *after.x[1:]))
-        return after, _Gains(result.whitener[..., 0], result.gain[..., 0], result.log_scale[0])
+        return after, _Gains(
+            *(a[..., 0] for a in (result.whitener, result.gain, result.log_scale, result.innovation_root))
+        )
 
     state, gains = scan_time(step, alone.start, alone)
     return gains, final_status(state, gains.log_scale.sum())
 
 
 def _fold_length(steps: int, width: int, n: int) -> int:
-    """Folds cost least when their data are about twice as wide as the state. One that divides T needs no copy."""
+    """Folds cost least with data about twice as wide as the state. A divisor of T needs no copy."""
     best = max(1, round(max(2 * n, 16) / width))
     near = [fold for fold in range(best // 2 + 1, 2 * best) if steps % fold == 0]
     return min(near, key=lambda fold: abs(fold - best), default=min(best, steps))
@@ -77,7 +82,7 @@ def _fold(problem: Problem, gains: _Gains, fold: int) -> Float[Array, "folds inp
     folds, size = -(-steps // fold), n + fold * (m + l) + (offset is not None)
     basis = jnp.eye(size, dtype=matrix.dtype)
 
-    def by_fold(array: Array | None) -> Array | None:
+    def by_fold(array: Array | None) -> Any:
         """(T, ...) to (fold, folds, ...). The steps that pad the last fold are zero, and so give zeros."""
         if array is None:
             return None
@@ -86,17 +91,26 @@ def _fold(problem: Problem, gains: _Gains, fold: int) -> Float[Array, "folds inp
         return array.reshape(folds, fold, *array.shape[1:]).swapaxes(0, 1)
 
     def step(x: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        matrix, drive, offset, whitener, gain, y, u = inputs
+        matrix, drive, offset, whitener, gain, root, y, u = inputs
         joint = matrix @ x
         joint = joint if drive is None or not l else joint + drive @ u
         joint = joint if offset is None else joint + offset[..., None] * basis[-1]
-        residual = whitener @ (y - joint[:, :m])
+        residual = whitener @ (root @ y - joint[:, :m])
         return joint[:, m:] + gain @ residual, residual
 
-    y, u = basis[n:][: fold * m].reshape(fold, m, size), basis[n + fold * m :][: fold * l].reshape(fold, l, size)
-    inputs = (*map(by_fold, (matrix, drive, offset, gains.whitener, gains.gain)), y, u)
+    y, u = (
+        basis[n:][: fold * m].reshape(fold, m, size),
+        basis[n + fold * m :][: fold * l].reshape(fold, l, size),
+    )
+    inputs = (*map(by_fold, (matrix, drive, offset, gains.whitener, gains.gain, gains.innovation_root)), y, u)
     x, residuals = lax.scan(step, jnp.broadcast_to(basis[:n], (folds, n, size)), inputs)
-    return jnp.concatenate([x, residuals.swapaxes(0, 1).reshape(folds, fold * m, size)], 1).mT
+    matrices = jnp.concatenate([x, residuals.swapaxes(0, 1).reshape(folds, fold * m, size)], 1).mT
+    # The responses above are to whitened readings. Those to raw readings, of nearly collinear sensors, would
+    # be huge and cancel at each step, which squares the condition number.
+    by_state, by_reading, by_input = jnp.split(matrices, [n, n + fold * m], 1)
+    whiteners = lax.stop_gradient(by_fold(gains.whitener)).swapaxes(0, 1)
+    by_reading = (whiteners.mT @ by_reading.reshape(folds, fold, m, -1)).reshape(by_reading.shape)
+    return jnp.concatenate([by_state, by_reading, by_input], 1)
 
 
 def _sum_of_squares(inputs: Any, fold: int) -> Outcome:
@@ -110,7 +124,9 @@ def _sum_of_squares(inputs: Any, fold: int) -> Outcome:
 
     def by_fold(series: Array) -> Array:
         series = jnp.pad(series, [(0, 0), (0, folds * fold - steps), (0, 0)])
-        return jnp.broadcast_to(series.reshape(len(series), folds, -1), (count, folds, fold * series.shape[2]))
+        return jnp.broadcast_to(
+            series.reshape(len(series), folds, -1), (count, folds, fold * series.shape[2])
+        )
 
     data = [by_fold(series) for series in (y, u) if series is not None]
     ones = jnp.ones((count, matrices.shape[1] - n - sum(a.shape[2] for a in data)), y.dtype)
@@ -118,7 +134,11 @@ def _sum_of_squares(inputs: Any, fold: int) -> Outcome:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(carry: tuple[Array, Array], inputs: tuple[Any, ...]) -> tuple[tuple[Array, Array], None]:
         (x, squares), (i, matrix, changes) = carry, inputs
-        parts = [x, *(lax.dynamic_index_in_dim(a, i, 1, keepdims=False) for a in lax.stop_gradient(data)), ones]
+        parts = [
+            x,
+            *(lax.dynamic_index_in_dim(a, i, 1, keepdims=False) for a in lax.stop_gradient(data)),
+            ones,
+        ]
         joined = lax.stop_gradient(jnp.concatenate(parts, 1))
         # Derivatives go part by part, so that a gradient by the model does not also compute that by the data.
         moved = [change(x), *changes]
@@ -133,5 +153,7 @@ def _sum_of_squares(inputs: Any, fold: int) -> Outcome:
         return (apply(matrix[:, :n]), squares + (residuals**2).sum(1)), None
 
     start = (jnp.broadcast_to(mean, (count, n)), jnp.zeros(count, y.dtype))
-    (_, squares), _ = lax.scan(step, start, (jnp.arange(folds), matrices, [change(a.swapaxes(0, 1)) for a in data]))
+    (_, squares), _ = lax.scan(
+        step, start, (jnp.arange(folds), matrices, [change(a.swapaxes(0, 1)) for a in data])
+    )
     return squares, jnp.zeros(1, jnp.int32)

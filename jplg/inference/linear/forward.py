@@ -42,7 +42,9 @@ def scan_time(
 
     def body(carry: Any, inputs: Any) -> tuple[Any, PyTree]:
         t, varying, y, u, seen = inputs
-        system = structure.unflatten([b if a is None else a for a, b in zip(varying, constant, strict=True)])
+        system = jax.tree.unflatten(
+            structure, [b if a is None else a for a, b in zip(varying, constant, strict=True)]
+        )
         return step(carry, Moment(t, system, y, u, ~jnp.isnan(y) if seen is None else seen))
 
     return lax.scan(body, carry, inputs)
@@ -68,7 +70,8 @@ def widened(problem: Problem) -> tuple[State, tuple[int, ...]]:
 def advance(state: State, now: Moment, coupled: int) -> tuple[State, Conditioned, Mask]:
     """Observe and advance in one rotation."""
     joint = now.system.apply(state, now.u)
-    return observe(joint, now.system.noise, now.y - joint.x.mean[: len(now.y)], now.seen, coupled)
+    innovation, source = now.y - joint.x.mean[: len(now.y)], (now.system.matrix, state.x.slack)
+    return observe(joint, now.system.noise, innovation, now.seen, coupled, source)
 
 
 def final_status(state: State, log_likelihood: Scalar) -> Int[Array, "..."]:
@@ -107,9 +110,12 @@ def recorded_pass(problem: Problem, coupled: int) -> tuple[Scalar, Int[Array, ".
     def step(carry: tuple[State, Scalar], now: Moment) -> tuple[tuple[State, Scalar], Record]:
         state, total = carry
         # An unstable model must not overflow in the padding after the last reading.
-        x = Gaussian(*(stored(jnp.where(now.t <= end, part, 0)) for part in state.x[:2]), state.x.slack)
+        mean, root = (stored(jnp.where(now.t <= end, part, 0)) for part in state.x[:2])
+        x = Gaussian(mean, root, state.x.slack)
         after, result, _ = advance(state._replace(x=x), now, coupled)
-        record = Record(x.mean, x.root, result.whitener, lanes.matmul(result.gain, result.whitener), result.residual)
+        record = Record(
+            x.mean, x.root, result.whitener, lanes.matmul(result.gain, result.whitener), result.residual
+        )
         return (after, total + result.log_likelihood), record
 
     (state, total), records = scan_time(step, (start, jnp.zeros(shape, problem.y.dtype)), problem)
@@ -140,10 +146,9 @@ def filter_pass(problem: Problem, coupled: int) -> tuple[tuple[Steps, State], In
         state, last = carry
         # The present state rides along under the next one, and comes out filtered.
         system = with_copy(now.system, n)
-        joint = system.apply(state, now.u)
-        seen, result, scored = observe(joint, system.noise, now.y - joint.x.mean[:m], now.seen, coupled)
+        seen, result, scored = advance(state, now._replace(system=system), coupled)
         after, filtered = rows_of(seen, slice(n)), rows_of(seen, slice(n, None))
-        readings, noise = rows_of(joint, slice(m)), now.system.noise
+        readings, noise = rows_of(now.system.apply(state, now.u), slice(m)), now.system.noise
         log_likelihood = result.log_likelihood
         after = after._replace(status=final_status(after, log_likelihood))
         outputs = Steps(

@@ -89,7 +89,7 @@ def _update(inputs: _Inputs, coupled: int) -> tuple[tuple[State, Array], Array]:
     m, n, size = len(y), system.matrix.shape[1], len(state.x.mean)
 
     def spaced(rows: Array) -> Array:
-        """From rows for (v, w) to rows for (v, x) or (v, x, w). Only a step's first reading shares w's noise."""
+        """Rows for (v, w) to rows for (v, x) or (v, x, w). Only a first reading shares w's noise."""
         top = lanes.pad(rows[:m], rows=(0, n))
         return top if size == n else lanes.join([top, jnp.where(observed, 0, rows[m:])], 0)
 
@@ -117,7 +117,7 @@ def _predict(inputs: _Inputs, m: int) -> tuple[State, Array]:
     n, size = matrix.shape[1], len(state.x.mean)
     noise = Noise(root[m:, m:], slack[m:, m:])
     if size > n:
-        # After a reading the belief holds w. Before one, w is still to be drawn, with the part it shares with v.
+        # After a reading the belief holds w. Before one, w is still to be drawn, its part in v included.
         matrix = lanes.join([matrix, lanes.pad(lanes.eye(n, matrix), rows=(m, 0))], 1)
         noise = Noise(*(jnp.where(observed, 0, part) for part in noise))
     after = rows_of(System(matrix, drive, offset, noise).apply(_padded(state), u), slice(m, None))

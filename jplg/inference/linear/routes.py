@@ -48,7 +48,8 @@ def likelihood(rows: Rows, data: Data, coupled: int, mapped: bool) -> Outcome:
 
 
 def filter(rows: Rows, coupled: int) -> Outcome:
-    return _by_length(*(functools.partial(f, coupled=coupled) for f in (forward.filter_pass, chunked.filter_pass)), rows)
+    sequential = functools.partial(forward.filter_pass, coupled=coupled)
+    return _by_length(sequential, functools.partial(chunked.filter_pass, coupled=coupled), rows)
 
 
 def smoother(rows: Rows, coupled: int) -> Outcome:
@@ -81,7 +82,11 @@ def _by_sensor(general: Route, rows: Rows) -> Outcome:
 
 def _is_long(rows: Rows) -> bool:
     problem: Problem = rows.inputs
-    return problem.y.shape[1] >= _SHORTEST_CHUNKED and rows.size < _FEWEST_FOLDED and problem.start.directions is None
+    return (
+        problem.y.shape[1] >= _SHORTEST_CHUNKED
+        and rows.size < _FEWEST_FOLDED
+        and problem.start.directions is None
+    )
 
 
 def _can_fold(rows: Rows) -> bool:
@@ -99,7 +104,9 @@ def _each_alone(rows: Rows, coupled: int) -> Outcome:
     """Run the covariances for each trajectory."""
     problem: Problem = rows.inputs
     run, blocks = functools.partial(forward.likelihood_pass, coupled=coupled), blocks_for(problem)
-    if problem.start.directions is not None or any(leaf.shape[1] > 1 for leaf in jax.tree.leaves(problem.system)):
+    if problem.start.directions is not None or any(
+        leaf.shape[1] > 1 for leaf in jax.tree.leaves(problem.system)
+    ):
         return by_substitution(run, blocks, rows)
     return by_scores(run, functools.partial(scores, coupled=coupled), blocks, rows)
 
@@ -121,5 +128,3 @@ def _attempt(fast: Route, general: Route, rows: Rows) -> Outcome:
     small = problem.system.matrix.shape[-2] ** 2 <= problem.y[0].size / 4 and not _is_long(rows)
     fallen = (fall_back if small else jax.checkpoint(fall_back, prevent_cse=False))(failed, rows.leaves)
     return jax.tree.map(functools.partial(jnp.where, failed), fallen, outcome)
-
-

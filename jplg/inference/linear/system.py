@@ -108,7 +108,7 @@ def as_system(space: StateSpace) -> System:
         return jnp.concatenate(blocks, -core)
 
     noise = space.noise.frozen()
-    parts = (a if space.noise_varies else with_time(a, 2) for a in (noise.root, noise.slack))
+    parts: Any = (a if space.noise_varies else with_time(a, 2) for a in (noise.root, noise.slack))
     matrix = stack(space.H, space.A, 2)
     assert matrix is not None
     return System(

@@ -48,9 +48,13 @@ def log_likelihood(model: LinearModel, data: Data, start: Belief | None) -> Floa
 
 
 @functools.partial(jax.jit, static_argnames="mapped")
-def _log_likelihood(model: LinearModel, data: Data, start: Belief | None, mapped: bool) -> Float[Array, "..."]:
+def _log_likelihood(
+    model: LinearModel, data: Data, start: Belief | None, mapped: bool
+) -> Float[Array, "..."]:
     space = model.state_space()
-    problem, batch = pose(space, data if data.ends is None else dataclasses.replace(data, lengths=data.ends), start)
+    problem, batch = pose(
+        space, data if data.ends is None else dataclasses.replace(data, lengths=data.ends), start
+    )
     route = functools.partial(routes.likelihood, data=data, coupled=coupled(space), mapped=mapped)
     return score(*run_rows(route, problem, batch))
 
@@ -94,13 +98,17 @@ def _read_out(readout: Readout, x: Gaussian) -> tuple[Array, Array]:
 def smooth(model: LinearModel, data: Data, covariances: bool = True) -> Smoothed:
     space = model.state_space()
     result = smooth_space(space, data) if space.readout is None else _smooth_skyline(space, data)
-    dropped = {} if covariances else dict.fromkeys(("_cov", "_observation_cov", "_lag_one_cov"))
+    dropped: dict[str, Any] = (
+        {} if covariances else dict.fromkeys(("_cov", "_observation_cov", "_lag_one_cov"))
+    )
     return dataclasses.replace(result, **dropped)
 
 
 def smooth_space(space: StateSpace, data: Data) -> Smoothed:
     problem, batch = pose(space, data, None)
-    (posterior, total), status = run_rows(functools.partial(routes.smoother, coupled=coupled(space)), problem, batch)
+    (posterior, total), status = run_rows(
+        functools.partial(routes.smoother, coupled=coupled(space)), problem, batch
+    )
     status = blame_data(status, data.y)
     missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
     return Smoothed(
@@ -163,7 +171,7 @@ def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
 def sample(
     model: LinearModel, key: PRNGKeyArray, steps: int, inputs: Data | None, shape: tuple[int, ...]
 ) -> Trajectory:
-    """Draw trajectories. Of `inputs`, only `u`, `lengths` and `status` count. Diffuse states start at their mean."""
+    """Draw trajectories. `inputs.y` is ignored, and diffuse states start at their mean."""
     space = model.state_space()
     u = None if inputs is None else inputs.u
     if space.readout is None:

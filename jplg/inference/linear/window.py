@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from jplg.core.factored import Factored
 from jplg.models.state_space import StateSpace
@@ -61,7 +61,7 @@ def windowed(space: Any) -> tuple[StateSpace, np.ndarray]:
     return wide, np.array(places)
 
 
-def extend(series: Float[Array, "... T k"] | None, rows: int, value: float) -> Any:
+def extend(series: Shaped[Array, "... T k"] | None, rows: int, value: float | bool) -> Any:
     """Append rows in time."""
     return (
         None
