@@ -85,7 +85,7 @@ def minimize(
     objective: Callable[..., Any],
     params: PyTree,
     *args: Any,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Any = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     progress: bool = True,

@@ -58,7 +58,7 @@ class StandardErrors(eqx.Module):
 
 @full_precision
 def standard_errors(
-    result: Refined, y: ArrayInput, u: ArrayInput | None = None, *, kind: str = "hessian", method: Any = None
+    result: Any, y: ArrayInput, u: ArrayInput | None = None, *, kind: str = "hessian", method: Any = None
 ) -> StandardErrors:
     """Standard errors and intervals for a fit whose parameters are identified.
 
