@@ -242,8 +242,11 @@ def warn_if_coarse(y: Float[Array, "... T m"], noise: Float[Array, "... m"]) -> 
     """Warn if rounding to float32 is more than a hundredth of a channel's noise deviation."""
     values = _inspectable(y)
     xp = values.__array_namespace__()
-    size = np.asarray(xp.nan_to_num(abs(values)).max(tuple(range(y.ndim - 1))))
-    spacing, deviation = np.spacing(size), np.asarray(noise).reshape(-1, y.shape[-1]).max(0)
+    deviation, sizes = np.asarray(noise).reshape(-1, y.shape[-1]).max(0), xp.fmax(abs(values), 0)
+    if np.spacing(np.asarray(sizes.max())) <= deviation.min() / 100:
+        return  # the usual case, and far quicker than a look at each channel
+    size = np.asarray(sizes.max(tuple(range(y.ndim - 1))))
+    spacing = np.spacing(size)
     if (coarse := (spacing > deviation / 100) & (deviation > 0)).any():
         (c,) = first_index(coarse)
         warnings.warn(

@@ -1,4 +1,4 @@
-"""The gradient of the log-likelihood by the disturbance smoother, at a third of the cost of autodiff.
+"""The gradient of the log-likelihood by the disturbance smoother, which is far cheaper than autodiff.
 
 Going backwards, r and N are the score and the information of the later readings about the predicted state.
 With ρ and Ω the same for the vector (y[t], x[t+1]), the derivatives at a step are ρ by its mean,

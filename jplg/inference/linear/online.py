@@ -1,5 +1,7 @@
 """The two halves of a step, one at a time, for linear models."""
 
+import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -7,10 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jplg.core import lanes
+from jplg.core.checks import concrete
 from jplg.core.gaussian import Noise, add_noise
 from jplg.core.status import first
-from jplg.inference.batching import Blocks, run_batch
+from jplg.inference.batching import run_batch
 from jplg.inference.belief import Belief
+from jplg.inference.blocks import Blocks
 from jplg.inference.linear.forward import final_status, rows_of
 from jplg.inference.linear.system import (
     STATE_AXES,
@@ -46,11 +50,16 @@ def initial_belief(model: LinearModel) -> Belief:
     )
 
 
-@jax.jit
 def update(
     model: LinearModel, belief: Belief, y: Array, u: Array | None
 ) -> tuple[Belief, Float[Array, "..."]]:
-    space = model.state_space()
+    return _update_belief(_factored(model), belief, y, u)
+
+
+@jax.jit
+def _update_belief(
+    space: StateSpace, belief: Belief, y: Array, u: Array | None
+) -> tuple[Belief, Float[Array, "..."]]:
     inputs, batch = _pose(space, belief, y, u)
     run = functools.partial(_update, coupled=coupled(space))
     (state, log_likelihood), status = run_batch(run, inputs, batch, Blocks.sized(1, belief._mean.shape[-1]))
@@ -58,13 +67,28 @@ def update(
     return belief_of(state, space, belief.step, observed, batch), score(log_likelihood, status)
 
 
-@jax.jit
 def predict(model: LinearModel, belief: Belief, u: Array | None) -> Belief:
-    space = model.state_space()
+    return _predict_belief(_factored(model), belief, u)
+
+
+@jax.jit
+def _predict_belief(space: StateSpace, belief: Belief, u: Array | None) -> Belief:
     inputs, batch = _pose(space, belief, None, u)
     run = functools.partial(_predict, m=channels(space))
     state, _ = run_batch(run, inputs, batch, Blocks.sized(1, belief._mean.shape[-1]))
     return belief_of(state, space, belief.step + 1, False, batch)
+
+
+def _factored(model: LinearModel) -> StateSpace:
+    """A known model is factored while tracing, and not at each call of a compiled control step."""
+    with jax.ensure_compile_time_eval() if concrete(model) else contextlib.nullcontext():
+        return _factor(model)
+
+
+@jax.jit
+def _factor(model: LinearModel) -> StateSpace:
+    space = model.state_space()
+    return dataclasses.replace(space, noise=space.noise.frozen())
 
 
 def _pose(

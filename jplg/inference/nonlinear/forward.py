@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from jplg.core.lanes import Scalar
 from jplg.core.status import first
-from jplg.inference.batching import Blocks
+from jplg.inference.blocks import Blocks
 from jplg.inference.data import Data
 from jplg.inference.nonlinear import problem as posing
 from jplg.inference.nonlinear.gaussian import GaussianFilter

@@ -13,7 +13,7 @@ from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian
 from jplg.core.status import Status, first, flag
 from jplg.core.vanishing import change
-from jplg.inference.batching import Blocks
+from jplg.inference.blocks import Blocks
 from jplg.inference.data import Data
 from jplg.inference.nonlinear.forward import Problem, pose, scheme_of, widened
 from jplg.inference.nonlinear.problem import Batched, geometry_of, run, scan_time, shared

@@ -18,7 +18,8 @@ from jplg.core.factored import factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
-from jplg.inference.batching import Blocks, align, run_batch, run_rows
+from jplg.inference.batching import align, run_batch, run_rows
+from jplg.inference.blocks import Blocks
 from jplg.inference.failures import by_scores
 from jplg.inference.nonlinear.conditional import Conditional
 from jplg.methods.base import Rule
