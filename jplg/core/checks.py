@@ -44,7 +44,7 @@ def as_float(name: str, value: ArrayInput) -> Float[Array, "..."]:
         raise TypeError(f"{name} must hold real numbers, got None.")
     if concrete(value) and not isinstance(value, jax.Array):
         with jax.ensure_compile_time_eval():
-            return jnp.asarray(as_numpy(name, value))
+            return jax.device_put(as_numpy(name, value))
     array = jnp.asarray(value)
     if jnp.iscomplexobj(array):
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}.")

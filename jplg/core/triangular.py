@@ -123,14 +123,15 @@ def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tu
     count = head.shape[1]
 
     def step(
-        carry: tuple[Matrix, Matrix], inputs: tuple[Array, Array, Array]
+        carry: tuple[Matrix, Matrix], inputs: tuple[Array, ...]
     ) -> tuple[tuple[Matrix, Matrix], tuple[Vector, Vector]]:
         j, column, flag = inputs
         column, turned, body, rotation = _reflect(column, *carry, j, flag)
         return (body, rotation), (column, turned)
 
-    inputs = (jnp.arange(count), jnp.swapaxes(head, 0, 1), use)
-    (body, rotation), (columns, turned) = lax.scan(step, (body, rotation), inputs)
+    inputs: tuple[Array, ...] = (jnp.arange(count), jnp.swapaxes(head, 0, 1), use)
+    (body, rotation), stacked = lax.scan(step, (body, rotation), inputs)
+    columns, turned = stacked
     columns = jnp.where(pattern(np.tri(len(head), count), head) > 0, jnp.swapaxes(columns, 0, 1), 0)
     return columns, jnp.swapaxes(turned, 0, 1), body[count:], rotation
 

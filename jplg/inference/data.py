@@ -139,7 +139,7 @@ def _pad(name: str, series: Any) -> tuple[Float[Array, "K T width"], Int[Array, 
     filler = xp.full((longest, width), np.nan, np.float32)
     padded = xp.concatenate([part for item in items for part in (item, filler[len(item) :])])
     with jax.ensure_compile_time_eval():
-        lengths = jnp.asarray(np.array([len(item) for item in items], np.int32))
+        lengths = jax.device_put(np.array([len(item) for item in items], np.int32))
     return as_float(name, padded.reshape(len(items), longest, width)), lengths
 
 
@@ -180,8 +180,9 @@ def _with_pattern(y: Float[Array, "... T m"], lengths: Array | None) -> Data:
     xp = values.__array_namespace__()
     # Readings too large to square make their trajectory fail, which the shortcuts do not allow for.
     limit = np.sqrt(np.finfo(y.dtype).max)
-    if values.min() > -limit and values.max() < limit:
-        return Data(y, lengths=lengths, seen=jnp.asarray(np.ones(y.shape[-2:], bool)))
+    # NumPy's extremes need no copy of the data. XLA's can drop a NaN.
+    if values.min() > -limit and values.max() < limit if xp is np else (abs(values) < limit).all():
+        return Data(y, lengths=lengths, seen=jax.device_put(np.ones(y.shape[-2:], bool)))
     if (infinite := xp.isinf(values)).any():
         raise ValueError(
             "y must be finite, or NaN where a reading is missing; got an infinite value at index "
@@ -190,10 +191,10 @@ def _with_pattern(y: Float[Array, "... T m"], lengths: Array | None) -> Data:
     seen, batch = ~xp.isnan(values), tuple(range(y.ndim - 2))
     if not (abs(values) >= limit).any():
         if ((always := seen.all(batch)) == seen.any(batch)).all():
-            return Data(y, lengths=lengths, seen=jnp.asarray(always))
+            return Data(y, lengths=lengths, seen=jax.device_put(always))
         ends = seen.all(-1).sum(-1, dtype=np.int32)
         if (seen == (np.arange(y.shape[-2]) < ends[..., None])[..., None]).all():
-            return Data(y, lengths=lengths, ends=jnp.asarray(ends), irregular=False)
+            return Data(y, lengths=lengths, ends=jax.device_put(ends), irregular=False)
     return Data(y, lengths=lengths, irregular=True)
 
 
