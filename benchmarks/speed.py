@@ -176,8 +176,8 @@ def main():
                 flush=True,
             )
             rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": their_ns / ns})
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
+        if options.json:
+            options.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":

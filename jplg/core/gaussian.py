@@ -152,11 +152,11 @@ def condition(
     )
 
 
-def rotate(root: Matrix, noise_root: Matrix, seen: Mask, coupled: int) -> Triangle:
+def rotate(root: Matrix, noise_root: Matrix, seen: Mask, coupled: int, rare: bool = False) -> Triangle:
     """The rotation of `condition`."""
     # An unseen reading is no pivot, so the noise that it shares with later rows joins the body.
     shared = jnp.where(seen[None, :coupled], 0, noise_root[:, :coupled])
-    return triangularize(noise_root, lanes.join([root, shared], 1), seen, tracked=root.shape[1])
+    return triangularize(noise_root, lanes.join([root, shared], 1), seen, root.shape[1], rare)
 
 
 def _untriangular(triangle: Triangle, m: int) -> Triangle:

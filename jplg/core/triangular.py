@@ -41,7 +41,9 @@ class Triangle(NamedTuple):
     rotation_leftover: Matrix
 
 
-def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0) -> Triangle:
+def triangularize(
+    head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0, rare: bool = False
+) -> Triangle:
     """Rotate `body` into the triangle `head`, one row at a time.
 
     Since `head` is triangular already, each reflection mixes one of its columns with those of `body`.
@@ -51,14 +53,15 @@ def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracke
         body: As many rows as `head`.
         active: Which of the first rows are pivots. The others are passed over.
         tracked: For how many columns of `body` the rotation is wanted.
+        rare: Whether this seldom runs, so that compiling quickly matters more than running quickly.
     """
-    return _kernel(tracked)(*lax.stop_gradient((head, body)), active)
+    return _kernel(tracked, rare)(*lax.stop_gradient((head, body)), active)
 
 
 @functools.cache
-def _kernel(tracked: int) -> Callable[..., Triangle]:
+def _kernel(tracked: int, rare: bool) -> Callable[..., Triangle]:
     """Under `vmap` it gains a lane, and so keeps its layout and can choose to unroll."""
-    kernel = custom_vmap(functools.partial(_triangularize, tracked=tracked))
+    kernel = custom_vmap(functools.partial(_triangularize, tracked=tracked, rare=rare))
 
     @kernel.def_vmap
     def _(size: int, batched: list[bool], *arguments: Array) -> tuple[Triangle, Triangle]:
@@ -70,14 +73,14 @@ def _kernel(tracked: int) -> Callable[..., Triangle]:
     return jax.jit(kernel)
 
 
-def _triangularize(head: Matrix, body: Matrix, active: Mask | None, tracked: int) -> Triangle:
+def _triangularize(head: Matrix, body: Matrix, active: Mask | None, tracked: int, rare: bool) -> Triangle:
     pivots = head.shape[1]
     lanes = jnp.broadcast_shapes(head.shape[2:], body.shape[2:], () if active is None else active.shape[1:])
     body = spread(body, 2, lanes)
     rotation = spread(pattern(np.eye(tracked, body.shape[1]), body), 2, lanes)
     known = 0 if active is None else len(active)
     columns, rotated = [], []
-    if pivots <= _UNROLLED and math.prod(lanes) >= _WIDE:
+    if pivots <= _UNROLLED and math.prod(lanes) >= _WIDE and not rare:
         for j in range(pivots):
             use = active[j] if active is not None and j < known else np.True_
             column, turned, body, rotation = _reflect(head[j:, j], body, rotation, 0, use)

@@ -76,7 +76,9 @@ def scores(problem: Problem, coupled: int) -> tuple[tuple[Array, Problem], Int[A
         state, z, M = carry
         record = at(state.t - 1)
         seen = lanes.diagonal(record.whitener) != 0
-        rotation = rotate(matmul(system.matrix, record.root), system.noise.root, seen, coupled).rotation
+        rotation = rotate(
+            matmul(system.matrix, record.root), system.noise.root, seen, coupled, rare=True
+        ).rotation
         return _step(system, record, problem.u, state, (rotation, z, M))
 
     state = _Backward(jnp.int32(steps), zeros(n), zeros(n, n), sums)
