@@ -114,7 +114,7 @@ def _next_observation(projection: Projection, skyline: Skyline) -> dict[str, np.
     if len(inside) == m:
         return {"J": J}
     for channel in sky.unobserved(skyline, m):
-        J[channel, first], offset[channel] = projection.regress(channel, list(inside))
+        J[channel, first], offset[channel] = projection.regress(channel, list(map(int, inside)))
     implied = y[:, inside] @ J[:, first].T
     adjustment = covariance(y, y) - covariance(implied, implied)
     adjustment[np.ix_(inside, inside)] = 0
