@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jplg import datasets
+from jplg.extras import how_to_install
 from jplg.inference.verbs import forecast, log_likelihood, sample
 from jplg.learning.ce import ce
 from jplg.learning.refinement import refine
@@ -54,7 +55,7 @@ def main() -> None:
     )
 
     if importlib.util.find_spec("matplotlib") is None:
-        print('For a picture of the forecasts, run pip install "jplg[plot]" and then this demo again.')
+        print(f"A picture of the forecasts needs {how_to_install('matplotlib', 'plot')}")
     else:
         draw_forecasts(model, train, test, names).savefig(PICTURE, dpi=120)
         print(f"Saved forecasts of held-out storms in {PICTURE.resolve()}")

@@ -9,7 +9,11 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
-        raise ImportError(
-            f'jplg.{extra} needs {package}. Install it with: pip install "jplg[{extra}]"'
-        ) from error
+        raise ImportError(f"jplg.{extra} needs {how_to_install(module.partition('.')[0], extra)}") from error
+
+
+def how_to_install(package: str, extra: str) -> str:
+    return (
+        f'{package}, from the extra jplg[{extra}]. Run pip install ".[{extra}]" in a clone of jplg, '
+        f"or pip install {package}."
+    )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jplg.control.plant import each, run_plant
 from jplg.core.checks import ArrayInput, broadcast_batches, check_count, common_dtype, full_precision
+from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
 from jplg.inference.linear.system import steps_given
@@ -27,7 +28,7 @@ FEED_THROUGH = (
 )
 
 
-class Rollout(eqx.Module):
+class Rollout(Printable):
     """Runs of a closed loop. From the step at which a run fails, its series are NaN.
 
     Attributes:

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, full_precision
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
+from jplg.core.printing import Printable
 from jplg.core.riccati import Riccati, riccati
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import outline
@@ -21,7 +21,7 @@ from jplg.models.realisation import join
 from jplg.models.state_space import LinearModel, StateSpace
 
 
-class Regulator(eqx.Module):
+class Regulator(Printable):
     """The optimal controller for a linear model and a quadratic cost.
 
     Attributes:

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jplg.control.features import AngleFeatures, Squash, exact_moments, finite_array
 from jplg.core.checks import ArrayInput, check_count, check_covariance, full_precision
 from jplg.core.factored import factor
+from jplg.core.printing import Printable
 
 
-class Task(eqx.Module):
+class Task(Printable):
     """What a policy is to do: keep `cost` low for `steps` steps, from a random start, on noisy readings.
 
     The cost of a step is `input_cost(u[t]) + cost(x[t + 1])`.
@@ -79,7 +80,7 @@ class Task(eqx.Module):
         return jnp.clip(u, -limit, limit)
 
 
-class Rollouts(eqx.Module):
+class Rollouts(Printable):
     """Episodes, real or imagined.
 
     Attributes:
@@ -93,7 +94,7 @@ class Rollouts(eqx.Module):
     costs: Float[Array, "*batch steps"]
 
 
-class GaussianRollout(eqx.Module):
+class GaussianRollout(Printable):
     """The Gaussian approximation to each state of an episode.
 
     Attributes:

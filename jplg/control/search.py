@@ -15,6 +15,7 @@ from jplg.control.planners import MomentPlanner, PathwisePlanner
 from jplg.control.policies import ScaledNetwork
 from jplg.control.rollouts import Rollouts, Task, gaussian_noise
 from jplg.core.checks import check_count
+from jplg.core.printing import Printable
 
 _PLANNERS: dict[str, type[PathwisePlanner | MomentPlanner]] = {
     "pathwise": PathwisePlanner,
@@ -24,7 +25,7 @@ _MOST_EXACT_POINTS = 300  # Beyond these the GP is sparse, with this many induci
 _BUMPS = 40
 
 
-class SearchResult(eqx.Module):
+class SearchResult(Printable):
     """What `policy_search` learned.
 
     Attributes:

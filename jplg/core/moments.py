@@ -1,10 +1,11 @@
 """The first two moments of a function of a Gaussian variable."""
 
-import equinox as eqx
 from jaxtyping import Array, Float
 
+from jplg.core.printing import Printable
 
-class Moments(eqx.Module):
+
+class Moments(Printable):
     """Moments of `function(x)` for Gaussian `x`.
 
     Attributes:

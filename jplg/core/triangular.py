@@ -1,7 +1,6 @@
 """Triangular factors by Householder reflections. These kernels give values only, never derivatives."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, UInt32
 
 from jplg.core.fusion import stored
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, matvec, pad, pattern, spread
@@ -18,10 +17,10 @@ from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, m
 _UNROLLED = 12
 """Up to this many reflections are written out, each on fewer rows than the last. More run in loops."""
 
-_WIDE = 16
-"""With fewer lanes than this, writing them out saves less time than it takes to compile."""
+_SMALL = 512
+"""XLA loops cheaply over arrays of up to this many bytes, so writing those out would only slow compiling."""
 
-_STAGE = 16
+_STAGE = 12
 """Reflections in one loop, after which the finished rows are dropped."""
 
 
@@ -80,7 +79,7 @@ def _triangularize(head: Matrix, body: Matrix, active: Mask | None, tracked: int
     rotation = spread(pattern(np.eye(tracked, body.shape[1]), body), 2, lanes)
     known = 0 if active is None else len(active)
     columns, rotated = [], []
-    if pivots <= _UNROLLED and math.prod(lanes) >= _WIDE and not rare:
+    if pivots <= _UNROLLED and body.size * body.dtype.itemsize > _SMALL and not rare:
         for j in range(pivots):
             use = active[j] if active is not None and j < known else np.True_
             column, turned, body, rotation = _reflect(head[j:, j], body, rotation, 0, use)
@@ -110,7 +109,7 @@ def _reflect(
     precision = jnp.finfo(body.dtype)
     live = use & ~(variance < precision.tiny / precision.eps)
     deviation = jnp.sqrt(variance)
-    weight = 1 / jnp.where(live, deviation * (deviation + head[j]), jnp.inf)
+    weight = 1 / jnp.where(live, variance + deviation * head[j], jnp.inf)
     inverse = weight * (deviation + head[j])
     column = products * inverse
     if use is np.True_ or looping:
@@ -132,11 +131,16 @@ def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tu
         column, turned, body, rotation = _reflect(column, *carry, j, flag)
         return (body, rotation), (column, turned)
 
-    inputs: tuple[Array, ...] = (jnp.arange(count), jnp.swapaxes(head, 0, 1), use)
+    inputs: tuple[Array, ...] = (_positions(count), jnp.swapaxes(head, 0, 1), use)
     (body, rotation), stacked = lax.scan(step, (body, rotation), inputs)
     columns, turned = stacked
     columns = jnp.where(pattern(np.tri(len(head), count), head) > 0, jnp.swapaxes(columns, 0, 1), 0)
     return columns, jnp.swapaxes(turned, 0, 1), body[count:], rotation
+
+
+def _positions(count: int) -> UInt32[Array, " count"]:
+    """Indexing by a signed number would cost a loop one more kernel at each turn, to wrap negative ones."""
+    return jnp.arange(count, dtype=jnp.uint32)
 
 
 @jax.jit
@@ -165,7 +169,7 @@ def invert_lower(lower: Matrix, active: Mask) -> Matrix:
 
     rest = spread(eye(size, lower), 2, reciprocal.shape[1:])
     if size > 4:
-        return lax.scan(eliminate, rest, (jnp.arange(size), jnp.swapaxes(lower, 0, 1), reciprocal))[1]
+        return lax.scan(eliminate, rest, (_positions(size), jnp.swapaxes(lower, 0, 1), reciprocal))[1]
     rows = []
     for j in range(size):
         rest, row = eliminate(rest, (j, lower[:, j], reciprocal[j]))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jplg.core.checks import ArrayInput, as_float, check_count, concrete, full_precision
 from jplg.core.moments import Moments
+from jplg.core.printing import Printable
 from jplg.gp.evidence import best_hyperparameters, covering_points
 from jplg.gp.pathwise import Draw
 from jplg.gp.posterior import Posterior
@@ -19,7 +20,7 @@ from jplg.gp.prior_mean import PriorMean
 from jplg.gp.regression import condition, noise_floor
 
 
-class GP(eqx.Module):
+class GP(Printable):
     """Gaussian-process regression, with a squared-exponential ARD kernel for each independent output.
 
     Output `a` has the kernel `signal_variance[a] * exp(-sum(((x - x') / lengthscales[a]) ** 2) / 2)`.

@@ -11,6 +11,7 @@ from jplg.core.checks import full_precision
 from jplg.core.factored import Factored
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
+from jplg.core.printing import Printable, describe, describe_status, holds_arrays
 from jplg.models.state_space import Readout
 
 
@@ -64,10 +65,11 @@ class Belief(eqx.Module):
         return cov if self._diffuse is None else with_infinite(cov, self._diffuse @ self._diffuse.mT)
 
     def __repr__(self) -> str:
-        return f"Belief(mean={self.mean}, step={self.step}, status={self.status})"
+        mean = describe(self.mean if holds_arrays(self) else self._mean)
+        return f"Belief(mean={mean}, step={describe(self.step)}, status={describe_status(self.status)})"
 
 
-class ParticleBelief(eqx.Module):
+class ParticleBelief(Printable):
     """A belief held as weighted particles. Its pytree structure never changes either.
 
     Attributes:

@@ -27,7 +27,9 @@ class Blocks(NamedTuple):
     @staticmethod
     def sized(steps: int, rows: int) -> "Blocks":
         """For trajectories of `steps` steps, each of which works on matrices of `rows` rows."""
-        return Blocks(128 if rows <= 8 else 64 if rows <= 16 else 8, max(256, 2**28 // (steps * rows**2)))
+        # Sixteen lanes or fewer run far slower on a CPU, so only a gradient's memory may force so few.
+        in_cache, in_memory = 128 if rows <= 8 else 64 if rows <= 24 else 32, 2**28 // (steps * rows**2)
+        return Blocks(min(in_cache, max(8, in_memory)), max(256, in_memory))
 
 
 class Rows(NamedTuple):

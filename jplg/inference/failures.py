@@ -40,10 +40,11 @@ def by_substitution(run: Run, blocks: Blocks, rows: Rows) -> Outcome:
     return _with_rule(evaluate, rule, rows)
 
 
-def by_scores(run: Run, gradient: Run, blocks: Blocks, rows: Rows) -> Outcome:
+def by_scores(run: Run, gradient: Run | None, blocks: Blocks, rows: Rows) -> Outcome:
     """For one number a trajectory, in lanes, where `gradient` gives it along with each lane's gradient.
 
-    This saves the second forward pass that `by_substitution` needs. Higher derivatives are those of `run`.
+    This saves the second forward pass that `by_substitution` needs. Higher derivatives are those of `run`,
+    and so is the first if there is no `gradient`.
     """
 
     def rule(_: Any, rows: Rows, moving: Moving) -> tuple[Outcome, Any]:
@@ -63,11 +64,12 @@ def by_scores(run: Run, gradient: Run, blocks: Blocks, rows: Rows) -> Outcome:
             return sound(value, scores, status)
 
         def by_hand(inputs: PyTree) -> Outcome:
+            assert gradient is not None
             (value, scores), status = gradient(inputs)
             return sound(value, jax.tree.leaves(scores), status)
 
         slow, fast = (functools.partial(map_blocks, in_lanes(f), blocks) for f in (by_autodiff, by_hand))
-        (value, scores), status = with_derivatives_of(slow, fast, rows)
+        (value, scores), status = slow(rows) if gradient is None else with_derivatives_of(slow, fast, rows)
         tangents = rows._replace(leaves=[moving.get(i) for i in range(len(rows.leaves))])
         moved = tangents.complete(tangents.take())
         slope = sum((score * moved[i]).sum(tuple(range(1, score.ndim))) for i, score in scores.items())

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jplg.core.moments import Moments
+from jplg.core.printing import Printable
 from jplg.inference.belief import Belief, ParticleBelief
 
 
@@ -15,7 +16,7 @@ def _for_each(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Flo
     return jnp.broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
 
 
-class Estimates(eqx.Module):
+class Estimates(Printable):
     """Gaussian estimates along a trajectory.
 
     Attributes:
@@ -118,7 +119,7 @@ class Propagated(Estimates):
     paths: Float[Array, "*batch N T n"] | None = None
 
 
-class Expectation(eqx.Module):
+class Expectation(Printable):
     """The expected utility of a trajectory.
 
     Attributes:
@@ -140,7 +141,7 @@ class Transformed(Moments):
     status: Int[Array, "*batch"] = eqx.field(kw_only=True)
 
 
-class Trajectory(eqx.Module):
+class Trajectory(Printable):
     """States and observations drawn from a model.
 
     Attributes:

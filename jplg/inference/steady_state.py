@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -10,13 +9,14 @@ from jaxtyping import Array, Float, Int
 from jplg.core.checks import full_precision
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
+from jplg.core.printing import Printable
 from jplg.core.riccati import Riccati, riccati
 from jplg.core.status import Status, first, flag
 from jplg.models.markers import PerStep, values
 from jplg.models.state_space import LinearModel, StateSpace
 
 
-class SteadyState(eqx.Module):
+class SteadyState(Printable):
     """The limits that `filter` approaches on complete data.
 
     For a PLG both gains are that of the paper's update, and both covariances that of its predictive state.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jplg.core.checks import ArrayInput, check_count, full_precision
+from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import prepare
 from jplg.inference.verbs import filter
@@ -17,7 +18,7 @@ from jplg.models.lds import LDS
 from jplg.models.markers import with_time
 
 
-class Prediction(eqx.Module):
+class Prediction(Printable):
     """A model's account of a record.
 
     Attributes:

@@ -17,6 +17,9 @@ class Held(eqx.Module):
     def __call__(self, *args: Any) -> Any:
         return release(self)(*args)
 
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(release(self))
+
 
 def hold(function: Any) -> Any:
     """The function as a pytree of arrays alone. One that is so already stays as it is."""

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite
+from jplg.core.printing import Printable
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.functions import NonAdditive, check_signature, hold, release
 from jplg.models.markers import Diffuse, PerStep, Stationary, values
@@ -14,7 +15,7 @@ from jplg.models.markers import Diffuse, PerStep, Stationary, values
 _AXES = {"initial_mean": "n", "initial_cov": "nn", "Q": "nn", "R": "mm"}
 
 
-class Nonlinear(eqx.Module):
+class Nonlinear(Printable):
     """A state-space model whose dynamics and sensors are functions.
 
         x[0] ~ N(initial_mean, initial_cov)     the state at the first observation
@@ -135,11 +136,6 @@ class Nonlinear(eqx.Module):
         check_angles("state_angles", self.state_angles, self.dim)
         if self.channels is not None:
             check_angles("observation_angles", self.observation_angles, self.channels)
-
-    def __repr__(self) -> str:
-        names = ("f", "h", "Q", "R", "initial_mean", "initial_cov", "state_angles", "observation_angles")
-        lines = (f"{name}={eqx.tree_pformat(getattr(self, name))}" for name in (*names, "log_density"))
-        return "Nonlinear(\n  " + ",\n".join(lines).replace("\n", "\n  ") + "\n)"
 
 
 def check_angles(name: str, angles: tuple[int, ...], size: int) -> None:

@@ -7,6 +7,7 @@ import equinox as eqx
 from jaxtyping import Array, Float, Int
 
 from jplg.core.factored import Factored
+from jplg.core.printing import Printable
 from jplg.models.markers import PerStep
 
 
@@ -57,7 +58,7 @@ class StateSpace(eqx.Module):
     noise_varies: bool = eqx.field(static=True, default=False)
 
 
-class LinearModel(eqx.Module):
+class LinearModel(Printable):
     """The base of `LDS` and `PLG`."""
 
     @property

@@ -135,5 +135,5 @@ def test_results_line_up_with_each_series_alone():
 
 def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(ImportError, match=r'pip install "jplg\[frames\]"'):
+    with pytest.raises(ImportError, match=r'pip install "\.\[frames\]"'):
         from_frame(None)

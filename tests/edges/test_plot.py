@@ -56,5 +56,5 @@ def test_a_skyline_has_one_block_for_each_element(ax):
 
 def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r'pip install "jplg\[plot\]"'):
+    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         plot.skyline(((1, 0),))

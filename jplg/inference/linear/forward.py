@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jplg.core import lanes
@@ -15,6 +14,7 @@ from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.belief import with_infinite
 from jplg.inference.linear.system import Problem, System
+from jplg.inference.series import scan_series
 from jplg.inference.step import State, finite, keep, observe
 
 
@@ -32,22 +32,12 @@ def scan_time(
     step: Callable[[Any, Moment], tuple[Any, PyTree]], carry: Any, problem: Problem
 ) -> tuple[Any, PyTree]:
     """Scan over a problem's steps. What the lanes share stays shared for as long as it can."""
-    leaves, structure = jax.tree.flatten(problem.system)
-    constant = [leaf[0] if len(leaf) == 1 else None for leaf in leaves]
-    inputs = (
-        jnp.arange(len(problem.y)),
-        [None if len(leaf) == 1 else leaf for leaf in leaves],
-        *problem[2:5],
-    )
 
-    def body(carry: Any, inputs: Any) -> tuple[Any, PyTree]:
-        t, varying, y, u, seen = inputs
-        system = jax.tree.unflatten(
-            structure, [b if a is None else a for a, b in zip(varying, constant, strict=True)]
-        )
+    def body(carry: Any, t: Array, now: Any) -> tuple[Any, PyTree]:
+        system, y, u, seen = now
         return step(carry, Moment(t, system, y, u, ~jnp.isnan(y) if seen is None else seen))
 
-    return lax.scan(body, carry, inputs)
+    return scan_series(body, carry, (problem.system, problem.y, problem.u, problem.seen), len(problem.y))
 
 
 def widened(problem: Problem) -> tuple[State, tuple[int, ...]]:

@@ -32,7 +32,7 @@ from jplg.inference.linear.system import (
     state_of,
     steps_given,
 )
-from jplg.inference.linear.verbs import score
+from jplg.inference.reporting import score
 from jplg.inference.step import State, keep, observe
 from jplg.models.state_space import LinearModel, StateSpace
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
+from jplg.core.branch import or_zeros, seldom
 from jplg.inference.blocks import Blocks, Outcome, Rows, Run, in_lanes, map_blocks
 from jplg.inference.data import Data
 from jplg.inference.failures import by_masking, by_scores, by_substitution, in_any_lane, with_derivatives_of
@@ -117,14 +118,13 @@ def _attempt(fast: Route, general: Route, rows: Rows) -> Outcome:
     def for_each(outcome: Outcome) -> Outcome:
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (rows.size, *a.shape[1:])), outcome)
 
-    def fall_back(failed: Bool[Array, ""], leaves: list[Array]) -> Outcome:
-        nothing = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), outcome)
-        return lax.cond(failed, lambda: for_each(general(rows._replace(leaves=leaves))), lambda: nothing)
+    def fall_back(leaves: list[Array], sources: list[Array | None]) -> Outcome:
+        return for_each(general(rows._replace(leaves=leaves, sources=sources)))
 
     outcome = for_each(by_masking(fast, rows, every=True))
     failed = in_any_lane((outcome[1] != 0).any())
-    # A branch not taken still fills the arrays that its gradient would keep. Keep none, if they are large.
+    # `seldom` costs a gradient one more pass when it is taken, so use it only if the gradient keeps much.
     problem: Problem = rows.inputs
     small = problem.system.matrix.shape[-2] ** 2 <= problem.y[0].size / 4 and not _is_long(rows)
-    fallen = (fall_back if small else jax.checkpoint(fall_back, prevent_cse=False))(failed, rows.leaves)
+    fallen = (or_zeros if small else seldom)(failed, fall_back, rows.leaves, rows.sources)
     return jax.tree.map(functools.partial(jnp.where, failed), fallen, outcome)

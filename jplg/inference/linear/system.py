@@ -216,10 +216,6 @@ def blocks_for(problem: Problem) -> Blocks:
     return Blocks.sized(problem.y.shape[-2], problem.system.matrix.shape[-2])
 
 
-def score(total: Float[Array, "..."], status: Int[Array, "..."]) -> Float[Array, "..."]:
-    return jnp.where(status == 0, total, -jnp.inf)
-
-
 def map_axes(function: Any, axes: Any, tree: Any) -> Any:
     """Map over the arrays of a tree, with the number of core axes of each."""
     return jax.tree.map(lambda core, array: None if array is None else function(core, array), axes, tree)

@@ -7,7 +7,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jplg.core import lanes
@@ -29,16 +28,11 @@ from jplg.inference.linear.system import (
     channels,
     coupled,
     pose,
-    score,
 )
+from jplg.inference.reporting import blame_data, forecast_from, keeping, score, steps_after
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.models.markers import with_time
 from jplg.models.state_space import LinearModel, Readout, StateSpace
-
-
-def blame_data(status: Int[Array, "..."], y: Float[Array, "... T m"]) -> Int[Array, "..."]:
-    """An infinite reading shows first as an overflow."""
-    return jnp.where(jnp.isinf(y).any((-2, -1)), jnp.int32(Status.INVALID_DATA), status)
 
 
 def log_likelihood(model: LinearModel, data: Data, start: Belief | None) -> Float[Array, "..."]:
@@ -68,24 +62,22 @@ def filter(model: LinearModel, data: Data, start: Belief | None, covariances: bo
     filtered, predicted = (steps.filtered_mean, steps.filtered_cov), (steps.before.mean, steps.predicted_cov)
     if space.readout is not None:
         filtered, predicted = (_read_out(space.readout, x) for x in (steps.after, steps.before))
-    elapsed = (data.y.shape[-2] if data.lengths is None else data.lengths) + (
-        0 if start is None else start.step
-    )
-    return Filtered(
+    result = Filtered(
         mean=filtered[0],
-        _cov=filtered[1] if covariances else None,
+        _cov=filtered[1],
         status=status,
         lengths=data.lengths,
         log_likelihood=score(steps.log_likelihood.sum(-1), status),
         observation_mean=steps.observation_mean,
-        _observation_cov=steps.observation_cov if covariances else None,
+        _observation_cov=steps.observation_cov,
         step_log_likelihood=steps.log_likelihood,
         predicted_mean=predicted[0],
-        _predicted_cov=predicted[1] if covariances else None,
+        _predicted_cov=predicted[1],
         innovation=data.y - steps.observation_mean,
         standardized_residual=jnp.where(steps.scored, steps.residual, jnp.nan),
-        belief=belief_of(last._replace(status=status), space, elapsed, False, batch),
+        belief=belief_of(last._replace(status=status), space, steps_after(data, start), False, batch),
     )
+    return keeping(result, covariances)
 
 
 def _read_out(readout: Readout, x: Gaussian) -> tuple[Array, Array]:
@@ -98,10 +90,7 @@ def _read_out(readout: Readout, x: Gaussian) -> tuple[Array, Array]:
 def smooth(model: LinearModel, data: Data, covariances: bool = True) -> Smoothed:
     space = model.state_space()
     result = smooth_space(space, data) if space.readout is None else _smooth_skyline(space, data)
-    dropped: dict[str, Any] = (
-        {} if covariances else dict.fromkeys(("_cov", "_observation_cov", "_lag_one_cov"))
-    )
-    return dataclasses.replace(result, **dropped)
+    return keeping(result, covariances)
 
 
 def smooth_space(space: StateSpace, data: Data) -> Smoothed:
@@ -153,18 +142,6 @@ def forecast(model: LinearModel, data: Data, start: Belief | None, steps: int) -
         longer if data.lengths is None else eqx.tree_at(lambda d: d.lengths, longer, data.lengths + steps)
     )
     return forecast_from(filter(model, longer, start), data, steps)
-
-
-def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
-    """Pick the forecast from a filter's predictions for `steps` rows beyond the data."""
-    assert result._observation_cov is not None
-    if data.lengths is None:
-        mean, cov = result.observation_mean[..., -steps:, :], result._observation_cov[..., -steps:, :, :]
-    else:
-        rows = (np.arange(len(data.lengths))[:, None], data.lengths[:, None] + np.arange(steps))
-        mean, cov = result.observation_mean[..., *rows, :], result.observation_cov[..., *rows, :, :]
-    status = first(result.status, flag(jnp.isinf(cov).any((-3, -2, -1)), Status.UNRESOLVED))
-    return Forecast(mean, cov, status, data.lengths)
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "shape"))

@@ -12,11 +12,11 @@ from jplg.core import lanes
 from jplg.core.gaussian import Noise
 from jplg.core.lanes import Matrix, Vector
 from jplg.inference.data import Data
-from jplg.inference.linear.verbs import blame_data, score
 from jplg.inference.nonlinear.conditional import Conditional, noise_at
 from jplg.inference.nonlinear.forward import Problem, pose, widened
 from jplg.inference.nonlinear.particles import Cloud, ParticleFilter, against, gaussian_density, pick
-from jplg.inference.nonlinear.problem import choose, run, scan_time
+from jplg.inference.nonlinear.running import choose, run, scan_time
+from jplg.inference.reporting import blame_data, score
 from jplg.inference.results import Smoothed
 from jplg.methods.lanewise import in_lanes
 from jplg.methods.traced import at_points

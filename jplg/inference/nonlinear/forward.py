@@ -14,7 +14,8 @@ from jplg.inference.data import Data
 from jplg.inference.nonlinear import problem as posing
 from jplg.inference.nonlinear.gaussian import GaussianFilter
 from jplg.inference.nonlinear.particles import ParticleFilter
-from jplg.inference.nonlinear.problem import Batched, Window, batched, choose, scan_time
+from jplg.inference.nonlinear.problem import Window
+from jplg.inference.nonlinear.running import Batched, batch_of, batched, choose, in_every_lane, scan_time
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 
@@ -58,7 +59,7 @@ def pose(
     series = Series(transition, sensor, Batched(data.y, 2), scheme.keys(first_step, steps))
     laws = posing.without_inputs(transition, sensor)
     named = {"the model": laws, "y": series.y, "u": batched(data.u, 2), "the key": series.keys}
-    batch = posing.batch_of({"the model's start" if start is None else "the belief": state} | named)
+    batch = batch_of({"the model's start" if start is None else "the belief": state} | named)
     status = first(state.status.array, moving, sensing, jnp.int32(0) if data.status is None else data.status)
     problem = Problem(series, state._replace(status=Batched(status, 0)), batched(data.lengths, 0))
     return problem, batch, blocks_for(steps, model.dim + channels, scheme.width(model.dim))
@@ -72,7 +73,7 @@ def blocks_for(steps: int, rows: int, points: int) -> Blocks:
 
 def widened(problem: Problem) -> Any:
     """The first state, in every lane."""
-    return posing.in_every_lane(problem.start, problem)
+    return in_every_lane(problem.start, problem)
 
 
 def likelihood_pass(scheme: Scheme, problem: Problem) -> tuple[Scalar, Int[Array, "..."]]:

@@ -26,7 +26,7 @@ from jplg.inference.nonlinear.conditional import (
     not_finite,
     settle,
 )
-from jplg.inference.nonlinear.problem import Batched
+from jplg.inference.nonlinear.running import Batched
 from jplg.inference.step import State, observe
 from jplg.methods.base import Image, zeros
 from jplg.methods.options import Gated, Plan

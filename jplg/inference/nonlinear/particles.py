@@ -17,7 +17,8 @@ from jplg.core.vanishing import change
 from jplg.inference.belief import ParticleBelief
 from jplg.inference.nonlinear.conditional import Conditional, covariance, draw, noise_at
 from jplg.inference.nonlinear.gaussian import Reading
-from jplg.inference.nonlinear.problem import Batched, geometry_of
+from jplg.inference.nonlinear.problem import geometry_of
+from jplg.inference.nonlinear.running import Batched
 from jplg.inference.step import State, observe
 from jplg.methods.base import zeros
 from jplg.methods.lanewise import in_lanes

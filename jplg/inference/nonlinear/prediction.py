@@ -16,7 +16,8 @@ from jplg.core.vanishing import change
 from jplg.inference.blocks import Blocks
 from jplg.inference.data import Data
 from jplg.inference.nonlinear.forward import Problem, pose, scheme_of, widened
-from jplg.inference.nonlinear.problem import Batched, geometry_of, run, scan_time, shared
+from jplg.inference.nonlinear.problem import geometry_of
+from jplg.inference.nonlinear.running import Batched, run, scan_time, shared
 from jplg.inference.nonlinear.simulation import batch_of_draws, simulate
 from jplg.inference.results import Expectation, Propagated
 from jplg.methods.options import plan_of

@@ -1,9 +1,6 @@
-"""A model and its data, arranged for a scan in lanes."""
+"""A model's transition and sensor, as conditionals that a scan in lanes can run."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,114 +10,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg.core.checks import broadcast_batches
 from jplg.core.factored import factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
-from jplg.inference.batching import align, run_batch, run_rows
-from jplg.inference.blocks import Blocks
-from jplg.inference.failures import by_scores
+from jplg.inference.batching import align
 from jplg.inference.nonlinear.conditional import Conditional
+from jplg.inference.nonlinear.running import Batched, batched, shared
 from jplg.methods.base import Rule
 from jplg.methods.traced import Traced, prepared, shaped, trace, trace_function
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.nonlinear import Nonlinear, check_angles
-
-_SMALL_MODEL = 2048
-"""Up to this many numbers, a gradient for each lane costs less than the forward pass that it saves."""
-
-
-@dataclasses.dataclass
-class Batched:
-    """An array whose last `core` axes are its own, and the others batch axes. It is a leaf of a pytree."""
-
-    array: Any
-    core: int
-
-    @property
-    def batch(self) -> tuple[int, ...]:
-        return self.array.shape[: self.array.ndim - self.core]
-
-
-def batched(array: Any, core: int) -> Batched | None:
-    return None if array is None else Batched(array, core)
-
-
-def shared(tree: PyTree) -> PyTree:
-    """Arrays that are the same for the whole batch and at every step."""
-    return jax.tree.map(lambda a: Batched(a[None], a.ndim + 1), tree)
-
-
-def batch_of(named: dict[str, PyTree]) -> tuple[int, ...]:
-    shapes = {name: [leaf.batch for leaf in jax.tree.leaves(tree)] for name, tree in named.items()}
-    return broadcast_batches({name: np.broadcast_shapes(*found) for name, found in shapes.items()})
-
-
-def without_inputs(*laws: Conditional | None) -> list[Conditional]:
-    """What the model alone contributes to the batch shape."""
-    return [dataclasses.replace(law, inputs=law.inputs[1]) for law in laws if law is not None]
-
-
-def run(
-    function: Callable[..., Any], inputs: PyTree, batch: tuple[int, ...], blocks: Blocks
-) -> tuple[Any, Array]:
-    """`run_batch` on a tree of `Batched` arrays. The outputs have the whole batch's axes."""
-    inputs = jax.tree.map(lambda leaf: align(leaf.array, leaf.core, batch), inputs)
-    outputs, status = run_batch(function, inputs, batch, blocks)
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[len(batch) :]), outputs), status
-
-
-def run_for_totals(
-    function: Callable[..., Any], inputs: PyTree, batch: tuple[int, ...], blocks: Blocks
-) -> tuple[Array, Array]:
-    """As `run`, for one number a trajectory. If the batch shares little, each lane takes its own gradient."""
-    common = sum(leaf.array.size for leaf in jax.tree.leaves(inputs) if not leaf.batch)
-    parts = jax.tree.leaves(inputs, is_leaf=lambda node: isinstance(node, Traced))
-    # That gradient is taken in reverse mode, which cannot pass through a while loop.
-    loops = any("while[" in str(part.jaxpr) for part in parts if isinstance(part, Traced))
-    if loops or common > _SMALL_MODEL or math.prod(batch) == 1:
-        return run(function, inputs, batch, blocks)
-
-    def gradient(inputs: PyTree) -> tuple[Any, Array]:
-        floats, rest = eqx.partition(inputs, eqx.is_inexact_array)
-
-        def total(floats: PyTree) -> tuple[Array, Any]:
-            value, status = function(eqx.combine(floats, rest))
-            return value.sum(), (value, status)
-
-        scores, (value, status) = jax.grad(total, has_aux=True)(in_every_lane(floats, inputs))
-        return (value, eqx.combine(scores, rest)), status
-
-    inputs = jax.tree.map(lambda leaf: align(leaf.array, leaf.core, batch), inputs)
-    return run_rows(functools.partial(by_scores, function, gradient, blocks), inputs, batch)
-
-
-def in_every_lane(tree: PyTree, like: PyTree) -> PyTree:
-    """Give arrays as many lanes as any in `like` has."""
-    count = max(leaf.shape[-1] for leaf in jax.tree.leaves(like))
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], count)), tree)
-
-
-def scan_time(step: Callable[..., Any], carry: Any, series: PyTree, steps: int) -> tuple[Any, Any]:
-    """Scan `step(carry, t, now)` over arrays whose first axis is time, of length one if they do not vary."""
-    leaves, structure = jax.tree.flatten(series)
-    constant = [leaf[0] if len(leaf) == 1 else None for leaf in leaves]
-
-    # A gradient keeps only the carry, and works each step out again while that is in cache.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def body(carry: Any, inputs: Any) -> Any:
-        t, varying = inputs
-        now = [b if a is None else a for a, b in zip(varying, constant, strict=True)]
-        return step(carry, t, jax.tree.unflatten(structure, now))
-
-    return lax.scan(body, carry, (jnp.arange(steps), [None if len(leaf) == 1 else leaf for leaf in leaves]))
-
-
-def choose(where: Array, new: PyTree, old: PyTree) -> PyTree:
-    """The new arrays in some lanes, and the old in the others."""
-    return jax.tree.map(lambda a, b: jnp.where(where, a, b), new, old)
 
 
 class Window(NamedTuple):
@@ -143,6 +44,11 @@ class Window(NamedTuple):
 
 Posed = tuple[Conditional, Int[Array, "..."]]
 """A conditional of `Batched` arrays with a time axis, and any failure found in the model."""
+
+
+def without_inputs(*laws: Conditional | None) -> list[Conditional]:
+    """What the model alone contributes to the batch shape."""
+    return [dataclasses.replace(law, inputs=law.inputs[1]) for law in laws if law is not None]
 
 
 def geometry_of(model: Any) -> Geometry:

@@ -13,7 +13,8 @@ from jplg.inference.data import Data
 from jplg.inference.nonlinear import problem as posing
 from jplg.inference.nonlinear.conditional import draw
 from jplg.inference.nonlinear.forward import blocks_for
-from jplg.inference.nonlinear.problem import Batched, Window, batch_of, batched, choose, run, scan_time
+from jplg.inference.nonlinear.problem import Window
+from jplg.inference.nonlinear.running import Batched, batch_of, batched, choose, in_every_lane, run, scan_time
 
 
 def batch_of_draws(
@@ -73,7 +74,7 @@ def simulate(
 
 def _simulate(steps: int, problem: Any) -> tuple[tuple[Array, Array | None], Int[Array, "..."]]:
     series, x, status, lengths = problem
-    x, status = posing.in_every_lane((series[0][0].function.range.wrap(x), status), problem)
+    x, status = in_every_lane((series[0][0].function.range.wrap(x), status), problem)
 
     def one(half: Any, x: Array) -> tuple[Any, Array]:
         if half is None:

@@ -19,7 +19,7 @@ from jplg.inference.linear.verbs import smooth_space
 from jplg.inference.nonlinear.conditional import Affine, approximate, linearise
 from jplg.inference.nonlinear.forward import Problem, Series, pose, widened
 from jplg.inference.nonlinear.gaussian import GaussianFilter, sensor_line
-from jplg.inference.nonlinear.problem import Batched, choose, run, scan_time
+from jplg.inference.nonlinear.running import Batched, choose, run, scan_time
 from jplg.inference.results import Smoothed
 from jplg.methods.base import Rule
 from jplg.models.markers import PerStep

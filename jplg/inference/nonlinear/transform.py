@@ -23,7 +23,8 @@ from jplg.inference.nonlinear.conditional import (
 )
 from jplg.inference.nonlinear.forward import blocks_for
 from jplg.inference.nonlinear.prediction import trace_alone
-from jplg.inference.nonlinear.problem import Batched, batch_of, flattened, run, shared
+from jplg.inference.nonlinear.problem import flattened
+from jplg.inference.nonlinear.running import Batched, batch_of, run, shared
 from jplg.inference.results import Transformed
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles

@@ -1,6 +1,5 @@
 """The verbs and online steps for approximate methods, on data that have been read and checked."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -9,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jplg.inference.data import Data
-from jplg.inference.linear.verbs import blame_data, forecast_from, score
 from jplg.inference.nonlinear import backward_sampling, smoother
 from jplg.inference.nonlinear.forward import Problem, filter_pass, likelihood_pass, pose, scheme_of, widened
 from jplg.inference.nonlinear.gaussian import GaussianFilter
-from jplg.inference.nonlinear.problem import Batched, batch_of, run, run_for_totals
+from jplg.inference.nonlinear.running import Batched, batch_of, run, run_for_totals
 from jplg.inference.nonlinear.simulation import batch_of_draws, simulate
+from jplg.inference.reporting import blame_data, forecast_from, keeping, score, steps_after
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 
 
@@ -36,26 +35,24 @@ def filter(model: Any, data: Data, start: Any, method: Any, covariances: bool = 
         functools.partial(filter_pass, scheme), *pose(model, data, start, scheme)
     )
     status = blame_data(status, data.y)
-    elapsed = (data.y.shape[-2] if data.lengths is None else data.lengths) + (
-        0 if start is None else start.step
-    )
-    return Filtered(
+    result = Filtered(
         mean=after[0],
-        _cov=after[1] if covariances else None,
+        _cov=after[1],
         status=status,
         lengths=data.lengths,
         log_likelihood=score(reading.log_likelihood.sum(-1), status),
         observation_mean=reading.mean,
-        _observation_cov=reading.cov if covariances else None,
+        _observation_cov=reading.cov,
         step_log_likelihood=reading.log_likelihood,
         predicted_mean=before[0],
-        _predicted_cov=before[1] if covariances else None,
+        _predicted_cov=before[1],
         innovation=reading.innovation,
         standardized_residual=reading.residual,
-        belief=_belief(scheme, model, last._replace(status=status), elapsed, False),
+        belief=_belief(scheme, model, last._replace(status=status), steps_after(data, start), False),
         rejected=reading.rejected,
         effective_size=reading.effective_size,
     )
+    return keeping(result, covariances)
 
 
 @functools.partial(jax.jit, static_argnames="covariances")
@@ -65,10 +62,7 @@ def smooth(model: Any, data: Data, method: Any, covariances: bool = True) -> Smo
         result = smoother.smooth(model, data, scheme)
     else:
         result = backward_sampling.smooth(model, data, scheme)
-    dropped: dict[str, Any] = (
-        {} if covariances else dict.fromkeys(("_cov", "_observation_cov", "_lag_one_cov"))
-    )
-    return dataclasses.replace(result, **dropped)
+    return keeping(result, covariances)
 
 
 @functools.partial(jax.jit, static_argnames="steps")
