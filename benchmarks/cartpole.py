@@ -6,22 +6,18 @@ The plant, start distribution, sensor noise and cost are those of pilco-matlab. 
 states and its own inputs. The last line printed is JSON.
 """
 
-import time
+from swing_up import learn_and_report
 
-STARTED = time.perf_counter()  # before the imports, so that wall_seconds is all that the user waits
+# isort: split
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-import argparse  # noqa: E402
-import json  # noqa: E402
-
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-import numpy as np  # noqa: E402
-
-from jplg import control  # noqa: E402
+from jplg import control
 
 CART, POLE, LENGTH, FRICTION, GRAVITY = 0.5, 0.5, 0.5, 0.1, 9.82
 DT, SUBSTEPS, STEPS = 0.1, 10, 40
-TOLERANCE, TEST_EPISODES = 0.06, 200
+TOLERANCE = 0.06
 
 
 def rates(state, force):
@@ -65,37 +61,10 @@ def swing_up_task():
     )
 
 
-def success_rate(policy, task, key):
-    """The share of fresh episodes whose tip stays within 6 cm of the goal through the last second."""
-    states = control.pathwise_rollouts(plant, policy, task, key, TEST_EPISODES).states
-    position, _, _, angle = np.moveaxis(states[:, -round(1 / DT) - 1 :], -1, 0)
-    distance = np.hypot(position + LENGTH * np.sin(angle), LENGTH * (1 + np.cos(angle)))
-    return float((distance < TOLERANCE).all(axis=1).mean())
-
-
-def main():
-    parser = argparse.ArgumentParser(description="Learn the cart-pole swing-up from nothing.")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=6, help="episodes of 4 s on the plant")
-    parser.add_argument("--method", choices=["pathwise", "moments"], default="pathwise")
-    args = parser.parse_args()
-
-    task = swing_up_task()
-    learn_key, test_key = jax.random.split(jax.random.key(args.seed))
-    result = control.policy_search(plant, task, learn_key, trials=args.trials, method=args.method)
-    np.set_printoptions(precision=1)
-    print("cost of each episode on the plant:", result.episodes.costs.sum(axis=1))
-    print("cost predicted after each episode:", result.predicted_costs)
-    report = {
-        "seed": args.seed,
-        "method": args.method,
-        "success_rate": success_rate(result.policy, task, test_key),
-        "interaction_seconds": round(result.episodes.costs.size * DT, 6),
-        "wall_seconds": round(time.perf_counter() - STARTED, 1),
-        "cpu_seconds": round(time.process_time(), 1),
-    }
-    print(json.dumps(report))
+def tip_is_up(states):
+    position, _, _, angle = np.moveaxis(states, -1, 0)
+    return np.hypot(position + LENGTH * np.sin(angle), LENGTH * (1 + np.cos(angle))) < TOLERANCE
 
 
 if __name__ == "__main__":
-    main()
+    learn_and_report(__doc__, plant, swing_up_task(), tip_is_up, trials=6, dt=DT)

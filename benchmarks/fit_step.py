@@ -6,13 +6,13 @@ One model with 4 states and 2 channels scores K complete trajectories of 200 ste
 """
 
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from dynamax.linear_gaussian_ssm import lgssm_filter
 from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
+from timing import describe_device, timed
 
 import jplg
 from jplg.learning.pooling import pool_data
@@ -33,29 +33,17 @@ def random_arrays():
     return jax.tree.map(jnp.asarray, arrays)
 
 
-@jax.jit
 @jax.value_and_grad
 def ours(arrays, pool):
     return pool.log_likelihood(jplg.LDS(**arrays))
 
 
-@jax.jit
 @jax.value_and_grad
 def theirs(arrays, y):
     params = make_lgssm_params(
         *(arrays[name] for name in ("initial_mean", "initial_cov", "A", "Q", "H", "R"))
     )
     return jax.vmap(lambda y: lgssm_filter(params, y).marginal_loglik)(y).sum()
-
-
-def timed(function, *args, repeats=7):
-    """The result, and the least time of the calls after the first."""
-    result, times = jax.block_until_ready(function(*args)), []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*args))
-        times.append(time.perf_counter() - start)
-    return result, min(times)
 
 
 def check_agreement(found, expected):
@@ -70,13 +58,13 @@ def main(counts):
     jax.config.update("jax_enable_x64", True)
     arrays = random_arrays()
     model = jplg.LDS(**arrays)
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, float64; times in ms")
+    print(f"{describe_device()}; times in ms")
     print(f"{'K':>7} {'reduction':>10} {'jplg step':>10} {'dynamax':>10} {'ratio':>7}")
     for count in counts:
         y = jplg.sample(model, jax.random.key(0), STEPS, shape=(count,)).observations
-        (_, pool, _), once = timed(pool_data, model, y, None, repeats=2)
-        found, step = timed(ours, arrays, pool)
-        expected, peer = timed(theirs, arrays, y)
+        once, _, (_, pool, _) = timed(pool_data, model, y, None, compiled=False)
+        step, _, found = timed(ours, arrays, pool)
+        peer, _, expected = timed(theirs, arrays, y)
         check_agreement(found, expected)
         print(f"{count:7} {1e3 * once:10.1f} {1e3 * step:10.2f} {1e3 * peer:10.1f} {peer / step:7.1f}")
 

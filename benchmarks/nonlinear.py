@@ -5,11 +5,11 @@ is that of the summed log-likelihood by every array of the model, those inside f
 """
 
 import argparse
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import describe_device, timed
 
 import jplg
 
@@ -73,17 +73,6 @@ def peer(name):
     return total
 
 
-def measure(function, *args, repeats=5):
-    """The answer, and the least time of a call after the first."""
-    function = jax.jit(function)
-    answer, times = jax.block_until_ready(function(*args)), []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*args))
-        times.append(time.perf_counter() - start)
-    return answer, min(times)
-
-
 def check(found, wanted):
     """A covariance's gradient counts by its symmetric part. dynamax adds 1e-9 inside its solves."""
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
@@ -94,14 +83,17 @@ def main(trajectories=2048, steps=100):
     jax.config.update("jax_enable_x64", True)
     p = parameters()
     y = jplg.sample(model(p), jax.random.key(0), steps, shape=trajectories).observations
-    print(f"K = {trajectories}, T = {steps}, on {jax.devices()[0].device_kind}; ns per trajectory-step")
-    print(f"{'':14}{'jplg':>8}{'dynamax':>9}{'ratio':>7}")
+    print(f"K = {trajectories}, T = {steps}, {describe_device()}; ns per trajectory-step")
+    print(f"{'':14}{'jplg':>8}{'dynamax':>9}{'ratio':>7}{'first call':>12}")
     for name in ("EKF", "UKF"):
         for label, wrap in (("value", lambda function: function), ("gradient", jax.grad)):
-            (found, own), (wanted, other) = (measure(wrap(make(name)), p, y) for make in (ours, peer))
+            (own, first_call, found), (other, _, wanted) = (
+                timed(wrap(make(name)), p, y) for make in (ours, peer)
+            )
             check(found, wanted)
             scale = 1e9 / (trajectories * steps)
-            print(f"{name} {label:10}{own * scale:8.0f}{other * scale:9.0f}{other / own:7.1f}", flush=True)
+            times = f"{own * scale:8.0f}{other * scale:9.0f}{other / own:7.1f}{first_call:10.1f} s"
+            print(f"{name} {label:10}{times}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@
 Success is the rod within 0.1 rad of upright through the last second. The last line printed is JSON.
 """
 
-import argparse
-import json
-import time
+from swing_up import learn_and_report
 
+# isort: split
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +17,7 @@ from jplg import control
 MASS, LENGTH, FRICTION, GRAVITY = 1.0, 1.0, 0.01, 9.82
 TORQUE = 2.5  # holding the rod level takes 4.9
 DT, SUBSTEPS, STEPS = 0.1, 10, 40
-TOLERANCE, TEST_EPISODES = 0.1, 200
+TOLERANCE = 0.1
 
 
 def rates(state, torque):
@@ -49,35 +48,9 @@ def swing_up_task():
     )
 
 
-def success_rate(policy, task, key):
-    angles = control.pathwise_rollouts(plant, policy, task, key, TEST_EPISODES).states[..., 1]
-    upright = np.cos(angles[:, -round(1 / DT) - 1 :]) < -np.cos(TOLERANCE)
-    return float(upright.all(axis=1).mean())
-
-
-def main():
-    parser = argparse.ArgumentParser(description="Learn the pendulum swing-up from nothing.")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=4, help="episodes of 4 s on the plant")
-    parser.add_argument("--method", choices=["pathwise", "moments"], default="pathwise")
-    args = parser.parse_args()
-
-    started, task = time.perf_counter(), swing_up_task()
-    learn_key, test_key = jax.random.split(jax.random.key(args.seed))
-    result = control.policy_search(plant, task, learn_key, trials=args.trials, method=args.method)
-    np.set_printoptions(precision=1)
-    print("cost of each episode on the plant:", result.episodes.costs.sum(axis=1))
-    print("cost predicted after each episode:", result.predicted_costs)
-    report = {
-        "seed": args.seed,
-        "method": args.method,
-        "success_rate": success_rate(result.policy, task, test_key),
-        "interaction_seconds": round(result.episodes.costs.size * DT, 6),
-        "wall_seconds": round(time.perf_counter() - started, 1),
-        "cpu_seconds": round(time.process_time(), 1),
-    }
-    print(json.dumps(report))
+def rod_is_up(states):
+    return np.cos(states[..., 1]) < -np.cos(TOLERANCE)
 
 
 if __name__ == "__main__":
-    main()
+    learn_and_report(__doc__, plant, swing_up_task(), rod_is_up, trials=4, dt=DT)

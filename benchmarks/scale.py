@@ -16,6 +16,10 @@ def total(arrays, y):
     return jplg.log_likelihood(jplg.LDS(**arrays), y).sum()
 
 
+def means(arrays, y):
+    return jplg.filter(jplg.LDS(**arrays), y).mean
+
+
 def report(label, function, arrays, y, run=True):
     program = jax.jit(function).lower(arrays, y).compile()
     memory = program.memory_analysis()
@@ -46,7 +50,10 @@ def main():
     if "sensors" in parts:
         for sensors in (50, 500):
             arrays, y = random_problem(64, 200, 4, sensors, gaps=0.1)
-            report(f"value, {sensors} independent sensors", total, arrays | {"R": jnp.eye(sensors)}, y)
+            for name, function in (("value", total), ("filtered means", means)):
+                report(
+                    f"{name}, {sensors} independent sensors", function, arrays | {"R": jnp.eye(sensors)}, y
+                )
 
 
 if __name__ == "__main__":

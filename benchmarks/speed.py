@@ -7,6 +7,9 @@ traced. A gradient is that of the summed log-likelihood, with its value, by ever
 import argparse
 import functools
 import json
+import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import jax
@@ -34,22 +37,13 @@ def with_dynamax(arrays, y):
 
 def with_cuthbert(arrays, y):
     A, H = arrays["A"], arrays["H"]
-    Q, R, P = (jnp.linalg.cholesky(cov) for cov in chained(arrays))
+    Q, R, P = (jnp.linalg.cholesky(arrays[name]) for name in ("Q", "R", "initial_cov"))
 
     def step(state, reading):
         state, log_likelihood = cuthbert.update(*state, H, jnp.zeros(len(H)), R, reading)
         return cuthbert.predict(*state, A, jnp.zeros(len(A)), Q), log_likelihood
 
     return jax.lax.scan(step, (arrays["initial_mean"], P), y)[1].sum()
-
-
-def chained(arrays):
-    """The covariances, each made to wait for the factor of the last: side by side, LAPACK can deadlock."""
-    last = 0
-    for name in ("Q", "R", "initial_cov"):
-        cov = arrays[name] + last
-        last = 0 * jnp.linalg.cholesky(cov)[0, 0]
-        yield cov
 
 
 def mapped(function, separate):
@@ -67,18 +61,43 @@ def with_gradient(function):
     return run
 
 
-def batch(count, steps, n, m, separate=False, gaps=0.0, peer=with_dynamax, own_vmap=False):
+KINDS = {"value": lambda function: function, "gradient": with_gradient}
+
+
+def batch(count, steps, n, m, separate=False, gaps=0.0, own_vmap=False):
     """dynamax cannot skip readings, so with gaps its time is that on separate models and complete data."""
     problem = random_problem(count, steps, n, m, separate, gaps)
     their_problem = random_problem(count, steps, n, m, True) if gaps else problem
-    mine, theirs = mapped(ours, separate) if own_vmap else ours, mapped(peer, separate or gaps)
-    for kind, wrap in (("value", lambda f: f), ("gradient", with_gradient)):
+    mine, theirs = mapped(ours, separate) if own_vmap else ours, mapped(with_dynamax, separate or gaps)
+    for kind, wrap in KINDS.items():
         timings = timed(wrap(mine), *problem), timed(wrap(theirs), *their_problem)
         if not gaps:
             assert_same(*(timing.result for timing in timings))
         elif kind == "value":
             assert_same(timings[0].result[0], statsmodels_filter(problem[0], problem[1][0]).loglike())
         yield kind, count * steps, *timings
+
+
+def beside_cuthbert(count, steps, n, m):
+    """Its batched LAPACK calls deadlock on few cores, so it runs in a process with a larger thread pool."""
+    size = (count, steps, n, m)
+    threads = str(max(8, os.cpu_count()))
+    settings = {"PJRT_NPROC": threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    for kind, wrap in KINDS.items():
+        mine = timed(wrap(ours), *random_problem(*size, separate=True))
+        with ProcessPoolExecutor(1, get_context("spawn"), _set_environment, (settings,)) as process:
+            theirs = process.submit(_time_cuthbert, kind, size, jax.config.jax_enable_x64).result()
+        assert_same(mine.result, theirs.result)
+        yield kind, count * steps, mine, theirs
+
+
+def _set_environment(settings):
+    os.environ.update(settings)
+
+
+def _time_cuthbert(kind, size, x64):
+    jax.config.update("jax_enable_x64", x64)
+    return jax.device_get(timed(KINDS[kind](jax.vmap(with_cuthbert)), *random_problem(*size, separate=True)))
 
 
 def plg(count, steps, n, m):
@@ -131,10 +150,7 @@ def workloads(scale):
         "separate, n = 4": ("dynamax", on(batch, some, 100, 4, 2, separate=True)),
         "gaps, n = 4": ("dynamax", on(batch, some, 100, 4, 2, gaps=0.1)),
         "separate, n = 8": ("dynamax", on(batch, some, 100, 8, 4, separate=True)),
-        "separate, n = 32": (
-            "cuthbertlib",
-            on(batch, 128 * scale, 50, 32, 8, separate=True, peer=with_cuthbert),
-        ),
+        "separate, n = 32": ("cuthbertlib", on(beside_cuthbert, 128 * scale, 50, 32, 8)),
         "shared, own vmap": ("dynamax", on(batch, many, 200, 4, 2, own_vmap=True)),
         "separate, own vmap": ("dynamax", on(batch, some, 100, 4, 2, separate=True, own_vmap=True)),
         "smoother, separate": ("dynamax", on(smoother, some, 100, 4, 2)),

@@ -15,12 +15,27 @@ from oracle import random_arrays, random_data
 import jplg
 
 pytestmark = pytest.mark.slow
+
+
+def bent(model):
+    arrays = {name: getattr(model, name) for name in ("Q", "R", "initial_mean", "initial_cov")}
+    return jplg.Nonlinear(f=lambda x, u: jax.numpy.sin(x), h=lambda x, u: x[:2] * x[-1], **arrays)
+
+
 VERBS = {
     "log_likelihood": lambda model, y: jplg.log_likelihood(model, y),
     "filter": lambda model, y: jplg.filter(model, y).mean,
     "smooth": lambda model, y: jplg.smooth(model, y).mean,
     "forecast": lambda model, y: jplg.forecast(model, y, steps=2).mean,
     "sample": lambda model, y: jplg.sample(model, jax.random.key(0), 5, shape=len(y)).observations,
+    "sample_posterior": lambda model, y: jplg.sample_posterior(model, jax.random.key(0), y).states,
+    "PLG": lambda model, y: jplg.log_likelihood(jplg.PLG.from_lds(model), y),
+    "extended": lambda model, y: jplg.filter(bent(model), y, method=jplg.Extended()).mean,
+    "unscented": lambda model, y: jplg.log_likelihood(bent(model), y, method=jplg.Unscented()),
+    "cubature": lambda model, y: jplg.smooth(bent(model), y, method=jplg.Cubature()).mean,
+    "particles": lambda model, y: jplg.log_likelihood(
+        bent(model), y, method=jplg.Particles(count=50, key=jax.random.key(0))
+    ),
     "update": lambda model, y: (
         jplg.predict(model, jplg.update(model, jplg.initial_belief(model), y[:, 0])[0]).mean
     ),

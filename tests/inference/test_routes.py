@@ -154,6 +154,32 @@ def test_many_sensors():
         assert_close(run(R), [oracle.posterior(arrays | {"R": R}, item, u).log_likelihood for item in y])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_filtering_many_sensors_in_turn_equals_taking_them_together(monkeypatch, gaps):
+    arrays = random_arrays(0, n=2, m=18, l=1, offsets=True)
+    model = jplg.LDS(**arrays | {"R": np.diag(np.r_[0, np.diag(arrays["R"])[1:]])})
+    y = (
+        [random_data(length, (length, 18), gaps=gaps) for length in (3, 2)]
+        if gaps
+        else random_data(0, (2, 3, 18))
+    )
+    u = [U[0, : len(item)] for item in y]
+
+    def outputs():
+        found = jplg.filter(model, y, u)
+        moments = (found.mean, found.cov, found.predicted_cov, found.observation_mean, found.observation_cov)
+        residual = np.nan_to_num(found.standardized_residual)
+        return *moments, residual, found.step_log_likelihood, found.belief.mean, found.belief.cov
+
+    in_turn = outputs()
+    monkeypatch.setattr(routes, "_FEWEST_SENSORS", 100)
+    jax.clear_caches()
+    for found, wanted in zip(in_turn, outputs(), strict=True):
+        assert_close(found, wanted)
+    jax.clear_caches()
+
+
 def long_outputs(arrays, y, u):
     model = jplg.LDS(**arrays)
     filtered, smoothed = jplg.filter(model, y, u), jplg.smooth(model, y, u)

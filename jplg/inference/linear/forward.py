@@ -127,29 +127,51 @@ class Steps(NamedTuple):
     log_likelihood: Array
 
 
+class Updated(NamedTuple):
+    """What one step of a filter finds."""
+
+    after: State
+    filtered_mean: Vector
+    filtered_cov: Matrix
+    residual: Vector
+    scored: Mask
+    log_likelihood: Scalar
+
+
 def filter_pass(problem: Problem, coupled: int) -> tuple[tuple[Steps, State], Int[Array, "..."]]:
     """Every step's estimates, and the state after the trajectory's own last row."""
+
+    def update(state: State, now: Moment) -> Updated:
+        # The present state rides along under the next one, and comes out filtered.
+        n = len(state.x.mean)
+        seen, result, scored = advance(state, now._replace(system=with_copy(now.system, n)), coupled)
+        after, filtered = rows_of(seen, slice(n)), rows_of(seen, slice(n, None))
+        cov = covariance(filtered) + lanes.outer(result.leftover[n:], result.leftover[n:])
+        return Updated(after, filtered.x.mean, cov, result.residual, scored, result.log_likelihood)
+
+    return filter_by(update, problem)
+
+
+def filter_by(
+    update: Callable[[State, Moment], Updated], problem: Problem
+) -> tuple[tuple[Steps, State], Int[Array, "..."]]:
     start, shape = widened(problem)
-    m, n = problem.y.shape[1], len(start.x.mean)
+    m = problem.y.shape[1]
 
     def step(carry: tuple[State, State], now: Moment) -> tuple[tuple[State, State], Steps]:
         state, last = carry
-        # The present state rides along under the next one, and comes out filtered.
-        system = with_copy(now.system, n)
-        seen, result, scored = advance(state, now._replace(system=system), coupled)
-        after, filtered = rows_of(seen, slice(n)), rows_of(seen, slice(n, None))
+        after, filtered_mean, filtered_cov, residual, scored, log_likelihood = update(state, now)
         readings, noise = rows_of(now.system.apply(state, now.u), slice(m)), now.system.noise
-        log_likelihood = result.log_likelihood
         after = after._replace(status=final_status(after, log_likelihood))
         outputs = Steps(
             state.x,
             after.x,
             covariance(state),
-            filtered.x.mean,
-            covariance(filtered) + lanes.outer(result.leftover[n:], result.leftover[n:]),
+            filtered_mean,
+            filtered_cov,
             readings.x.mean,
             covariance(readings) + lanes.outer(noise.root[:m, :m], noise.root[:m, :m]) + noise.slack[:m, :m],
-            result.residual,
+            residual,
             scored,
             jnp.where(after.status == 0, log_likelihood, -jnp.inf),
         )

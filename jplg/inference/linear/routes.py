@@ -36,7 +36,7 @@ def likelihood(rows: Rows, data: Data, coupled: int, mapped: bool) -> Outcome:
     """The log-likelihoods. `mapped` says that a `vmap` outside brings more data for the same model."""
     each = functools.partial(_each_alone, coupled=coupled)
     if _has_many_sensors(rows, coupled):
-        each = functools.partial(_by_sensor, each)
+        each = functools.partial(_by_sensor, sensors.likelihood_pass, each)
     if _is_long(rows) and not mapped:
         return _attempt(_all_at_once(functools.partial(chunked.likelihood_pass, coupled=coupled)), each, rows)
     if data.irregular or not (_can_fold(rows) and (mapped or rows.size >= _FEWEST_FOLDED)):
@@ -49,16 +49,23 @@ def likelihood(rows: Rows, data: Data, coupled: int, mapped: bool) -> Outcome:
 
 
 def filter(rows: Rows, coupled: int) -> Outcome:
-    sequential = functools.partial(forward.filter_pass, coupled=coupled)
-    return _by_length(sequential, functools.partial(chunked.filter_pass, coupled=coupled), rows)
+    each = _in_sequence(functools.partial(forward.filter_pass, coupled=coupled))
+    if _has_many_sensors(rows, coupled):
+        each = functools.partial(_by_sensor, sensors.filter_pass, each)
+    return _by_length(each, functools.partial(chunked.filter_pass, coupled=coupled), rows)
 
 
 def smoother(rows: Rows, coupled: int) -> Outcome:
-    return _by_length(backward.smoother_pass, functools.partial(chunked.smoother_pass, coupled=coupled), rows)
+    return _by_length(
+        _in_sequence(backward.smoother_pass), functools.partial(chunked.smoother_pass, coupled=coupled), rows
+    )
 
 
-def _by_length(sequential: Run, parallel: Run, rows: Rows) -> Outcome:
-    each = functools.partial(by_substitution, sequential, blocks_for(rows.inputs))
+def _in_sequence(run: Run) -> Route:
+    return lambda rows: by_substitution(run, blocks_for(rows.inputs), rows)
+
+
+def _by_length(each: Route, parallel: Run, rows: Rows) -> Outcome:
     return _attempt(_all_at_once(parallel), each, rows) if _is_long(rows) else each(rows)
 
 
@@ -67,7 +74,7 @@ def _has_many_sensors(rows: Rows, coupled: int) -> bool:
     return _FEWEST_SENSORS <= coupled < problem.y.shape[-1] and problem.start.directions is None
 
 
-def _by_sensor(general: Route, rows: Rows) -> Outcome:
+def _by_sensor(run: Run, general: Route, rows: Rows) -> Outcome:
     """Take the sensors in turn, if their noises prove to be independent."""
 
     def evaluate(rows: Rows) -> Outcome:
@@ -75,7 +82,7 @@ def _by_sensor(general: Route, rows: Rows) -> Outcome:
         m = problem.y.shape[-1]
         coupled = jnp.tril(problem.system.noise.root[..., :m, :m], -1).any()
         blocks = Blocks.sized(problem.y.shape[-2], problem.start.x.mean.shape[-1])
-        in_turn = functools.partial(map_blocks, in_lanes(sensors.likelihood_pass), blocks)
+        in_turn = functools.partial(map_blocks, in_lanes(run), blocks)
         return lax.cond(in_any_lane(coupled), lambda: general(rows), lambda: in_turn(rows))
 
     return with_derivatives_of(general, evaluate, rows)
