@@ -30,6 +30,7 @@ def assert_sample_mean(samples, expected):
     assert (np.abs(samples.mean(axis=0) - expected) < 4 * samples.std(axis=0) / np.sqrt(DRAWS)).all()
 
 
+@pytest.mark.slow
 def test_draws_have_the_joint_moments_of_the_posterior():
     gp, points = noisy_gp(), INSIDE_AND_OUTSIDE
     cross = kernel(gp, 0, gp.x, points)

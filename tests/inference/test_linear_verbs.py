@@ -128,6 +128,7 @@ def test_samples_follow_the_joint_gaussian():
     assert_draws_follow(draws, *oracle.joint(FULL, T, U))
 
 
+@pytest.mark.slow
 def test_posterior_paths_follow_the_posterior():
     drawn = jplg.sample_posterior(jplg.LDS(**FULL), jax.random.key(0), Y, U, shape=20_000)
     expected = oracle.posterior(FULL, Y, U)

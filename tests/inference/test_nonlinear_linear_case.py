@@ -90,6 +90,7 @@ def test_gradient(name, kalman_gradient):
         np.testing.assert_allclose(found, kalman_gradient[field], 1e-7, 1e-8, err_msg=field)
 
 
+@pytest.mark.slow
 def test_online_steps_forecast_and_per_step_noise():
     arrays = oracle.random_arrays(0, n=2, m=2, l=1)
     arrays["R"] = jplg.PerStep(arrays["R"] * np.linspace(0.5, 2, 6)[:, None, None])

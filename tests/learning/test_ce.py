@@ -86,6 +86,7 @@ def test_the_model_reads_back_the_papers_parameters_and_predicts_well():
     ("shape", "heights"),
     [("two thermometers", [0, 2]), pytest.param("uneven with actions", [1, 3], marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_dimension_alone_finds_the_skyline(shape, heights):
     system, skyline = SHAPES[shape]
     model = jplg.ce(*arguments(simulate(system, 5000, 25)), dim=len(skyline))

@@ -41,6 +41,7 @@ def test_the_papers_recursion_on_the_views_is_the_dense_gaussian(n, m, kind):
 
 @settings(max_examples=60)
 @given(seeds, st.sampled_from(KINDS[:3] + KINDS[4:5]))
+@pytest.mark.slow
 def test_the_constructor_reads_back_in_any_units(seed, kind):
     _, plg, y, u = converted(seed, kind=kind)
     given = parameters(plg) | {
@@ -168,6 +169,7 @@ def survives(given):
     return True
 
 
+@pytest.mark.slow
 def test_validity_is_what_a_long_run_of_the_recursion_finds():
     outcomes = set()
     for seed in range(40):
