@@ -15,6 +15,7 @@ from oracle import random_arrays, random_data
 import jplg
 
 pytestmark = pytest.mark.slow
+SKYLINE = [(1, 0), (1, 1), (2, 0)]
 
 
 def bent(model):
@@ -29,7 +30,7 @@ VERBS = {
     "forecast": lambda model, y: jplg.forecast(model, y, steps=2).mean,
     "sample": lambda model, y: jplg.sample(model, jax.random.key(0), 5, shape=len(y)).observations,
     "sample_posterior": lambda model, y: jplg.sample_posterior(model, jax.random.key(0), y).states,
-    "PLG": lambda model, y: jplg.log_likelihood(jplg.PLG.from_lds(model), y),
+    "PLG": lambda model, y: jplg.log_likelihood(jplg.PLG.from_lds(model, skyline=SKYLINE), y),
     "extended": lambda model, y: jplg.filter(bent(model), y, method=jplg.Extended()).mean,
     "unscented": lambda model, y: jplg.log_likelihood(bent(model), y, method=jplg.Unscented()),
     "cubature": lambda model, y: jplg.smooth(bent(model), y, method=jplg.Cubature()).mean,

@@ -84,7 +84,7 @@ def test_the_model_reads_back_the_papers_parameters_and_predicts_well():
 
 @pytest.mark.parametrize(
     ("shape", "heights"),
-    [("two thermometers", [0, 2]), pytest.param("uneven with actions", [1, 3], marks=pytest.mark.slow)],
+    [("two thermometers", [0, 2]), ("uneven with actions", [1, 3])],
 )
 @pytest.mark.slow
 def test_a_dimension_alone_finds_the_skyline(shape, heights):
