@@ -3,6 +3,7 @@
 import importlib.util
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from jplg import datasets
 from jplg.extras import how_to_install
+from jplg.inference.results import Forecast
 from jplg.inference.verbs import forecast, log_likelihood, sample
 from jplg.learning.ce import ce
 from jplg.learning.refinement import refine
@@ -39,7 +41,11 @@ def main() -> None:
         estimate = ce(train, skyline=even_skyline(LAGS * len(storms.channels), len(storms.channels)))
     for note in notes:
         print(f"  Note: {note.message}", flush=True)
-    model = refine(estimate, train, max_steps=40).model
+    with ThreadPoolExecutor(1) as spare_core:
+        # The refined model has the estimate's shapes, so what is to run on it can compile meanwhile.
+        rehearsal = spare_core.submit(_rehearse, estimate, test)
+        model = refine(estimate, train, max_steps=40).model
+        rehearsal.result()
 
     totals = {
         "PLG, by CE": float(log_likelihood(estimate, test).sum()),
@@ -59,6 +65,12 @@ def main() -> None:
     else:
         draw_forecasts(model, train, test, names).savefig(PICTURE, dpi=120)
         print(f"Saved forecasts of held-out storms in {PICTURE.resolve()}")
+
+
+def _rehearse(model: PLG, test: Tracks) -> None:
+    log_likelihood(model, test)
+    time_scoring(model)
+    forecast_strongest(model, test)
 
 
 def autoregression_log_likelihood(train: Tracks, test: Tracks) -> float:
@@ -92,16 +104,22 @@ def time_scoring(model: PLG) -> float:
     return 1000 * min(seconds[1:])
 
 
-def draw_forecasts(model: PLG, train: Tracks, test: Tracks, names: tuple[str, ...]) -> Any:
-    """A figure of the six strongest held-out storms, each forecast from a day before its peak."""
-    from matplotlib.figure import Figure
-
+def forecast_strongest(model: PLG, test: Tracks) -> tuple[dict[int, int], Forecast]:
+    """The six strongest storms, each with the step a day before its peak, and their forecasts from there."""
     cuts = {index: int(track[:, 2].argmax()) - HORIZON // 2 for index, track in enumerate(test)}
     long_enough = [index for index, cut in cuts.items() if LAGS < cut <= len(test[index]) - HORIZON]
     chosen = sorted(sorted(long_enough, key=lambda index: -test[index][:, 2].max())[:6])
     ahead = forecast(model, [test[index][: cuts[index]] for index in chosen], steps=HORIZON)
+    return {index: cuts[index] for index in chosen}, ahead
+
+
+def draw_forecasts(model: PLG, train: Tracks, test: Tracks, names: tuple[str, ...]) -> Any:
+    """A figure of the strongest held-out storms and their forecasts."""
+    from matplotlib.figure import Figure
+
+    cuts, ahead = forecast_strongest(model, test)
     figure = Figure(figsize=(12, 7.5), layout="constrained")
-    for axes, index, mean, cov in zip(figure.subplots(2, 3).flat, chosen, ahead.mean, ahead.cov, strict=True):
+    for axes, index, mean, cov in zip(figure.subplots(2, 3).flat, cuts, ahead.mean, ahead.cov, strict=True):
         _draw_storm(axes, test[index], cuts[index], np.asarray(mean), np.asarray(cov), train)
         axes.set_title(f"{names[index][5:]}, {names[index][:4]}")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, full_precision
+from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
 from jplg.core.printing import Printable
@@ -156,7 +157,7 @@ def _read_costs(model: Any, costs: dict[str, Any], horizon: int | None) -> dict[
     return costs
 
 
-@jax.jit(static_argnames="horizon")
+@quick_jit
 @full_precision
 def _lqr(model: LinearModel, costs: dict[str, Any], horizon: int | None) -> Regulator:
     space = model.state_space()

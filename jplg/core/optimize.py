@@ -4,6 +4,7 @@ Compiling a filter's gradient takes longer than most fits, so the line search is
 one loop evaluates one trial point a turn, and holds the only copy of the objective.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
 from jplg.core.checks import concrete
+from jplg.core.compiling import quick_jit
 
 MEMORY = 40  # Curvature pairs cost little beside a pass over the data.
 WINDOW = 10  # Convergence is judged over this many steps.
@@ -169,12 +171,12 @@ def check_options(optimizer: Any, max_steps: Any, tolerance: Any) -> None:
         raise ValueError(f"tolerance must be finite and not negative; got {tolerance!r}.")
 
 
-@jax.jit
+@quick_jit
 def _unravel(like: PyTree, position: Array) -> PyTree:
     return ravel_pytree(like)[1](position)
 
 
-@eqx.filter_jit
+@quick_jit
 def _start(moving: PyTree, optimizer: optax.GradientTransformation | None, capacity: int) -> _State:
     position, unravel = ravel_pytree(moving)
     point = _Point(position, jnp.full((), jnp.inf, position.dtype), jnp.zeros_like(position))
@@ -184,7 +186,7 @@ def _start(moving: PyTree, optimizer: optax.GradientTransformation | None, capac
     return _State(point, point, _new_line(point.gradient), memory, history, jnp.int32(-1), no, no, no)
 
 
-@eqx.filter_jit
+@functools.partial(quick_jit, repeated=True)
 def _advance(
     objective: Callable[..., Any],
     moving: PyTree,

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jplg.core.checks import full_precision
+from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
 from jplg.core.printing import Printable
@@ -75,7 +75,7 @@ def steady_state(model: Any) -> SteadyState:
     return result
 
 
-@jax.jit
+@quick_jit
 @full_precision
 def _steady_state(model: LinearModel) -> SteadyState:
     space = model.state_space()

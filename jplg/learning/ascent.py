@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from jplg.core.checks import concrete
+from jplg.core.compiling import quick_jit
 from jplg.core.optimize import Limits, Minimum, descend, iterate, progress_bar, select, trimmed
 from jplg.learning.pooling import Pool, by_epochs
 
@@ -133,7 +134,7 @@ def _prior(problem: Problem, coordinates: PyTree) -> Array:
     return problem.shrinkage * jnp.sum(ravel_pytree(coordinates)[0] ** 2) / 2
 
 
-@eqx.filter_jit
+@quick_jit
 def _survey(problem: Problem, point: PyTree) -> tuple[Chart, Array, Array]:
     chart, log_likelihood = problem.family.survey(point, problem.pool)
     penalty = _penalty(problem, point)
@@ -142,24 +143,24 @@ def _survey(problem: Problem, point: PyTree) -> tuple[Chart, Array, Array]:
     return chart, log_likelihood, jnp.asarray(log_likelihood - penalty, log_likelihood.dtype)
 
 
-@jax.jit
+@quick_jit
 def _origin(chart: Chart, nudge: Array) -> PyTree:
     return chart.origin(nudge)
 
 
-@jax.jit
+@quick_jit
 def _locate(chart: Chart, coordinates: PyTree) -> PyTree:
     return chart(coordinates)
 
 
-@eqx.filter_jit
+@quick_jit
 def _begin(start: PyTree, chart: Chart, value: Array, score: Array, max_steps: int, length: int) -> _Progress:
     summit = Summit(start, value, jnp.zeros((), bool), jnp.int32(0), jnp.full(max_steps + 1, score))
     done = ~jnp.isfinite(score) | (max_steps == 0)
     return _Progress(summit, chart, score, score, jnp.int32(min(length, max_steps)), jnp.float32(NUDGE), done)
 
 
-@eqx.filter_jit
+@quick_jit
 def _conclude(
     problem: Problem,
     state: _Progress,

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.compiling import quick_jit
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
@@ -177,7 +178,7 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
     return entries, (lower, upper)
 
 
-@eqx.filter_jit
+@quick_jit
 def _covariance(entries: _Entries, pool: Pool, kind: str) -> tuple[Array, Array, Array, Array]:
     """The covariance, the least determined direction, whether it is determined, and how far the peak is."""
     centre = entries.values()

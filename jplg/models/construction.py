@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.factored import Factored
 from jplg.core.matrices import diagonal, read_arrays, require, symmetrize
@@ -109,14 +110,21 @@ def build(
 
 def own_adjustment(given: Parameters, skyline: Skyline) -> Float[Array, "... k k"] | None:
     """Sigma_adj for the skyline's own channels. It is zero if the state holds their very readings."""
-    inside = sky.observed(skyline)
-    block = given.Sigma_adj[..., inside[:, None], inside]
-    size = jnp.sqrt(jnp.abs(diagonal(given.Sigma0)[..., sky.first_rows(skyline)]))
-    zero = jnp.all(jnp.abs(block) <= 16 * jnp.finfo(block.dtype).eps * _outer(size, size))
+    block, zero = _adjustment_inside(given, skyline)
     return None if concrete(block, zero) and zero else block
 
 
-@jax.jit(static_argnames="skyline")
+@quick_jit
+def _adjustment_inside(
+    given: Parameters, skyline: Skyline
+) -> tuple[Float[Array, "... k k"], Bool[Array, ""]]:
+    inside = sky.observed(skyline)
+    block = given.Sigma_adj[..., inside[:, None], inside]
+    size = jnp.sqrt(jnp.abs(diagonal(given.Sigma0)[..., sky.first_rows(skyline)]))
+    return block, jnp.all(jnp.abs(block) <= 16 * jnp.finfo(block.dtype).eps * _outer(size, size))
+
+
+@quick_jit
 @full_precision
 def construct(given: Parameters, skyline: Skyline, eps: float | Float[Array, ""]) -> Construction:
     """Realise parameters that were rounded to the relative precision `eps`."""
@@ -152,6 +160,7 @@ def construct(given: Parameters, skyline: Skyline, eps: float | Float[Array, ""]
     return Construction(with_noise_where(realisation, valid, jnp.nan), slack, holds)
 
 
+@quick_jit
 def in_own_units(given: Parameters, skyline: Skyline) -> tuple[Recursion, Array, Array]:
     """The recursion with each channel in units of its own noise, and the units of state and channels."""
     channels, top = sky.channels_of(skyline), sky.top_rows(skyline)

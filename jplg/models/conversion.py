@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jplg.core.checks import concrete, full_precision
+from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.factored import Factored
 from jplg.core.matrices import require
@@ -81,7 +82,7 @@ def _check_convertible(lds: Any) -> None:
     lds.check()
 
 
-@jax.jit(static_argnames="skyline")
+@quick_jit
 @full_precision
 def _convert(lds: LDS, skyline: Skyline) -> tuple[Realisation, Slack, Fit]:
     """The realisation of a model's PLG. Where the model has none on this skyline, its noise is NaN."""
@@ -160,7 +161,7 @@ def _observable_part(space: ConstantSpace, skyline: Skyline) -> tuple[StateSpace
     return change_basis(space, basis * weight[..., None, :], basis.mT / weight[..., None]), complete
 
 
-@jax.jit(static_argnames="skyline")
+@quick_jit
 @full_precision
 def _independent(lds: LDS, skyline: Skyline) -> Bool[Array, "..."]:
     space: ConstantSpace = lds.state_space()

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jplg.core.checks import full_precision
+from jplg.core.compiling import quick_jit
 from jplg.core.matrices import diagonal
 from jplg.core.units import inherit
 from jplg.models import skyline as sky
@@ -21,7 +22,7 @@ from jplg.models.skyline import Skyline
 from jplg.models.state_space import LinearModel
 
 
-@jax.jit
+@quick_jit
 @full_precision
 def units(space: ConstantSpace) -> tuple[Float[Array, "... n"], Float[Array, "... m"]]:
     """How strongly each state shows in the readings (0 if never), and the size of each channel's noise."""
@@ -76,7 +77,7 @@ def choose_skyline(model: LinearModel) -> Skyline:
     return sky.from_heights(heights)
 
 
-@jax.jit
+@quick_jit
 @full_precision
 def _without_units(model: LinearModel) -> tuple[Float[Array, "... n n"], Float[Array, "... m n"]]:
     space: ConstantSpace = model.state_space()

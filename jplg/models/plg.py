@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, full_precision, readable
+from jplg.core.compiling import quick_jit
 from jplg.core.status import Status, flag
 from jplg.models import views
 from jplg.models.construction import build
@@ -218,7 +219,7 @@ class PLG(LinearModel):
         return f"PLG(dim={self.dim}, channels={channels}, inputs={inputs}, skyline={self.skyline}{batch})"
 
 
-@jax.jit
+@quick_jit
 @full_precision
 def _parameters(model: PLG) -> views.Parameters:
     space = assemble(model._realisation, model.skyline, model._slack)

@@ -6,12 +6,12 @@ because models near the boundary score badly on new data.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, full_precision
+from jplg.core.compiling import quick_jit
 from jplg.models.construction import INVALID, in_own_units, read_parameters
 from jplg.models.plg import PLG
 from jplg.models.skyline import as_skyline
@@ -66,7 +66,7 @@ def repair(variance: ArrayInput, *, skyline: Any, **arguments: ArrayInput | None
     return PLG._of(skyline, model.realisation, offsets_apart=model._offsets_apart)
 
 
-@jax.jit
+@quick_jit
 @full_precision
 def _examine(recursion: Recursion) -> tuple[SteadyState, Array, Array]:
     found = find_factors(recursion, jnp.asarray(jnp.finfo(recursion.G.dtype).eps))
