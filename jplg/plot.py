@@ -46,12 +46,17 @@ def forecast(
         y: The readings that the forecast followed.
         index: Which trajectory of a batch to draw.
         levels: The probabilities of the bands.
-        times: The times of the readings and then of the forecast. By default, steps from 0.
+        times: The times of the readings and then of the forecast, which otherwise continue at the readings'
+            average spacing. By default, steps from 0.
         names: The channels' names.
         ax: One axes for each channel.
     """
     mean, deviation = _moments(result, index)
     past = np.empty((0, mean.shape[1])) if y is None else _record(y, index, mean.shape[1])
+    if times is not None and len(times) == len(past) > 1:
+        times = _times(times, len(past))
+        spacing = (times[-1] - times[0]) / (len(times) - 1)
+        times = np.concatenate([times, [times[-1] + spacing * (step + 1) for step in range(len(mean))]])
     times = _times(times, len(past) + len(mean))
     axes = _channel_axes(ax, mean.shape[1], names)
     for channel, panel in enumerate(axes):
@@ -240,7 +245,10 @@ def _record(y: ArrayInput, index: Any, channels: int) -> np.ndarray:
 def _times(times: Any, count: int) -> np.ndarray:
     if times is not None and len(times) != count:
         raise ValueError(f"times must hold {count} times, one for each step drawn; got {len(times)}.")
-    return np.arange(count) if times is None else np.asarray(times)
+    if times is None:
+        return np.arange(count)
+    # Matplotlib cannot place pandas' periods.
+    return np.asarray(times.to_timestamp() if type(times).__name__ == "PeriodIndex" else times)
 
 
 def _band(panel: Any, times: Any, mean: Any, deviation: Any, levels: Sequence[float], label: str) -> None:

@@ -1,6 +1,7 @@
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
@@ -27,6 +28,21 @@ def test_a_forecast_follows_its_readings_inside_its_band(ax):
     assert ax.get_ylabel() == "flow"
     with pytest.raises(ValueError, match="index="):
         plot.forecast(result, ax=ax)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        np.arange(1935, 1955),
+        pd.date_range("2024-05-01", periods=20),
+        pd.period_range("2024-05-01", periods=20),
+    ],
+)
+def test_a_forecast_continues_the_times_of_its_readings(ax, times):
+    result = jplg.forecast(MODEL, Y[:, :15], U, steps=5)
+    plot.forecast(result, Y[:, :15], index=1, times=times[:15], ax=ax)
+    plot.forecast(result, Y[:, :15], index=1, times=times, ax=ax)
+    np.testing.assert_array_equal(ax.lines[1].get_xydata(), ax.lines[3].get_xydata())
 
 
 def test_a_prediction_shows_its_fit_and_residuals_their_correlation(ax):
