@@ -8,7 +8,6 @@ import argparse
 import functools
 import json
 import os
-from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -81,18 +80,16 @@ def batch(count, steps, n, m, separate=False, gaps=0.0, own_vmap=False):
 def beside_cuthbert(count, steps, n, m):
     """Its batched LAPACK calls deadlock on few cores, so it runs in a process with a larger thread pool."""
     size = (count, steps, n, m)
-    threads = str(max(8, os.cpu_count()))
-    settings = {"PJRT_NPROC": threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     for kind, wrap in KINDS.items():
         mine = timed(wrap(ours), *random_problem(*size, separate=True))
-        with ProcessPoolExecutor(1, get_context("spawn"), _set_environment, (settings,)) as process:
-            theirs = process.submit(_time_cuthbert, kind, size, jax.config.jax_enable_x64).result()
+        # JAX has started here by now, so only the new process reads these.
+        os.environ.update(PJRT_NPROC=str(max(8, os.cpu_count())), XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        with get_context("spawn").Pool(1) as process:
+            theirs = process.apply_async(_time_cuthbert, (kind, size, jax.config.jax_enable_x64)).get(
+                timeout=300
+            )
         assert_same(mine.result, theirs.result)
         yield kind, count * steps, mine, theirs
-
-
-def _set_environment(settings):
-    os.environ.update(settings)
 
 
 def _time_cuthbert(kind, size, x64):
