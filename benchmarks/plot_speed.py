@@ -18,6 +18,7 @@ for kind, shift in (("value", -0.2), ("gradient", 0.2)):
     )
 axes.axvline(1, color="black", linewidth=0.8)
 axes.set(yticks=range(len(labels)), yticklabels=labels, xlabel="times faster than the peer")
+axes.margins(x=0.1)
 axes.invert_yaxis()
 axes.legend()
 figure.savefig(sys.argv[2], dpi=100)

@@ -23,7 +23,7 @@ def quick_jit(function: Callable[..., Any], *, repeated: bool = False) -> Callab
     def quick() -> Callable[..., Any]:
         # Level 0 would halve the compilation again, but its loops run many times slower.
         options = _older_emitters() | ({} if repeated else {"xla_backend_optimization_level": 1})
-        return eqx.filter_jit(function, compiler_options=options)
+        return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
