@@ -7,29 +7,29 @@ is `jplg.core.gaussian`. Only the names listed here are public.
 
 from jplg import control, datasets, frames, plot
 from jplg.control.closed_loop import closed_loop
-from jplg.control.linear_cost import expected_cost
+from jplg.control.expected_cost import expected_cost
 from jplg.control.lqr import lqr
 from jplg.core.lyapunov import solve_lyapunov
 from jplg.core.moments import Moments
 from jplg.core.riccati import solve_riccati
 from jplg.core.status import Status
+from jplg.diagnostics.predictions import predict_ahead, simulate
+from jplg.diagnostics.residuals import check_residuals
+from jplg.diagnostics.responses import frequency_response, impulse_response, poles, step_response
 from jplg.gp.model import GP
+from jplg.identify.ce import ce
+from jplg.identify.fit import fit
+from jplg.identify.iv import choose_order, iv
 from jplg.inference.belief import Belief
 from jplg.inference.online import initial_belief, predict, update
 from jplg.inference.propagation import expected_utility, moments, propagate
 from jplg.inference.sightings import by_step
 from jplg.inference.steady_state import steady_state
 from jplg.inference.verbs import filter, forecast, log_likelihood, sample, sample_posterior, smooth
-from jplg.learning.ce import ce
 from jplg.learning.constraints import Bounded, Positive, PositiveDefinite
-from jplg.learning.expectation import em
-from jplg.learning.fit import fit
-from jplg.learning.instruments import choose_order, iv
-from jplg.learning.parameters import maximize_likelihood
-from jplg.learning.predictions import predict_ahead, simulate
-from jplg.learning.refinement import refine
-from jplg.learning.residuals import check_residuals
-from jplg.learning.responses import frequency_response, impulse_response, poles, step_response
+from jplg.learning.em import em
+from jplg.learning.parametric import maximize_likelihood
+from jplg.learning.refine import refine
 from jplg.learning.uncertainty import standard_errors
 from jplg.methods.extended import Extended
 from jplg.methods.matching import MomentMatching

@@ -12,12 +12,12 @@ import numpy as np
 
 from jplg import datasets
 from jplg.extras import how_to_install
+from jplg.identify.ce import ce
 from jplg.inference.results import Forecast
 from jplg.inference.verbs import forecast, log_likelihood, sample
-from jplg.learning.ce import ce
-from jplg.learning.refinement import refine
+from jplg.learning.refine import refine
 from jplg.models.plg import PLG
-from jplg.models.skyline import even_skyline
+from jplg.models.plg.skyline import even_skyline
 
 LAGS = 3  # The autoregression's, by BIC. The PLG gets as many states: 3 steps of 4 channels.
 SAMPLED, SAMPLED_STEPS = 10_000, 30

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from jplg.core.checks import ArrayInput, as_numpy
+from jplg.diagnostics import responses
 from jplg.extras import require
-from jplg.learning import responses
 from jplg.learning.uncertainty import normal_quantile
-from jplg.models.skyline import as_skyline
+from jplg.models.plg.skyline import as_skyline
 
 __all__ = [
     "forecast",

@@ -16,12 +16,12 @@ import numpy as np
 
 from jplg.core.checks import concrete
 from jplg.core.matrices import read_arrays
-from jplg.models import lds, realisation
+from jplg.models import lds
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep, Stationary
-from jplg.models.plg import PLG
-from jplg.models.realisation import Realisation
-from jplg.models.skyline import as_skyline, observed
+from jplg.models.plg import PLG, realisation
+from jplg.models.plg.realisation import Realisation
+from jplg.models.plg.skyline import as_skyline, observed
 
 FORMAT, VERSION, HEADER = "jplg", 1, "header.json"
 

@@ -1,11 +1,11 @@
 """Control: closed loops, and the parts of PILCO with the loop that learns a policy from a plant."""
 
-from jplg.control.costs import QuadraticCost, SaturatingCost
-from jplg.control.dynamics import GPDynamics
-from jplg.control.features import AngleFeatures, Chain, Squash
-from jplg.control.policies import LinearPolicy, RBFPolicy
-from jplg.control.rollouts import Task, moment_rollout, pathwise_rollouts
-from jplg.control.search import policy_search
+from jplg.control.pilco.costs import QuadraticCost, SaturatingCost
+from jplg.control.pilco.dynamics import GPDynamics
+from jplg.control.pilco.features import AngleFeatures, Chain, Squash
+from jplg.control.pilco.policies import LinearPolicy, RBFPolicy
+from jplg.control.pilco.rollouts import Task, moment_rollout, pathwise_rollouts
+from jplg.control.pilco.search import policy_search
 
 __all__ = [
     "AngleFeatures",

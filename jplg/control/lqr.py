@@ -18,7 +18,7 @@ from jplg.inference.arguments import outline
 from jplg.inference.batching import align
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.markers import PerStep, values, with_time
-from jplg.models.realisation import join
+from jplg.models.plg.realisation import join
 from jplg.models.state_space import LinearModel, StateSpace
 
 

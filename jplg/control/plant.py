@@ -15,8 +15,8 @@ from jplg.inference.linear.system import channels
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
+from jplg.models.plg.views import expand
 from jplg.models.state_space import StateSpace
-from jplg.models.views import expand
 
 
 class Plant(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jplg.diagnostics.predictions import Prediction
+from jplg.diagnostics.residuals import Residuals
 from jplg.extras import require
 from jplg.frames.reading import Batch
 from jplg.frames.times import grid
 from jplg.inference.results import Forecast
-from jplg.learning.predictions import Prediction
-from jplg.learning.residuals import Residuals
 
 
 def to_frame(

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, as_float, concrete
-from jplg.learning.sensitivity import whiten
+from jplg.learning.scaling import whiten
 
 
 class Constraint(eqx.Module):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from jplg import control
-from jplg.control.policies import ScaledNetwork
+from jplg.control.pilco.policies import ScaledNetwork
 
 CENTRES, WEIGHTS = np.array([[0.0, 1], [1, -1], [-0.5, 0]]), np.array([[1.0, -2, 0.5], [0.3, 1, 1]])
 LENGTHS, TARGET, SINGULAR = np.array([1.0, 2]), np.array([0.5, -1]), np.array([[4.0, 2], [2, 1]])

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jplg.learning.reduction import reduce_episodes
+from jplg.learning.pooling import reduce_episodes
 
 
 def quadratic(y, u, seed):

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 from plg_reference import dense_log_likelihood, dense_state, draw, paper_filter, parameters, random_system
 
 import jplg
-from jplg.models import skyline as sky
-from jplg.models.observability import choose_skyline
-from jplg.models.repair import repair
-from jplg.models.validity import InvalidPLG
+from jplg.models.plg import skyline as sky
+from jplg.models.plg.observability import choose_skyline
+from jplg.models.plg.repair import repair
+from jplg.models.plg.validity import InvalidPLG
 
 seeds = st.integers(0, 2**31)
 KINDS = ["plain", "everything", "unstable", "noiseless", "known start", "uneven"]

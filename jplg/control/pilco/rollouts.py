@@ -1,0 +1,237 @@
+"""An episodic control task, and two ways to predict a policy's episodes: moment matching and sampling."""
+
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jplg.control.pilco.features import AngleFeatures, Squash, exact_moments, finite_array
+from jplg.core.checks import ArrayInput, check_count, check_covariance, full_precision
+from jplg.core.factored import factor
+from jplg.core.printing import Printable
+
+
+class Task(Printable):
+    """What a policy is to do: keep `cost` low for `steps` steps, from a random start, on noisy readings.
+
+    The cost of a step is `input_cost(u[t]) + cost(x[t + 1])`.
+
+    Args:
+        cost: A function from a state to a scalar. For moment matching it needs a `moments` method.
+        initial_mean: The mean of the first state, `(n,)`.
+        initial_cov: Its covariance, `(n, n)`.
+        steps: The length of an episode.
+        input_limit: The largest magnitude of each input, `(l,)`, or a number if there is one input.
+        R: The covariance of the noise with which the state is read, `(n, n)`. Zero if left out.
+        angles: The positions in the state of angles.
+        input_cost: A function from an input to a scalar.
+    """
+
+    cost: Callable
+    initial_mean: Float[Array, " n"]
+    initial_cov: Float[Array, "n n"]
+    R: Float[Array, "n n"]
+    input_cost: Callable | None
+    steps: int = eqx.field(static=True)
+    input_limit: tuple[float, ...] = eqx.field(static=True)
+    angles: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        cost: Callable,
+        initial_mean: ArrayInput,
+        initial_cov: ArrayInput,
+        steps: int,
+        input_limit: ArrayInput,
+        R: ArrayInput | None = None,
+        angles: Sequence[int] = (),
+        input_cost: Callable | None = None,
+    ):
+        self.initial_mean = finite_array("initial_mean", initial_mean, ("n",))
+        n = len(self.initial_mean)
+        self.initial_cov = _covariance("initial_cov", initial_cov, n)
+        self.R = jnp.zeros_like(self.initial_cov) if R is None else _covariance("R", R, n)
+        self.steps = check_count("steps", steps)
+        try:
+            self.input_limit = Squash(input_limit).limit
+        except ValueError as error:
+            raise ValueError(f"input_{error}") from None
+        features = AngleFeatures(angles)
+        jax.eval_shape(features, self.initial_mean)
+        self.angles = features.angles
+        self.cost = _scalar_function("cost", cost, self.initial_mean)
+        idle = jnp.zeros(len(self.input_limit), self.initial_mean.dtype)
+        self.input_cost = None if input_cost is None else _scalar_function("input_cost", input_cost, idle)
+
+    def step_cost(self, u: Float[Array, " l"], next_state: Float[Array, " n"]) -> Float[Array, ""]:
+        """The cost of applying `u` and arriving at `next_state`."""
+        cost = jnp.reshape(self.cost(next_state), ())
+        return cost if self.input_cost is None else cost + jnp.reshape(self.input_cost(u), ())
+
+    def act(self, policy: Callable, reading: Float[Array, " n"]) -> Float[Array, " l"]:
+        """The policy's input for this reading, clipped to the limits."""
+        u, limit = jnp.atleast_1d(policy(reading)), jnp.array(self.input_limit, reading.dtype)
+        if u.shape != limit.shape:
+            raise ValueError(f"policy returns shape {u.shape}; wanted {limit.shape}, like input_limit.")
+        return jnp.clip(u, -limit, limit)
+
+
+class Rollouts(Printable):
+    """Episodes, real or imagined.
+
+    Attributes:
+        states: `(..., steps + 1, n)`.
+        inputs: `(..., steps, l)`.
+        costs: `(..., steps)`.
+    """
+
+    states: Float[Array, "*batch rows n"]
+    inputs: Float[Array, "*batch steps l"]
+    costs: Float[Array, "*batch steps"]
+
+
+class GaussianRollout(Printable):
+    """The Gaussian approximation to each state of an episode.
+
+    Attributes:
+        mean: `(steps + 1, n)`.
+        cov: `(steps + 1, n, n)`.
+        costs: The expected cost of each step, `(steps,)`.
+    """
+
+    mean: Float[Array, "rows n"]
+    cov: Float[Array, "rows n n"]
+    costs: Float[Array, " steps"]
+
+
+@eqx.filter_jit
+@full_precision
+def moment_rollout(
+    dynamics: Callable, policy: Callable, task: Task, *, Q: ArrayInput | None = None
+) -> GaussianRollout:
+    """Predict an episode by matching moments at each step, as PILCO does. It is deterministic and smooth.
+
+    The model's error counts as new at each step, so it adds up too slowly over a long horizon, and inputs
+    are not clipped: end the policy with `Squash`.
+
+    Args:
+        dynamics: A `GPDynamics`, or any function with `moments` of the joined state and input.
+        policy: A function of the reading, with `moments`.
+        task: The start, the sensor noise, the costs and the horizon.
+        Q: The covariance of noise added to each next state.
+    """
+    dynamics, n = prepared(dynamics), len(task.initial_mean)
+    noise = 0 if Q is None else _covariance("Q", Q, n)
+
+    @jax.checkpoint  # The N x N terms of one step are recomputed, not kept for every step.
+    def step(state: tuple, _: None) -> tuple:
+        mean, cov = state
+        u_mean, u_cov, gain = exact_moments("policy", policy, mean, cov + task.R)
+        joint = jnp.block([[cov, cov @ gain.T], [gain @ cov, u_cov]])
+        mean, cov, _slope = exact_moments("dynamics", dynamics, jnp.concatenate([mean, u_mean]), joint)
+        _check_next_state(mean, n)
+        cov = cov + noise
+        cost = exact_moments("cost", task.cost, mean, cov)[0].sum()
+        if task.input_cost is not None:
+            cost += exact_moments("input_cost", task.input_cost, u_mean, u_cov)[0].sum()
+        return (mean, cov), (mean, cov, cost)
+
+    dtype = _dtype(dynamics, policy, task, noise)
+    start = task.initial_mean.astype(dtype), task.initial_cov.astype(dtype)
+    means, covs, costs = jax.lax.scan(step, start, length=task.steps)[1]
+    return GaussianRollout(jnp.vstack([start[0], means]), jnp.vstack([start[1][None], covs]), costs)
+
+
+@eqx.filter_jit
+@full_precision
+def pathwise_rollouts(
+    dynamics: Callable,
+    policy: Callable,
+    task: Task,
+    key: PRNGKeyArray,
+    count: int,
+    *,
+    Q: ArrayInput | None = None,
+) -> Rollouts:
+    """Simulate `count` episodes, each on one function drawn from the dynamics and kept throughout.
+
+    Args:
+        dynamics: A `GPDynamics` or a `GP`. A function `(x, u) -> next x` with no `draw` is used as it is.
+        policy: Any function of the reading.
+        task: The start, the sensor noise, the costs and the horizon.
+        key: Chooses the functions, the starts and the noise.
+        count: The number of episodes.
+        Q: The covariance of noise added to each next state.
+    """
+    dynamics = prepared(dynamics)
+    noise = None if Q is None else _covariance("Q", Q, len(task.initial_mean))
+
+    def episode(key: PRNGKeyArray) -> Rollouts:
+        draw_key, noise_key = jax.random.split(key)
+        plant = dynamics.draw(draw_key) if hasattr(dynamics, "draw") else dynamics
+        return simulate(plant, policy, task, noise_key, noise)
+
+    return jax.lax.map(episode, jax.random.split(key, check_count("count", count)), batch_size=64)
+
+
+def simulate(
+    plant: Callable,
+    policy: Callable,
+    task: Task,
+    key: PRNGKeyArray,
+    Q: Array | None,
+    spread: Array | float = 1.0,
+) -> Rollouts:
+    """One episode on a plant that JAX can trace, from a start `spread` times as far from the mean."""
+    start_key, sensor_key, process_key = jax.random.split(key, 3)
+    start = task.initial_mean + spread * gaussian_noise(start_key, task.initial_cov, 1)[0]
+    start = start.astype(_dtype(plant, policy, task, Q))
+
+    def step(x: Array, noise: tuple) -> tuple[Array, tuple[Array, Array]]:
+        sensor, process = noise
+        u = task.act(policy, x + sensor)
+        x = jnp.asarray(plant(x, u), x.dtype)
+        _check_next_state(x, len(start))
+        x = x if process is None else x + process
+        return x, (x, u)
+
+    process = None if Q is None else gaussian_noise(process_key, Q, task.steps)
+    states, inputs = jax.lax.scan(step, start, (gaussian_noise(sensor_key, task.R, task.steps), process))[1]
+    return Rollouts(jnp.vstack([start, states]), inputs, jax.vmap(task.step_cost)(inputs, states))
+
+
+def gaussian_noise(key: PRNGKeyArray, cov: Array, count: int) -> Array:
+    """`count` rows from N(0, cov), which may be singular."""
+    root = factor(cov)[0].root
+    return jax.random.normal(key, (count, root.shape[-1]), root.dtype) @ root.T
+
+
+def prepared(function: Callable) -> Callable:
+    return function.prepare() if hasattr(function, "prepare") else function
+
+
+def _dtype(*trees: object) -> np.dtype:
+    return jnp.result_type(*filter(eqx.is_inexact_array, jax.tree.leaves(trees)))
+
+
+def _check_next_state(state: Array, n: int) -> None:
+    if state.shape != (n,):
+        raise ValueError(f"dynamics returns shape {state.shape}; wanted {(n,)}, like initial_mean.")
+
+
+def _covariance(name: str, value: ArrayInput, n: int) -> Array:
+    cov = finite_array(name, value, (n, n))
+    check_covariance(name, cov)
+    return cov
+
+
+def _scalar_function(name: str, function: Callable, argument: Array) -> Callable:
+    if not callable(function):
+        raise TypeError(f"{name} is a {type(function).__name__}; wanted a function that returns a scalar.")
+    if (shape := jax.eval_shape(lambda: jnp.asarray(function(argument))).shape) not in ((), (1,)):
+        raise ValueError(f"{name} returns shape {shape}; wanted a scalar.")
+    return function if isinstance(function, eqx.Module) else jax.tree_util.Partial(function)

@@ -1,0 +1,1 @@
+"""Judging a model: its predictions, its residuals and its responses."""

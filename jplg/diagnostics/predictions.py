@@ -1,0 +1,180 @@
+"""Judge a linear model by how well it follows a record: k steps ahead, or from the inputs alone."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jplg.core.checks import ArrayInput, check_count, full_precision
+from jplg.core.printing import Printable
+from jplg.core.status import Status, first, flag
+from jplg.diagnostics.responses import as_lds
+from jplg.inference.arguments import prepare
+from jplg.inference.verbs import filter
+from jplg.models.lds import LDS
+from jplg.models.markers import with_time
+
+
+class Prediction(Printable):
+    """A model's account of a record.
+
+    Attributes:
+        mean: The predicted readings, `(..., T, m)`.
+        cov: Their covariance, `(..., T, m, m)`; None from `simulate`.
+        fit: For each trajectory and channel, `100 (1 - |y - mean| / |y - average of y|)` over the readings.
+            It is 100 for a perfect prediction, 0 for one as good as the average, and NaN for a channel that
+            does not vary.
+        pooled_fit: The same for all the trajectories together, `(m,)`.
+        status: Each trajectory's status.
+        lengths: The lengths of a ragged batch, or None.
+    """
+
+    mean: Float[Array, "... T m"]
+    cov: Float[Array, "... T m m"] | None
+    fit: Float[Array, "... m"]
+    pooled_fit: Float[Array, "... m"]
+    status: Int[Array, "..."]
+    lengths: Any
+
+
+@full_precision
+def predict_ahead(model: Any, y: ArrayInput, u: ArrayInput | None = None, *, steps: int = 1) -> Prediction:
+    """Predict each reading `y[t]` from the readings up to `y[t - steps]` and from all the inputs.
+
+    The first `steps` rows have no readings to go on. They are predicted from the model's start, and do not
+    count in the fit; nor does a prediction whose variance is infinite, after a diffuse start.
+
+    Args:
+        model: An `LDS` or a `PLG`.
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
+        u: Inputs, likewise.
+        steps: How far ahead to predict.
+    """
+    steps = check_count("steps", steps)
+    lds, data, _ = prepare(as_lds(model), y, u)
+    if steps >= data.y.shape[-2]:
+        raise ValueError(f"steps must be less than the {data.y.shape[-2]} rows of y; got {steps}.")
+    filtered = filter(lds, y, u)
+    return Prediction(*_ahead(lds, data.y, data.u, filtered, steps), filtered.status, data.lengths)
+
+
+@full_precision
+def simulate(model: Any, y: ArrayInput, u: ArrayInput | None = None) -> Prediction:
+    """Run the model on the inputs alone, without noise, from the start that best fits each record.
+
+    The readings serve only to choose that start, by least squares with each channel in units of its own
+    spread, and to score the result. For random draws, see `sample`.
+
+    Args:
+        model: An `LDS` or a `PLG`.
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
+        u: Inputs, likewise.
+    """
+    lds, data, _ = prepare(as_lds(model), y, u)
+    status = filter(lds, y, u, covariances=False).status
+    mean, fit, pooled = _simulate(lds, data.y, data.u, status.shape)
+    overflowed = flag(~jnp.isfinite(mean).all((-2, -1)), Status.NOT_FINITE)
+    return Prediction(mean, None, fit, pooled, first(status, overflowed), data.lengths)
+
+
+@eqx.filter_jit
+def _ahead(
+    lds: LDS, y: Array, u: Array | None, filtered: Any, steps: int
+) -> tuple[Array, Array, Array, Array]:
+    length = y.shape[-2]
+    A, Q, H, R = (_in_time(getattr(lds, name), 2, length) for name in "AQHR")
+    push, shift = _forcing(lds, u, length)
+    diffuse = ~jnp.isfinite(filtered.predicted_cov).all((-2, -1))
+
+    def further(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Row t moves on to row t + 1, and row 0 stays the start."""
+        mean, cov, diffuse = carry
+        later = jnp.matvec(A, mean) + push, A @ cov @ A.mT + Q
+        return (
+            mean.at[..., 1:, :].set(later[0][..., :-1, :]),
+            cov.at[..., 1:, :, :].set(later[1][..., :-1, :, :]),
+            diffuse.at[..., 1:].set(diffuse[..., :-1]),
+        )
+
+    if steps == 1:
+        mean, cov = filtered.observation_mean, filtered.observation_cov
+    else:
+        start = (
+            filtered.predicted_mean,
+            jnp.where(diffuse[..., None, None], 0, filtered.predicted_cov),
+            diffuse,
+        )
+        mean, cov, diffuse = jax.lax.fori_loop(1, steps, further, start)
+        mean, cov = (
+            jnp.matvec(H, mean) + shift,
+            jnp.where(diffuse[..., None, None], jnp.inf, H @ cov @ H.mT + R),
+        )
+    scored = (jnp.arange(length) >= steps)[:, None] & ~jnp.isinf(jnp.diagonal(cov, axis1=-2, axis2=-1))
+    return mean, cov, *_fits(jnp.where(scored, y, jnp.nan), mean)
+
+
+@eqx.filter_jit
+def _simulate(lds: LDS, y: Array, u: Array | None, batch: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    length = y.shape[-2]
+    A, H = _in_time(lds.A, 2, length), _in_time(lds.H, 2, length)
+    one = jnp.vectorize(_best_run, signature="(t,n,n),(t,m,n),(t,n),(t,m),(n),(t,m)->(t,m)")
+    y = jnp.broadcast_to(y, batch + y.shape[-2:])
+    mean = one(A, H, *_forcing(lds, u, length), lds.initial_mean, y)
+    return mean, *_fits(y, mean)
+
+
+def _best_run(A: Array, H: Array, push: Array, shift: Array, start: Array, y: Array) -> Array:
+    """The run from the model's own start, plus the mix of free responses that best fits the readings."""
+
+    def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], Any]:
+        (state, free), (A, H, push) = carry, row
+        return (A @ state + push, A @ free), (H @ state, H @ free)
+
+    start = start.astype(push.dtype)
+    forced, free = jax.lax.scan(step, (start, jnp.eye(len(start), dtype=start.dtype)), (A, H, push))[1]
+    spread = jnp.nanstd(y, 0)
+    weight = jnp.where(jnp.isnan(y), 0, 1 / jnp.where(spread > 0, spread, 1))
+    design = (weight[..., None] * free).reshape(-1, len(start))
+    size = jnp.abs(design).max(0)
+    size = jnp.where(size > 0, size, 1)
+    errors = weight * (jnp.nan_to_num(y) - forced - shift)
+    change = jnp.linalg.lstsq(design / size, errors.ravel(), rcond=len(start) * jnp.finfo(size.dtype).eps)[0]
+    return forced + shift + free @ (change / size)
+
+
+def _forcing(lds: LDS, u: Array | None, length: int) -> tuple[Array, Array]:
+    """What the inputs and the offsets add to the state and to the reading at each step."""
+    H = _in_time(lds.H, 2, length)
+    terms = []
+    for size, matrix, offset in (
+        (H.shape[-1], lds.B, lds.state_offset),
+        (H.shape[-2], lds.D, lds.observation_offset),
+    ):
+        term = jnp.zeros((length, size), H.dtype)
+        term = term if matrix is None or u is None else term + jnp.matvec(_in_time(matrix, 2, length), u)
+        terms.append(term if offset is None else term + _in_time(offset, 1, length))
+    return terms[0], terms[1]
+
+
+def _in_time(value: Any, core: int, length: int) -> Array:
+    """An array of the model, with a time axis before its `core` last axes."""
+    array, time = with_time(value, core), -core - 1
+    return (
+        jax.lax.slice_in_dim(array, 0, length, axis=time)
+        if array.shape[time] > 1
+        else array.repeat(length, time)
+    )
+
+
+def _fits(y: Array, mean: Array) -> tuple[Array, Array]:
+    y = jnp.broadcast_to(y, mean.shape)
+
+    def percentage(axis: Any) -> Array:
+        total = functools.partial(jnp.sum, axis=axis, where=~jnp.isnan(y))
+        spread = total((y - jnp.nanmean(y, axis, keepdims=True)) ** 2)
+        return jnp.where(spread > 0, 100 * (1 - jnp.sqrt(total((y - mean) ** 2) / spread)), jnp.nan)
+
+    return percentage(-2), percentage(tuple(range(y.ndim - 1)))

@@ -1,0 +1,199 @@
+"""Data as the eager estimators hold it: NumPy float64, one batch axis, cut into windows of time."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jplg.core.checks import ArrayInput, check_count, concrete
+from jplg.inference.data import read_data
+from jplg.models.plg.skyline import Skyline, as_skyline
+
+
+class Windows(NamedTuple):
+    """Runs of steps: `y` is `(N, width, m)`, `u` is `(N, width, l)`, and `time` is where each begins."""
+
+    y: np.ndarray
+    u: np.ndarray
+    episode: np.ndarray
+    time: np.ndarray
+
+
+class Episodes(NamedTuple):
+    """`y` is `(K, T, m)` with NaN for what is missing, and `u` is `(K, T, l)`, where l may be zero."""
+
+    y: np.ndarray
+    u: np.ndarray
+
+    @property
+    def channels(self) -> int:
+        return self.y.shape[-1]
+
+    @property
+    def inputs(self) -> int:
+        return self.u.shape[-1]
+
+    @property
+    def readings(self) -> int:
+        return int(np.isfinite(self.y).sum())
+
+    @property
+    def running(self) -> np.ndarray:
+        """`(K, T)`: true up to each episode's last reading."""
+        seen = np.isfinite(self.y).any(axis=-1)
+        return np.logical_or.accumulate(seen[:, ::-1], axis=1)[:, ::-1]
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """`(K, T, m)`: true for a missing reading that is not padding."""
+        return np.isnan(self.y) & self.running[..., None]
+
+    def head(self, steps: int) -> "Episodes":
+        return Episodes(self.y[:, :steps], self.u[:, :steps])
+
+    def trimmed(self) -> "Episodes":
+        """Without the episodes that hold no reading, or the padding that all share."""
+        running = self.running
+        kept = running.any(axis=1)
+        return Episodes(self.y[kept], self.u[kept]).head(int(running.any(axis=0).sum()))
+
+    def sample(self, steps: int, longest: int) -> "Episodes":
+        """About `steps` steps at most, spread evenly over the data, with long records cut into pieces."""
+        count, length = self.y.shape[:2]
+        pieces = -(-length // longest)
+        padding = [(0, 0), (0, -length % pieces), (0, 0)]
+        y, u = np.pad(self.y, padding, constant_values=np.nan), np.pad(self.u, padding)
+        shape = count * pieces, y.shape[1] // pieces
+        cut = Episodes(y.reshape(*shape, self.channels), u.reshape(*shape, self.inputs)).trimmed()
+        wanted = -(-len(cut.y) * steps // cut.running.sum())
+        kept = np.linspace(0, len(cut.y) - 1, min(wanted, len(cut.y))).round().astype(int)
+        return Episodes(cut.y[kept], cut.u[kept]).trimmed()
+
+    def window_starts(self, width: int) -> tuple[np.ndarray, ...]:
+        """The episode and the time of every run of `width` steps with nothing missing."""
+        if width > self.y.shape[1]:
+            return np.zeros(0, int), np.zeros(0, int)
+        complete = np.isfinite(self.y).all(axis=-1)
+        return np.nonzero(sliding_window_view(complete, width, axis=1).all(axis=-1))
+
+    def windows(self, width: int) -> Windows:
+        episode, time = self.window_starts(width)
+        index = episode[:, None], time[:, None] + np.arange(width)
+        return Windows(self.y[index], self.u[index], episode, time)
+
+
+def flatten(array: np.ndarray) -> np.ndarray:
+    """One row for each item of the first axis. Unlike `reshape(N, -1)` it accepts an empty array."""
+    return array.reshape(len(array), int(np.prod(array.shape[1:])))
+
+
+def covariance(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The sample covariance between the columns of two tables."""
+    return (left - left.mean(axis=0)).T @ (right - right.mean(axis=0)) / len(left)
+
+
+def compress(table: np.ndarray) -> np.ndarray:
+    """The triangle of a QR factorisation: a short table with the same products of columns."""
+    return np.asarray(np.linalg.qr(table, mode="r"))
+
+
+def least_squares(regressors: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Coefficients, one row for each target. Scaling the columns keeps the rank decision free of units."""
+    norms = np.linalg.norm(regressors, axis=0)
+    norms = np.where(norms > 0, norms, 1.0)
+    return np.linalg.lstsq(regressors / norms, targets, rcond=1e-12)[0].T / norms
+
+
+# Reading data for the eager estimators, and refusing what no Gaussian model can be learned from.
+
+
+def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dtype]:
+    """The data in float64, unrounded, and the precision in which the caller works."""
+    if not concrete(y, u):
+        raise TypeError(
+            "y and u must be concrete, got traced values: this estimator chooses shapes from the data. "
+            "Call it outside jit, vmap and grad; jplg.refine can be traced."
+        )
+    with jax.enable_x64(True):
+        data = read_data(y, u)
+    readings = np.asarray(data.y, float)
+    inputs = np.zeros((*readings.shape[:-1], 0)) if data.u is None else np.asarray(data.u, float)
+    batch = np.broadcast_shapes(readings.shape[:-2], inputs.shape[:-2])
+    readings, inputs = (
+        np.broadcast_to(array, batch + array.shape[-2:]).reshape(int(np.prod(batch)), *array.shape[-2:])
+        for array in (readings, inputs)
+    )
+    episodes, dtype = Episodes(readings, inputs).trimmed(), jax.dtypes.canonicalize_dtype(data.y.dtype)
+    _check_channels(episodes, dtype)
+    return _without_idle_inputs(episodes, dtype), dtype
+
+
+def read_shape(dim: Any, skyline: Any, channels: int) -> tuple[int | None, Skyline | None]:
+    """The dimension and the skyline that the caller asked for, if any."""
+    dim = None if dim is None else check_count("dim", dim)
+    if skyline is None:
+        return dim, None
+    skyline = as_skyline(skyline, channels)
+    if dim not in (None, len(skyline)):
+        raise ValueError(f"dim is {dim} but skyline has {len(skyline)} pairs; give only one of the two.")
+    return len(skyline), skyline
+
+
+def in_precision(tree: Any, dtype: np.dtype) -> Any:
+    """Casts on the host, where float64 exists whatever JAX's configuration."""
+    return jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf, dtype)), tree)
+
+
+def resolution(table: np.ndarray, dtype: np.dtype) -> Any:
+    """For each column, the size below which a deviation is rounding."""
+    size = np.nanmax(np.abs(table), axis=0)
+    return np.maximum(np.finfo(dtype).eps * size, 1e-7 * np.nanstd(table, axis=0))
+
+
+def first_dependent(table: np.ndarray, floor: np.ndarray) -> int | None:
+    """The first column that those before it, and a constant, determine to within its floor."""
+    table = table - table.mean(axis=0)
+    triangle = compress(table)
+    for column, target in enumerate(triangle.T):
+        rest = target - triangle[:, :column] @ least_squares(triangle[:, :column], target)
+        if np.linalg.norm(rest) <= floor[column] * len(table) ** 0.5:
+            return column
+    return None
+
+
+def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
+    rows = episodes.y[episodes.running]
+    if len(rows) < 3:
+        raise ValueError(f"y has too little data: {len(rows)} steps with a reading. Record more steps.")
+    for channel, column in enumerate(rows.T):
+        if np.isnan(column).all():
+            raise ValueError(f"Channel {channel} of y is missing at every step. Drop that channel.")
+        if np.nanstd(column) <= resolution(column, dtype):
+            raise ValueError(
+                f"Channel {channel} of y is constant in {dtype}, at {np.nanmean(column):.6g}, so it has no "
+                "variance to model. Drop that channel, or subtract its offset if it does vary."
+            )
+    complete = rows[np.isfinite(rows).all(axis=1)]
+    if len(complete) > 2 * episodes.channels + 10:
+        copy = first_dependent(complete, resolution(rows, dtype))
+        if copy is not None:
+            raise ValueError(
+                f"Channel {copy} of y duplicates an earlier channel, or is a linear combination of them, "
+                "so the likelihood has no maximum. Drop that channel."
+            )
+
+
+def _without_idle_inputs(episodes: Episodes, dtype: np.dtype) -> Episodes:
+    """Zeroes the inputs whose effect cannot be told from an offset or from that of the other inputs."""
+    rows, active = episodes.u[episodes.running], list(range(episodes.inputs))
+    while (
+        active and (idle := first_dependent(rows[:, active], resolution(rows[:, active], dtype))) is not None
+    ):
+        warnings.warn(
+            f"Input {active.pop(idle)} of u excites nothing: it is constant, or a linear combination of "
+            "earlier inputs. The model ignores it. Vary it independently to learn its effect.",
+            stacklevel=4,
+        )
+    return episodes._replace(u=episodes.u * np.isin(range(episodes.inputs), active))

@@ -1,0 +1,146 @@
+"""From raw data to a PLG in one call."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jplg.core.checks import ArrayInput
+from jplg.identify.candidates import Proposals
+from jplg.identify.episodes import Episodes, in_precision, read_episodes, read_shape, resolution
+from jplg.identify.search import improve, search
+from jplg.identify.units import Units
+from jplg.inference.verbs import log_likelihood
+from jplg.learning.result import Refined
+
+# Orders are compared on at most this many steps, in pieces no longer than this.
+_SEARCHED_STEPS = 100_000
+_SEARCHED_STEPS_WITH_GAPS = 20_000
+_LONGEST_PIECE = 5_000
+
+
+class Trial(NamedTuple):
+    """A model that `fit` tried.
+
+    Attributes:
+        method: Its estimator: "autoregression", "subspace", "iv" or "ce".
+        dim: Its dimension.
+        refined: Whether the estimate was then refined.
+        score: The penalised log-likelihood per reading, in nats and in standard units. Higher is better.
+    """
+
+    method: str
+    dim: int
+    refined: bool
+    score: float
+
+    def __str__(self) -> str:
+        return f"{self.score:9.4f}  dim {self.dim:<3} {self.method}{', refined' * self.refined}"
+
+
+class Fitted(Refined):
+    """The result of `fit`: that of `refine`, and a record of the search.
+
+    If an estimate won without refinement, `steps` is 0 and `history` has one entry.
+
+    Attributes:
+        orders: Every model tried, the best first.
+    """
+
+    orders: tuple[Trial, ...] = eqx.field(static=True, default=())
+
+    def __repr__(self) -> str:
+        leaders = "".join(f"\n{trial}" for trial in self.orders[:4])
+        return f"{super().__repr__()}\nbest scores of {len(self.orders)} models tried:{leaders}"
+
+
+def fit(
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    dim: int | None = None,
+    skyline: Any = None,
+    feedthrough: bool = False,
+    progress: bool = True,
+) -> Fitted:
+    """Learns a PLG from raw data: one long series or many episodes, in any units, with gaps or feedback.
+
+    It scores autoregressions and subspace, IV and CE estimates by Hannan and Quinn's criterion, refines
+    the most promising under a mild prior, and returns the best of them all. It is deterministic, works
+    in float64, and gives the model in the units and the precision of `y`. It cannot be traced.
+
+    Args:
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
+        u: Inputs, likewise.
+        dim: The dimension, if it is known.
+        skyline: `(lead, channel)` pairs, in place of `dim`.
+        feedthrough: Whether `u[t]` may show in `y[t]` already. Leave it off if `y[t]` decided `u[t]`.
+        progress: Whether a refinement that lasts more than a few seconds shows a bar.
+
+    Raises:
+        ValueError: If data are too few, or a channel is constant, duplicated, missing or free of noise.
+
+    Warns:
+        UserWarning: If an input excites nothing. The model then ignores that input.
+
+    Example:
+        >>> import jplg
+        >>> jplg.fit(jplg.datasets.nile().y).model.dim
+        1
+    """
+    episodes, dtype = read_episodes(y, u)
+    dim, skyline = read_shape(dim, skyline, episodes.channels)
+    feedthrough = bool(feedthrough and episodes.inputs)
+    _check_amount(episodes, feedthrough)
+    units = Units.of(episodes)
+    standard = units.standardise(episodes)
+    sample = standard.sample(
+        _SEARCHED_STEPS_WITH_GAPS if episodes.gaps.any() else _SEARCHED_STEPS, _LONGEST_PIECE
+    )
+    with jax.enable_x64(True):
+        proposals = Proposals(sample, feedthrough, whole=episodes.y.shape[1] <= _LONGEST_PIECE)
+        _check_noise(proposals.noise() * units.y_scale, episodes, dtype)
+        tried = sorted(search(proposals, dim, skyline, progress), key=lambda outcome: -outcome.score)
+        winner = tried[0]
+        if winner.history is not None and sample.readings < standard.readings:
+            winner = improve(winner.candidate, proposals, progress, standard)
+        model = units.restore(winner.candidate.system).to_plg(feedthrough, winner.candidate.skyline)
+    model = in_precision(model, dtype)
+    total = np.asarray(log_likelihood(model, y, u), float).sum()
+    change_of_units = np.isfinite(episodes.y).sum(axis=(0, 1)) @ np.log(units.y_scale)
+    history = np.array([total]) if winner.history is None else winner.history - change_of_units
+    return Fitted(
+        model=model,
+        log_likelihood=in_precision(total, dtype),
+        converged=jax.device_put(winner.converged),
+        steps=jax.device_put(len(history) - 1),
+        history=in_precision(history, dtype),
+        readings=jax.device_put(episodes.readings),
+        parameter_count=round(winner.candidate.parameters + episodes.channels * (episodes.channels + 1) / 2),
+        orders=tuple(
+            Trial(o.candidate.method, o.candidate.dim, o.history is not None, o.score) for o in tried
+        ),
+    )
+
+
+def _check_amount(episodes: Episodes, feedthrough: bool) -> None:
+    """The smallest model regresses each channel on one step of the past, and estimates a full covariance."""
+    needed = 2 * episodes.channels + episodes.inputs * (1 + feedthrough) + 6
+    counts = np.isfinite(episodes.y[:, 1:]).sum(axis=(0, 1))
+    if counts.min() < needed:
+        raise ValueError(
+            f"y has too little data: channel {counts.argmin()} has {counts.min()} readings after the "
+            f"first step, and {episodes.channels} channels with {episodes.inputs} inputs need {needed}. "
+            f"Record more, or drop channels. y was read as (episodes, steps, channels) = {episodes.y.shape}."
+        )
+
+
+def _check_noise(noise: np.ndarray, episodes: Episodes, dtype: np.dtype) -> None:
+    exact = noise <= resolution(episodes.y[episodes.running], dtype)
+    if exact.any():
+        raise ValueError(
+            f"Channel {exact.argmax()} of y has no noise in {dtype}: the past, the inputs and the other "
+            "channels determine it exactly, so the likelihood has no maximum. Drop it if it is a clock or a "
+            "delayed copy, or add sensor noise if the data are simulated."
+        )

@@ -1,0 +1,249 @@
+"""Expectation-maximisation for an LDS.
+
+The E-step smooths a larger state, (x, v, w). The moments of the noises then come straight from the smoother:
+missing channels and correlated noises need no formulas of their own, and no large terms cancel in float32.
+The M-step regresses the noises on (x, u, 1), and adds the coefficients to the model.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.optimize import WINDOW, check_options, iterate, progress_bar, select, trimmed
+from jplg.learning.pooling import Pool, pool_data
+from jplg.learning.result import Refined
+from jplg.learning.scaling import ridge, whiten
+from jplg.learning.trainable import Layout, Mask, as_array, count_parameters, free_entries
+from jplg.models.lds import LDS
+from jplg.models.markers import Diffuse, Stationary
+
+EQUATIONS = ("H", "D", "observation_offset"), ("A", "B", "state_offset")
+USE_REFINE = "jplg.refine has no such limit."
+
+
+class _State(NamedTuple):
+    model: LDS  # The next to be scored.
+    best: LDS
+    log_likelihood: Array
+    history: Array
+    steps: Array  # -1 until the start has been scored.
+    converged: Array
+    done: Array
+
+
+@full_precision
+def em(
+    model: LDS,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    trainable: Any = None,
+    fixed: Any = None,
+    max_steps: int = 1000,
+    tolerance: float = 1e-7,
+    progress: bool = True,
+) -> Refined:
+    """Fit an LDS by expectation-maximisation. No step lowers the likelihood, beyond rounding.
+
+    It has no step size and is steady far from the optimum, but near it `refine` is much faster. It cannot
+    move what the model knows exactly: a noise of zero variance stays zero, and its equation stays too.
+
+    The arguments are those of `refine`. The model must be constant in time and have no batch axes. A mask of
+    entries is allowed only on a covariance, to keep it diagonal or block diagonal.
+    """
+    if not isinstance(model, LDS):
+        raise TypeError(f"model must be an LDS; got {type(model).__name__}. For a PLG, pass plg.to_lds().")
+    check_options(None, max_steps, tolerance)
+    model, pool, episodes = pool_data(model, y, u)
+    free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
+    _check(model, free)
+    no, lowest = jnp.zeros((), bool), jnp.full((), -jnp.inf, jnp.result_type(model.A, pool.y))
+    state = _State(model, model, lowest, jnp.full(max_steps + 1, lowest), jnp.int32(-1), no, no)
+
+    def step(state: _State) -> _State:
+        bar.update()
+        return _step(state, pool, free, np.float32(tolerance))
+
+    with progress_bar(max_steps + 1, "em", progress) as bar:
+        state = iterate(step, state)
+    if concrete(state) and not np.isfinite(state.log_likelihood):
+        raise ValueError("The starting model fails on these data: jplg.filter(model, y, u).status says why.")
+    history, count = trimmed(state.history, state.steps), count_parameters(model, free, pool.y.shape[-1])
+    return Refined(
+        state.best,
+        state.log_likelihood,
+        state.converged,
+        state.steps,
+        history,
+        pool.readings,
+        count,
+        _free=free,
+    )
+
+
+@eqx.filter_jit
+def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> _State:
+    smoothed = pool.run("smooth", _enlarged(state.model))
+    value = pool.total(smoothed.log_likelihood)
+    sound = jnp.isfinite(value)
+    steps = jnp.maximum(state.steps + sound, 0)
+    history = jnp.where(sound & (jnp.arange(state.history.size) >= steps), value, state.history)
+
+    rounding = 4 * jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), pool.readings)
+    better = sound & (value >= jnp.maximum(history.max() - rounding, history[0]))
+    best, log_likelihood = select(better, (state.model, value), (state.best, state.log_likelihood))
+    gain = value - history[jnp.maximum(steps - WINDOW, 0)]
+    converged = sound & (steps >= WINDOW) & (gain <= jnp.maximum(tolerance * pool.readings, rounding))
+    done = converged | ~sound | (steps >= history.size - 1)
+    return _State(
+        _maximised(state.model, free, smoothed, pool), best, log_likelihood, history, steps, converged, done
+    )
+
+
+def _enlarged(lds: Any) -> LDS:
+    """The same model with the state (x, v, w)."""
+    m, n = lds.H.shape
+    dtype = lds.A.dtype
+    cross = jnp.zeros((n, m), dtype) if lds.cross_cov is None else lds.cross_cov
+    noise = jnp.pad(jnp.block([[lds.R, cross.T], [cross, lds.Q]]), (n, 0))
+
+    def padded(array: Array | None) -> Array | None:
+        return None if array is None else jnp.pad(array, [(0, m + n)] + [(0, 0)] * (array.ndim - 1))
+
+    if isinstance(start := lds.initial_cov, Diffuse):
+        diffuse, rest = start.split(n)
+        cov = noise[len(diffuse) :, len(diffuse) :]
+        initial: Any = Diffuse(diffuse, cov.at[: len(rest), : len(rest)].set(start.rest) if rest else cov)
+    else:
+        initial = noise.at[:n, :n].set(lds.initial_cov)
+    return LDS(
+        A=padded(jnp.hstack([lds.A, jnp.zeros((n, m), dtype), jnp.eye(n, dtype=dtype)])),
+        H=jnp.hstack([lds.H, jnp.eye(m, m + n, dtype=dtype)]),
+        Q=noise,
+        R=jnp.zeros_like(lds.R),
+        initial_mean=padded(lds.initial_mean),
+        initial_cov=initial,
+        B=padded(lds.B),
+        D=lds.D,
+        state_offset=padded(lds.state_offset),
+        observation_offset=lds.observation_offset,
+    )
+
+
+def _maximised(lds: Any, free: tuple[Mask, ...], smoothed: Any, pool: Pool) -> LDS:
+    layout, (m, n) = Layout(lds), lds.H.shape
+    new: dict[str, Array] = {}
+
+    def is_free(name: str) -> bool:
+        return any(free[place] for place in layout.named(name))
+
+    # Rows after an episode's last reading say nothing, and would only slow the steps.
+    live = jax.lax.cummax((~jnp.isnan(pool.y)).any(-1).astype(int), pool.y.ndim - 2, reverse=True)
+    weights = jnp.broadcast_to(live * pool.weights[..., None], smoothed.mean.shape[:-1])
+    mean, cov = _moments(smoothed.mean, smoothed.cov, pool.u, weights)
+
+    # The noises that the new model leaves are `rows @ (x, v, w, u)`, whose mean is `bias`.
+    rows, bias = jnp.eye(m + n, len(mean), n, mean.dtype), mean[n : 2 * n + m]
+    blocks = np.split(np.arange(m + n), [m])
+    for (*matrices, offset), own, other in zip(EQUATIONS, blocks, blocks[::-1], strict=True):
+        columns = dict(zip(matrices, (np.arange(n), np.arange(2 * n + m, len(mean))), strict=True))
+        chosen = [name for name in matrices if is_free(name)]
+        index = np.concatenate([np.arange(0), *(columns[name] for name in chosen)])
+        target, level = rows[own], bias[own]
+        if lds.cross_cov is not None:  # Given the other equation, only the part it does not explain is noise.
+            cross, spread = (
+                (lds.cross_cov.T, lds.Q) if offset == "observation_offset" else (lds.cross_cov, lds.R)
+            )
+            inverse = whiten(spread)[1]
+            share = cross @ inverse.T @ inverse
+            target, level = target - share @ rows[other], level - share @ bias[other]
+        slope, constant = _regress(
+            target @ cov[:, index], level, mean[index], cov[np.ix_(index, index)], is_free(offset)
+        )
+        rows = rows.at[np.ix_(own, index)].add(-slope)
+        bias = bias.at[own].add(-slope @ mean[index] - constant)
+        for name in chosen:
+            new[name] = getattr(lds, name) + slope[:, np.isin(index, columns[name])]
+        if is_free(offset):
+            new[offset] = getattr(lds, offset) + constant
+
+    noise = rows @ cov @ rows.T + jnp.outer(bias, bias)
+    noise = (noise + noise.T) / 2
+    new |= {"R": noise[:m, :m], "Q": noise[m:, m:], "cross_cov": noise[m:, :m]}
+    mean, cov = _moments(smoothed.mean[..., 0, :n], smoothed.cov[..., 0, :n, :n], None, weights[..., 0])
+    miss = 0 * mean if is_free("initial_mean") else mean - lds.initial_mean
+    rest = np.array(lds.initial_cov.split(n)[1] if isinstance(lds.initial_cov, Diffuse) else range(n), int)
+    new |= {
+        "initial_mean": mean,
+        "initial_cov": ((cov + cov.T) / 2 + jnp.outer(miss, miss))[np.ix_(rest, rest)],
+    }
+
+    leaves, structure = jax.tree.flatten(lds)
+    for name, value in new.items():
+        for place in layout.named(name):
+            leaves[place] = jnp.where(
+                as_array(free[place], value.shape), value.astype(lds.A.dtype), leaves[place]
+            )
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _moments(means: Array, covs: Array, u: Array | None, weights: Array) -> tuple[Array, Array]:
+    """The mean and covariance of a mixture of Gaussians, with the known inputs appended."""
+    share = weights / weights.sum()
+    spread = jnp.tensordot(share, covs, share.ndim)
+    if u is not None:
+        means = jnp.concatenate([means, jnp.broadcast_to(u, means.shape[:-1] + u.shape[-1:])], -1)
+        spread = jnp.pad(spread, (0, u.shape[-1]))
+    mean = jnp.tensordot(share, means, share.ndim)
+    return mean, spread + jnp.einsum("...i,...j->ij", share[..., None] * (means - mean), means - mean)
+
+
+def _regress(cross: Array, level: Array, mean: Array, cov: Array, intercept: bool) -> tuple[Array, Array]:
+    """Least squares from moments. Its ridge damps the change in a model, so it cannot bias the limit."""
+    if not len(mean):
+        return cross, level * intercept
+    if intercept:
+        cov = cov + ridge(cov.dtype) * jnp.diag(mean**2)
+    else:
+        cross, cov = cross + jnp.outer(level, mean), cov + jnp.outer(mean, mean)
+    inverse = whiten(cov)[1]
+    slope = cross @ inverse.T @ inverse
+    return slope, (level - slope @ mean) * intercept
+
+
+def _check(lds: LDS, free: tuple[Mask, ...]) -> None:
+    """Refuse what has no M-step in closed form."""
+    layout = Layout(lds)
+    if isinstance(lds.initial_cov, Diffuse) and any(free[place] for place in layout.named("A", "H")):
+        # They decide which readings are conditioned on, and with what Jacobian, which EM does not see.
+        raise ValueError(f"With a Diffuse() start, em must hold A and H fixed. {USE_REFINE}")
+    if layout.per_step() or isinstance(getattr(lds.initial_cov, "rest", lds.initial_cov), Stationary):
+        raise ValueError(f"em cannot fit a model with PerStep arrays or a Stationary() start. {USE_REFINE}")
+    for name in vars(lds):
+        for place in layout.named(name):
+            leaf, mask = layout.leaves[place], as_array(free[place], layout.leaves[place].shape)
+            if leaf.ndim > (1 if name.endswith(("mean", "offset")) else 2):
+                raise ValueError(
+                    f"em needs a model without batch axes, but {name} has shape {leaf.shape}. Use vmap."
+                )
+            if not isinstance(free[place], bool) and not (
+                name in ("Q", "R", "initial_cov") and _blocks(leaf, mask)
+            ):
+                raise ValueError(
+                    f"em can hold entries of {name} only if it is a covariance whose free entries form "
+                    f"diagonal blocks, with zeros beside them. {USE_REFINE}"
+                )
+    noises = {free[place] for place in layout.named("Q", "R", "cross_cov")}
+    if lds.cross_cov is not None and noises not in ({True}, {False}):
+        raise ValueError(f"With a cross_cov, em must fit all of Q, R and cross_cov, or none. {USE_REFINE}")
+
+
+def _blocks(cov: Array, mask: np.ndarray) -> bool:
+    touched = np.asarray(mask.any(0))
+    beside = (touched | touched[:, None]) & ~mask
+    return np.array_equal(mask @ mask, mask) and not (concrete(cov) and np.asarray(cov)[beside].any())

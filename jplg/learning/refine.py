@@ -1,0 +1,77 @@
+"""Maximum likelihood from a given model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optax
+
+from jplg.core.checks import ArrayInput, full_precision
+from jplg.core.optimize import check_options
+from jplg.learning.ascent import Problem, ascend
+from jplg.learning.coordinates import FreeLeaves
+from jplg.learning.pooling import pool_data
+from jplg.learning.result import Refined
+from jplg.learning.trainable import count_parameters, free_entries
+
+
+@full_precision
+def refine(
+    model: Any,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    trainable: Any = None,
+    fixed: Any = None,
+    method: Any = None,
+    penalty: Callable[[Any], Any] | None = None,
+    shrinkage: float = 0.0,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int = 1000,
+    tolerance: float = 1e-7,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> Refined:
+    """Maximise the likelihood, starting from `model`. The result is never worse than the start.
+
+    The log-likelihood is summed over the data's batch axes; use `jax.vmap` for a model per series.
+    Covariances move by their roots, so they stay valid, and steps are scaled by the data, so units do not
+    matter. A step on which any trajectory fails is rejected.
+
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear` model. Arrays that are None stay so.
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
+        u: Inputs, likewise.
+        trainable: What may change: names, as in `("Q", "R")`; a dict from names to masks of entries; a
+            function such as `lambda model: model.f`; or a copy of the model with booleans for leaves. The
+            default is everything but `PerStep` arrays and, unless there are more episodes than states and
+            than channels, the initial mean and covariance, which so few would collapse.
+        fixed: What must not change, in the same forms.
+        method: How to filter a nonlinear model.
+        penalty: A function from a model to nats, subtracted from the log-likelihood: minus a log-prior.
+        shrinkage: The weight, in time steps of data, of a Gaussian prior that is centred on `model`.
+        optimizer: An optax optimiser in place of L-BFGS. It sees the scaled coordinates, in which a
+            learning rate near 0.02 suits Adam.
+        max_steps: The most steps to take; with `optimizer` and `batch_size`, passes over the data.
+        tolerance: Stop when ten steps gain less than this many nats per reading.
+        batch_size: The most episodes to filter at once. L-BFGS adds up the batches' gradients; an
+            `optimizer` makes a step for each batch.
+        progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
+
+    Example:
+        >>> import jplg
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> result = jplg.refine(level, jplg.datasets.nile().y, trainable=("Q", "R"))
+        >>> print(f"{result.log_likelihood:.1f} {result.converged}")
+        -632.5 True
+    """
+    check_options(optimizer, max_steps, tolerance)
+    if not 0 <= shrinkage < math.inf:
+        raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")
+    model, pool, episodes = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
+    free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
+    problem = Problem(FreeLeaves(model, free), pool, penalty, np.float32(shrinkage))
+    summit = ascend(problem, model, optimizer, int(max_steps), tolerance, progress, "refine")
+    count = count_parameters(model, free, pool.y.shape[-1])
+    return Refined(*summit, readings=pool.readings, parameter_count=count, _free=free)

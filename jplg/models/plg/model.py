@@ -1,0 +1,228 @@
+"""The predictive linear-Gaussian model."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jplg.core.checks import ArrayInput, full_precision, readable
+from jplg.core.compiling import quick_jit
+from jplg.core.status import Status, flag
+from jplg.models.lds import LDS
+from jplg.models.plg import views
+from jplg.models.plg.construction import build
+from jplg.models.plg.conversion import realise_lds
+from jplg.models.plg.realisation import Realisation, Slack, assemble, batch_shape, with_noise_where
+from jplg.models.plg.skyline import Skyline, as_skyline
+from jplg.models.state_space import LinearModel, StateSpace
+
+
+def _view(name: str, doc: str) -> Any:
+    return property(lambda self: getattr(self._parameters(), name), doc=doc)
+
+
+class PLG(LinearModel):
+    """A predictive linear-Gaussian model (Rudary and Singh), whose state is a prediction of the data.
+
+    Z[t] collects the observations after step t that the skyline names. The state is its mean and covariance,
+    given the past and with later actions at zero. Counting steps from 1, as the paper does,
+
+        Z[0] ~ N(mu0, Sigma0)
+        Z[t+1] = G Z[t] + L u[t+1] + state_offset + eta[t+1]      Cov eta = Sigma_eta,  Cov[Z, eta] = C_eta
+        y[t+1] = J Z[t] + D u[t+1] + observation_offset           with Sigma_adj added to its covariance
+
+    Every argument reads back as an attribute, equal up to rounding. These are views: the leaves of the pytree
+    are a private, well-conditioned form that stays a valid PLG after any gradient step. To differentiate by
+    the paper's parameters, call the constructor inside the function. Leading axes are batch axes.
+
+    Args:
+        skyline: `(lead, channel)` pairs in the order of the state, leads from 1 and channels from 0.
+        G: `(n, n)`. The row of `(a, c)` copies `(a + 1, c)` if that is in the skyline, and is otherwise free.
+        J: `(m, n)`. It picks `(1, c)` for a channel in the skyline. Other rows may use any column of lead 1.
+        Sigma_eta: `(n, n)`, zero in the rows and columns that G copies.
+        C_eta: `(n, n)`, zero in the columns of the rows that G copies.
+        mu0: `(n,)`.
+        Sigma0: `(n, n)`.
+        Sigma_adj: `(m, m)`, symmetric and possibly indefinite. Zero by default. It is needed when some
+            channel is not in the skyline.
+        L: `(n, l)`, the effect of an action on the next state. Give this or `Gamma`, or neither.
+        Gamma: `(tau, n, l)`, the paper's Gamma_1 to Gamma_tau, where tau is the longest lead.
+        D: `(m, l)`.
+        state_offset: `(n,)`.
+        observation_offset: `(m,)`. `filter` reports the coming observations with all offsets included.
+
+    Raises:
+        ValueError: If the parameters do not fit the skyline, or would lead to a negative variance. If they
+            are traced, the verbs report a failed `status` and a log-likelihood of `-inf` instead.
+
+    Example:
+        >>> import jplg
+        >>> jplg.PLG(skyline=[(1, 0)], G=0, J=1, Sigma_eta=1.25, C_eta=0.5, mu0=0, Sigma0=1.25)  # an MA(1)
+        PLG(dim=1, channels=1, inputs=0, skyline=((1, 0),))
+    """
+
+    skyline: Skyline = eqx.field(static=True)
+    _realisation: Realisation
+    # Only a model built from traced arrays has derivatives to pass on.
+    _slack: Slack | None
+    # These two change the views but not the distribution: see `views.parameters`.
+    _adjustment: Float[Array, "..."] | None
+    _offsets_apart: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        skyline: Any,
+        G: ArrayInput,
+        J: ArrayInput,
+        Sigma_eta: ArrayInput,
+        C_eta: ArrayInput,
+        mu0: ArrayInput,
+        Sigma0: ArrayInput,
+        Sigma_adj: ArrayInput | None = None,
+        L: ArrayInput | None = None,
+        Gamma: ArrayInput | None = None,
+        D: ArrayInput | None = None,
+        state_offset: ArrayInput | None = None,
+        observation_offset: ArrayInput | None = None,
+    ) -> None:
+        required = dict(G=G, J=J, Sigma_eta=Sigma_eta, C_eta=C_eta, mu0=mu0, Sigma0=Sigma0)
+        optional = dict(Sigma_adj=Sigma_adj, L=L, Gamma=Gamma, D=D)
+        offsets = dict(state_offset=state_offset, observation_offset=observation_offset)
+        self.skyline = as_skyline(skyline)
+        self._realisation, self._slack, self._adjustment = build(
+            self.skyline, {**required, **optional, **offsets}
+        )
+        self._offsets_apart = state_offset is not None or observation_offset is not None
+
+    @classmethod
+    def from_lds(cls, lds: Any, *, skyline: Any = None) -> "PLG":
+        """The PLG that gives the observations the same distribution as an LDS: the paper's Theorem 1.
+
+        States that can never be seen are dropped, so the dimension may fall. The offsets are counted in the
+        predictive state, so `mu0` is the mean of the first observations. It is differentiable.
+
+        Args:
+            lds: A model that is constant in time, with no diffuse start.
+            skyline: By default it is filled lead by lead with the most informative channels. That needs
+                values, so a traced model needs a skyline: pass that of an example converted beforehand.
+
+        Raises:
+            ValueError: If the model has no PLG, or none on this skyline. For a traced model the verbs report
+                a failed `status` instead.
+        """
+        realisation, slack, skyline = realise_lds(lds, skyline)
+        return cls._of(skyline, realisation, slack)
+
+    @full_precision
+    def to_lds(self) -> LDS:
+        """An LDS of the same dimension with the same distribution. In general its noises are correlated."""
+        space = assemble(self._realisation, self.skyline, self._slack)
+        m, noise = space.H.shape[-2], space.noise.cov
+        return LDS(
+            A=space.A,
+            H=space.H,
+            Q=noise[..., m:, m:],
+            R=noise[..., :m, :m],
+            cross_cov=noise[..., m:, :m],
+            initial_mean=space.initial_mean,
+            initial_cov=space.initial.cov,
+            B=space.B,
+            D=space.D,
+            state_offset=space.state_offset,
+            observation_offset=space.observation_offset,
+        )
+
+    G = _view("G", "The dynamics of the coming observations, `(n, n)`.")
+    J = _view("J", "The map from the state to the next observation, `(m, n)`.")
+    Sigma_eta = _view("Sigma_eta", "The covariance of the noise eta, `(n, n)`.")
+    C_eta = _view("C_eta", "Cov[Z[t], eta[t+1]], `(n, n)`.")
+    mu0 = _view("mu0", "The mean of the first state, `(n,)`.")
+    Sigma0 = _view("Sigma0", "The covariance of the first state, `(n, n)`.")
+    Sigma_adj = _view("Sigma_adj", "The variance adjustment, `(m, m)`; zero for a standard PLG.")
+    L = _view("L", "The effect of an action on the next state, `(n, l)`, or None.")
+    Gamma = _view("Gamma", "The effects of the next tau actions on the top rows, `(tau, n, l)`, or None.")
+    D = _view("D", "The effect of an action on the observation of its own step, `(m, l)`, or None.")
+    state_offset = _view("state_offset", "The constant added to the state at each step, `(n,)`, or None.")
+    observation_offset = _view(
+        "observation_offset", "The constant added to each observation, `(m,)`, or None."
+    )
+
+    @property
+    def dim(self) -> int:
+        """The size of the state."""
+        return len(self.skyline)
+
+    @full_precision
+    def state_space(self) -> StateSpace:
+        """The form on which the verbs work, with the map from its state to the predictive state."""
+        sound = jnp.isfinite(self._realisation.noise_root).all(axis=(-2, -1))
+        space = assemble(with_noise_where(self._realisation, sound, 0.0), self.skyline, self._slack)
+        readout = views.readout(space, self.skyline, self._adjustment)
+        return dataclasses.replace(space, readout=readout, status=flag(~sound, Status.INVALID_MODEL))
+
+    def check(self) -> None:
+        """Raise if a known value is not finite, which is the mark of an invalid model built under jit."""
+        for name, array in vars(self._realisation).items():
+            if array is not None and readable(array) and not np.isfinite(array).all():
+                raise ValueError(
+                    f"The PLG's stored {name} must be finite, got NaN or infinity. An optimiser diverged, or "
+                    "the model was built from invalid traced arguments: build it outside jit for the reason."
+                )
+
+    @property
+    def realisation(self) -> Realisation:
+        """The stored form, for the library's own estimators. It is not part of the public interface."""
+        return self._realisation
+
+    @classmethod
+    def from_realisation(cls, realisation: Realisation, skyline: Skyline) -> "PLG":
+        """Wrap a realisation, which needs no check. It is not part of the public interface."""
+        return cls._of(skyline, realisation)
+
+    def with_realisation(self, realisation: Realisation) -> "PLG":
+        """This model with another realisation. It is not part of the public interface."""
+        return self._of(self.skyline, realisation, None, self._adjustment, self._offsets_apart)
+
+    @classmethod
+    def _of(
+        cls,
+        skyline: Skyline,
+        realisation: Realisation,
+        slack: Slack | None = None,
+        adjustment: Array | None = None,
+        offsets_apart: bool = False,
+    ) -> "PLG":
+        model = object.__new__(cls)
+        values = (skyline, realisation, slack, adjustment, offsets_apart)
+        for field, value in zip(dataclasses.fields(cls), values, strict=True):
+            object.__setattr__(model, field.name, value)
+        return model
+
+    def _parameters(self) -> views.Parameters:
+        return _parameters(self)
+
+    def __repr__(self) -> str:
+        if (
+            not all(eqx.is_inexact_array(leaf) for leaf in jax.tree.leaves(self))
+            or self._realisation.A is None
+        ):
+            return eqx.tree_pformat(self)  # a tree of something else, such as flags or optimiser labels
+        stored = self._realisation
+        channels = stored.H.shape[-2] + (0 if stored.mixing is None else stored.mixing.shape[-2])
+        inputs = next((matrix.shape[-1] for matrix in (stored.B, stored.D) if matrix is not None), 0)
+        batch = f", batch={batch_shape(stored)}" if batch_shape(stored) else ""
+        return f"PLG(dim={self.dim}, channels={channels}, inputs={inputs}, skyline={self.skyline}{batch})"
+
+
+@quick_jit
+@full_precision
+def _parameters(model: PLG) -> views.Parameters:
+    space = assemble(model._realisation, model.skyline, model._slack)
+    return views.parameters(
+        space, model.skyline, model._realisation.mixing, model._adjustment, model._offsets_apart
+    )
