@@ -6,42 +6,56 @@ is `jplg.core.gaussian`. Only the names listed here are public.
 """
 
 from jplg import control, datasets, frames, plot
-from jplg.control.closed_loop import closed_loop
+from jplg.control.closed_loop import Rollout, closed_loop
 from jplg.control.expected_cost import expected_cost
-from jplg.control.lqr import lqr
+from jplg.control.lqr import Regulator, lqr
 from jplg.core.lyapunov import solve_lyapunov
 from jplg.core.moments import Moments
 from jplg.core.riccati import solve_riccati
 from jplg.core.status import Status
-from jplg.diagnostics.predictions import predict_ahead, simulate
-from jplg.diagnostics.residuals import check_residuals
+from jplg.diagnostics.predictions import Prediction, predict_ahead, simulate
+from jplg.diagnostics.residuals import Residuals, check_residuals
 from jplg.diagnostics.responses import frequency_response, impulse_response, poles, step_response
 from jplg.gp.model import GP
 from jplg.identify.ce import ce
-from jplg.identify.fit import fit
-from jplg.identify.iv import choose_order, iv
-from jplg.inference.belief import Belief
+from jplg.identify.fit import Fitted, Trial, fit
+from jplg.identify.iv import Order, choose_order, iv
+from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.online import initial_belief, predict, update
 from jplg.inference.propagation import expected_utility, moments, propagate
+from jplg.inference.results import (
+    Estimates,
+    Expectation,
+    Filtered,
+    Forecast,
+    Propagated,
+    Smoothed,
+    Trajectory,
+    Transformed,
+)
 from jplg.inference.sightings import by_step
-from jplg.inference.steady_state import steady_state
+from jplg.inference.steady_state import SteadyState, steady_state
 from jplg.inference.verbs import filter, forecast, log_likelihood, sample, sample_posterior, smooth
 from jplg.learning.constraints import Bounded, Positive, PositiveDefinite
 from jplg.learning.em import em
 from jplg.learning.parametric import maximize_likelihood
 from jplg.learning.refine import refine
-from jplg.learning.uncertainty import standard_errors
+from jplg.learning.result import Refined
+from jplg.learning.uncertainty import StandardErrors, standard_errors
+from jplg.methods.base import Method
 from jplg.methods.extended import Extended
 from jplg.methods.matching import MomentMatching
 from jplg.methods.options import Gated, Iterated
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Cubature, GaussHermite, Unscented
+from jplg.models import Model
 from jplg.models.continuous import discretize
 from jplg.models.functions import NonAdditive, WithMoments
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep, Stationary
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.plg import PLG
+from jplg.models.plg.validity import InvalidPLG
 from jplg.storage import load, save
 
 __all__ = [
@@ -52,20 +66,42 @@ __all__ = [
     "Bounded",
     "Cubature",
     "Diffuse",
+    "Estimates",
+    "Expectation",
     "Extended",
+    "Filtered",
+    "Fitted",
+    "Forecast",
     "Gated",
     "GaussHermite",
+    "InvalidPLG",
     "Iterated",
+    "Method",
+    "Model",
     "MomentMatching",
     "Moments",
     "NonAdditive",
     "Nonlinear",
+    "Order",
+    "ParticleBelief",
     "Particles",
     "PerStep",
     "Positive",
     "PositiveDefinite",
+    "Prediction",
+    "Propagated",
+    "Refined",
+    "Regulator",
+    "Residuals",
+    "Rollout",
+    "Smoothed",
+    "StandardErrors",
     "Stationary",
     "Status",
+    "SteadyState",
+    "Trajectory",
+    "Transformed",
+    "Trial",
     "Unscented",
     "WithMoments",
     "by_step",

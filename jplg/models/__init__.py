@@ -1,1 +1,7 @@
 """Models: each supplies the two conditionals of a time step, or the functions behind them."""
+
+from jplg.models.nonlinear import Nonlinear
+from jplg.models.state_space import LinearModel
+
+Model = LinearModel | Nonlinear
+"""Whatever the verbs take as a model, for annotations and `isinstance`."""
