@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, full_precision
-from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
 from jplg.core.printing import Printable

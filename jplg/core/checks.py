@@ -9,16 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg._jax.tracing import concrete
+
 ArrayInput = Any
 """Anything that NumPy can read as numbers: arrays, scalars, nested lists, masked arrays, pandas objects."""
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def concrete(*trees: Any) -> bool:
-    """Whether the values are known, which they are not under `jit`, `vmap` or `grad`."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def as_numpy(name: str, value: ArrayInput) -> Float[np.ndarray, "..."]:

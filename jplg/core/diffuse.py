@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.gaussian import Gaussian, Noise, transform
 from jplg.core.lanes import Mask, Matrix, Vector, matmul, matvec
-from jplg.core.vanishing import change
 
 
 class Resolved(NamedTuple):

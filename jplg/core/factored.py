@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg._jax.fusion import stored_cotangent
+from jplg._jax.vanishing import change, second_order, with_derivatives
 from jplg.core import lanes
 from jplg.core.checks import covariance_tolerance
-from jplg.core.fusion import stored_cotangent
 from jplg.core.lanes import Matrix, diagonal, from_lanes, matmul, outer, plus_transpose, to_lanes, transpose
 from jplg.core.triangular import invert_lower, lower_root
-from jplg.core.vanishing import change, second_order, with_derivatives
 
 ORDER = 4
 """The order up to which derivatives of a Cholesky factor or of its inverse are exact."""

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jplg._jax.fusion import stored_cotangent
+from jplg._jax.vanishing import change, first_order, first_order_vector, quadratic, second_order
 from jplg.core import lanes
 from jplg.core.factored import ORDER
-from jplg.core.fusion import stored_cotangent
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec, outer, plus_transpose, transpose
 from jplg.core.triangular import Triangle, invert_lower, triangularize
-from jplg.core.vanishing import change, first_order, first_order_vector, quadratic, second_order
 
 
 class Gaussian(NamedTuple):
-    """N(mean, root rootᵀ + slack). The slack is zero in value: see `jplg.core.vanishing`."""
+    """N(mean, root rootᵀ + slack). The slack is zero in value: see `jplg._jax.vanishing`."""
 
     mean: Vector
     root: Matrix

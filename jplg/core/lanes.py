@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
-from jplg.core.product import Matrix, product
+from jplg._jax.product import Matrix, product
 
 Vector = Float[Array, "_rows *_lanes"]
 Mask = Bool[Array, "_rows *_lanes"]

@@ -18,8 +18,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 from tqdm import tqdm
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import concrete
-from jplg.core.compiling import quick_jit
 
 MEMORY = 40  # Curvature pairs cost little beside a pass over the data.
 WINDOW = 10  # Convergence is judged over this many steps.

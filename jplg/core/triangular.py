@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, UInt32
 
-from jplg.core.fusion import stored
+from jplg._jax.fusion import stored
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, matvec, pad, pattern, spread
 
 _UNROLLED = 12

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg.core.vanishing import change
+from jplg._jax.vanishing import change
 
 Outcome = tuple[PyTree, Int[Array, "..."]]
 """Outputs, and the status of each trajectory."""

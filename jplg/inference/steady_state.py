@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import full_precision
-from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
 from jplg.core.printing import Printable

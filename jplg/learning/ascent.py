@@ -15,8 +15,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import concrete
-from jplg.core.compiling import quick_jit
 from jplg.core.optimize import Limits, Minimum, descend, iterate, progress_bar, select, trimmed
 from jplg.learning.pooling import Pool, by_epochs
 

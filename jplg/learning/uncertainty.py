@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import ArrayInput, concrete, full_precision
-from jplg.core.compiling import quick_jit
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined

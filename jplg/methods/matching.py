@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
 
+from jplg._jax.lanewise import in_lanes
+from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Vector
 from jplg.core.status import Status, first, flag
-from jplg.core.vanishing import change
 from jplg.methods.base import Image, Rule
 from jplg.methods.extended import Extended
-from jplg.methods.lanewise import in_lanes
 from jplg.methods.sigma import Unscented
 from jplg.methods.traced import Function, Traced, trace_moments
 

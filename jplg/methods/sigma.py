@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import PyTree
 
+from jplg._jax.fusion import stored
+from jplg._jax.vanishing import change
 from jplg.core import lanes
-from jplg.core.checks import check_count
+from jplg.core.checks import check_count, concrete
 from jplg.core.factored import absorb
-from jplg.core.fusion import stored
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Matrix, Vector
 from jplg.core.triangular import lower_root
-from jplg.core.vanishing import change
 from jplg.methods.base import Image, Rule, assemble, slack_through
 from jplg.methods.traced import Function, at_points, rough_jacobian
 
@@ -118,7 +118,7 @@ class GaussHermite(Rule):
 
 def read_number(name: str, value: Any) -> float:
     """A setting that decides what is compiled."""
-    if isinstance(value, jax.core.Tracer) or not (isinstance(value, numbers.Real) or np.shape(value) == ()):
+    if not concrete(value) or not (isinstance(value, numbers.Real) or np.shape(value) == ()):
         raise TypeError(f"{name} must be one number (static under jit), got {value!r}.")
     if np.asarray(value).dtype.kind not in "iuf" or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, got {value!r}.")

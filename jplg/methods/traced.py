@@ -1,56 +1,18 @@
 """A user's function, checked and traced once, as methods apply it in lanes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import PyTree
 
-from jplg.core.fusion import stored
+from jplg._jax.fusion import stored
+from jplg._jax.lanewise import call_in_lanes, in_lanes
+from jplg._jax.tracing import Traced, trace
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector, eye, spread
 from jplg.core.moments import Moments
-from jplg.methods.lanewise import evaluate, in_lanes
-
-
-class Traced(eqx.Module):
-    """A function whose arrays are all leaves, even the traced values that it closed over."""
-
-    constants: list[Any]
-    jaxpr: Any = eqx.field(static=True)
-    outputs: Any = eqx.field(static=True)
-
-    def __call__(self, *args: Any) -> Any:
-        function = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))
-        return self.outputs.unflatten(function(*jax.tree.leaves(args)))
-
-    @property
-    def size(self) -> int:
-        """The length of the first output."""
-        return self.jaxpr.outvars[0].aval.shape[0]
-
-    def in_lanes(self, depth: int, *args: Any, widen: bool = True) -> Any:
-        """Call it with `depth` lane axes on every array. `widen` gives the outputs all the lanes."""
-        arguments = [stored(a) if i == 0 and widen else a for i, a in enumerate(jax.tree.leaves(args))]
-        outputs = evaluate(self.jaxpr, self.constants, arguments, depth)
-        lanes = jnp.broadcast_shapes(*(a.shape[a.ndim - depth :] for a in arguments))
-        return self.outputs.unflatten(
-            [stored(spread(a, a.ndim - depth, lanes) if widen else a) for a in outputs]
-        )
-
-
-def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
-    """Trace a function on arguments of which only the shapes and types count."""
-    try:
-        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*args)
-    except Exception as error:
-        shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", args)
-        error.add_note(f"jplg was calling {name} on {shapes}.")
-        raise
-    return Traced([jnp.asarray(value) for value in closed.consts], closed.jaxpr, jax.tree.structure(outputs))
 
 
 def prepared(function: Any) -> Any:
@@ -145,13 +107,15 @@ def trace_moments(name: str, moments: Any, x: Any, inputs: PyTree, size: int) ->
 def at_points(function: Traced, points: Matrix, inputs: PyTree) -> Any:
     """The values at the columns of `points`, along the last axis before the lanes."""
     function, inputs = jax.tree.map(lambda a: a[..., None, :], (function, inputs))
-    return function.in_lanes(2, points, inputs)
+    values = call_in_lanes(function, 2, stored(points), inputs)
+    lanes = jnp.broadcast_shapes(*(a.shape[-2:] for a in jax.tree.leaves((points, inputs))))
+    return stored(spread(values, values.ndim - 2, lanes))
 
 
 def jacobian_at(function: Traced, x: Vector, inputs: PyTree) -> tuple[Matrix, Vector]:
     """The Jacobian and the value, in lanes."""
     # A rule for reverse mode alone, such as an ODE solver's adjoint, cannot run forwards.
-    if "custom_vjp" in str(function.jaxpr):
+    if not _runs_forwards(function, x, inputs):
         return in_lanes(
             jax.jacrev(lambda x, f, inputs: (f(x, inputs),) * 2, has_aux=True), x, function, inputs
         )
@@ -164,9 +128,18 @@ def jacobian_at(function: Traced, x: Vector, inputs: PyTree) -> tuple[Matrix, Ve
     point = jax.tree.map(lambda a: a[..., None, :], (function, x, inputs))
     derivative = trace("a Jacobian", along, *shapes)
     derivative = jax.tree.map(lambda a: a[..., None, None], derivative)
-    value, slope = derivative.in_lanes(2, *point, eye(len(x), x[:, None]), widen=False)
+    value, slope = jax.tree.map(stored, call_in_lanes(derivative, 2, *point, eye(len(x), x[:, None])))
     width = jnp.broadcast_shapes(x.shape[1:], value.shape[2:], slope.shape[2:])
     return spread(slope, 1, (len(x), *width)), spread(value[:, 0], 1, width)
+
+
+def _runs_forwards(function: Traced, x: Vector, inputs: PyTree) -> bool:
+    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype), (x, function, inputs))
+    try:
+        jax.eval_shape(jax.jacfwd(lambda x, function, inputs: function(x, inputs)), *one)
+    except TypeError:
+        return False
+    return True
 
 
 def rough_jacobian(function: Traced, x: Vector, inputs: PyTree) -> Matrix:

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jplg.core.branch import seldom
+from jplg._jax.branch import seldom
 
 
 def function(x, count):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jplg.core.compiling import quick_jit
+from jplg._jax.compiling import quick_jit
 
 
 def test_it_runs_alone_and_inside_any_transformation():

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.fusion import stored
 from jplg.core import lanes
-from jplg.core.fusion import stored
 from jplg.core.gaussian import Gaussian, Noise, rotate
 from jplg.core.lanes import Matrix, Vector, matmul, matvec, outer, transpose
 from jplg.inference.linear.forward import Record, recorded_pass

@@ -16,13 +16,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.vanishing import first_order, first_order_vector, with_derivatives
 from jplg.core import lanes
 from jplg.core.elimination import solve
 from jplg.core.gaussian import Gaussian, Noise
 from jplg.core.lanes import Matrix, Scalar, Vector, matmul, matvec, outer, sandwich, transpose
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower, lower_root, triangularize
-from jplg.core.vanishing import first_order, first_order_vector, with_derivatives
 from jplg.inference.linear.forward import Moment, filter_pass, final_status, rows_of, scan_time, widened
 from jplg.inference.linear.system import Problem
 from jplg.inference.step import State, observe

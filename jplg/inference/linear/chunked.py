@@ -17,11 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.gaussian import Gaussian, Noise, condition, transform
 from jplg.core.lanes import Matrix, Scalar, Vector, matmul, matvec, transpose
 from jplg.core.status import Status, first, flag
-from jplg.core.vanishing import change
 from jplg.inference.linear import backward, forward
 from jplg.inference.linear.forward import Moment, Steps, advance, scan_time, widened
 from jplg.inference.linear.system import Problem, System

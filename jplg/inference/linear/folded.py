@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jplg._jax.vanishing import change, first_order
 from jplg.core.gaussian import Gaussian
 from jplg.core.status import Status, first, flag
-from jplg.core.vanishing import change, first_order
 from jplg.inference.blocks import Blocks, Outcome, Rows, map_blocks
 from jplg.inference.linear.forward import Moment, advance, final_status, scan_time
 from jplg.inference.linear.system import Problem

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
+from jplg._jax.fusion import stored
 from jplg.core import lanes
-from jplg.core.fusion import stored
 from jplg.core.gaussian import Conditioned, Gaussian, Noise
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jplg.core.branch import or_zeros, seldom
+from jplg._jax.branch import or_zeros, seldom
 from jplg.inference.blocks import Blocks, Outcome, Rows, Run, in_lanes, map_blocks
 from jplg.inference.data import Data
 from jplg.inference.failures import by_masking, by_scores, by_substitution, in_any_lane, with_derivatives_of

@@ -35,21 +35,13 @@ from jplg.models.markers import with_time
 from jplg.models.state_space import LinearModel, Readout, StateSpace
 
 
+@jax.jit
 def log_likelihood(model: LinearModel, data: Data, start: Belief | None) -> Float[Array, "..."]:
-    # Inside `jit` there is no telling that a `vmap` is about to bring many trajectories for one model.
-    mapped = hasattr(data.y, "batch_dim") and not any(hasattr(a, "batch_dim") for a in jax.tree.leaves(model))
-    return _log_likelihood(model, data, start, mapped)
-
-
-@functools.partial(jax.jit, static_argnames="mapped")
-def _log_likelihood(
-    model: LinearModel, data: Data, start: Belief | None, mapped: bool
-) -> Float[Array, "..."]:
     space = model.state_space()
     problem, batch = pose(
         space, data if data.ends is None else dataclasses.replace(data, lengths=data.ends), start
     )
-    route = functools.partial(routes.likelihood, data=data, coupled=coupled(space), mapped=mapped)
+    route = functools.partial(routes.likelihood, data=data, coupled=coupled(space), mapped=False)
     return score(*run_rows(route, problem, batch))
 
 

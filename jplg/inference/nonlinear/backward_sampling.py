@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.lanewise import in_lanes
 from jplg.core import lanes
 from jplg.core.gaussian import Noise
 from jplg.core.lanes import Matrix, Vector
@@ -18,7 +19,6 @@ from jplg.inference.nonlinear.particles import Cloud, ParticleFilter, against, g
 from jplg.inference.nonlinear.running import choose, run, scan_time
 from jplg.inference.reporting import blame_data, score
 from jplg.inference.results import Smoothed
-from jplg.methods.lanewise import in_lanes
 from jplg.methods.traced import at_points
 
 _CANDIDATES = 8

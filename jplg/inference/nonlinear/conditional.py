@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
+from jplg._jax.fusion import stored
+from jplg._jax.vanishing import change, first_order
 from jplg.core import lanes
 from jplg.core.factored import absorb, semidefinite_root
-from jplg.core.fusion import stored
 from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
 from jplg.core.lanes import Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower
-from jplg.core.vanishing import change, first_order
 from jplg.methods.base import Image, Rule, affine_image, zeros
 from jplg.methods.traced import Function, Traced, at_points, rough_jacobian
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.lanewise import in_lanes
+from jplg._jax.vanishing import change
 from jplg.core.factored import factor, semidefinite_root
 from jplg.core.gaussian import Conditioned, Gaussian, Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.core.status import Status, first, flag
-from jplg.core.vanishing import change
 from jplg.inference.belief import ParticleBelief
 from jplg.inference.nonlinear.conditional import Conditional, covariance, draw, noise_at
 from jplg.inference.nonlinear.gaussian import Reading
@@ -21,7 +22,6 @@ from jplg.inference.nonlinear.problem import geometry_of
 from jplg.inference.nonlinear.running import Batched
 from jplg.inference.step import State, observe
 from jplg.methods.base import zeros
-from jplg.methods.lanewise import in_lanes
 from jplg.methods.particles import Particles
 from jplg.methods.traced import at_points
 

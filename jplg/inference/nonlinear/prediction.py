@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian
 from jplg.core.status import Status, first, flag
-from jplg.core.vanishing import change
 from jplg.inference.blocks import Blocks
 from jplg.inference.data import Data
 from jplg.inference.nonlinear.forward import Problem, pose, scheme_of, widened

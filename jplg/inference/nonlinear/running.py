@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jplg._jax.lanewise import _is_plain
 from jplg.core.checks import broadcast_batches
 from jplg.inference.batching import align, run_batch, run_rows
 from jplg.inference.blocks import Blocks
@@ -64,7 +65,7 @@ def run_for_totals(
     common = sum(leaf.array.size for leaf in jax.tree.leaves(inputs) if not leaf.batch)
     parts = jax.tree.leaves(inputs, is_leaf=lambda node: isinstance(node, Traced))
     # That gradient is taken in reverse mode, which cannot pass through a while loop.
-    loops = any("while[" in str(part.jaxpr) for part in parts if isinstance(part, Traced))
+    loops = not all(_is_plain(part.jaxpr) for part in parts if isinstance(part, Traced))
     if loops or common > _SMALL_MODEL or math.prod(batch) == 1:
         return run(function, inputs, batch, blocks)
 

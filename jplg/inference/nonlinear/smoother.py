@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.factored import Factored, factor_frozen, semidefinite_root
 from jplg.core.gaussian import Gaussian
 from jplg.core.status import Status, first, flag
-from jplg.core.vanishing import change
 from jplg.inference.data import Data
 from jplg.inference.linear.verbs import smooth_space
 from jplg.inference.nonlinear.conditional import Affine, approximate, linearise

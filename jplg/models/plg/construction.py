@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg._jax.compiling import quick_jit
+from jplg._jax.vanishing import change
 from jplg.core.checks import ArrayInput, concrete, full_precision
-from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.factored import Factored
 from jplg.core.matrices import diagonal, read_arrays, require, symmetrize
-from jplg.core.vanishing import change
 from jplg.models.plg import skyline as sky
 from jplg.models.plg.conversion import change_basis, realise
 from jplg.models.plg.realisation import Realisation, Slack, with_noise_where

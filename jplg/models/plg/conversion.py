@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg._jax.compiling import quick_jit
+from jplg._jax.vanishing import change
 from jplg.core.checks import concrete, full_precision
-from jplg.core.compiling import quick_jit
 from jplg.core.elimination import solve
 from jplg.core.factored import Factored
 from jplg.core.matrices import require
-from jplg.core.vanishing import change
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep
 from jplg.models.plg import skyline as sky

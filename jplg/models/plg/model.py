@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import ArrayInput, full_precision, readable
-from jplg.core.compiling import quick_jit
 from jplg.core.status import Status, flag
 from jplg.models.lds import LDS
 from jplg.models.plg import views

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import full_precision
-from jplg.core.compiling import quick_jit
 from jplg.core.matrices import diagonal
 from jplg.core.units import inherit
 from jplg.models.plg import skyline as sky

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.checks import ArrayInput, full_precision
-from jplg.core.compiling import quick_jit
 from jplg.models.plg.construction import INVALID, in_own_units, read_parameters
 from jplg.models.plg.model import PLG
 from jplg.models.plg.skyline import as_skyline

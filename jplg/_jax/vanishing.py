@@ -2,7 +2,7 @@
 
 A factorisation has no derivative at a singular covariance, but the covariance itself has. So jplg computes
 values from constant factors, and adds terms such as `cov - stop_gradient(cov)` that vanish, yet make the
-expression exact in a neighbourhood. Ordinary autodiff then gives right derivatives of any order.
+expression exact in a neighbourhood. Ordinary autodiff then gives right derivatives.
 
 Computing those zeros would waste most of the time. The operations here compile to constants, so XLA deletes
 whatever only fed them: a value pays for no such term, and a gradient for no term of second order.
@@ -14,8 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from jplg.core.lanes import Matrix, Vector, outer, plus_transpose, transpose
-from jplg.core.product import abstract_product, batch_in_lanes, product
+from jplg._jax.product import Matrix, abstract_product, batch_in_lanes, product
+from jplg._jax.tracing import varying_alike
 
 Values = Float[Array, "..."]
 
@@ -25,7 +25,7 @@ _change.def_impl(jnp.zeros_like)
 _change.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_change, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
 ad.defjvp(_change, lambda tangent, x: tangent)
-batching.primitive_batchers[_change] = lambda operands, axes: (change(*operands), *axes)
+batching.defvectorized(_change)
 
 
 def change(x: Values) -> Values:
@@ -43,13 +43,13 @@ def first_order(zero: Matrix, other: Matrix) -> Matrix:
     return product(zero, other, (True, False))
 
 
-def first_order_vector(zero: Matrix, other: Vector) -> Vector:
+def first_order_vector(zero: Matrix, other: Values) -> Values:
     return first_order(zero, other[:, None])[:, 0]
 
 
 def second_order(a: Matrix, b: Matrix) -> Matrix:
     """a bᵀ for two vanishing matrices."""
-    return product(a, transpose(b), (True, True))
+    return product(a, b.swapaxes(0, 1), (True, True))
 
 
 def quadratic(zero: Matrix, root: Matrix) -> Matrix:
@@ -57,7 +57,7 @@ def quadratic(zero: Matrix, root: Matrix) -> Matrix:
 
     Through `second_order`, a gradient would multiply `root` by a cotangent that it cannot know to be zero.
     """
-    return _quadratic.bind(zero, lax.stop_gradient(outer(root, root)))
+    return _quadratic.bind(*varying_alike((zero, lax.stop_gradient(product(root, root.swapaxes(0, 1))))))
 
 
 def _quadratic_value(zero: Matrix, middle: Matrix) -> Matrix:
@@ -65,7 +65,8 @@ def _quadratic_value(zero: Matrix, middle: Matrix) -> Matrix:
 
 
 def _quadratic_tangent(tangent: Matrix, zero: Matrix, middle: Matrix) -> Matrix:
-    return plus_transpose(first_order(first_order(zero, middle), transpose(tangent)))
+    half = first_order(first_order(zero, middle), tangent.swapaxes(0, 1))
+    return half + half.swapaxes(0, 1)
 
 
 _quadratic = Primitive("quadratic")
@@ -73,4 +74,4 @@ _quadratic.def_impl(_quadratic_value)
 _quadratic.def_abstract_eval(lambda zero, middle: abstract_product(zero, middle, zero.shape[0]))
 mlir.register_lowering(_quadratic, mlir.lower_fun(_quadratic_value, multiple_results=False))
 ad.defjvp(_quadratic, _quadratic_tangent, None)
-batching.primitive_batchers[_quadratic] = batch_in_lanes(_quadratic)
+batching.fancy_primitive_batchers[_quadratic] = batch_in_lanes(_quadratic)

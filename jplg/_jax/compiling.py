@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jplg.core.checks import concrete
+from jplg._jax.tracing import concrete
 
 
 def quick_jit(function: Callable[..., Any], *, repeated: bool = False) -> Callable[..., Any]:

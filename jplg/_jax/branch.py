@@ -92,8 +92,8 @@ def _differentiate(operands: Any, tangents: Any, *, forward: Any, **_: Any) -> t
     return jax.jvp(moved, [operands[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _map(operands: Any, axes: Any, *, forward: Any, types: Any, **_: Any) -> tuple[Any, list[int]]:
-    return jax.vmap(forward, tuple(axes))(*operands), [0] * len(types)
+def _map(axis: Any, operands: Any, axes: Any, *, forward: Any, types: Any, **_: Any) -> tuple[Any, Any]:
+    return jax.vmap(forward, tuple(axes), axis_size=axis.size)(*operands), [0] * len(types)
 
 
 _slope.def_impl(_evaluate)
@@ -101,4 +101,4 @@ _slope.def_abstract_eval(lambda *operands, types, **_: types)
 mlir.register_lowering(_slope, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_slope] = _differentiate
 ad.primitive_transposes[_slope] = _transpose
-batching.primitive_batchers[_slope] = _map
+batching.fancy_primitive_batchers[_slope] = _map

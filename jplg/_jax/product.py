@@ -2,7 +2,7 @@
 
 Being a primitive does three things that a composition of `jax.numpy` cannot. Its transpose is the same
 product, so gradients keep the fast layout. `vmap` adds a lane instead of a leading axis. And it can know that
-an operand is zero in value, through any number of derivatives: see `jplg.core.vanishing`.
+an operand is zero in value, through any number of derivatives: see `jplg._jax.vanishing`.
 """
 
 import math
@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
+
+from jplg._jax.tracing import varying_alike
 
 Matrix = Float[Array, "_rows _columns *_lanes"]
 Zeros = tuple[bool, bool]
@@ -32,13 +34,13 @@ def product(a: Matrix, b: Matrix, zeros: Zeros = (False, False)) -> Matrix:
     """`a @ b` in each lane. `zeros` says which operands are known to be zero in value."""
     if a.dtype != b.dtype:
         a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))
-    return _product.bind(a, b, zeros=zeros)
+    return _product.bind(*varying_alike((a, b)), zeros=zeros)
 
 
 def _lanes(a: Any, b: Any) -> tuple[int, ...]:
     if a.ndim != b.ndim or a.shape[1] != b.shape[0]:
         raise TypeError(f"Matrices in lanes of shapes {a.shape} and {b.shape} cannot be multiplied.")
-    return np.broadcast_shapes(a.shape[2:], b.shape[2:])
+    return jnp.broadcast_shapes(a.shape[2:], b.shape[2:])
 
 
 def abstract_product(a: Any, b: Any, columns: int) -> Any:
@@ -84,10 +86,12 @@ def _summed(a: Matrix, b: Matrix, zeros: Zeros, shape: tuple[int, ...]) -> Matri
     return result.sum(shared, keepdims=True) if shared else result
 
 
-def batch_in_lanes(primitive: Primitive) -> Callable[..., tuple[Matrix, int]]:
+def batch_in_lanes(primitive: Primitive) -> Callable[..., tuple[Matrix, int | None]]:
     """The `vmap` rule that makes the mapped axis one more lane."""
 
-    def rule(operands: Any, axes: Any, **parameters: Any) -> tuple[Matrix, int]:
+    def rule(_: Any, operands: Any, axes: Any, **parameters: Any) -> tuple[Matrix, int | None]:
+        if all(axis is None for axis in axes):
+            return primitive.bind(*operands, **parameters), None
         pairs = zip(operands, axes, strict=True)
         widened = [x[..., None] if axis is None else jnp.moveaxis(x, axis, -1) for x, axis in pairs]
         return primitive.bind(*widened, **parameters), widened[0].ndim - 1
@@ -104,4 +108,4 @@ ad.defjvp(
     lambda tangent, a, b, *, zeros: product(a, tangent, (zeros[0], False)),
 )
 ad.primitive_transposes[_product] = _transpose
-batching.primitive_batchers[_product] = batch_in_lanes(_product)
+batching.fancy_primitive_batchers[_product] = batch_in_lanes(_product)

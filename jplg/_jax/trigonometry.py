@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from jplg.core.fusion import stored
+from jplg._jax.fusion import stored
 
 Values = Float[Array, "..."]
 
@@ -71,7 +71,4 @@ _sine.def_abstract_eval(lambda x, *, quarters: x)
 mlir.register_lowering(_sine, mlir.lower_fun(_by_library, multiple_results=False))
 mlir.register_lowering(_sine, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
 ad.defjvp(_sine, lambda tangent, x, *, quarters: tangent * sine(x, quarters + 1))
-batching.primitive_batchers[_sine] = lambda operands, axes, **settings: (
-    _sine.bind(*operands, **settings),
-    *axes,
-)
+batching.defvectorized(_sine)

@@ -34,7 +34,4 @@ _stored.def_abstract_eval(lambda x, *, backward: x)
 mlir.register_lowering(_stored, lambda context, x, *, backward: [x])
 mlir.register_lowering(_stored, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
 ad.deflinear2(_stored, lambda x, _, *, backward: [_stored.bind(x, backward=not backward)])
-batching.primitive_batchers[_stored] = lambda operands, axes, **flags: (
-    _stored.bind(*operands, **flags),
-    *axes,
-)
+batching.defvectorized(_stored)

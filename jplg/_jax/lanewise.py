@@ -1,0 +1,150 @@
+"""Applying a function of one state to a batch whose axes come last.
+
+`jax.vmap` moves the mapped axis to the front at each reshape, concatenation and mixed broadcast, and XLA then
+vectorises along the few coordinates of one state instead of across the batch. So a function made only of
+plain arithmetic on small arrays is run an operation at a time, with the batch kept last. Any other function
+goes through `jax.vmap` whole.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+from jaxtyping import PyTree
+
+from jplg._jax.fusion import stored
+from jplg._jax.product import product
+from jplg._jax.tracing import Traced, varying_alike
+from jplg._jax.trigonometry import sine
+
+_COSTLY = {"atan2", "cos", "exp", "expm1", "log", "log1p", "logistic", "pow", "sin", "tan", "tanh"}
+_ELEMENTWISE = _COSTLY | {
+    *("abs", "acos", "add", "add_any", "and", "asin", "atan", "convert_element_type", "div", "eq", "floor"),
+    *("ge", "gt", "integer_pow", "is_finite", "le", "lt", "max", "min", "mul", "ne", "neg", "not", "or"),
+    *("rem", "round", "rsqrt", "select_n", "sign", "sqrt", "square", "stop_gradient", "sub"),
+}
+_KEPT_IN_PLACE = {
+    *("dynamic_slice", "gather", "iota", "pad", "reduce_max", "reduce_min", "reduce_sum", "rev", "slice"),
+    *("split", "unstack"),
+}
+"""Operations whose own `vmap` rule does not spoil the layout."""
+
+_WIDE = 64
+"""From this many sines, a series in vector instructions beats the C library."""
+
+_SMALL_PRODUCT = 256
+"""Multiplications up to which a product is written out. A larger one is for the matrix library."""
+
+
+def in_lanes(function: Callable[..., Any], *args: PyTree) -> Any:
+    """`jax.vmap` over the last axis, which has length one in the arguments that the batch shares."""
+    leaves, structure = jax.tree.flatten(args)
+    axes = [None if leaf.shape[-1] == 1 else -1 for leaf in leaves]
+    leaves = [leaf[..., 0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
+
+    def call(*leaves: Any) -> Any:
+        return function(*jax.tree.unflatten(structure, leaves))
+
+    if not any(axes):
+        return jax.tree.map(lambda a: a[..., None], call(*leaves))
+    return jax.vmap(call, axes, -1)(*leaves)
+
+
+def call_in_lanes(function: Traced, depth: int, *args: PyTree) -> Any:
+    """Call a function whose constants and arguments all have `depth` more axes last, which broadcast."""
+    function, args = varying_alike((function, args))
+    if not _is_plain(function.jaxpr):
+        return _mapped(Traced.__call__, depth)(function, *args)
+    inputs = [*function.constants, *jax.tree.leaves(args)]
+    return function.outputs.unflatten(_evaluate(function.jaxpr, inputs, depth))
+
+
+def _mapped(function: Callable[..., Any], depth: int) -> Callable[..., Any]:
+    return _mapped(functools.partial(in_lanes, function), depth - 1) if depth else function
+
+
+def _is_plain(jaxpr: Any) -> bool:
+    def plain(equation: Any) -> bool:
+        name, settings = equation.primitive.name, equation.params
+        if name == "jit":
+            return not settings["jaxpr"].consts and _is_plain(settings["jaxpr"].jaxpr)
+        if name == "dot_general":
+            (left, _), (batch, _) = settings["dimension_numbers"]
+            a, b, result = (atom.aval for atom in (*equation.invars, *equation.outvars))
+            simple = len(left) == 1 and not batch and a.dtype == b.dtype == result.dtype
+            floating = jnp.issubdtype(a.dtype, jnp.floating)
+            return simple and floating and 0 < result.size * a.shape[left[0]] <= _SMALL_PRODUCT
+        return name in (*_ELEMENTWISE, *_KEPT_IN_PLACE, *_RULES)
+
+    # Under a mesh, operations name the sharding of their result, which more axes would make wrong.
+    return jax.sharding.get_abstract_mesh().empty and all(map(plain, jaxpr.eqns))
+
+
+def _evaluate(jaxpr: Any, inputs: list[Any], depth: int) -> list[Any]:
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: Any) -> Any:
+        aval: Any = atom.aval
+        return jnp.full((1,) * depth, atom.val, aval.dtype) if isinstance(atom, Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        results = _apply(equation, [read(atom) for atom in equation.invars], depth)
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(equation: Any, operands: list[Any], depth: int) -> list[Any]:
+    primitive, settings = equation.primitive, equation.params
+    if (name := primitive.name) == "jit":
+        return _evaluate(settings["jaxpr"].jaxpr, operands, depth)
+    lanes = jnp.broadcast_shapes((1,) * depth, *(a.shape[-depth:] for a in operands))
+    shape = equation.outvars[0].aval.shape + lanes
+    if name in _ELEMENTWISE:
+        wide = isinstance(count := math.prod(shape), int) and count >= _WIDE
+        if name in ("sin", "cos") and wide and operands[0].dtype == jnp.float64:
+            return [sine(operands[0], quarters=int(name == "cos"))]
+        result = primitive.bind(*(jnp.broadcast_to(a, shape) for a in operands), **settings)
+        return [stored(result) if name in _COSTLY else result]
+    if name in _RULES:
+        return [_RULES[name](shape, depth, *operands, **settings)]
+    results = _mapped(functools.partial(primitive.bind, **settings), depth)(*operands)
+    return results if primitive.multiple_results else [results]
+
+
+def _broadcast(shape: Any, depth: int, a: Any, /, *, broadcast_dimensions: Any, **_: Any) -> Any:
+    return lax.broadcast_in_dim(a, shape, (*broadcast_dimensions, *range(len(shape) - depth, len(shape))))
+
+
+def _transpose(shape: Any, depth: int, a: Any, *, permutation: Any) -> Any:
+    return a.transpose(*permutation, *range(len(permutation), a.ndim))
+
+
+def _reshape(shape: Any, depth: int, a: Any, *, dimensions: Any, **_: Any) -> Any:
+    return (a if dimensions is None else _transpose(shape, depth, a, permutation=dimensions)).reshape(shape)
+
+
+def _dot(shape: Any, depth: int, a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
+    (left,), (right,) = dimension_numbers[0]
+    a, b = jnp.moveaxis(a, left, -depth - 1), jnp.moveaxis(b, right, 0)
+    a, b = a.reshape(-1, *a.shape[-depth - 1 :]), b.reshape(len(b), -1, *b.shape[-depth:])
+    return product(a, b).reshape(shape)
+
+
+def _widened(shape: Any, depth: int, parts: Any) -> list[Any]:
+    return [jnp.broadcast_to(a, a.shape[:-depth] + shape[-depth:]) for a in parts]
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda shape, depth, *a, dimension: lax.concatenate(_widened(shape, depth, a), dimension),
+    "dot_general": _dot,
+    "reshape": _reshape,
+    "squeeze": lambda shape, depth, a, **_: a.reshape(shape),
+    "stack": lambda shape, depth, *a, axis: jnp.stack(_widened(shape, depth, a), axis),
+    "transpose": _transpose,
+}

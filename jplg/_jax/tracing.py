@@ -1,0 +1,62 @@
+"""Asking about values while they are traced, and holding a traced function as a pytree."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+Tree = TypeVar("Tree")
+
+
+def concrete(*trees: Any) -> bool:
+    """Whether the values are known, which they are not under `jit`, `vmap` or `grad`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def varying_alike(tree: Tree, *others: Any) -> Tree:
+    """Inside `shard_map`, mark arrays as varying over every device axis on which any of them or `others` do.
+
+    The first carry of a loop needs this, since it must have the type of the later ones.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+
+    def axes(array: Any) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    wanted = frozenset[Any]().union(*map(axes, jax.tree.leaves((tree, others))))
+    return jax.tree.map(
+        lambda a: lax.pcast(a, tuple(wanted - axes(a)), to="varying") if wanted - axes(a) else a, tree
+    )
+
+
+class Traced(eqx.Module):
+    """A function whose arrays are all leaves, even the traced values that it closed over."""
+
+    constants: list[Any]
+    jaxpr: Any = eqx.field(static=True)
+    outputs: Any = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        function = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))
+        return self.outputs.unflatten(function(*jax.tree.leaves(args)))
+
+    @property
+    def size(self) -> int:
+        """The length of the first output."""
+        return self.jaxpr.outvars[0].aval.shape[0]
+
+
+def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
+    """Trace a function on arguments of which only the shapes and types count."""
+    try:
+        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*args)
+    except Exception as error:
+        shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", args)
+        error.add_note(f"jplg was calling {name} on {shapes}.")
+        raise
+    return Traced([jnp.asarray(value) for value in closed.consts], closed.jaxpr, jax.tree.structure(outputs))
