@@ -27,6 +27,7 @@ __all__ = [
 ]
 
 Names = Sequence[Any] | None
+_AS_TEXT = {"parse_math": False, "usetex": False}  # A name may hold dollar signs.
 
 
 def forecast(
@@ -47,12 +48,13 @@ def forecast(
         index: Which trajectory of a batch to draw.
         levels: The probabilities of the bands.
         times: The times of the readings and then of the forecast, which otherwise continue at the readings'
-            average spacing. By default, steps from 0.
+            average spacing; or a batch's `times`. By default, steps from 0.
         names: The channels' names.
         ax: One axes for each channel.
     """
     mean, deviation = _moments(result, index)
     past = np.empty((0, mean.shape[1])) if y is None else _record(y, index, mean.shape[1])
+    times = _own_times(times, index)
     if times is not None and len(times) == len(past) > 1:
         times = _times(times, len(past))
         spacing = (times[-1] - times[0]) / (len(times) - 1)
@@ -83,7 +85,7 @@ def prediction(
     mean, deviation = _moments(result, index)
     readings, fit = _record(y, index, mean.shape[1]), _pick(result.fit, index, 1)
     steps = min(len(readings), len(mean))
-    times = _times(times, steps)
+    times = _times(_own_times(times, index), steps)
     axes = _channel_axes(ax, mean.shape[1], names)
     for channel, panel in enumerate(axes):
         panel.plot(times, readings[:steps, channel], ".", color="0.2", ms=3, label="readings")
@@ -162,7 +164,7 @@ def skyline(model: Any, *, names: Names = None, ax: Any = None) -> Any:
     panel.bar(channels, 1, width=1, bottom=leads - 0.5, color="C0", edgecolor="white")
     for position, (lead, channel) in enumerate(zip(leads, channels, strict=True)):
         panel.text(channel, lead, position, color="white", ha="center", va="center")
-    panel.set_xticks(range(count), labels)
+    panel.set_xticks(range(count), labels, **_AS_TEXT)
     panel.set(yticks=range(1, leads.max() + 1), ylabel="steps ahead", xlim=(-0.6, count - 0.4))
     return panel
 
@@ -193,7 +195,7 @@ def _channel_axes(ax: Any, count: int, names: Names) -> np.ndarray:
     labels = _labels(names, count)
     axes = _axes(ax, count)
     for panel, label in zip(axes, labels, strict=True):
-        panel.set_ylabel(label)
+        panel.set_ylabel(label, **_AS_TEXT)
     return axes
 
 
@@ -240,6 +242,15 @@ def _record(y: ArrayInput, index: Any, channels: int) -> np.ndarray:
     if record.shape[1] != channels:
         raise ValueError(f"y has shape {record.shape}, but the result has {channels} channels.")
     return record
+
+
+def _own_times(times: Any, index: Any) -> Any:
+    """One trajectory's times, from a list that has them for each."""
+    if not (isinstance(times, list | tuple) and times and np.ndim(times[0]) == 1):
+        return times
+    if index is None and len(times) > 1:
+        raise ValueError(f"times has {len(times)} series; choose one with index=.")
+    return times[0 if len(times) == 1 else index]
 
 
 def _times(times: Any, count: int) -> np.ndarray:

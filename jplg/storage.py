@@ -3,15 +3,19 @@
 import dataclasses
 import io
 import json
+import math
 import os
 import secrets
 import shutil
+import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import jax
 import numpy as np
 
 from jplg.core.checks import concrete
@@ -26,16 +30,24 @@ from jplg.models.plg.skyline import as_skyline, observed
 FORMAT, VERSION, HEADER = "jplg", 1, "header.json"
 
 # All that zipfile, json, NumPy and the constructors raise on bytes that are not what they should be.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError)
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError, EOFError, OSError, OverflowError),
+    *(LookupError, RuntimeError, TypeError, ValueError),
+)
+_LARGEST_HEADER = 2**24  # Bytes. A skyline of a million pairs fits.
 
 Arrays = dict[str, Any]
 
 
-def save(path: str | os.PathLike, model: Any) -> None:
+def save(path: str | os.PathLike, model: LDS | PLG) -> None:
     """Write an LDS or a PLG, or a batch of them, to a file that `load` reads back exactly.
 
     The file is a zip archive of NumPy arrays with a JSON header; it holds no code. It takes the place of an
     older file only once it is complete, so a crash leaves that one whole. No suffix is added to `path`.
+
+    Args:
+        path: The file to write, in a folder that exists.
+        model: A concrete model, with any batch axes.
 
     Example:
         >>> import pathlib, tempfile
@@ -66,16 +78,47 @@ def save(path: str | os.PathLike, model: Any) -> None:
 def load(path: str | os.PathLike) -> LDS | PLG:
     """Read a model that `save` wrote. It has the precision of the file, or float32 if JAX's x64 mode is off.
 
+    Args:
+        path: A file that `save` wrote. See there for an example.
+
+    Returns:
+        The `LDS` or `PLG`, checked as its constructor checks it.
+
     Raises:
-        ValueError: If the file is truncated, damaged, not a model file, or from a newer version of jplg.
+        ValueError: If the file is truncated, damaged, not a model file, or from a newer version of jplg; or
+            if it holds a number too large for float32 while x64 mode is off.
+
+    Warns:
+        UserWarning: If float32 turns a number that matters into zero.
     """
-    content = Path(path).read_bytes()
+    with Path(path).open("rb") as file:
+        archive, header = _open(path, file)
+        try:
+            arrays = {name: _read_array(archive, name) for name in header["arrays"]}
+        except _DAMAGE as error:
+            raise _invalid(path, error) from error
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        _check_float32(path, arrays)
     try:
-        archive = zipfile.ZipFile(io.BytesIO(content))
-        header = json.loads(archive.read(HEADER))
+        return _BUILDERS[header["model"]](header, arrays)
+    except _DAMAGE as error:
+        raise _invalid(path, error) from error
+
+
+def _invalid(path: str | os.PathLike, error: Exception) -> ValueError:
+    return ValueError(f"{path} is damaged, or does not hold a valid model: {error!r}")
+
+
+def _open(path: str | os.PathLike, file: BinaryIO) -> tuple[zipfile.ZipFile, dict[str, Any]]:
+    """The archive and its header. Nothing else is read, so a large foreign file is refused at once."""
+    beginning = file.read(30 + len(HEADER))  # A zip archive names its first member at byte 30.
+    try:
+        archive = zipfile.ZipFile(file)
+        with archive.open(HEADER) as member:
+            header = json.loads(member.read(_LARGEST_HEADER))
         ours, newer = header["format"] == FORMAT, header["version"] > VERSION
     except _DAMAGE as error:
-        cut = content[30:].startswith(HEADER.encode())  # where a zip archive names its first member
+        cut = beginning[30:] == HEADER.encode()
         fault = "is truncated or damaged" if cut else "is not a jplg model file"
         raise ValueError(f"{path} {fault}; load needs a whole file written by jplg.save.") from error
     if not ours:
@@ -85,11 +128,22 @@ def load(path: str | os.PathLike) -> LDS | PLG:
             f"{path} has format version {header['version']}, which is newer than the version {VERSION} that "
             "this jplg reads. Upgrade jplg."
         )
-    try:
-        arrays = {name: _read_array(archive, name) for name in header["arrays"]}
-        return _BUILDERS[header["model"]](header, arrays)
-    except _DAMAGE as error:
-        raise ValueError(f"{path} is damaged, or does not hold a valid model: {error!r}") from error
+    return archive, header
+
+
+def _check_float32(path: str | os.PathLike, arrays: Arrays) -> None:
+    limits, cure = np.finfo(np.float32), 'Call jax.config.update("jax_enable_x64", True) before loading it.'
+    for name, array in arrays.items():
+        if array.dtype != np.float64 or not array.size or not np.isfinite(array).all():
+            continue
+        # A root is squared in use. Beside larger entries of its row, a tiny one is only rounding.
+        power = 0.5 if name.endswith("_root") else 1
+        sizes = np.abs(array).max(-1) if array.ndim > 1 else np.abs(array)
+        if sizes.max() > float(limits.max) ** power:
+            raise ValueError(f"{path} holds {sizes.max():.3g} in {name}, too large for float32. {cure}")
+        if (lost := (sizes > 0) & (sizes < float(limits.tiny) ** power)).any():
+            message = f"{path} holds {sizes[lost].max():.3g} in {name}, which float32 treats as zero. {cure}"
+            warnings.warn(message, stacklevel=3)
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -109,7 +163,15 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    array = np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    """NumPy would allocate whatever shape the member claims, so the claim is checked against its size."""
+    with archive.open(f"{name}.npy") as member:
+        old = np.lib.format.read_magic(member) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(member)
+        size = archive.getinfo(f"{name}.npy").file_size - member.tell()
+        if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize != size:
+            raise ValueError(f"{name} claims {shape} entries of type {dtype}, in {size} bytes")
+        array = np.frombuffer(member.read(), dtype).reshape(shape, order="F" if fortran else "C")
     return array.astype(array.dtype.newbyteorder("="))
 
 

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -98,6 +99,49 @@ def test_foreign_and_newer_files_are_refused(content, message, tmp_path):
     (tmp_path / "model").write_bytes(content())
     with pytest.raises(ValueError, match=message):
         jplg.load(tmp_path / "model")
+
+
+def npy(header):
+    return b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header.encode() + bytes(8)
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        npy("{'descr': '<f8', 'fortran_order': False, 'shape': (1000000, 1000000)}"),
+        npy("{'descr': '<f8', 'fortran_order': False, 'shape': (1, "),
+        npy("{'descr': '|O', 'fortran_order': False, 'shape': (1, 1)}"),
+        (FILES / "oven-version-1.jplg").read_bytes(),
+    ],
+    ids=["huge shape", "broken header", "objects", "a zip"],
+)
+def test_a_member_that_is_no_array_is_refused(member, tmp_path):
+    with zipfile.ZipFile(FILES / "oven-version-1.jplg") as old, zipfile.ZipFile(tmp_path / "m", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, member if name == "A.npy" else old.read(name))
+    with pytest.raises(ValueError, match="damaged"):
+        jplg.load(tmp_path / "m")
+
+
+def test_a_large_foreign_file_is_not_read(tmp_path):
+    with open(tmp_path / "film", "wb") as file:
+        file.truncate(2**31)  # Sparse, so it takes no space.
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="not a jplg model file"):
+        jplg.load(tmp_path / "film")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20
+
+
+def test_what_float32_cannot_hold_is_named(tmp_path):
+    for name, Q in {"large": 1e40, "small": 1e-48}.items():
+        jplg.save(tmp_path / name, jplg.LDS(A=1, H=1, Q=Q, R=1, initial_mean=0, initial_cov=1))
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match=r"1e\+40 in Q, too large for float32"):
+            jplg.load(tmp_path / "large")
+        with pytest.warns(UserWarning, match="1e-48 in Q, which float32"):
+            jplg.load(tmp_path / "small")
 
 
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):

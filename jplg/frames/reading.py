@@ -1,16 +1,25 @@
 """From a long table, one row per series and time, to the arrays that the verbs take."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from jplg.core.checks import check_count
 from jplg.extras import require
-from jplg.frames.times import grid, infer_step, positions, read_step, read_times
+from jplg.frames.columns import check_split, default_channels, get_column, read_ids, read_names, read_numbers
+from jplg.frames.grid import completed, infer_step, positions, read_step
+from jplg.frames.times import check_not_date_codes, find_clocks, own_frequency, read_times
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Index, Series
+else:  # pandas is optional, and slow to import.
+    DataFrame = Index = Series = object
 
 Columns = Hashable | Sequence[Hashable]
-MAX_EMPTY_STEPS = 10_000_000  # A longer hole in one series is a mistyped time, and would exhaust memory.
+MAX_EMPTY_STEPS = 10_000_000  # In all the series together. More would exhaust memory.
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,17 +30,18 @@ class Batch:
         y: A list with one `(T, m)` array for each id, or a single array if the table has no id.
         u: The inputs in the same form, or None.
         ids: The ids, sorted, as a pandas index; None if the table has none.
-        times: For each series, a pandas index of its times, skipped ones included.
-        step: The time between rows.
+        times: For each series, a pandas index of its times, skipped ones included. It is a list even
+            without an id, and the plots take it as it is.
+        step: The time between rows: a number, a `Timedelta` or a calendar offset.
         channels: The names of the columns of `y`.
         inputs: The names of the columns of `u`.
     """
 
-    y: Any
-    u: Any
-    ids: Any
-    times: list[Any]
-    step: Any
+    y: np.ndarray | list[np.ndarray]
+    u: np.ndarray | list[np.ndarray] | None
+    ids: Index | None
+    times: list[Index]
+    step: object
     channels: tuple[Hashable, ...]
     inputs: tuple[Hashable, ...]
 
@@ -42,15 +52,25 @@ class Batch:
         )
 
 
+class _Timeline(NamedTuple):
+    """For each series: its rows of the table in order of time, their places on its grid, and that grid."""
+
+    rows: list[np.ndarray]
+    places: list[np.ndarray]
+    times: list[Any]
+    step: Any
+
+
 def from_frame(
-    table: Any,
+    table: DataFrame | Series,
     *,
     y: Columns | None = None,
     u: Columns | None = None,
     id: Columns | None = None,
-    time: Hashable | None = None,
-    step: Any = None,
+    time: Hashable | Literal[False] | None = None,
+    step: object = None,
     fill_inputs: str | None = None,
+    max_gap: int | None = None,
 ) -> Batch:
     """Turn a long pandas table into a batch. Rows may come in any order, and a skipped time is a gap.
 
@@ -59,11 +79,21 @@ def from_frame(
         y: The column or columns of readings. By default, all that have no other role.
         u: The column or columns of inputs.
         id: The column or columns that tell series apart. Without it the table is one series.
-        time: The column of times: numbers, dates, durations or periods. By default the index if it holds
-            dates, durations or periods, and otherwise the order of the rows.
-        step: The time between rows, such as `0.1`, `"6h"` or `"B"`. By default the commonest spacing.
+        time: The column of times: numbers, dates, durations or periods. By default the table's dates, in
+            the index or in a column; without any, or with `False`, the order of the rows.
+        step: The time between rows, such as `0.1`, `"6h"` or `"B"`. By default the index's own `freq`, or
+            else the commonest spacing.
         fill_inputs: What an input is where the table lacks it: `"hold"` for its last value, or `"zero"`.
             By default that is an error, unless it comes after the last reading.
+        max_gap: The most steps that may be skipped at once. By default a gap that dwarfs the rest of its
+            series is taken for a mistyped time.
+
+    Returns:
+        A `Batch`, whose `y` and `u` go to the verbs.
+
+    Raises:
+        ValueError: If the table is ambiguous or was misread. The message names the column, the row and
+            the cure.
 
     Example:
         >>> import pandas as pd
@@ -73,103 +103,113 @@ def from_frame(
         [7.0, 8.0, nan, 9.0]
     """
     pd = require("pandas", "frames")
-    table = table.to_frame() if isinstance(table, pd.Series) else table
-    if not isinstance(table, pd.DataFrame):
+    frame: Any = table.to_frame() if isinstance(table, pd.Series) else table
+    if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"table must be a pandas DataFrame or Series; got {type(table).__name__}.")
     if fill_inputs not in (None, "hold", "zero"):
         raise ValueError(f"fill_inputs must be None, 'hold' or 'zero'; got {fill_inputs!r}.")
-    keys, inputs = _names(id, table), _names(u, table)
-    others = (*keys, *inputs, time)
-    channels = tuple(name for name in table.columns if name not in others) if y is None else _names(y, table)
-    if len(table) == 0 or not channels:
-        raise ValueError(f"table must have rows, and a column of readings; got shape {table.shape}.")
+    max_gap = None if max_gap is None else check_count("max_gap", max_gap, minimum=0)
+    if frame.empty:
+        raise ValueError(f"table must have rows, and a column of readings; got shape {frame.shape}.")
+    check_split(frame)
+    keys, inputs, channels = read_names(id, frame), read_names(u, frame), read_names(y, frame)
+    named = () if time is None or time is False else (time,)
+    frame = _without_blank_rows(frame, keys + named)
+    series, ids = read_ids(frame, keys)
 
-    values = np.column_stack([_numbers(_column(table, name)) for name in channels + inputs])
-    series, ids = _series(table, keys)
-    clock = _clock(table, time, series)
-    times = read_times(clock)
-    order = np.lexsort((pd.factorize(times, sort=True)[0], series))
-    times, values, rows = times[order], values[order], table.index[order]
-    follows = np.diff(series[order]) == 0
-    _refuse_duplicates(times, follows, rows, clock.name)
-    step = infer_step(times, follows) if step is None else read_step(step, times)
+    spare = [name for name in frame.columns if name not in keys + inputs + channels + named]
+    clocks = [get_column(frame, name) for name in named]
+    given = bool(named) or isinstance(frame.index, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex)
+    if time is None and given:
+        clocks = [frame.index.to_series(name=frame.index.name or "time")]
+    elif time is None:
+        # Without y=, a column of numbers is a channel whatever its name.
+        unique = [name for name in spare if list(frame.columns).count(name) == 1]
+        unused = [name for name in unique if y is not None or frame[name].dtype.kind not in "iuf"]
+        clocks = find_clocks(frame, unused, series)
+    if y is None:
+        channels = default_channels(frame, [name for name in spare if name not in [c.name for c in clocks]])
+    if not channels:
+        raise ValueError(f"table must have a column of readings; its columns are {list(frame.columns)}.")
+    values = np.column_stack([read_numbers(frame, name) for name in channels + inputs])
+    if given and clocks:
+        timeline = _timeline(clocks[0], series, step, max_gap)
+    else:
+        timeline = _presumed_timeline(clocks, series, step, max_gap)
 
-    records, grids = [], []
-    edges = [0, *(np.flatnonzero(~follows) + 1), len(table)]
-    for index, part in enumerate(map(slice, edges[:-1], edges[1:])):
-        places = _places(times[part], step, rows[part], clock.name)
-        record = np.full((places[-1] + 1, values.shape[1]), np.nan)
-        record[places] = values[part]
-        labels = grid(times[part.start], step, len(record))
-        if times.dtype.kind == "f":  # Keep the table's own decimals, so that results merge with it.
-            labels = pd.Index(np.interp(np.arange(len(record)), places, times[part]))
-        _fill_inputs(record, inputs, fill_inputs, labels, "" if ids is None else f" of {ids[index]}")
+    records = []
+    for index, (rows, places, times) in enumerate(zip(*timeline[:3], strict=True)):
+        record = np.full((len(times), values.shape[1]), np.nan)
+        record[places] = values[rows]
+        _fill_inputs(record, inputs, fill_inputs, times, "" if ids is None else f" of {ids[index]}")
         records.append(record)
-        grids.append(labels.rename(clock.name))
 
     def gather(columns: slice) -> Any:
         return records[0][:, columns] if ids is None else [record[:, columns] for record in records]
 
     controls = gather(slice(len(channels), None)) if inputs else None
-    return Batch(gather(slice(len(channels))), controls, ids, grids, step, channels, inputs)
+    return Batch(gather(slice(len(channels))), controls, ids, timeline.times, timeline.step, channels, inputs)
 
 
-def _names(columns: Any, table: Any) -> tuple[Hashable, ...]:
-    if columns is None:
-        return ()
-    single = np.ndim(columns) == 0 or (isinstance(columns, tuple) and columns in list(table.columns))
-    return (columns,) if single else tuple(columns)
+def _without_blank_rows(table: Any, labels: tuple[Hashable, ...]) -> Any:
+    """Spreadsheets save empty rows. One is a gap only if nothing says that it lacks a time or an id."""
+    blank = table.isna().all(axis=1).to_numpy()
+    if not blank.any() or blank.all():
+        return table
+    marks = [get_column(table, name) for name in labels]
+    marks = marks or find_clocks(table, list(table.columns.drop_duplicates(keep=False)), 0 * blank)
+    unmarked = np.any([mark.isna().to_numpy() for mark in marks], axis=0)
+    return table[~(blank & unmarked)]
 
 
-def _column(table: Any, name: Hashable) -> Any:
-    matches = list(table.columns).count(name)
-    if matches > 1:
-        raise ValueError(f"table has {matches} columns named {name!r}; it must have one.")
-    if matches:
-        return table[name]
-    if name in table.index.names:
-        return table.index.get_level_values(name).to_series(index=table.index)
-    raise ValueError(f"table has no column {name!r}; its columns are {list(table.columns)}.")
-
-
-def _numbers(column: Any) -> np.ndarray:
-    """A column as floats, with NaN for every kind of missing value."""
+def _presumed_timeline(clocks: list[Any], series: np.ndarray, step: Any, max_gap: int | None) -> _Timeline:
+    """By the times that were found. If they do not serve but nothing shows the rows out of order, by rows."""
     pd = require("pandas", "frames")
-    if column.dtype.kind in "mMc":
-        raise ValueError(f"Column {column.name!r} must hold real numbers, but its type is {column.dtype}.")
-    numeric = column if column.dtype.kind in "biuf" else pd.to_numeric(column.astype(object), errors="coerce")
-    values = numeric.to_numpy(float, na_value=np.nan)
-    wrong = np.isinf(values) | (numeric.isna() & column.notna()).to_numpy()
-    if wrong.any():
-        row = wrong.argmax()
-        raise ValueError(
-            f"Column {column.name!r} must hold finite numbers, but row {column.index[row]} has "
-            f"{column.to_numpy(object)[row]!r}. Leave a missing reading empty, or choose the columns with y=."
-        )
-    return values
+    try:
+        if len(clocks) > 1:
+            raise ValueError(f"The columns {[clock.name for clock in clocks]} could each be the time.")
+        if clocks:
+            return _timeline(clocks[0], series, step, max_gap)
+    except ValueError as error:
+        advice = "Name the column of times with time=, or pass time=False for the order of the rows."
+        if all(_out_of_order(clock, series) for clock in clocks):
+            raise ValueError(f"{error} {advice}") from None
+        warnings.warn(f"{error} The rows are taken as they stand. {advice}", stacklevel=3)
+    return _timeline(pd.Series(series).groupby(series).cumcount().rename("step"), series, step, max_gap)
 
 
-def _series(table: Any, keys: tuple[Hashable, ...]) -> tuple[np.ndarray, Any]:
-    """Each row's place among the sorted ids, and those ids."""
+def _out_of_order(clock: Any, series: np.ndarray) -> bool:
+    """Text that is not ISO could be in any order."""
+    try:
+        times = read_times(clock).to_series()
+    except ValueError:
+        return True
+    return not times.groupby(series).is_monotonic_increasing.all()
+
+
+def _timeline(clock: Any, series: np.ndarray, step: Any, max_gap: int | None) -> _Timeline:
     pd = require("pandas", "frames")
-    if not keys:
-        return np.zeros(len(table), int), None
-    columns = [_column(table, key) for key in keys]
-    for column in columns:
-        if column.isna().any():
-            raise ValueError(f"Column {column.name!r} has no id in row {column.index[column.isna()][0]}.")
-    labels = pd.MultiIndex.from_arrays(columns) if len(keys) > 1 else pd.Index(columns[0])
-    series, ids = labels.factorize(sort=True)
-    return series, ids.set_names(list(keys))
+    times = read_times(clock)
+    order = np.lexsort((pd.factorize(times, sort=True)[0], series))
+    times, labels = times[order], clock.index[order]
+    follows = np.diff(series[order]) == 0
+    _refuse_duplicates(times, follows, labels, clock.name)
+    if not isinstance(step, int | float | np.number):
+        check_not_date_codes(times, follows, clock.name)
+    if step is None and times.dtype.kind == "M":
+        step = own_frequency(clock.index, clock.name)
+    step = infer_step(times, follows) if step is None else read_step(step, times)
 
-
-def _clock(table: Any, time: Hashable | None, series: np.ndarray) -> Any:
-    pd = require("pandas", "frames")
-    if time is not None:
-        return _column(table, time)
-    if isinstance(table.index, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex):
-        return table.index.to_series(name=table.index.name or "time")
-    return pd.Series(series, table.index).groupby(series).cumcount().rename("step")
+    edges = [0, *(np.flatnonzero(~follows) + 1), len(times)]
+    timeline, empty = _Timeline([], [], [], step), 0
+    for part in map(slice, edges[:-1], edges[1:]):
+        places = _places(times[part], step, labels[part], clock.name)
+        empty += int(places[-1]) + 1 - len(places)
+        _check_gap(places, times[part], labels[part], clock.name, max_gap, empty > MAX_EMPTY_STEPS)
+        timeline.rows.append(order[part])
+        timeline.places.append(places)
+        timeline.times.append(completed(times[part], places, step).rename(clock.name))
+    return timeline
 
 
 def _refuse_duplicates(times: Any, follows: np.ndarray, rows: Any, name: Hashable) -> None:
@@ -187,17 +227,36 @@ def _places(times: Any, step: Any, rows: Any, name: Hashable) -> np.ndarray:
     if (places < 0).any():
         at = (places < 0).argmax()
         after = f", after {times[at - 1]}" if at else ""
+        clocks = " If the clocks changed, use their local times, or UTC throughout." * (
+            times.dtype.kind == "M"
+        )
         raise ValueError(
             f"Column {name!r} is unevenly spaced: row {rows[at]} has {times[at]}{after}, and the step is "
-            f"{step}. Round or resample the times, or give the right step as step=."
-        )
-    if places[-1] - len(places) > MAX_EMPTY_STEPS:
-        at = np.diff(places).argmax() + 1
-        raise ValueError(
-            f"Column {name!r} jumps by {places[at] - places[at - 1]} steps to {times[at]} in row {rows[at]}. "
-            "Correct the time, or split the series with id=."
+            f"{step}. Round or resample the times, or give the right step as step=.{clocks}"
         )
     return places
+
+
+def _check_gap(
+    places: np.ndarray, times: Any, rows: Any, name: Hashable, max_gap: int | None, too_empty: bool
+) -> None:
+    """A mistyped year leaves one row far from the rest. Two distant runs of rows may well be real."""
+    if places[-1] < len(places):
+        return
+    at = np.diff(places).argmax() + 1
+    gap = places[at] - places[at - 1] - 1
+    rest, lone = places[-1] - gap, at in (1, len(places) - 1)
+    message = (
+        f"Column {name!r} jumps by {gap + 1} steps, from {times[at - 1]} in row {rows[at - 1]} to "
+        f"{times[at]} in row {rows[at]}. Correct the time, or split the series with id="
+    )
+    if too_empty and (max_gap is None or gap > max_gap):
+        raise ValueError(f"{message}: the table skips more than {MAX_EMPTY_STEPS:,} steps in all.")
+    message += f". If the gap is real, pass max_gap={gap}."
+    if (lone and gap > max(100, 10 * rest)) if max_gap is None else gap > max_gap:
+        raise ValueError(message)
+    if max_gap is None and gap > max(30, rest if lone else 10 * rest):
+        warnings.warn(message, stacklevel=4)
 
 
 def _fill_inputs(

@@ -1,116 +1,149 @@
-"""Find the regular grid on which a table's times lie: numbers, durations, periods or calendar dates."""
+"""Reading a column of times, and finding it when the caller names none."""
 
 import datetime
+import re
+import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from jplg.extras import require
+from jplg.frames.columns import get_column
 
-# A time written as a decimal may miss its place by this share of a step: 0.333, 0.667, 1.0 is a grid.
-DECIMAL_SLACK = 0.01
+_QUARTER = r"\d{4}[- ]?[Qq][1-4]"
+_UTC_OFFSET = r"(?<=:\d\d)(?:\.\d+)? ?(Z|[+-]\d\d(?::?\d\d)?)$"
+_DATE_TEXT = r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}|\d{4}-\d\d$|(\d\d?[- ])?[A-Z][a-z]{2}[- ]\d{2,4}|" + _QUARTER
+_CLOCK_NAMES = ("time", "timestamp", "date", "year", "t", "step")
+
+# Dates written as one integer: the range of each field after a four-digit year, and the pandas format.
+_MONTH, _DAY, _HOUR, _SIXTY = (100, 1, 12), (100, 1, 31), (100, 0, 23), (100, 0, 59)
+_DATE_CODES = {
+    "%Y%m": (_MONTH,),
+    "%Y%m%d": (_MONTH, _DAY),
+    "%Y%m%d%H": (_MONTH, _DAY, _HOUR),
+    "%Y%m%d%H%M": (_MONTH, _DAY, _HOUR, _SIXTY),
+    "%Y%m%d%H%M%S": (_MONTH, _DAY, _HOUR, _SIXTY, _SIXTY),
+    "%Y%j": ((1000, 1, 366),),
+    "year and quarter": ((10, 1, 4),),
+    "year and week": ((100, 1, 53),),
+}
 
 
 def read_times(column: Any) -> Any:
-    """A pandas index of numbers, dates, durations or periods. ISO dates may come as text."""
+    """A pandas index of numbers, dates, durations or periods. ISO dates and quarters may come as text."""
     pd = require("pandas", "frames")
     if column.isna().any():
         raise ValueError(f"Column {column.name!r} has no time in row {column.index[column.isna()][0]}.")
-    times = pd.Index(column.to_numpy(object) if column.dtype.kind == "O" else column).infer_objects()
+    boxed = column.dtype.kind == "O" or isinstance(column.dtype, pd.ArrowDtype)
+    times = pd.Index(column.to_numpy(object) if boxed else column).infer_objects()
+    if not (times.dtype.kind in "iufmM" or isinstance(times, pd.PeriodIndex)):
+        times = _parse(times.astype(str).str.strip(), column.name)
     if times.dtype.kind in "iuf":
         times = times.astype(float if times.dtype.kind == "f" else np.int64)
-        unread = ~np.isfinite(times)
-    elif times.dtype.kind in "mM" or isinstance(times, pd.PeriodIndex):
-        return times
-    else:
-        readings = (
-            pd.to_numeric(times, errors="coerce"),
-            pd.to_datetime(times.astype(str), format="ISO8601", errors="coerce"),
-        )
-        times = min(readings, key=lambda reading: reading.isna().sum())
-        unread = times.isna()
+    unread = ~np.isfinite(times.to_numpy()) if times.dtype.kind == "f" else times.isna()
     if unread.any():
         row = unread.argmax()
+        value, cure = column.iloc[row], "Convert it with pandas.to_datetime or pandas.to_numeric."
+        if re.match(_DATE_TEXT, str(value)):
+            cure = "Say how it is written, as in pandas.to_datetime(column, format='%d/%m/%Y')."
+        elif re.fullmatch(r"-?\d+,\d+", str(value)):
+            cure = "Read the file with pandas.read_csv(..., decimal=',')."
+        elif unread.sum() < len(unread) / 2:
+            cure = "Correct it, or drop the row if it is a total, a note or a line of units."
         raise ValueError(
-            f"Column {column.name!r} must hold finite numbers or dates, but row {column.index[row]} has "
-            f"{column.iloc[row]!r}. Convert it with pandas.to_datetime or pandas.to_numeric."
+            f"Column {column.name!r} must hold finite numbers or ISO dates, but row {column.index[row]} has "
+            f"{value!r}. {cure}"
         )
     return times
 
 
-def infer_step(times: Any, follows: np.ndarray) -> Any:
-    """The commonest spacing of sorted times. `follows[i]` says that time i + 1 is in the series of time i."""
+def _parse(text: Any, name: Hashable) -> Any:
+    """Text as numbers, quarters, durations or dates, with a missing value for whatever does not fit."""
     pd = require("pandas", "frames")
-    if isinstance(times, pd.PeriodIndex):
-        return _commonest(np.diff(times.asi8)[follows])
-    if times.dtype.kind in "if":
-        return _commonest(np.diff(times)[follows])
-    if not follows.any():
-        raise ValueError("No series has two rows, so the time step is unknown. Give it as step=.")
-    if times.dtype.kind == "M":
-        # Months differ in length, and so do days where the clocks change.
-        local = times.tz_localize(None)
-        if _unchanging(local - local.normalize(), follows):
-            months = np.diff(12 * local.year + local.month)[follows]
-            if local.is_month_end.all():
-                return pd.offsets.MonthEnd(_commonest(months))
-            if _unchanging(local.day, follows):
-                return pd.DateOffset(months=_commonest(months))
-            days = _commonest(np.asarray((local[1:] - local[:-1]).days)[follows])
-            return pd.Timedelta(days=days) if times.tz is None else pd.DateOffset(days=days)
-    return pd.Series((times[1:] - times[:-1])[follows]).mode().iloc[0]
+    numbers = pd.to_numeric(text.to_numpy(object), errors="coerce")
+    if np.isnan(numbers).mean() < 0.5:
+        return pd.Index(numbers)
+    if (quarters := text.str.fullmatch(_QUARTER)).any():
+        return pd.PeriodIndex(text.str.replace(" ", "").where(quarters), freq="Q")
+    if text.str.fullmatch(r"-?\d+ days?|(-?\d+ days? \+?)?\d+:\d\d:\d\d(\.\d+)?").any():
+        return pd.to_timedelta(text, errors="coerce")
+    offsets = text.str.extract(_UTC_OFFSET, expand=False)
+    if offsets.nunique() and (bare := offsets.isna() & text.str.match(r"\d{4}")).any():
+        raise ValueError(
+            f"Column {name!r} mixes times with and without a time zone, such as {text[offsets.notna()][0]!r} "
+            f"and {text[bare][0]!r}. Write all of them in one way."
+        )
+    # The offset changes with the clocks. Rows at one time of day follow the wall clock, and others UTC.
+    changing = offsets.nunique() > 1
+    if changing and text.str[10:19].nunique() == 1:
+        text, changing = text.str[:19], False
+    return pd.to_datetime(text, format="ISO8601", errors="coerce", utc=changing)
 
 
-def read_step(step: Any, times: Any) -> Any:
-    """Check the user's step against the kind of time."""
+def check_not_date_codes(times: Any, follows: np.ndarray, name: Hashable) -> None:
+    """Refuse to count through numbers such as 202012, 202101, and warn of those that only end that way."""
+    if times.dtype.kind not in "if":
+        return
+    for pattern, fields in _DATE_CODES.items():
+        size = np.prod([base for base, _, _ in fields])
+        # 2020.12 and 2020.4 are written too.
+        codes = np.asarray(times, float) * (size if times.dtype.kind == "f" and times[0] < 10**4 else 1)
+        year, valid = np.rint(codes), np.abs(codes - np.rint(codes)) < 1e-6
+        carries = np.diff(year // fields[-1][0])[follows].any()
+        for base, least, most in reversed(fields):
+            year, field = np.divmod(year, base)
+            valid &= (least <= field) & (field <= most)
+        if not (valid & (year >= 1800) & (year < 2200)).all():
+            continue
+        standard = pattern.startswith("%Y%m") and times[0] >= 10**4
+        cure = f"pandas.to_datetime(column, format={pattern!r})" if standard else "pandas.to_datetime"
+        message = (
+            f"Column {name!r} looks like dates written as numbers ({pattern}), from {times[0]} to "
+            f"{times[-1]}. Convert it with {cure}. If these are plain numbers, give their spacing as step=."
+        )
+        if carries:
+            raise ValueError(message)
+        if standard:
+            warnings.warn(message, stacklevel=4)
+        return
+
+
+def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[Any]:
+    """The index levels and unused columns that could be the times. Dates come before well-named numbers."""
     pd = require("pandas", "frames")
-    if times.dtype.kind not in "mM":
-        if not isinstance(step, int | float | np.number) or not 0 < step < np.inf:
-            raise ValueError(f"step must be a positive number, like the times; got {step!r}.")
-        return step
-    if not isinstance(step, str | datetime.timedelta | np.timedelta64 | pd.offsets.BaseOffset):
-        raise ValueError(f"step must be a duration or a frequency such as '6h' or 'B'; got {step!r}.")
-    calendar = times.dtype.kind == "M" and isinstance(step, str | pd.offsets.BaseOffset)
-    step = pd.tseries.frequencies.to_offset(step) if calendar else pd.Timedelta(step)
-    if not times[0] + step > times[0]:
-        raise ValueError(f"step must be positive; got {step!r}.")
-    return pd.Timedelta(step) if isinstance(step, pd.offsets.Tick) else step
+    levels = [table.index.get_level_values(k) for k in range(table.index.nlevels)]
+    columns = [level.to_series(index=table.index, name=level.name or "time") for level in levels]
+    named = [level.name for level in levels] + unused
+    columns += [get_column(table, name) for name in unused]
+    dates, numbers = [], []
+    for name, column in zip(named, columns, strict=True):
+        if column.dtype.kind in "iuf":
+            if str(name).strip().lower() in _CLOCK_NAMES and _distinct(column, series) == len(column):
+                numbers.append(column)
+            continue
+        first = next(iter(column.dropna()), None)
+        dated = isinstance(first, datetime.date | datetime.timedelta | pd.Period)
+        dated = dated or (isinstance(first, str) and re.match(_DATE_TEXT, first.strip()))
+        # A date that each series keeps throughout, such as a birthday, describes the series.
+        if dated and _distinct(column, series) > series.max() + 1 and not any(map(column.equals, dates)):
+            dates.append(column)
+    return dates or numbers
 
 
-def positions(times: Any, step: Any) -> np.ndarray:
-    """How many steps each of one series' sorted times lies after the first; -1 if it is off the grid."""
+def own_frequency(index: Any, name: Hashable) -> Any:
+    """The frequency that an index of dates, or its level of this name, declares; or None."""
     pd = require("pandas", "frames")
-    if isinstance(step, pd.offsets.BaseOffset):
-        return pd.date_range(times[0], times[-1], freq=step).get_indexer(times)
-    if isinstance(times, pd.PeriodIndex):
-        times = pd.Index(times.asi8)
-    strides = np.asarray((times[1:] - times[:-1]) / step, float)
-    whole = np.rint(strides)
-    even = (np.abs(strides - whole) <= (DECIMAL_SLACK if times.dtype.kind == "f" else 0)) & (whole > 0)
-    return np.append(0, np.where(even, np.cumsum(whole), -1)).astype(np.int64)
+    if isinstance(index, pd.MultiIndex):
+        # A level keeps its frequency when rows are dropped, so trust only one that the dates cannot show.
+        level = index.levels[index.names.index(name)] if name in index.names else None
+        business = isinstance(level, pd.DatetimeIndex) and (level.freqstr or "").startswith(("B", "C"))
+        return level.freq if business else None  # type: ignore[union-attr]
+    if not isinstance(index, pd.DatetimeIndex) or index.freq is None or name != (index.name or "time"):
+        return None
+    return index.freq if index.freq.n > 0 else -index.freq
 
 
-def grid(first: Any, step: Any, count: int) -> Any:
-    """`count` times from `first` on."""
+def _distinct(column: Any, series: np.ndarray) -> int:
     pd = require("pandas", "frames")
-    if isinstance(first, pd.Timestamp):
-        unit = {} if isinstance(step, pd.Timedelta) else {"unit": first.unit}
-        return pd.date_range(first, periods=count, freq=step, **unit)
-    if isinstance(first, pd.Period):
-        return pd.period_range(first, periods=count * step)[::step]
-    return first + pd.Index(np.arange(count)) * step
-
-
-def _commonest(spacings: np.ndarray) -> int | float:
-    """The smallest spacing would turn one stray time into a finer grid, silently. A count is an exception."""
-    if spacings.size == 0 or (spacings.dtype.kind == "i" and spacings.min() == 1):
-        return 1
-    ordered = np.sort(spacings)
-    slack = 2 * DECIMAL_SLACK if ordered.dtype.kind == "f" else 0
-    ends = np.searchsorted(ordered, ordered * (1 + slack), side="right")
-    start = np.argmax(ends - np.arange(ordered.size))
-    return float(ordered[start : ends[start]].mean()) if slack else int(ordered[start])
-
-
-def _unchanging(values: Any, follows: np.ndarray) -> bool:
-    return bool(np.asarray(values[1:] == values[:-1])[follows].all())
+    return len(np.unique(series * (len(column) + 1) + pd.factorize(column)[0]))

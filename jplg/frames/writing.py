@@ -8,14 +8,14 @@ import numpy as np
 from jplg.diagnostics.predictions import Prediction
 from jplg.diagnostics.residuals import Residuals
 from jplg.extras import require
-from jplg.frames.reading import Batch
-from jplg.frames.times import grid
+from jplg.frames.grid import following
+from jplg.frames.reading import Batch, DataFrame, Series
 from jplg.inference.results import Forecast
 
 
 def to_frame(
-    result: Any, batch: Batch, *, observations: bool = False, names: Sequence[Hashable] | None = None
-) -> Any:
+    result: object, batch: Batch, *, observations: bool = False, names: Sequence[Hashable] | None = None
+) -> DataFrame | Series:
     """A result as a long table: a row for each id and time, and for each quantity its mean and `_std`.
 
     Args:
@@ -26,6 +26,17 @@ def to_frame(
         observations: For `filter` and `smooth`, tabulate the channels in place of the states: the one-step
             predictions, or the estimates that fill the gaps.
         names: Names for the quantities. By default the channels' own, or `state_0`, `state_1` and so on.
+
+    Returns:
+        A DataFrame with the id and time columns first, or a Series indexed by id.
+
+    Example:
+        >>> import pandas as pd
+        >>> from jplg.frames import from_frame, to_frame
+        >>> batch = from_frame(pd.DataFrame({"year": [2000, 2001], "flow": [7, 8]}), time="year")
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=7, initial_cov=1)
+        >>> to_frame(jplg.forecast(level, batch.y, steps=2), batch)["year"].tolist()
+        [2002, 2003]
     """
     pd = require("pandas", "frames")
     if not isinstance(batch, Batch):
@@ -45,7 +56,7 @@ def to_frame(
 
     times = batch.times
     if future:
-        times = [grid(own[-1], batch.step, mean.shape[-2] + 1)[1:].rename(own.name) for own in times]
+        times = [following(own, batch.step, mean.shape[-2]).rename(own.name) for own in times]
     lengths = np.array([len(own) for own in times])
     kept = (np.arange(mean.shape[-2]) < lengths[:, None]).reshape(mean.shape[:-1])
     table = pd.DataFrame(mean[kept], columns=names)

@@ -1,3 +1,4 @@
+import io
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import jplg
 from jplg.frames import from_frame, to_frame
+from jplg.frames.grid import following
 
 CLOCKS = {
     "integers": pd.Index(np.arange(8) * 5 + 1990),
@@ -21,6 +23,10 @@ CLOCKS = {
     "quarter ends": pd.date_range("2020-03-31", periods=8, freq="QE"),
     "years": pd.date_range("2000-01-01", periods=8, freq="YS"),
     "periods": pd.period_range("2020Q1", periods=8, freq="Q"),
+    "periods of six hours": pd.period_range("2020-01-01", periods=8, freq="6h"),
+    "periods of two months": pd.period_range("2020-01", periods=8, freq="2M"),
+    "the 30th": pd.DatetimeIndex([pd.Timestamp("2020-10-30") + pd.DateOffset(months=k) for k in range(8)]),
+    "last business days": pd.date_range("2021-01-01", periods=8, freq="BME"),
     "durations": pd.timedelta_range(0, periods=8, freq="250ms"),
 }
 LEVEL = {"A": 1, "H": 1, "Q": 1, "R": 1, "initial_mean": 0, "initial_cov": 1}
@@ -75,10 +81,141 @@ def test_dates_may_be_text_objects_or_the_index():
     np.testing.assert_array_equal(from_frame(pd.Series([3, 0, 1], dates)).y, batch.y)
 
 
-def test_business_days_need_their_step():
-    series = pd.Series(range(7), pd.bdate_range("2024-01-01", periods=7))
-    assert len(from_frame(series).y) == 9
-    np.testing.assert_array_equal(from_frame(series, step="B").y[:, 0], range(7))
+def test_business_days_need_their_step_or_their_index():
+    series = pd.Series(range(7), pd.bdate_range("2024-01-01", periods=7, name="t"), name="y")
+    assert len(from_frame(series.reset_index()).y) == 9
+    panel = pd.concat({"a": series}, names=["id"])
+    for y in (
+        from_frame(series.reset_index(), step="B").y,
+        from_frame(series[::-1]).y,
+        from_frame(panel, id="id").y[0],
+    ):
+        np.testing.assert_array_equal(y[:, 0], range(7))
+
+
+def saved(frame, **options):
+    return pd.read_csv(io.StringIO(frame.to_csv(**options)))
+
+
+def ahead(batch, steps):
+    return list(following(batch.times[0], batch.step, steps))
+
+
+DAYS = pd.date_range("2020-01-01", periods=4)[[3, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    "times", [DAYS, DAYS.date, DAYS.strftime("%Y-%m-%d"), ["2020Q4", "2020-Q2", "2020 Q1"], DAYS - DAYS[2]]
+)
+def test_times_are_found_wherever_they_stand(times):
+    frame = pd.DataFrame({"when": times, "y": [3, 1, 0]})
+    for form in (frame, frame.set_index("when"), frame.assign(k=1).set_index(["k", "when"])):
+        np.testing.assert_array_equal(from_frame(form).y[:, 0], [0, 1, np.nan, 3])
+    np.testing.assert_array_equal(from_frame(saved(frame), time="when").y[:, 0], [0, 1, np.nan, 3])
+    np.testing.assert_array_equal(from_frame(frame, y="y", time=False).y[:, 0], [3, 1, 0])
+
+
+def test_found_times_that_do_not_serve_are_reported():
+    uneven = pd.DataFrame({"when": pd.to_datetime([0, 100, 200, 317], unit="s"), "y": range(4)})
+    with pytest.warns(UserWarning, match="unevenly spaced.*time=False"):
+        np.testing.assert_array_equal(from_frame(uneven).y[:, 0], range(4))
+    with pytest.raises(ValueError, match=r"unevenly spaced.*time=False"):
+        from_frame(uneven[::-1])
+    with pytest.raises(ValueError, match="format="):
+        from_frame(pd.DataFrame({"day": ["03/01/2020", "02/01/2020"], "y": [1, 2]}), y="y")
+
+
+@pytest.mark.parametrize(
+    "dtype", ["timestamp[ms][pyarrow]", "timestamp[us, tz=UTC][pyarrow]", "date32[pyarrow]"]
+)
+def test_arrow_times(dtype):
+    pytest.importorskip("pyarrow")
+    frame = pd.DataFrame(
+        {"t": pd.Series(DAYS).astype("timestamp[us][pyarrow]").astype(dtype), "y": [3, 1, 0]}
+    )
+    for batch in (from_frame(frame, time="t"), from_frame(frame.set_index("t"))):
+        np.testing.assert_array_equal(batch.y[:, 0], [0, 1, np.nan, 3])
+
+
+@pytest.mark.parametrize("digits", [3, 6, 9])
+def test_rounded_times_at_30_hertz(digits):
+    rows = np.delete(np.arange(90), [7, 40, 41])
+    seconds = (rows / 30).round(digits)
+    for times in (seconds, pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")):
+        batch = from_frame(pd.DataFrame({"t": times, "y": rows}), time="t")
+        assert len(batch.y) == 90 and list(batch.times[0][rows]) == list(times)
+        np.testing.assert_array_equal(batch.y[rows, 0], rows)
+
+
+@pytest.mark.parametrize("clock", ["hours over a clock change", "days over a clock change"])
+def test_zoned_times_survive_a_file(clock):
+    frame = saved(pd.DataFrame({"t": CLOCKS[clock], "y": range(8)}).drop(2), index=False)
+    np.testing.assert_array_equal(from_frame(frame, time="t").y[:, 0], [0, 1, np.nan, 3, 4, 5, 6, 7])
+
+
+def test_a_daily_forecast_steps_over_a_skipped_hour():
+    series = pd.Series(range(3), pd.date_range("2021-03-25 02:30", periods=3, tz="Europe/Paris"))
+    times = ahead(from_frame(series.reset_index()), 2)
+    assert [f"{time:%d %H:%M}" for time in times] == ["28 03:00", "29 02:30"]
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        [202011, 202012, 202101],
+        [20200130, 20200131, 20200201],
+        [20203, 20204, 20211],
+        [2020.11, 2020.12, 2021.01],
+    ],
+)
+def test_dates_written_as_numbers_are_not_counted(codes):
+    with pytest.raises(ValueError, match=r"dates written as numbers.*to_datetime"):
+        from_frame(pd.DataFrame({"t": codes, "y": range(3)}), time="t")
+
+
+def test_numbers_that_only_might_be_dates_warn_unless_given_a_step():
+    frame = pd.DataFrame({"t": [202210, 202211, 202212], "y": range(3)})
+    with pytest.warns(UserWarning, match="%Y%m"):
+        from_frame(frame, time="t")
+    assert ahead(from_frame(frame, time="t", step=1), 1) == [202213]
+
+
+def test_a_mistyped_year_is_refused_and_a_real_gap_can_be_kept():
+    frame = pd.DataFrame({"t": ["2024-01-01", "2024-01-02", "2042-01-03", "2024-01-04"], "y": range(4)})
+    with pytest.raises(ValueError, match=r"2042-01-03 .* row 2.*max_gap=6573"):
+        from_frame(frame, time="t")
+    assert len(from_frame(frame, time="t", max_gap=6573).y) == 6578
+
+
+def test_ids_spelled_in_several_ways_are_reported():
+    with pytest.raises(ValueError, match=r"\['a', 'a '\]"):
+        read(table().assign(id=["a", "a ", "a", "b", "b"]))
+    with pytest.warns(UserWarning, match=r"\['a', 'A'\]"):
+        read(table().assign(id=list("aaaAA")))
+
+
+def test_row_numbers_and_blank_rows_and_columns_are_not_data():
+    frame = pd.read_csv(io.StringIO("t,y,\n0,1,\n,,\n1,2,\n,,\n"))
+    np.testing.assert_array_equal(from_frame(frame, time="t").y, [[1], [2]])
+    assert from_frame(saved(table()), id="id", time="t").channels == ("y", "u")
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        ("t;y\n0;1.5\n1;2.5\n", "sep=';'"),
+        ("t;y\n0;1,5\n1;2,5\n", "sep=';'.*decimal=','"),
+        ('t,y\n0,"1,5"\n1,"2,5"\n', "decimal=','"),
+        ('t,y\n0,"1,500.5"\n1,2\n', "thousands=','"),
+        ("Flows,\nt,y\n0,1\n1,2\n", "skiprows="),
+        ("Flows\nt,y\n0,1\n1,2\n", "skiprows="),
+        ("t,y\n0,-\n1,2\n", "na_values="),
+    ],
+)
+@pytest.mark.parametrize("names", [{}, {"time": "t", "y": "y"}])
+def test_a_misread_file_is_refused_with_the_cure(text, cure, names):
+    with pytest.raises(ValueError, match=cure):
+        from_frame(pd.read_csv(io.StringIO(text)), **names)
 
 
 def test_ids_may_be_several_levels_of_the_index():

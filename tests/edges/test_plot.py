@@ -55,6 +55,15 @@ def test_a_prediction_shows_its_fit_and_residuals_their_correlation(ax):
     np.testing.assert_array_equal(stems.markerline.get_ydata(), check.autocorrelation[:, 0])
 
 
+def test_a_batch_brings_its_times_and_its_names_stay_text(ax):
+    name = r"sales $5 to $10 \x"
+    batch = jplg.frames.from_frame(pd.DataFrame({"t": range(1935, 1950), name: Y[1, :15, 0]}), time="t")
+    result = jplg.forecast(MODEL, Y[:, :15], U, steps=5)
+    plot.forecast(result, batch.y, index=1, times=batch.times, names=batch.channels, ax=ax)
+    np.testing.assert_array_equal(ax.lines[1].get_xdata(), range(1950, 1955))
+    assert ax.get_ylabel() == name and not ax.yaxis.label.get_parse_math()
+
+
 def test_responses_and_poles(ax):
     np.testing.assert_allclose(plot.impulse_response(MODEL, 4, ax=ax).lines[-1].get_ydata(), [0, 2, 1, 0.5])
     np.testing.assert_allclose(plot.step_response(MODEL, 4, ax=ax).lines[-1].get_ydata(), [0, 2, 3, 3.5])
