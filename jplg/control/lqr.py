@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jplg._jax.compiling import quick_jit
+from jplg.core.backend import join
 from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, full_precision
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
@@ -18,7 +19,6 @@ from jplg.inference.arguments import outline
 from jplg.inference.batching import align
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.markers import PerStep, values, with_time
-from jplg.models.plg.realisation import join
 from jplg.models.state_space import LinearModel, StateSpace
 
 

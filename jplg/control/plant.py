@@ -13,7 +13,7 @@ from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.inference.linear.system import channels
 from jplg.models.functions import NonAdditive
-from jplg.models.markers import with_time
+from jplg.models.markers import values, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.plg.views import expand
 from jplg.models.state_space import StateSpace
@@ -112,7 +112,7 @@ def _linear_plant(space: StateSpace, key: Array, batch: tuple[int, ...]) -> Plan
     plant = Plant(space.initial_mean + draw(first_key, space.initial.cholesky().root, batch), read, move)
     if (readout := space.readout) is None:
         return plant
-    weights = expand(space, readout.skyline)[1][..., :-1, :, :]
+    weights = expand(values(space.A), values(space.H), readout.skyline)[1][..., :-1, :, :]
 
     def coming_observations(x: Array, after: Array, t: Array) -> Array:
         coming = jax.vmap(noise, out_axes=-2)(t + 1 + jnp.arange(weights.shape[-3], dtype=t.dtype))

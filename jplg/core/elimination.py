@@ -5,14 +5,28 @@ LAPACK is avoided because independent batched calls to it in one compiled functi
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jplg.core.backend import (
+    AnyArray,
+    namespace,
+)
+
+_SIGNATURE = "(n,n),(n,k)->(n,k)"
+
+
+def solve(A: Float[AnyArray, "... n n"], B: Float[AnyArray, "... n k"]) -> Float[AnyArray, "... n k"]:
+    """The X with `A @ X = B`. Batch axes broadcast. A singular A gives entries that are not finite."""
+    if namespace(A, B) is np:
+        return np.vectorize(eliminate, signature=_SIGNATURE)(A, B)
+    return _solve_batch(A, B)
+
 
 @jax.jit
-def solve(A: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
-    """The X with `A @ X = B`. Batch axes broadcast. A singular A gives entries that are not finite."""
-    return jnp.vectorize(_solve, signature="(n,n),(n,k)->(n,k)")(A, B)
+def _solve_batch(A: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
+    return jnp.vectorize(_solve, signature=_SIGNATURE)(A, B)
 
 
 def _solve(A: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -24,9 +38,14 @@ def _solve(A: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n k"
     )
 
 
-def eliminate(A: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+def eliminate(A: Float[AnyArray, "n n"], B: Float[AnyArray, "n k"]) -> Float[AnyArray, "n k"]:
     """`solve` for one system and without its derivative rule, with scaled partial pivoting."""
-    n = len(A)
+    n, scale = len(A), abs(A).max(axis=1, keepdims=True)
+    if namespace(A, B) is np:
+        try:
+            return np.linalg.solve(A / scale, B / scale)
+        except np.linalg.LinAlgError:
+            return np.full_like(B, np.nan)
     index = jnp.arange(n)
 
     def clear_below(rows: Array, j: Array) -> tuple[Array, None]:
@@ -39,6 +58,6 @@ def eliminate(A: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n
     def clear_above(X: Array, j: Array) -> tuple[Array, None]:
         return X - jnp.where(index < j, upper[:, j], 0)[:, None] * X[j], None
 
-    rows = jnp.hstack([A, B]) / jnp.abs(A).max(axis=1, keepdims=True)
+    rows = jnp.hstack([A, B]) / scale
     upper, X = jnp.split(lax.scan(clear_below, rows, index)[0], [n], axis=1)
     return lax.scan(clear_above, X, index, reverse=True)[0]

@@ -5,6 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg.core.backend import (
+    AnyArray,
+)
 from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.matrices import read_arrays, require
 
@@ -52,7 +55,7 @@ def is_stable(A: Float[Array, "*batch n n"]) -> Bool[Array, "*batch"]:
     return jnp.all(power == 0, axis=(-2, -1))
 
 
-def doublings(A: Float[Array, "..."]) -> int:
+def doublings(A: Float[AnyArray, "..."]) -> int:
     """How often a horizon can be doubled before the rounding of A decides what happens over it."""
     return jnp.finfo(A.dtype).nmant + 4
 

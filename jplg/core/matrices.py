@@ -1,10 +1,12 @@
 """Checks on the matrix arguments of the equation solvers and of the controllers."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jplg.core.backend import (
+    AnyArray,
+)
 from jplg.core.checks import (
     ArrayInput,
     as_float,
@@ -49,14 +51,14 @@ def read_arrays(
     return {name: cast(array, dtype) for name, array in arrays.items()}
 
 
-def symmetrize(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
+def symmetrize(matrix: Float[AnyArray, "*batch n n"]) -> Float[AnyArray, "*batch n n"]:
     """The symmetric part."""
     return (matrix + matrix.mT) / 2
 
 
-def diagonal(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n"]:
+def diagonal(matrix: Float[AnyArray, "*batch n n"]) -> Float[AnyArray, "*batch n"]:
     """The diagonal of each matrix."""
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    return matrix.diagonal(axis1=-2, axis2=-1)
 
 
 def require_symmetric(name: str, matrix: Float[Array, "... n n"]) -> None:
@@ -73,8 +75,8 @@ def require_symmetric(name: str, matrix: Float[Array, "... n n"]) -> None:
         )
 
 
-def require(holds: Bool[Array, "..."], message: str, error: type[ValueError] = ValueError) -> None:
+def require(holds: Bool[AnyArray, "..."], message: str, error: type[ValueError] = ValueError) -> None:
     """Raise unless a concrete condition holds throughout a batch, and say where it first fails."""
-    if readable(holds) and not np.all(holds):
-        first = first_index(np.asarray(~holds))
+    if readable(holds) and not np.asarray(holds).all():
+        first = first_index(np.asarray(np.logical_not(holds)))
         raise error(message + (f" (At batch index {first}.)" if first else ""))

@@ -8,9 +8,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg.core.backend import (
+    AnyArray,
+    namespace,
+    while_loop,
+)
 from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.elimination import eliminate, solve
 from jplg.core.lyapunov import doublings, is_stable, solve_stable
@@ -23,17 +29,19 @@ MAX_PASSES = 6
 class Riccati(NamedTuple):
     """The equation X = A'XA - (A'XB + S) (R + B'XB)^-1 (B'XA + S') + Q."""
 
-    A: Array
-    B: Array
-    Q: Array
-    R: Array
-    S: Array
+    A: AnyArray
+    B: AnyArray
+    Q: AnyArray
+    R: AnyArray
+    S: AnyArray
 
-    def gain(self, X: Float[Array, "... n n"]) -> Float[Array, "... l n"]:
+    def gain(self, X: Float[AnyArray, "... n n"]) -> Float[AnyArray, "... l n"]:
         """The feedback u = -gain x that is best when the next state costs x'Xx."""
         return solve(self.R + self.B.mT @ X @ self.B, self.B.mT @ X @ self.A + self.S.mT)
 
-    def cost(self, X: Float[Array, "... n n"], gain: Float[Array, "... l n"]) -> Float[Array, "... n n"]:
+    def cost(
+        self, X: Float[AnyArray, "... n n"], gain: Float[AnyArray, "... l n"]
+    ) -> Float[AnyArray, "... n n"]:
         """The cost of a step under that feedback, with X after it. At the best gain it is the right side."""
         closed = self.A - self.B @ gain
         return symmetrize(closed.mT @ X @ closed + self.Q + (gain.mT @ self.R - 2 * self.S) @ gain)
@@ -123,53 +131,53 @@ def satisfies(equation: Riccati, X: Float[Array, "n n"], gain: Float[Array, "l n
     return jnp.all(jnp.abs(equation.cost(X, gain) - X) <= 10 * jnp.sqrt(eps) * jnp.outer(size, size))
 
 
-def iterate(equation: Riccati, size: Float[Array, " n"]) -> Float[Array, "n n"]:
+def iterate(equation: Riccati, size: Float[AnyArray, " n"]) -> Float[AnyArray, "n n"]:
     """The limit of the Riccati recursion from `diag(size**2)`, unchecked, for one equation."""
-    A, B, Q, R, S = equation
-    units = jnp.outer(size, size)
+    xp, (A, B, Q, R, S) = namespace(size), equation
+    units = xp.outer(size, size)
     scaled = Riccati(size[:, None] * A / size, size[:, None] * B, Q / units, R, S / size[:, None])
-    eps = jnp.finfo(A.dtype).eps
+    eps = np.finfo(A.dtype).eps
 
-    def unsettled(state: tuple[Array, Array, Array]) -> Array:
+    def unsettled(state: tuple[AnyArray, AnyArray, AnyArray]) -> AnyArray:
         count, X, correction = state
-        scale = jnp.sqrt(jnp.abs(jnp.diag(X)) + eps)
-        return (count < MAX_PASSES) & jnp.any(jnp.abs(correction) > jnp.sqrt(eps) * jnp.outer(scale, scale))
+        scale = xp.sqrt(xp.abs(xp.diag(X)) + eps)
+        return (count < MAX_PASSES) & xp.any(xp.abs(correction) > xp.sqrt(eps) * xp.outer(scale, scale))
 
-    def correct(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def correct(state: tuple[AnyArray, AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray, AnyArray]:
         count, X, _ = state
         correction = _correction(scaled, X)
         return count + 1, X + correction, correction
 
-    start = jnp.eye(len(A), dtype=A.dtype)
-    return units * lax.while_loop(unsettled, correct, (jnp.int32(0), start, start))[1]
+    start = xp.eye(len(A), dtype=A.dtype)
+    return units * while_loop(unsettled, correct, (np.int32(0), start, start))[1]
 
 
-def _correction(equation: Riccati, guess: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def _correction(equation: Riccati, guess: Float[AnyArray, "n n"]) -> Float[AnyArray, "n n"]:
     """Solve Y = F'Y (I + GY)^-1 F + H for what the guess lacks. Each round doubles the horizon."""
-    A, B, _, R, S = equation
-    identity = jnp.eye(len(A), dtype=A.dtype)
+    xp, (A, B, _, R, S) = namespace(guess), equation
+    identity = xp.eye(len(A), dtype=A.dtype)
     curvature = R + B.T @ guess @ B
-    unit = jnp.sqrt(jnp.abs(jnp.diag(curvature)))
-    unit = jnp.where(unit > 0, unit, 1)[:, None]
-    both = eliminate(curvature / (unit * unit.T), jnp.hstack([B.T @ guess @ A + S.T, B.T]) / unit) / unit
-    gain, reach = jnp.hsplit(both, 2)
+    unit = xp.sqrt(xp.abs(xp.diag(curvature)))
+    unit = xp.where(unit > 0, unit, 1)[:, None]
+    both = eliminate(curvature / (unit * unit.T), xp.hstack([B.T @ guess @ A + S.T, B.T]) / unit) / unit
+    gain, reach = xp.hsplit(both, 2)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
+    def unfinished(state: tuple[AnyArray, ...]) -> AnyArray:
         count, F, _, _ = state
-        return (count < doublings(A)) & jnp.any(jnp.abs(F) > jnp.finfo(A.dtype).eps)
+        return (count < doublings(A)) & xp.any(xp.abs(F) > np.finfo(A.dtype).eps)
 
-    def double(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def double(state: tuple[AnyArray, ...]) -> tuple[AnyArray, ...]:
         count, F, G, H = state
-        damped_F, damped_G = jnp.hsplit(eliminate(identity + G @ H, jnp.hstack([F, G])), 2)
+        damped_F, damped_G = xp.hsplit(eliminate(identity + G @ H, xp.hstack([F, G])), 2)
         return count + 1, F @ damped_F, symmetrize(G + F @ damped_G @ F.T), symmetrize(H + F.T @ H @ damped_F)
 
-    start: tuple[Array, ...] = (
-        jnp.int32(0),
+    start: tuple[AnyArray, ...] = (
+        np.int32(0),
         A - B @ gain,
         symmetrize(B @ reach),
         equation.cost(guess, gain) - guess,
     )
-    return lax.while_loop(unfinished, double, start)[3]
+    return while_loop(unfinished, double, start)[3]
 
 
 def _typical_size(equation: Riccati) -> Float[Array, " n"]:

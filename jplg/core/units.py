@@ -1,25 +1,28 @@
 """Rough sizes for the states of a linear system, which let tolerances be stated free of units."""
 
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Float
+
+from jplg.core.backend import AnyArray, namespace, scan
 
 
-def inherit(size: Float[Array, " n"], A: Float[Array, "n n"]) -> Float[Array, " n"]:
+def inherit(size: Float[AnyArray, " n"], A: Float[AnyArray, "n n"]) -> Float[AnyArray, " n"]:
     """Raise each `size[j]` to the largest `size[i] * |A[i, j]|`, along chains of any length.
 
     Growth around loops is divided out first, so that an unstable A does not inflate the sizes.
     """
-    A = jnp.abs(A) / jnp.maximum(growth_rate(jnp.abs(A)), 1)
-    return lax.fori_loop(0, len(A), lambda _, size: jnp.maximum(size, (size[:, None] * A).max(0)), size)
+    xp = namespace(A)
+    A = xp.abs(A) / xp.maximum(growth_rate(xp.abs(A)), 1)
+    return scan(lambda size, _: (xp.maximum(size, (size[:, None] * A).max(0)), None), size, len(A))[0]
 
 
-def growth_rate(A: Float[Array, "n n"]) -> Float[Array, ""]:
+def growth_rate(A: Float[AnyArray, "n n"]) -> Float[AnyArray, ""]:
     """The spectral radius of a non-negative matrix, roughly: the 1024th root of the size of that power."""
+    xp = namespace(A)
 
-    def square(power: Array, weight: Array) -> tuple[Array, Array]:
+    def square(power: AnyArray, _: AnyArray | int) -> tuple[AnyArray, AnyArray]:
         norm = power.max()
-        power = power / jnp.where(norm > 0, norm, 1)
-        return power @ power, weight * jnp.log(norm)
+        power = power / xp.where(norm > 0, norm, 1)
+        return power @ power, xp.log(norm)
 
-    return jnp.exp(lax.scan(square, A, 0.5 ** jnp.arange(11, dtype=A.dtype))[1].sum())
+    return xp.exp((scan(square, A, 11)[1] * 0.5 ** np.arange(11, dtype=A.dtype)).sum())

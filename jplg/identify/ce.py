@@ -11,7 +11,7 @@ from jplg.identify.episodes import Episodes, covariance, in_precision, read_epis
 from jplg.identify.regression import Projection, estimate, project, skylines_of, whitener
 from jplg.identify.repair import best_valid
 from jplg.models.plg import PLG
-from jplg.models.plg.skyline import Skyline, horizon
+from jplg.models.plg.skyline import Skyline, longest_lead
 
 # Means that move no more than sampling noise have a strength of about 1.
 _WEAK = 2.0
@@ -71,7 +71,7 @@ def estimate_by_means(episodes: Episodes, skyline: Skyline) -> tuple[dict[str, A
     """CE's arguments for `PLG`, which may be invalid, and any reason to doubt them."""
     if obstacle := _obstacle(episodes, skyline):
         raise ValueError(obstacle)
-    windows, tau = episodes.windows(horizon(skyline) + 1), horizon(skyline)
+    windows, tau = episodes.windows(longest_lead(skyline) + 1), longest_lead(skyline)
     spare = len(np.unique(windows.time)) - len(skyline) - episodes.inputs * tau
     projection = project(windows, by_time=True, intercept=spare > 0)
     state = projection.readings(skyline)
@@ -103,7 +103,7 @@ def _skylines(episodes: Episodes, dim: int) -> list[Skyline]:
 
 def _obstacle(episodes: Episodes, skyline: Skyline) -> str | None:
     """Why the episodes are too short or too few for this skyline, if they are."""
-    n, tau, count = len(skyline), horizon(skyline), len(episodes.y)
+    n, tau, count = len(skyline), longest_lead(skyline), len(episodes.y)
     least, lengths = n + (episodes.inputs + 1) * tau, episodes.running.sum(axis=1)
     if count <= n + 1:
         return (

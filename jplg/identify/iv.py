@@ -14,7 +14,7 @@ from jplg.identify.regression import Projection, Projector, estimate, grow_skyli
 from jplg.identify.repair import best_valid
 from jplg.identify.units import Units
 from jplg.models.plg import PLG
-from jplg.models.plg.skyline import Skyline, horizon
+from jplg.models.plg.skyline import Skyline, longest_lead
 
 # With fewer episodes the means at each step are mostly noise, and as instruments they bias the estimate.
 _EPISODES_FOR_MEANS = 30
@@ -64,7 +64,7 @@ def iv(
         skylines = [grow_skyline(_on_past(delayed), episodes.channels, None)]
     else:
         skylines = [skyline] if skyline else skylines_of(dim, _on_past(delayed), episodes.channels)
-    skylines[1:] = [other for other in skylines[1:] if _project(delayed, horizon(other) + 1) is not None]
+    skylines[1:] = [other for other in skylines[1:] if _project(delayed, longest_lead(other) + 1) is not None]
     model, remedy = best_valid([estimate_by_past(delayed, s) | {"D": D} for s in skylines], episodes)
     if remedy:
         message = (
@@ -96,7 +96,7 @@ def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: boo
 
 def estimate_by_past(episodes: Episodes, skyline: Skyline) -> dict[str, Any]:
     """The arguments for `PLG`, which may be invalid."""
-    width = horizon(skyline) + 1
+    width = longest_lead(skyline) + 1
     projection = _project(episodes, width, 2 * width, by_time=len(episodes.y) >= _EPISODES_FOR_MEANS)
     if projection is None:
         raise _too_little(episodes, width)

@@ -96,7 +96,7 @@ def estimate(projection: Projection, skyline: Skyline) -> tuple[dict[str, Any], 
 def _trend(projection: Projection, skyline: Skyline) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """G, the Gammas and the state's offset. A row uses nothing later than the reading that it predicts."""
     n, l = len(skyline), projection.windows.u.shape[-1]
-    G, Gamma, offset = sky.shift_matrix(skyline), np.zeros((sky.horizon(skyline), n, l)), np.zeros(n)
+    G, Gamma, offset = sky.shift_matrix(skyline), np.zeros((sky.longest_lead(skyline), n, l)), np.zeros(n)
     for row in sky.top_rows(skyline):
         lead, channel = skyline[row]
         causal = np.flatnonzero(sky.causal_columns(skyline)[row])

@@ -12,7 +12,6 @@ from plg_reference import dense_log_likelihood, dense_state, draw, paper_filter,
 
 import jplg
 from jplg.models.plg import skyline as sky
-from jplg.models.plg.observability import choose_skyline
 from jplg.models.plg.repair import repair
 from jplg.models.plg.validity import InvalidPLG
 
@@ -70,7 +69,7 @@ def test_the_dimension_found_does_not_depend_on_units(seed, kind):
     x, y = np.split(10 ** np.random.default_rng(seed).uniform(-7, 7, (6, 1)), [4])
     factors = dict(A=x / x.T, H=y / x.T, Q=x * x.T, R=y * y.T, initial_mean=x[:, 0], initial_cov=x * x.T, B=x)
     scaled = jplg.LDS(**{name: system[name] * factors[name] for name in system})
-    heights = sorted(np.bincount(sky.channels_of(choose_skyline(scaled)), minlength=2))
+    heights = sorted(np.bincount(sky.channels_of(jplg.PLG.from_lds(scaled).skyline), minlength=2))
     assert heights == {"plain": [2, 2], "unobservable": [1, 2], "uneven": [1, 3], "deficient": [0, 4]}[kind]
 
 

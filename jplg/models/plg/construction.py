@@ -3,24 +3,27 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
-from jplg._jax.compiling import quick_jit
-from jplg._jax.vanishing import change
-from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.backend import (
+    AnyArray,
+    matvec,
+    namespace,
+    numpy_or_jit,
+    outer,
+    stop_gradient,
+    to_jax,
+)
+from jplg.core.checks import ArrayInput, concrete
 from jplg.core.elimination import solve
-from jplg.core.factored import Factored
 from jplg.core.matrices import diagonal, read_arrays, require, symmetrize
 from jplg.models.plg import skyline as sky
 from jplg.models.plg.conversion import change_basis, realise
-from jplg.models.plg.realisation import Realisation, Slack, with_noise_where
+from jplg.models.plg.realisation import Dense, Realisation, Tangents, with_noise_where
 from jplg.models.plg.skyline import Skyline
 from jplg.models.plg.validity import Factors, InvalidPLG, Recursion, find_factors
 from jplg.models.plg.views import Parameters, gammas
-from jplg.models.state_space import StateSpace
 
 AXES = {
     "G": "nn",
@@ -62,8 +65,8 @@ class Construction(NamedTuple):
     """A realisation, whose noise is NaN unless every one of the conditions holds."""
 
     realisation: Realisation
-    slack: Slack
-    holds: dict[str, Array]
+    tangents: Tangents | None
+    holds: dict[str, AnyArray]
 
 
 def read_parameters(skyline: Skyline, arguments: dict[str, ArrayInput | None]) -> Parameters:
@@ -73,14 +76,14 @@ def read_parameters(skyline: Skyline, arguments: dict[str, ArrayInput | None]) -
             raise TypeError(f"{name} is None; a PLG needs an array for it.")
     if arguments.get("L") is not None and arguments.get("Gamma") is not None:
         raise ValueError("Both L and Gamma were given; give one, since each determines the other.")
-    sizes = {"n": len(skyline), "t": sky.horizon(skyline)}
+    sizes = {"n": len(skyline), "t": sky.longest_lead(skyline)}
     arrays = read_arrays(sizes, **{name: (value, AXES[name]) for name, value in arguments.items()})
     m = arrays["J"].shape[-2]
     sky.as_skyline(skyline, m)
-    return Parameters(**{"Sigma_adj": jnp.zeros((m, m), arrays["J"].dtype)} | arrays)
+    return Parameters(**{"Sigma_adj": np.zeros((m, m), arrays["J"].dtype)} | arrays)
 
 
-def refuse_faults(holds: dict[str, Array], skyline: Skyline) -> None:
+def refuse_faults(holds: dict[str, AnyArray], skyline: Skyline) -> None:
     """Raise for the first concrete condition that fails."""
     rows = {"copies": sky.copy_rows(skyline).tolist(), "first": sky.first_rows(skyline).tolist()}
     for name, message in MALFORMED.items():
@@ -91,129 +94,134 @@ def refuse_faults(holds: dict[str, Array], skyline: Skyline) -> None:
 
 def build(
     skyline: Skyline, arguments: dict[str, ArrayInput | None]
-) -> tuple[Realisation, Slack | None, Array | None]:
+) -> tuple[Realisation, Tangents | None, AnyArray | None]:
     """Check and realise the constructor's arguments. The last result is `own_adjustment`."""
     given = read_parameters(skyline, arguments)
-    dtype, traced = given.G.dtype, not concrete(arguments)
-    eps = float(jnp.finfo(dtype).eps)
-    if traced:
-        realisation, slack, holds = construct(given, skyline, eps)
-    else:
+    dtype = given.G.dtype
+    eps = float(np.finfo(dtype).eps)
+    if concrete(arguments):
         # The skyline basis needs more digits than the realisation, so leave it in float64, unrounded.
         with jax.enable_x64(True):
-            precise = jax.tree.map(lambda x: x.astype(float), read_parameters(skyline, arguments))
+            precise = jax.tree.map(lambda x: np.asarray(x, float), read_parameters(skyline, arguments))
             realisation, _, holds = construct(precise, skyline, eps)
-            realisation, slack = jax.tree.map(lambda x: x.astype(dtype), realisation), None
+            realisation, tangents = jax.tree.map(lambda x: x.astype(dtype), realisation), None
+    else:
+        realisation, tangents, holds = construct(given, skyline, eps)
     refuse_faults(holds, skyline)
-    return realisation, slack, None if arguments.get("Sigma_adj") is None else own_adjustment(given, skyline)
+    adjustment = None if arguments.get("Sigma_adj") is None else own_adjustment(given, skyline)
+    return to_jax((realisation, tangents, adjustment))
 
 
-def own_adjustment(given: Parameters, skyline: Skyline) -> Float[Array, "... k k"] | None:
+def own_adjustment(given: Parameters, skyline: Skyline) -> Float[AnyArray, "... k k"] | None:
     """Sigma_adj for the skyline's own channels. It is zero if the state holds their very readings."""
     block, zero = _adjustment_inside(given, skyline)
     return None if concrete(block, zero) and zero else block
 
 
-@quick_jit
+@numpy_or_jit
 def _adjustment_inside(
     given: Parameters, skyline: Skyline
-) -> tuple[Float[Array, "... k k"], Bool[Array, ""]]:
-    inside = sky.observed(skyline)
+) -> tuple[Float[AnyArray, "... k k"], Bool[AnyArray, ""]]:
+    xp, inside = namespace(given), sky.observed(skyline)
     block = given.Sigma_adj[..., inside[:, None], inside]
-    size = jnp.sqrt(jnp.abs(diagonal(given.Sigma0)[..., sky.first_rows(skyline)]))
-    return block, jnp.all(jnp.abs(block) <= 16 * jnp.finfo(block.dtype).eps * _outer(size, size))
+    size = xp.sqrt(xp.abs(diagonal(given.Sigma0)[..., sky.first_rows(skyline)]))
+    return block, xp.all(xp.abs(block) <= 16 * np.finfo(block.dtype).eps * outer(size, size))
 
 
-@quick_jit
-@full_precision
-def construct(given: Parameters, skyline: Skyline, eps: float | Float[Array, ""]) -> Construction:
+@numpy_or_jit
+def construct(given: Parameters, skyline: Skyline, eps: float | Float[AnyArray, ""]) -> Construction:
     """Realise parameters that were rounded to the relative precision `eps`."""
+    xp = namespace(given)
     recursion, state, channel = in_own_units(given, skyline)
     L = given.L if given.Gamma is None else _total_effect(given.G, given.Gamma)
     holds = _structure(recursion, skyline, eps) | {"Gamma": _causal(given, L, skyline, state, eps)}
 
-    def one(*matrices: Array) -> tuple[Array, ...]:
+    def one(*matrices: AnyArray) -> tuple[AnyArray, ...]:
         recursion = Recursion(*matrices)
-        found = find_factors(lax.stop_gradient(recursion), jnp.asarray(eps))
+        found = find_factors(stop_gradient(recursion), xp.asarray(eps))
         return *_covariances(recursion, found), found.noise_valid, found.start_valid
 
-    *parts, holds["noise"], holds["start"] = jnp.vectorize(
+    *parts, holds["noise"], holds["start"] = xp.vectorize(
         one, signature="(n,n),(m,n),(n,n),(n,n),(n,n),(m,m)->(p,p),(p,p),(n,n),(n,n),(n,n),(),()"
     )(*recursion)
-    noise_root, noise_slack, initial_root, initial_slack, basis = parts
-    both = jnp.concatenate([channel, state], axis=-1)
-    space = StateSpace(
+    noise_root, noise_cov, initial_root, initial_cov, basis = parts
+    both = xp.concatenate([channel, state], axis=-1)
+    space = Dense(
         A=given.G,
         H=given.J,
         initial_mean=given.mu0,
-        initial=Factored(state[..., None] * initial_root, _outer(state, state) * initial_slack),
-        noise=Factored(both[..., None] * noise_root, _outer(both, both) * noise_slack),
+        initial_root=state[..., None] * initial_root,
+        initial_cov=outer(state, state) * initial_cov,
+        noise_root=both[..., None] * noise_root,
+        noise_cov=outer(both, both) * noise_cov,
         B=L,
         D=given.D,
         state_offset=given.state_offset,
         observation_offset=given.observation_offset,
     )
-    inverse = solve(basis, jnp.eye(len(skyline), dtype=basis.dtype))
+    inverse = solve(basis, xp.eye(len(skyline), dtype=basis.dtype))
     space = change_basis(space, basis / state[..., None, :], state[..., None] * inverse)
-    realisation, slack, _, _ = realise(space, skyline)
-    valid = jax.tree.reduce(jnp.logical_and, holds)
-    return Construction(with_noise_where(realisation, valid, jnp.nan), slack, holds)
+    realisation, tangents, _, _ = realise(space, skyline)
+    valid = jax.tree.reduce(xp.logical_and, holds)
+    return Construction(with_noise_where(realisation, valid, np.nan), tangents, holds)
 
 
-@quick_jit
-def in_own_units(given: Parameters, skyline: Skyline) -> tuple[Recursion, Array, Array]:
+@numpy_or_jit
+def in_own_units(given: Parameters, skyline: Skyline) -> tuple[Recursion, AnyArray, AnyArray]:
     """The recursion with each channel in units of its own noise, and the units of state and channels."""
-    channels, top = sky.channels_of(skyline), sky.top_rows(skyline)
+    xp, channels, top = namespace(given), sky.channels_of(skyline), sky.top_rows(skyline)
     tops = top[np.argmax(channels[:, None] == channels[top], axis=1)]
-    eta, adjusted, J = lax.stop_gradient((diagonal(given.Sigma_eta), diagonal(given.Sigma_adj), given.J))
-    state = jnp.sqrt(jnp.abs(eta[..., tops]) + jnp.abs(adjusted[..., channels]))
-    state = jnp.where(state > 0, state, 1)
-    inside = jnp.asarray(sky.selection_matrix(skyline, J.shape[-2]), J.dtype)
-    outside = jnp.sqrt(jnp.abs(adjusted)) + jnp.matvec(jnp.abs(J), state)
-    channel = jnp.where(inside.any(axis=1), jnp.matvec(inside, state), outside)
-    channel = jnp.where(channel > 0, channel, 1)
+    eta, adjusted, J = stop_gradient((diagonal(given.Sigma_eta), diagonal(given.Sigma_adj), given.J))
+    state = xp.sqrt(xp.abs(eta[..., tops]) + xp.abs(adjusted[..., channels]))
+    state = xp.where(state > 0, state, 1)
+    inside = xp.asarray(sky.selection_matrix(skyline, J.shape[-2]), J.dtype)
+    outside = xp.sqrt(xp.abs(adjusted)) + matvec(xp.abs(J), state)
+    channel = xp.where(inside.any(axis=1), matvec(inside, state), outside)
+    channel = xp.where(channel > 0, channel, 1)
     recursion = Recursion(
-        G=given.G * _outer(1 / state, state),
-        J=given.J * _outer(1 / channel, state),
-        Sigma_eta=given.Sigma_eta / _outer(state, state),
-        C_eta=given.C_eta / _outer(state, state),
-        Sigma0=given.Sigma0 / _outer(state, state),
-        Sigma_adj=given.Sigma_adj / _outer(channel, channel),
+        G=given.G * outer(1 / state, state),
+        J=given.J * outer(1 / channel, state),
+        Sigma_eta=given.Sigma_eta / outer(state, state),
+        C_eta=given.C_eta / outer(state, state),
+        Sigma0=given.Sigma0 / outer(state, state),
+        Sigma_adj=given.Sigma_adj / outer(channel, channel),
     )
-    return recursion, jnp.broadcast_to(state, (*channel.shape[:-1], len(skyline))), channel
+    return recursion, xp.broadcast_to(state, (*channel.shape[:-1], len(skyline))), channel
 
 
-def _covariances(recursion: Recursion, found: Factors) -> tuple[Array, ...]:
-    """The root and slack of the noise and of the start, and a well-conditioned basis for the state."""
-    valid = found.start_valid
-    Delta, noise_root, initial_root = (jnp.where(valid, x, 0) for x in found[:3])
-    basis = jnp.where(valid, found.steady.near.T, jnp.eye(len(Delta), dtype=Delta.dtype))
+def _covariances(recursion: Recursion, found: Factors) -> tuple[AnyArray, ...]:
+    """The root and covariance of the noise and of the start, and a well-conditioned basis for the state."""
+    xp, valid = namespace(found), found.start_valid
+    Delta, noise_root, initial_root = (xp.where(valid, x, 0) for x in found[:3])
+    basis = xp.where(valid, found.limit.near.T, xp.eye(len(Delta), dtype=Delta.dtype))
     noise, start = recursion.noise(Delta), symmetrize(recursion.Sigma0)
-    return noise_root, change(noise), initial_root, change(start), basis
+    return noise_root, noise, initial_root, start, basis
 
 
-def _structure(recursion: Recursion, skyline: Skyline, eps: float | Array) -> dict[str, Array]:
+def _structure(recursion: Recursion, skyline: Skyline, eps: float | AnyArray) -> dict[str, AnyArray]:
     """Whether the entries that the skyline fixes have their values, and the covariances are symmetric."""
-    G, J, Sigma_eta, C_eta, Sigma0, Sigma_adj = recursion
+    xp, (G, J, Sigma_eta, C_eta, Sigma0, Sigma_adj) = namespace(recursion), recursion
     copies = np.isin(np.arange(len(skyline)), sky.copy_rows(skyline))
     selection = sky.selection_matrix(skyline, J.shape[-2])
     fixed = (selection.sum(axis=1, keepdims=True) > 0) | (sky.leads(skyline) > 1)
 
-    def vanishes(part: Array, whole: Array) -> Array:
-        size = 1 + jnp.abs(whole).max(axis=(-2, -1), keepdims=True)
-        return jnp.all(jnp.abs(part) <= jnp.sqrt(eps) * size, axis=(-2, -1))
+    def vanishes(part: AnyArray, whole: AnyArray) -> AnyArray:
+        size = 1 + xp.abs(whole).max(axis=(-2, -1), keepdims=True)
+        return xp.all(xp.abs(part) <= xp.sqrt(eps) * size, axis=(-2, -1))
 
     return {
-        "G": vanishes(jnp.where(copies[:, None], G - sky.shift_matrix(skyline), 0), G),
-        "J": vanishes(jnp.where(fixed, J - selection, 0), J),
-        "Sigma_eta": vanishes(jnp.where(copies, Sigma_eta, Sigma_eta - Sigma_eta.mT), Sigma_eta),
-        "C_eta": vanishes(jnp.where(copies, C_eta, 0), C_eta),
+        "G": vanishes(xp.where(copies[:, None], G - sky.shift_matrix(skyline), 0), G),
+        "J": vanishes(xp.where(fixed, J - selection, 0), J),
+        "Sigma_eta": vanishes(xp.where(copies, Sigma_eta, Sigma_eta - Sigma_eta.mT), Sigma_eta),
+        "C_eta": vanishes(xp.where(copies, C_eta, 0), C_eta),
         "Sigma0": vanishes(Sigma0 - Sigma0.mT, Sigma0),
         "Sigma_adj": vanishes(Sigma_adj - Sigma_adj.mT, Sigma_adj),
     }
 
 
-def _total_effect(G: Float[Array, "... n n"], Gamma: Float[Array, "... tau n l"]) -> Float[Array, "... n l"]:
+def _total_effect(
+    G: Float[AnyArray, "... n n"], Gamma: Float[AnyArray, "... tau n l"]
+) -> Float[AnyArray, "... n l"]:
     """L = Gamma_1 + G Gamma_2 + G^2 Gamma_3 + ..."""
     L = Gamma[..., -1, :, :]
     for i in reversed(range(Gamma.shape[-3] - 1)):
@@ -222,16 +230,13 @@ def _total_effect(G: Float[Array, "... n n"], Gamma: Float[Array, "... tau n l"]
 
 
 def _causal(
-    given: Parameters, L: Array | None, skyline: Skyline, state: Array, eps: float | Array
-) -> Bool[Array, "..."]:
+    given: Parameters, L: AnyArray | None, skyline: Skyline, state: AnyArray, eps: float | AnyArray
+) -> Bool[AnyArray, "..."]:
     """Whether the Gammas, if they were given, are the ones that their own L implies."""
+    xp = namespace(given)
     if given.Gamma is None or L is None:
-        return jnp.asarray(True)
+        return xp.asarray(True)
     unit = state[..., None, :, None]
-    size = (jnp.abs(given.Gamma) + jnp.abs(L[..., None, :, :])) / unit
-    gap = jnp.abs(gammas(given.G, L, skyline) - given.Gamma) / unit
-    return jnp.all(gap <= jnp.sqrt(eps) * size.max(axis=(-3, -2), keepdims=True), axis=(-3, -2, -1))
-
-
-def _outer(left: Float[Array, "... a"], right: Float[Array, "... b"]) -> Float[Array, "... a b"]:
-    return left[..., :, None] * right[..., None, :]
+    size = (xp.abs(given.Gamma) + xp.abs(L[..., None, :, :])) / unit
+    gap = xp.abs(gammas(given.G, L, skyline) - given.Gamma) / unit
+    return xp.all(gap <= xp.sqrt(eps) * size.max(axis=(-3, -2), keepdims=True), axis=(-3, -2, -1))

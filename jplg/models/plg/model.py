@@ -5,24 +5,37 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg._jax.compiling import quick_jit
-from jplg.core.checks import ArrayInput, full_precision, readable
-from jplg.core.status import Status, flag
+from jplg.core.backend import (
+    AnyArray,
+    namespace,
+    numpy_or_jit,
+    to_jax,
+)
+from jplg.core.checks import ArrayInput, concrete, full_precision, readable
+from jplg.core.factored import Factored
+from jplg.core.status import Status
 from jplg.models.lds import LDS
 from jplg.models.plg import views
 from jplg.models.plg.construction import build
 from jplg.models.plg.conversion import realise_lds
-from jplg.models.plg.realisation import Realisation, Slack, assemble, batch_shape, with_noise_where
-from jplg.models.plg.skyline import Skyline, as_skyline
-from jplg.models.state_space import LinearModel, StateSpace
+from jplg.models.plg.realisation import (
+    Dense,
+    Realisation,
+    Tangents,
+    assemble,
+    batch_shape,
+    unchanged_arrays,
+    with_noise_where,
+)
+from jplg.models.plg.skyline import Skyline, SkylineInput, as_skyline
+from jplg.models.state_space import LinearModel, Readout, StateSpace
 
 
 def _view(name: str, doc: str) -> Any:
-    return property(lambda self: getattr(self._parameters(), name), doc=doc)
+    return property(lambda self: to_jax(getattr(_parameters(self), name)), doc=doc)
 
 
 class PLG(LinearModel):
@@ -68,15 +81,16 @@ class PLG(LinearModel):
     skyline: Skyline = eqx.field(static=True)
     _realisation: Realisation
     # Only a model built from traced arrays has derivatives to pass on.
-    _slack: Slack | None
+    _tangents: Tangents | None
     # These two change the views but not the distribution: see `views.parameters`.
-    _adjustment: Float[Array, "..."] | None
+    _adjustment: Float[AnyArray, "..."] | None
     _offsets_apart: bool = eqx.field(static=True)
 
+    @full_precision
     def __init__(
         self,
         *,
-        skyline: Any,
+        skyline: SkylineInput,
         G: ArrayInput,
         J: ArrayInput,
         Sigma_eta: ArrayInput,
@@ -94,13 +108,13 @@ class PLG(LinearModel):
         optional = dict(Sigma_adj=Sigma_adj, L=L, Gamma=Gamma, D=D)
         offsets = dict(state_offset=state_offset, observation_offset=observation_offset)
         self.skyline = as_skyline(skyline)
-        self._realisation, self._slack, self._adjustment = build(
+        self._realisation, self._tangents, self._adjustment = build(
             self.skyline, {**required, **optional, **offsets}
         )
         self._offsets_apart = state_offset is not None or observation_offset is not None
 
     @classmethod
-    def from_lds(cls, lds: Any, *, skyline: Any = None) -> "PLG":
+    def from_lds(cls, lds: LDS, *, skyline: SkylineInput | None = None) -> "PLG":
         """The PLG that gives the observations the same distribution as an LDS: the paper's Theorem 1.
 
         States that can never be seen are dropped, so the dimension may fall. The offsets are counted in the
@@ -115,27 +129,12 @@ class PLG(LinearModel):
             ValueError: If the model has no PLG, or none on this skyline. For a traced model the verbs report
                 a failed `status` instead.
         """
-        realisation, slack, skyline = realise_lds(lds, skyline)
-        return cls._of(skyline, realisation, slack)
+        realisation, tangents, skyline = realise_lds(lds, skyline)
+        return cls._of(skyline, realisation, tangents)
 
-    @full_precision
     def to_lds(self) -> LDS:
         """An LDS of the same dimension with the same distribution. In general its noises are correlated."""
-        space = assemble(self._realisation, self.skyline, self._slack)
-        m, noise = space.H.shape[-2], space.noise.cov
-        return LDS(
-            A=space.A,
-            H=space.H,
-            Q=noise[..., m:, m:],
-            R=noise[..., :m, :m],
-            cross_cov=noise[..., m:, :m],
-            initial_mean=space.initial_mean,
-            initial_cov=space.initial.cov,
-            B=space.B,
-            D=space.D,
-            state_offset=space.state_offset,
-            observation_offset=space.observation_offset,
-        )
+        return LDS(**_lds_arrays(self))
 
     G = _view("G", "The dynamics of the coming observations, `(n, n)`.")
     J = _view("J", "The map from the state to the next observation, `(m, n)`.")
@@ -157,18 +156,25 @@ class PLG(LinearModel):
         """The size of the state."""
         return len(self.skyline)
 
-    @full_precision
     def state_space(self) -> StateSpace:
         """The form on which the verbs work, with the map from its state to the predictive state."""
-        sound = jnp.isfinite(self._realisation.noise_root).all(axis=(-2, -1))
-        space = assemble(with_noise_where(self._realisation, sound, 0.0), self.skyline, self._slack)
-        readout = views.readout(space, self.skyline, self._adjustment)
-        return dataclasses.replace(space, readout=readout, status=flag(~sound, Status.INVALID_MODEL))
+        space, readout, status = to_jax(_state_space(self))
+        _, initial, noise = (
+            (None,) * 3 if self._tangents is None or concrete(self) else self._tangents.unmoved()
+        )
+        return StateSpace(
+            H=space.H,
+            initial=Factored(space.initial_root, initial),
+            noise=Factored(space.noise_root, noise),
+            readout=Readout(*readout, self.skyline),
+            status=status,
+            **unchanged_arrays(space),
+        )
 
     def check(self) -> None:
         """Raise if a known value is not finite, which is the mark of an invalid model built under jit."""
         for name, array in vars(self._realisation).items():
-            if array is not None and readable(array) and not np.isfinite(array).all():
+            if array is not None and readable(array) and not np.isfinite(np.asarray(array)).all():
                 raise ValueError(
                     f"The PLG's stored {name} must be finite, got NaN or infinity. An optimiser diverged, or "
                     "the model was built from invalid traced arguments: build it outside jit for the reason."
@@ -184,27 +190,20 @@ class PLG(LinearModel):
         """Wrap a realisation, which needs no check. It is not part of the public interface."""
         return cls._of(skyline, realisation)
 
-    def with_realisation(self, realisation: Realisation) -> "PLG":
-        """This model with another realisation. It is not part of the public interface."""
-        return self._of(self.skyline, realisation, None, self._adjustment, self._offsets_apart)
-
     @classmethod
     def _of(
         cls,
         skyline: Skyline,
         realisation: Realisation,
-        slack: Slack | None = None,
+        tangents: Tangents | None = None,
         adjustment: Array | None = None,
         offsets_apart: bool = False,
     ) -> "PLG":
         model = object.__new__(cls)
-        values = (skyline, realisation, slack, adjustment, offsets_apart)
+        values = (skyline, realisation, tangents, adjustment, offsets_apart)
         for field, value in zip(dataclasses.fields(cls), values, strict=True):
             object.__setattr__(model, field.name, value)
         return model
-
-    def _parameters(self) -> views.Parameters:
-        return _parameters(self)
 
     def __repr__(self) -> str:
         if (
@@ -219,10 +218,26 @@ class PLG(LinearModel):
         return f"PLG(dim={self.dim}, channels={channels}, inputs={inputs}, skyline={self.skyline}{batch})"
 
 
-@quick_jit
-@full_precision
+@numpy_or_jit
+def _state_space(model: PLG) -> tuple[Dense, tuple[AnyArray, ...], AnyArray]:
+    xp = namespace(model)
+    valid = xp.isfinite(model._realisation.noise_root).all(axis=(-2, -1))
+    space = assemble(with_noise_where(model._realisation, valid, 0.0), model.skyline, model._tangents)
+    status = xp.where(valid, Status.OK.value, Status.INVALID_MODEL.value).astype(np.int32)
+    return space, views.readout(space, model.skyline, model._adjustment), status
+
+
+@numpy_or_jit
+def _lds_arrays(model: PLG) -> dict[str, AnyArray | None]:
+    space = assemble(model._realisation, model.skyline, model._tangents)
+    m, noise = space.H.shape[-2], space.noise_cov
+    noises = dict(R=noise[..., :m, :m], cross_cov=noise[..., m:, :m], Q=noise[..., m:, m:])
+    return dict(H=space.H, initial_cov=space.initial_cov, **noises, **unchanged_arrays(space))
+
+
+@numpy_or_jit
 def _parameters(model: PLG) -> views.Parameters:
-    space = assemble(model._realisation, model.skyline, model._slack)
+    space = assemble(model._realisation, model.skyline, model._tangents)
     return views.parameters(
         space, model.skyline, model._realisation.mixing, model._adjustment, model._offsets_apart
     )

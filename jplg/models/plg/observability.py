@@ -7,53 +7,53 @@ orthogonalise each row before they multiply it by A again, as Arnoldi's method d
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from jplg._jax.compiling import quick_jit
-from jplg.core.checks import full_precision
-from jplg.core.matrices import diagonal
+from jplg.core.backend import (
+    AnyArray,
+    namespace,
+    numpy_or_jit,
+    scan,
+    stop_gradient,
+)
 from jplg.core.units import inherit
 from jplg.models.plg import skyline as sky
-from jplg.models.plg.realisation import ConstantSpace
+from jplg.models.plg.realisation import Dense
 from jplg.models.plg.skyline import Skyline
-from jplg.models.state_space import LinearModel
 
 
-@quick_jit
-@full_precision
-def units(space: ConstantSpace) -> tuple[Float[Array, "... n"], Float[Array, "... m"]]:
+def units(space: Dense) -> tuple[Float[AnyArray, "... n"], Float[AnyArray, "... m"]]:
     """How strongly each state shows in the readings (0 if never), and the size of each channel's noise."""
+    xp = namespace(space)
 
-    def one(A: Array, H: Array, noise: Array, initial: Array) -> tuple[Array, Array]:
-        sensor, process = jnp.split(noise, [len(H)])
-        size = sensor + jnp.abs(H) @ inherit(process, A.T)
-        size = jnp.where(size > 0, size, jnp.abs(H) @ inherit(initial, A.T))
-        size = jnp.where(size > 0, size, 1)
-        return inherit((jnp.abs(H) / size[:, None]).max(axis=0), A), size
+    def one(A: AnyArray, H: AnyArray, noise: AnyArray, initial: AnyArray) -> tuple[AnyArray, AnyArray]:
+        sensor, process = xp.split(noise, [len(H)])
+        size = sensor + xp.abs(H) @ inherit(process, A.T)
+        size = xp.where(size > 0, size, xp.abs(H) @ inherit(initial, A.T))
+        size = xp.where(size > 0, size, 1)
+        return inherit((xp.abs(H) / size[:, None]).max(axis=0), A), size
 
-    space = lax.stop_gradient(space)
-    noise, initial = (jnp.sqrt(diagonal(part.cov)) for part in (space.noise, space.initial))
-    return jnp.vectorize(one, signature="(n,n),(m,n),(k),(n)->(n),(m)")(space.A, space.H, noise, initial)
+    space = stop_gradient(space)
+    noise, initial = (xp.linalg.norm(root, axis=-1) for root in (space.noise_root, space.initial_root))
+    return xp.vectorize(one, signature="(n,n),(m,n),(k),(n)->(n),(m)")(space.A, space.H, noise, initial)
 
 
 def rescale(
-    A: Float[Array, "... n n"], H: Float[Array, "... m n"], weight: Float[Array, "... n"]
-) -> tuple[Float[Array, "... n n"], Float[Array, "... m n"]]:
+    A: Float[AnyArray, "... n n"], H: Float[AnyArray, "... m n"], weight: Float[AnyArray, "... n"]
+) -> tuple[Float[AnyArray, "... n n"], Float[AnyArray, "... m n"]]:
     """A and H for the state `weight * x`."""
-    divisor = jnp.where(weight > 0, weight, 1)[..., None, :]
+    divisor = namespace(weight).where(weight > 0, weight, 1)[..., None, :]
     return weight[..., None] * A / divisor, H / divisor
 
 
-def choose_skyline(model: LinearModel) -> Skyline:
+def choose_skyline(space: Dense) -> Skyline:
     """Go lead by lead, keeping the observations that add rank, the most informative first. It needs values.
 
     A batch gets one skyline, in which an observation is as good as it is for the worst of the models.
     """
     with jax.ensure_compile_time_eval():
-        A, H = _without_units(model)
+        A, H = _without_units(space)
     tolerance = np.finfo(A.dtype).eps ** (2 / 3)
     (m, n), heights = H.shape[-2:], np.zeros(H.shape[-2], int)
     dynamics, rows = (np.asarray(x, np.float64).reshape(-1, *x.shape[-2:]) for x in (A, H))
@@ -77,10 +77,8 @@ def choose_skyline(model: LinearModel) -> Skyline:
     return sky.from_heights(heights)
 
 
-@quick_jit
-@full_precision
-def _without_units(model: LinearModel) -> tuple[Float[Array, "... n n"], Float[Array, "... m n"]]:
-    space: ConstantSpace = model.state_space()
+@numpy_or_jit
+def _without_units(space: Dense) -> tuple[Float[AnyArray, "... n n"], Float[AnyArray, "... m n"]]:
     weight, size = units(space)
     return rescale(space.A, space.H / size[..., None], weight)
 
@@ -92,42 +90,56 @@ def _reject(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
 
 
 def skyline_basis(
-    A: Float[Array, "... n n"], H: Float[Array, "... m n"], skyline: Skyline
-) -> tuple[Float[Array, "... r n"], Float[Array, "... r"]]:
+    A: Float[AnyArray, "... n n"], H: Float[AnyArray, "... m n"], skyline: Skyline
+) -> tuple[Float[AnyArray, "... r n"], Float[AnyArray, "... r"]]:
     """Orthonormal rows that span what the skyline sees, and the share of each that earlier ones lacked."""
-    return jnp.vectorize(lambda A, H: _arnoldi(A, H, skyline), signature="(n,n),(m,n)->(r,n),(r)")(A, H)
+    return namespace(A).vectorize(lambda A, H: _arnoldi(A, H, skyline), signature="(n,n),(m,n)->(r,n),(r)")(
+        A, H
+    )
 
 
-def _arnoldi(A: Float[Array, "n n"], H: Float[Array, "m n"], skyline: Skyline) -> tuple[Array, Array]:
+def _arnoldi(
+    A: Float[AnyArray, "n n"], H: Float[AnyArray, "m n"], skyline: Skyline
+) -> tuple[AnyArray, AnyArray]:
     # With the stacks aligned at their tops, A takes every earlier row into the span of the skyline.
-    heights = np.bincount(sky.channels_of(skyline))
+    xp, heights = namespace(A), np.bincount(sky.channels_of(skyline))
     order = np.array(sorted(skyline, key=lambda pair: (pair[0] - heights[pair[1]], pair[1])))
 
-    def extend(state: tuple[Array, Array], step: Any) -> tuple[tuple[Array, Array], Array]:
-        (basis, latest), (index, lead, channel) = state, step
-        row = jnp.where(lead == 1, H[channel], latest[channel] @ A)
-        size = jnp.where(lead == 1, jnp.abs(row).max(), jnp.abs(A).max())
+    def extend(state: tuple[AnyArray, AnyArray], index: Any) -> tuple[tuple[AnyArray, AnyArray], AnyArray]:
+        (basis, latest), (lead, channel) = state, xp.asarray(order)[index]
+        row = xp.where(lead == 1, H[channel], latest[channel] @ A)
+        size = xp.where(lead == 1, xp.abs(row).max(), xp.abs(A).max())
         row, length = _new_direction(row, basis)
-        return (basis.at[index].set(row), latest.at[channel].set(row)), length / jnp.where(size > 0, size, 1)
+        return (_with_row(basis, index, row), _with_row(latest, channel, row)), length / xp.where(
+            size > 0, size, 1
+        )
 
-    start = (jnp.zeros((len(skyline), len(A)), A.dtype), jnp.zeros_like(H))
-    (basis, _), shares = lax.scan(extend, start, (np.arange(len(skyline)), *order.T))
+    (basis, _), shares = scan(
+        extend, (xp.zeros((len(skyline), len(A)), A.dtype), xp.zeros_like(H)), len(skyline)
+    )
     return basis, shares
 
 
-def orthonormalise(rows: Float[Array, "k n"], floor: Float[Array, " k"]) -> Float[Array, "k n"]:
+def orthonormalise(rows: Float[AnyArray, "k n"], floor: Float[AnyArray, " k"]) -> Float[AnyArray, "k n"]:
     """Gram-Schmidt. A row that adds no more than its floor becomes zero."""
+    xp = namespace(rows)
 
-    def extend(basis: Array, index: Array) -> tuple[Array, None]:
+    def extend(basis: AnyArray, index: Any) -> tuple[AnyArray, None]:
         row, length = _new_direction(rows[index], basis)
-        return basis.at[index].set(jnp.where(length > floor[index], row, 0)), None
+        return _with_row(basis, index, xp.where(length > floor[index], row, 0)), None
 
-    return lax.scan(extend, jnp.zeros_like(rows), jnp.arange(len(rows)))[0]
+    return scan(extend, xp.zeros_like(rows), len(rows))[0]
 
 
-def _new_direction(row: Float[Array, " n"], basis: Float[Array, "k n"]) -> tuple[Array, Array]:
+def _new_direction(row: Float[AnyArray, " n"], basis: Float[AnyArray, "k n"]) -> tuple[AnyArray, AnyArray]:
     for _ in range(2):
         row = row - basis @ row @ basis
-    nonzero = row @ row > 0
-    length = jnp.sqrt(jnp.where(nonzero, row @ row, 1))
-    return row / length, jnp.where(nonzero, length, 0)
+    xp, nonzero = namespace(row), row @ row > 0
+    length = xp.sqrt(xp.where(nonzero, row @ row, 1))
+    return row / length, xp.where(nonzero, length, 0)
+
+
+def _with_row(
+    matrix: Float[AnyArray, "k n"], index: Any, row: Float[AnyArray, " n"]
+) -> Float[AnyArray, "k n"]:
+    return namespace(matrix).where(np.arange(len(matrix))[:, None] == index, row, matrix)

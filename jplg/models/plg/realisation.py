@@ -4,6 +4,7 @@ The skyline basis is too ill-conditioned to store on slow systems, and the paper
 only inside a set with a complicated boundary. A realisation has neither fault.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jplg.core.factored import Factored
+from jplg._jax.vanishing import change
+from jplg.core.backend import (
+    AnyArray,
+    join,
+    namespace,
+)
 from jplg.models.plg.skyline import Skyline, observed, unobserved
-from jplg.models.state_space import StateSpace
-
-ConstantSpace = Any
-"""A `StateSpace` with no `PerStep` array, which that class's own types cannot express."""
 
 # A letter for each core axis of each array of a realisation.
 AXES = {
@@ -46,73 +48,87 @@ class Realisation(eqx.Module):
     the skyline. Roots may have any number of columns. Leading axes are batch axes, and broadcast.
     """
 
-    A: Float[Array, "... n n"]
-    H: Float[Array, "... k n"]
-    initial_mean: Float[Array, "... n"]
-    initial_root: Float[Array, "... n _"]
-    noise_root: Float[Array, "... _ _"]
-    mixing: Float[Array, "... _ k"] | None = None
-    extra_root: Float[Array, "... m _"] | None = None
-    B: Float[Array, "... n l"] | None = None
-    D: Float[Array, "... m l"] | None = None
-    state_offset: Float[Array, "... n"] | None = None
-    observation_offset: Float[Array, "... m"] | None = None
+    A: Float[AnyArray, "... n n"]
+    H: Float[AnyArray, "... k n"]
+    initial_mean: Float[AnyArray, "... n"]
+    initial_root: Float[AnyArray, "... n _"]
+    noise_root: Float[AnyArray, "... _ _"]
+    mixing: Float[AnyArray, "... _ k"] | None = None
+    extra_root: Float[AnyArray, "... m _"] | None = None
+    B: Float[AnyArray, "... n l"] | None = None
+    D: Float[AnyArray, "... m l"] | None = None
+    state_offset: Float[AnyArray, "... n"] | None = None
+    observation_offset: Float[AnyArray, "... m"] | None = None
 
 
-class Slack(NamedTuple):
-    """Zeros that carry the derivatives which a realisation cannot, such as those at a singular covariance."""
+class Dense(NamedTuple):
+    """A state-space model of all the channels. Its `noise` is that of the readings, then that of the state.
+
+    Each covariance is held twice. The root is the more accurate, but at a singular covariance only the
+    matrix itself has derivatives.
+    """
+
+    A: AnyArray
+    H: AnyArray
+    initial_mean: AnyArray
+    initial_root: AnyArray
+    initial_cov: AnyArray
+    noise_root: AnyArray
+    noise_cov: AnyArray
+    B: AnyArray | None
+    D: AnyArray | None
+    state_offset: AnyArray | None
+    observation_offset: AnyArray | None
+
+
+class Tangents(NamedTuple):
+    """Zeros whose derivatives are those of H and of the two covariances that a realisation cannot carry."""
 
     H: Array
     initial: Array
     noise: Array
 
+    def unmoved(self) -> "Tangents":
+        """An optimiser may move these leaves off zero. They then stop counting, so the model stays valid."""
+        return Tangents(*(jnp.where(part == 0, part, 0) for part in self))
 
-def assemble(realisation: Realisation, skyline: Skyline, slack: Slack | None = None) -> ConstantSpace:
-    """The realisation as a state-space model of all the channels."""
-    H, root = realisation.H, realisation.noise_root
-    if realisation.mixing is not None and realisation.extra_root is not None:
-        k, n = H.shape[-2:]
-        spread = spreading(realisation.mixing, skyline)
-        H = spread @ H
-        extra = jnp.pad(
-            realisation.extra_root, [(0, 0)] * (realisation.extra_root.ndim - 2) + [(0, n), (0, 0)]
+
+def unchanged_arrays(model: Any) -> dict[str, Any]:
+    """The arrays that mean the same in every form of a model."""
+    names = ("A", "initial_mean", "B", "D", "state_offset", "observation_offset")
+    return {name: getattr(model, name) for name in names}
+
+
+def assemble(realisation: Realisation, skyline: Skyline, tangents: Tangents | None = None) -> Dense:
+    """The realisation as a model of all the channels."""
+    H, start, noise = realisation.H, realisation.initial_root, realisation.noise_root
+    if realisation.mixing is not None and (extra := realisation.extra_root) is not None:
+        (k, n), spread = H.shape[-2:], spreading(realisation.mixing, skyline)
+        H, extra = spread @ H, join([extra, np.zeros((n, extra.shape[-1]), H.dtype)], axis=-2)
+        noise = join([join([spread @ noise[..., :k, :], noise[..., k:, :]], axis=-2), extra], axis=-1)
+    initial_cov, noise_cov = start @ start.mT, noise @ noise.mT
+    if tangents is not None and namespace(tangents) is jnp:
+        zero = tangents.unmoved()
+        H, initial_cov, noise_cov = (
+            H + zero.H,
+            initial_cov + change(zero.initial),
+            noise_cov + change(zero.noise),
         )
-        root = join([join([spread @ root[..., :k, :], root[..., k:, :]], axis=-2), extra], axis=-1)
-    initial, noise = Factored(realisation.initial_root), Factored(root)
-    if slack is not None:
-        # An optimiser may move these leaves off zero. They then stop counting, so the model stays valid.
-        for_H, for_initial, for_noise = (jnp.where(part == 0, part, 0) for part in slack)
-        H, initial, noise = H + for_H, Factored(initial.root, for_initial), Factored(root, for_noise)
-    return StateSpace(
-        A=realisation.A,
-        H=H,
-        initial_mean=realisation.initial_mean,
-        initial=initial,
-        noise=noise,
-        B=realisation.B,
-        D=realisation.D,
-        state_offset=realisation.state_offset,
-        observation_offset=realisation.observation_offset,
-    )
+    covariances = dict(initial_root=start, initial_cov=initial_cov, noise_root=noise, noise_cov=noise_cov)
+    return Dense(H=H, **covariances, **unchanged_arrays(realisation))
 
 
-def with_noise_where(realisation: Realisation, keep: Bool[Array, "..."], otherwise: float) -> Realisation:
+def with_noise_where(realisation: Realisation, keep: Bool[AnyArray, "..."], otherwise: float) -> Realisation:
     """Replace the noise of some models of a batch. NaN there marks a model as invalid."""
-    root = jnp.where(keep[..., None, None], realisation.noise_root, otherwise)
-    return eqx.tree_at(lambda stored: stored.noise_root, realisation, root)
+    root = namespace(keep).where(keep[..., None, None], realisation.noise_root, otherwise)
+    return dataclasses.replace(realisation, noise_root=root)
 
 
-def spreading(mixing: Float[Array, "*batch others k"], skyline: Skyline) -> Float[Array, "*batch m k"]:
+def spreading(mixing: Float[AnyArray, "*batch others k"], skyline: Skyline) -> Float[AnyArray, "*batch m k"]:
     """J1, which gives the mean of every channel from those of the channels in the skyline."""
     others, k = mixing.shape[-2:]
     order = np.argsort(np.concatenate([observed(skyline), unobserved(skyline, others + k)]))
-    return join([jnp.eye(k, dtype=mixing.dtype), mixing], axis=-2)[..., order, :]
-
-
-def join(matrices: list[Array], axis: int) -> Float[Array, "..."]:
-    """Concatenate matrices whose batch axes broadcast."""
-    batch = jnp.broadcast_shapes(*(matrix.shape[:-2] for matrix in matrices))
-    return jnp.concatenate([jnp.broadcast_to(m, batch + m.shape[-2:]) for m in matrices], axis=axis)
+    return join([np.eye(k, dtype=mixing.dtype), mixing], axis=-2)[..., order, :]
 
 
 def batch_shape(realisation: Realisation) -> tuple[int, ...]:

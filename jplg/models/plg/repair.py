@@ -6,16 +6,18 @@ because models near the boundary score badly on new data.
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from jplg._jax.compiling import quick_jit
-from jplg.core.checks import ArrayInput, full_precision
+from jplg.core.backend import (
+    AnyArray,
+    numpy_or_jit,
+)
+from jplg.core.checks import ArrayInput
 from jplg.models.plg.construction import INVALID, in_own_units, read_parameters
 from jplg.models.plg.model import PLG
 from jplg.models.plg.skyline import as_skyline
-from jplg.models.plg.validity import InvalidPLG, Recursion, SteadyState, find_factors
+from jplg.models.plg.validity import InvalidPLG, Limit, Recursion, find_factors
 
 # The least and the most sensor noise to add, as powers of two times the variance of the data.
 NOISE_RANGE = (-40.0, 20.0)
@@ -47,34 +49,33 @@ def repair(variance: ArrayInput, *, skyline: Any, **arguments: ArrayInput | None
         return recursion._replace(Sigma_adj=recursion.Sigma_adj + amount * unit)
 
     amount = 0.0
-    if not _examine(recursion)[1]:
+    if not _examine(recursion, False)[1]:
         low, high = NOISE_RANGE
         for _ in range(BISECTIONS):
             middle = (low + high) / 2
-            low, high = (low, middle) if _examine(with_noise(2**middle))[1] else (middle, high)
+            low, high = (low, middle) if _examine(with_noise(2**middle), False)[1] else (middle, high)
         amount = 2 * 2**high
-    steady, noise_valid, valid = _examine(with_noise(amount))
+    limit, noise_valid, valid = _examine(with_noise(amount), True)
     if not noise_valid:
         raise InvalidPLG(INVALID["noise"])
-    Sigma0 = recursion.Sigma0 if valid and not amount else _raise_start(recursion.Sigma0, steady)
+    Sigma0 = recursion.Sigma0 if valid and not amount else _raise_start(recursion.Sigma0, limit)
     mended = {
         "Sigma0": Sigma0 * np.outer(state, state),
-        "Sigma_adj": given.Sigma_adj + amount * np.diag(variance),
+        "Sigma_adj": np.asarray(given.Sigma_adj) + amount * np.diag(variance),
     }
     model = PLG(skyline=skyline, **arguments | mended)
     # The added noise belongs to the observations, so the predictive state must count it.
     return PLG._of(skyline, model.realisation, offsets_apart=model._offsets_apart)
 
 
-@quick_jit
-@full_precision
-def _examine(recursion: Recursion) -> tuple[SteadyState, Array, Array]:
-    found = find_factors(recursion, jnp.asarray(jnp.finfo(recursion.G.dtype).eps))
-    return found.steady, found.noise_valid, found.start_valid
+@numpy_or_jit
+def _examine(recursion: Recursion, tightly: bool) -> tuple[Limit, AnyArray, AnyArray]:
+    found = find_factors(recursion, np.finfo(recursion.G.dtype).eps, tightly)
+    return found.limit, found.noise_valid, found.start_valid
 
 
-def _raise_start(Sigma0: Float[Array, "n n"], steady: SteadyState) -> Float[np.ndarray, "n n"]:
-    X, root = np.asarray(steady.X), np.asarray(steady.far)
+def _raise_start(Sigma0: Float[AnyArray, "n n"], limit: Limit) -> Float[np.ndarray, "n n"]:
+    X, root = np.asarray(limit.X), np.asarray(limit.far)
     values, vectors = np.linalg.eigh(root.T @ (np.asarray(Sigma0) - X) @ root)
     directions = np.linalg.solve(root.T, vectors)
     return np.asarray(Sigma0) + directions * np.maximum(START_FLOOR - values, 0) @ directions.T

@@ -8,13 +8,14 @@ Skylines are static, so everything here is plain Python and NumPy.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 Skyline = tuple[tuple[int, int], ...]
+SkylineInput = Iterable[Sequence[int]]
 
 
 def as_skyline(skyline: Any, channels: int | None = None) -> Skyline:
@@ -54,8 +55,8 @@ def even_skyline(dim: int, channels: int | Sequence[int] | Int[np.ndarray, " k"]
     return tuple(sorted((i // len(order) + 1, order[i % len(order)]) for i in range(dim)))
 
 
-def horizon(skyline: Skyline) -> int:
-    """The longest lead, the paper's tau."""
+def longest_lead(skyline: Skyline) -> int:
+    """The paper's tau."""
     return max(lead for lead, _ in skyline)
 
 

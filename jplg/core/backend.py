@@ -1,0 +1,98 @@
+"""Running one piece of code in NumPy when its values are known, and in JAX when they are traced.
+
+Building a model is a few thousand operations on small matrices, done once. NumPy does them in milliseconds,
+where XLA would compile for seconds. Such code takes `xp = namespace(array)` and the control flow below.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jplg._jax.compiling import quick_jit
+from jplg.core.checks import full_precision, readable
+
+if TYPE_CHECKING:
+    AnyArray = Any
+else:
+    AnyArray = Array | np.ndarray | np.generic
+
+T = TypeVar("T")
+
+# NumPy loops over a batch in Python, so beyond this many models it is quicker to compile.
+_MOST_IN_NUMPY = 128
+
+
+def namespace(*trees: PyTree) -> Any:
+    """`jax.numpy` if any array is JAX's, and otherwise NumPy."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def suits_numpy(tree: PyTree) -> bool:
+    """Whether the values are known, and are not those of a large batch of matrices."""
+    arrays = filter(eqx.is_array, jax.tree.leaves(tree))
+    return all(readable(array) and math.prod(array.shape[:-2]) <= _MOST_IN_NUMPY for array in arrays)
+
+
+def numpy_or_jit(function: Callable[..., T]) -> Callable[..., T]:
+    """Run a function in NumPy if its arguments suit that, and otherwise compile it."""
+    compiled = quick_jit(full_precision(function))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> T:
+        if not suits_numpy(arguments):
+            return compiled(*arguments)
+        with np.errstate(all="ignore"):  # As in JAX, a failure shows as NaN, which the caller tests for.
+            return function(*jax.tree.map(lambda x: np.asarray(x) if eqx.is_array(x) else x, arguments))
+
+    return call
+
+
+def to_jax(tree: T) -> T:
+    """Make JAX arrays of NumPy's. They stay concrete under `jit`."""
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
+
+
+def scan(step: Callable, carry: PyTree, length: int) -> tuple[PyTree, PyTree]:
+    """`lax.scan` of `step(carry, index)` over `range(length)`."""
+    if namespace(carry) is jnp:
+        return lax.scan(step, carry, jnp.arange(length))
+    outputs = []
+    for index in range(length):
+        carry, output = step(carry, index)
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *rows: np.stack(rows), *outputs)
+
+
+def while_loop(condition: Callable, step: Callable, carry: T) -> T:
+    if namespace(carry) is jnp:
+        return lax.while_loop(condition, step, carry)
+    while condition(carry):
+        carry = step(carry)
+    return carry
+
+
+def stop_gradient(tree: T) -> T:
+    return lax.stop_gradient(tree) if namespace(tree) is jnp else tree
+
+
+def matvec(matrix: Float[AnyArray, "... m n"], vector: Float[AnyArray, "... n"]) -> Float[AnyArray, "... m"]:
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def outer(left: Float[AnyArray, "... m"], right: Float[AnyArray, "... n"]) -> Float[AnyArray, "... m n"]:
+    return left[..., :, None] * right[..., None, :]
+
+
+def join(matrices: list[AnyArray], axis: int) -> Float[AnyArray, "..."]:
+    """Concatenate matrices whose batch axes broadcast."""
+    xp, batch = namespace(matrices), np.broadcast_shapes(*(matrix.shape[:-2] for matrix in matrices))
+    return xp.concatenate([xp.broadcast_to(m, batch + m.shape[-2:]) for m in matrices], axis=axis)
