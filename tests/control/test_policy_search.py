@@ -51,6 +51,21 @@ def test_both_rollouts_give_the_exact_cost_of_a_linear_loop():
     assert (np.abs(costs.mean(axis=0) - expected) < 4 * costs.std(axis=0) / 64).all()
 
 
+def test_moments_may_come_as_a_tuple():
+    def linear(matrix):
+        return jplg.WithMoments(
+            lambda x: matrix @ x, lambda m, P: (matrix @ m, matrix @ P @ matrix.T, P @ matrix.T)
+        )
+
+    square = jplg.WithMoments(
+        lambda x: x @ x, lambda m, P: (m @ m + jnp.trace(P), 2 * (P * P).sum() + 4 * m @ P @ m, 2 * P @ m)
+    )
+    found = control.moment_rollout(linear(np.c_[A, B]), control.Chain(linear(GAIN)), slide_task(cost=square))
+    assert_allclose(found.costs, linear_costs(GAIN), rtol=1e-9)
+    with pytest.raises(TypeError, match=r"policy.moments must be a function policy.moments\(mean, cov\)"):
+        control.moment_rollout(linear(np.c_[A, B]), jplg.WithMoments(sum, lambda m, P, u: m), slide_task())
+
+
 @pytest.mark.slow
 def test_an_unknown_drift_adds_up_in_draws_but_not_in_moments():
     # Nothing is known and the kernel is flat: the change of state is one constant, of variance 0.01.
@@ -108,7 +123,7 @@ def test_search_finds_the_regulator_and_compiles_once(method, caplog):
     ("changes", "message"),
     [
         (dict(cost=lambda x: x), r"cost returns shape \(2,\)"),
-        (dict(initial_cov=[1, 1]), "initial_cov has shape"),
+        (dict(initial_cov=[1, 1]), "initial_cov must have shape"),
         (dict(R=-np.eye(2)), "R must be positive semidefinite"),
         (dict(steps=0), "steps must be at least 1"),
         (dict(input_limit=np.inf), "input_limit is inf"),

@@ -113,8 +113,8 @@ def test_lyapunov_refuses_unstable_dynamics(A):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"B": np.ones(2)}, r"B has shape \(2,\); it must have shape \(..., 2, l\)"),
-        ({"R": np.eye(2)}, r"R has shape \(2, 2\)"),
+        ({"B": np.ones(2)}, r"B must have shape \(..., 2, l\).*got \(2,\)"),
+        ({"R": np.eye(2)}, r"R must have shape.*got \(2, 2\)"),
         ({"Q": [[1, 1], [0, 1]]}, "Q must be symmetric"),
         ({"A": np.full((2, 2), np.nan)}, "A must be finite"),
         ({"A": np.ones((3, 2, 2)), "R": np.ones((4, 1, 1))}, "must broadcast"),

@@ -202,7 +202,7 @@ def test_repair_gives_a_valid_model_with_the_same_means():
         ("Sigma_eta", lambda S: S + np.eye(4), "Sigma_eta must be symmetric, and 0"),
         ("Sigma0", np.triu, "Sigma0 must be symmetric"),
         ("Sigma0", np.negative, "Sigma0 is too small"),
-        ("mu0", lambda mu: mu[:3], r"mu0 has shape \(3,\); it must have shape \(..., 4\)"),
+        ("mu0", lambda mu: mu[:3], r"mu0 must have shape \(..., 4\), got \(3,\)"),
         ("L", lambda L: L * np.nan, "L must be finite"),
     ],
 )

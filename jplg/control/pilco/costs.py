@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Float
 
-from jplg.control.pilco.features import finite_array
 from jplg.core.checks import ArrayInput, check_covariance, full_precision
+from jplg.core.matrices import read_unbatched
 from jplg.core.moments import Moments
 from jplg.gp.inputs import join, join_gaussian, state_moments
 from jplg.gp.kernel import exp_times_expm1
@@ -19,8 +19,8 @@ class _Distance(eqx.Module):
     weight: Float[Array, "d d"]
 
     def __init__(self, target: ArrayInput, weight: ArrayInput):
-        self.target = finite_array("target", target, ("d",))
-        self.weight = finite_array("weight", weight, 2 * self.target.shape)
+        self.target = read_unbatched("target", target, "d")
+        self.weight = read_unbatched("weight", weight, "dd", d=len(self.target))
         check_covariance("weight", self.weight)
 
     @property

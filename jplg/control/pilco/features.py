@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg.core.checks import ArrayInput, as_float, check_finite, full_precision
+from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.moments import Moments
 from jplg.gp.inputs import join, join_gaussian, state_moments
 from jplg.gp.kernel import exp_times_expm1
+from jplg.methods.traced import shaped
+from jplg.models.functions import check_signature, release
 
 
 class AngleFeatures(eqx.Module):
@@ -131,11 +133,24 @@ def exact_moments(name: str, function: Callable, mean: Array, cov: Array) -> tup
             f"{name} is a {type(function).__name__}, which has no `moments` method. Moment matching needs "
             "one: build it from the parts in jplg.control, or use pathwise rollouts, which take any function."
         )
+    check_signature(f"{name}.moments", release(function.moments), "mean", "cov")
     result = function.moments(mean, cov)
-    slope = (
-        result.cross_cov.T @ jnp.linalg.pinv(cov, hermitian=True) if result.slope is None else result.slope
-    )
-    return result.mean, result.cov, slope
+    if isinstance(result, Moments) and result.slope is not None:
+        return result.mean, result.cov, result.slope
+    parts = (result.mean, result.cov, result.cross_cov) if isinstance(result, Moments) else result
+    if not isinstance(parts, tuple | list) or len(parts) != 3:
+        raise TypeError(
+            f"{name}.moments must return a Moments, or the tuple (mean, cov, cross_cov); got {type(result)}."
+        )
+    value, spread, cross = (jnp.asarray(part, mean.dtype) for part in parts)
+    d, e = len(mean), value.size
+    spread = shaped(f"The cov of {name}.moments", spread, (e, e), mean.dtype)
+    cross = cross[:, None] if e == 1 and cross.ndim == 1 else cross
+    cross = shaped(f"The cross_cov of {name}.moments", cross, (d, e), mean.dtype)
+    # Inverting the correlations keeps a state in small units from passing for a known one.
+    scale = jax.lax.stop_gradient(jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** -0.5)
+    inverse = jnp.linalg.pinv(cov * jnp.outer(scale, scale), hermitian=True) * jnp.outer(scale, scale)
+    return value.ravel(), spread, cross.T @ inverse
 
 
 def sine_moments(
@@ -149,13 +164,3 @@ def sine_moments(
     spread -= exp_times_expm1(both, -angle_cov) * jnp.cos(angle[:, None] + angle)
     damping = jnp.exp(log_damping)
     return damping * jnp.sin(angle), spread / 2, (damping * jnp.cos(angle))[:, None] * rates
-
-
-def finite_array(name: str, value: ArrayInput, shape: tuple[int | str, ...]) -> Array:
-    """A parameter with the given shape, in which a string stands for any size."""
-    array = as_float(name, value)
-    sizes = zip(array.shape, shape, strict=False)
-    if array.ndim != len(shape) or any(isinstance(want, int) and want != came for came, want in sizes):
-        raise ValueError(f"{name} has shape {array.shape}; wanted {str(shape).replace(chr(39), '')}.")
-    check_finite(name, array)
-    return array

@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jplg.control.pilco.dynamics import GPDynamics
-from jplg.control.pilco.rollouts import Task, moment_rollout, simulate
+from jplg.control.pilco.rollouts import Task, moment_rollout, run_episode
 from jplg.core.checks import full_precision
 from jplg.core.optimize import minimize
 
@@ -25,24 +25,24 @@ class _Settings(NamedTuple):
     """Adam's learning rate, and how its objective departs from the task's.
 
     Near an unstable point a rollout is chaotic: its exact gradient is huge and says nothing. So what flows
-    back through each step is scaled by `memory`. Steps after the share `horizon` of the episode count little,
-    which favours reaching the goal early over passing it again and again. Starts are `spread` times as far
-    from their mean, since a small batch seldom meets the rare starts from which a policy fails.
+    back through each step is scaled by `memory`. Steps after the share `attended` of the episode count
+    little, which favours reaching the goal early over passing it again and again. Starts are `spread` times
+    as far from their mean, since a small batch seldom meets the rare starts from which a policy fails.
     """
 
     rate: Any
     memory: Any
-    horizon: Any
+    attended: Any
     spread: Any
 
 
 # A schedule gives each setting at the start, the middle and the end of a run.
-_TEST = _Settings(rate=(0, 0, 0), memory=(1, 1, 1), horizon=(2, 2, 2), spread=(1, 1, 1))
-_SCREEN = _TEST._replace(horizon=(0.5, 0.5, 0.5))
+_TEST = _Settings(rate=(0, 0, 0), memory=(1, 1, 1), attended=(2, 2, 2), spread=(1, 1, 1))
+_SCREEN = _TEST._replace(attended=(0.5, 0.5, 0.5))
 _EXPLORE = _Settings(
-    (0.04, 0.04, 0.005), memory=(0.87, 0.87, 0.9), horizon=(0.4, 0.65, 1.3), spread=(1, 1, 1)
+    (0.04, 0.04, 0.005), memory=(0.87, 0.87, 0.9), attended=(0.4, 0.65, 1.3), spread=(1, 1, 1)
 )
-_POLISH = _Settings((0.02, 0.01, 0.001), memory=(0.9, 0.93, 0.96), horizon=(2, 2, 2), spread=(1.5, 1.5, 1.4))
+_POLISH = _Settings((0.02, 0.01, 0.001), memory=(0.9, 0.93, 0.96), attended=(2, 2, 2), spread=(1.5, 1.5, 1.4))
 
 
 class Planner(eqx.Module):
@@ -103,7 +103,7 @@ class PathwisePlanner(Planner):
     def gradient(self, policy: Callable, key: PRNGKeyArray, settings: _Settings) -> tuple[Array, PyTree]:
         """The mean cost of a batch of rollouts, and a direction of unit length in which it rises."""
         keys = jax.random.split(key, 1 + 2 * _ROLLOUTS)
-        weights = jnp.where(jnp.arange(self.task.steps) < settings.horizon * self.task.steps, 1, 0.03)
+        weights = jnp.where(jnp.arange(self.task.steps) < settings.attended * self.task.steps, 1, 0.03)
 
         def cost(policy: Callable, draw_key: PRNGKeyArray, noise_key: PRNGKeyArray) -> Array:
             draw = self.dynamics.draw(draw_key, features=_FEATURES, frequency_key=keys[0])
@@ -112,7 +112,7 @@ class PathwisePlanner(Planner):
                 return _tame(draw(x, u), settings.memory, self.step_size)
 
             return (
-                simulate(plant, policy, self.task, noise_key, self.Q, settings.spread).costs * weights
+                run_episode(plant, policy, self.task, noise_key, self.Q, settings.spread).costs * weights
             ).sum()
 
         rollouts = jax.vmap(partial(eqx.filter_value_and_grad(cost), policy), axis_name="rollouts")

@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jplg.control.pilco.features import finite_array
 from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.matrices import read_unbatched
 from jplg.core.moments import Moments
 from jplg.gp.inputs import join, join_gaussian, state_moments
 from jplg.gp.kernel import correlation, kernel_moments
@@ -24,9 +24,9 @@ class LinearPolicy(eqx.Module):
     bias: Float[Array, " l"]
 
     def __init__(self, weights: ArrayInput, bias: ArrayInput | None = None):
-        self.weights = finite_array("weights", weights, ("l", "d"))
+        self.weights = read_unbatched("weights", weights, "ld")
         bias = jnp.zeros_like(self.weights[:, 0]) if bias is None else bias
-        self.bias = finite_array("bias", bias, self.weights.shape[:1])
+        self.bias = read_unbatched("bias", bias, "l", l=len(self.weights))
 
     @full_precision
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch l"]:
@@ -53,9 +53,9 @@ class RBFPolicy(eqx.Module):
     lengthscales: Float[Array, " d"]
 
     def __init__(self, centres: ArrayInput, weights: ArrayInput, lengthscales: ArrayInput):
-        self.centres = finite_array("centres", centres, ("k", "d"))
-        self.weights = finite_array("weights", weights, ("l", len(self.centres)))
-        self.lengthscales = finite_array("lengthscales", lengthscales, self.centres.shape[1:])
+        self.centres = read_unbatched("centres", centres, "kd")
+        self.weights = read_unbatched("weights", weights, "lk", k=len(self.centres))
+        self.lengthscales = read_unbatched("lengthscales", lengthscales, "d", d=self.centres.shape[1])
         if concrete(self.lengthscales) and not self.lengthscales.all():
             raise ValueError(f"lengthscales is {self.lengthscales}; wanted no zeros.")
 

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jplg.control.pilco.features import AngleFeatures, Squash, exact_moments, finite_array
+from jplg.control.pilco.features import AngleFeatures, Squash, exact_moments
 from jplg.core.checks import ArrayInput, check_count, check_covariance, full_precision
 from jplg.core.factored import factor
+from jplg.core.matrices import read_unbatched
 from jplg.core.printing import Printable
+from jplg.methods.traced import prepared
 
 
 class Task(Printable):
@@ -51,7 +53,7 @@ class Task(Printable):
         angles: Sequence[int] = (),
         input_cost: Callable | None = None,
     ):
-        self.initial_mean = finite_array("initial_mean", initial_mean, ("n",))
+        self.initial_mean = read_unbatched("initial_mean", initial_mean, "n")
         n = len(self.initial_mean)
         self.initial_cov = _covariance("initial_cov", initial_cov, n)
         self.R = jnp.zeros_like(self.initial_cov) if R is None else _covariance("R", R, n)
@@ -173,12 +175,12 @@ def pathwise_rollouts(
     def episode(key: PRNGKeyArray) -> Rollouts:
         draw_key, noise_key = jax.random.split(key)
         plant = dynamics.draw(draw_key) if hasattr(dynamics, "draw") else dynamics
-        return simulate(plant, policy, task, noise_key, noise)
+        return run_episode(plant, policy, task, noise_key, noise)
 
     return jax.lax.map(episode, jax.random.split(key, check_count("count", count)), batch_size=64)
 
 
-def simulate(
+def run_episode(
     plant: Callable,
     policy: Callable,
     task: Task,
@@ -210,10 +212,6 @@ def gaussian_noise(key: PRNGKeyArray, cov: Array, count: int) -> Array:
     return jax.random.normal(key, (count, root.shape[-1]), root.dtype) @ root.T
 
 
-def prepared(function: Callable) -> Callable:
-    return function.prepare() if hasattr(function, "prepare") else function
-
-
 def _dtype(*trees: object) -> np.dtype:
     return jnp.result_type(*filter(eqx.is_inexact_array, jax.tree.leaves(trees)))
 
@@ -224,7 +222,7 @@ def _check_next_state(state: Array, n: int) -> None:
 
 
 def _covariance(name: str, value: ArrayInput, n: int) -> Array:
-    cov = finite_array(name, value, (n, n))
+    cov = read_unbatched(name, value, "nn", n=n)
     check_covariance(name, cov)
     return cov
 

@@ -85,7 +85,7 @@ def policy_search(
     with tqdm(range(trials), desc="policy search", unit="trial", disable=not progress) as bar:
         for trial in bar:
             plant_key, start_key, search_key = jax.random.split(jax.random.fold_in(key, trial), 3)
-            readings[trial], inputs[trial] = _run_episode(plant, policy if trial else None, task, plant_key)
+            readings[trial], inputs[trial] = _try_on_plant(plant, policy if trial else None, task, plant_key)
             dynamics = GPDynamics.fit(readings, inputs, angles=task.angles, inducing=inducing)
             planner = _PLANNERS[method].on(dynamics, task)
             rivals = _promising_policies(planner, readings[0], start_key) if restart else []
@@ -99,7 +99,7 @@ def policy_search(
     return SearchResult(policy, dynamics, episodes, jnp.asarray(predicted))
 
 
-def _run_episode(plant: Callable, policy: Callable | None, task: Task, key: PRNGKeyArray) -> tuple:
+def _try_on_plant(plant: Callable, policy: Callable | None, task: Task, key: PRNGKeyArray) -> tuple:
     """The readings and inputs of one episode on the plant, under random inputs if there is no policy."""
     x, sensor_noise, random_inputs = _episode_noise(task, key)
     noise, inputs = np.asarray(sensor_noise), np.array(random_inputs)
