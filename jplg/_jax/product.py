@@ -30,7 +30,7 @@ _LONGEST_SUM = 32
 _product = Primitive("lane_product")
 
 
-def product(a: Matrix, b: Matrix, zeros: Zeros = (False, False)) -> Matrix:
+def product(a: Any, b: Any, zeros: Zeros = (False, False)) -> Matrix:
     """`a @ b` in each lane. `zeros` says which operands are known to be zero in value."""
     if a.dtype != b.dtype:
         a, b = (x.astype(jnp.result_type(a, b)) for x in (a, b))

@@ -15,8 +15,8 @@ from jplg.core.checks import ArrayInput, broadcast_batches, check_count, common_
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
-from jplg.inference.linear.system import steps_given
 from jplg.inference.online import initial_belief, predict, update
+from jplg.inference.schemes.system import steps_given
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values
 from jplg.models.nonlinear import Nonlinear

@@ -25,10 +25,10 @@ from jplg.core.gaussian import Gaussian
 from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import require, symmetrize
 from jplg.inference.arguments import outline
-from jplg.inference.linear.system import belief_of, channels
 from jplg.inference.online import initial_belief
+from jplg.inference.schemes.base import State
+from jplg.inference.schemes.system import belief_of, channels
 from jplg.inference.steady_state import Gains, gains, predicted_cov
-from jplg.inference.step import State
 from jplg.models.markers import values
 from jplg.models.state_space import LinearModel, StateSpace
 

@@ -16,7 +16,7 @@ from jplg.core.printing import Printable
 from jplg.core.riccati import Riccati, riccati
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import outline
-from jplg.inference.batching import align
+from jplg.inference.batch.layout import align
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.state_space import LinearModel, StateSpace

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jplg.core.factored import factor
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
-from jplg.inference.linear.system import channels
+from jplg.inference.schemes.system import channels
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import values, with_time
 from jplg.models.nonlinear import Nonlinear

@@ -70,10 +70,10 @@ def cast(array: Float[Array, "..."], dtype: Any) -> Float[Array, "..."]:
         return array.astype(dtype)
 
 
-def broadcast_batches(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+def broadcast_batches(shapes: dict[str, tuple[Any, ...]]) -> tuple[Any, ...]:
     """The batch shape of some named arrays."""
     try:
-        return np.broadcast_shapes(*shapes.values())
+        return jnp.broadcast_shapes(*shapes.values())
     except ValueError:
         found = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
         raise ValueError(
@@ -142,15 +142,26 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
         raise TypeError(f"{name} must be a Python integer (static under jit), got {value!r}.")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    if value >= 2**31:
+        raise ValueError(f"{name} must be below 2**31, the most that jplg counts to; got {value:,}.")
     return int(value)
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace a function with exact float32 products; accelerators round their operands by default."""
+    """Trace a function under the settings that the library is written for, whatever the caller's are.
+
+    Float32 products are exact, where accelerators would round their operands. Batch axes broadcast, and NaN
+    marks a missing reading, so JAX's checks against those are for the caller's code and not for this.
+    """
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.debug_nans(False),
+        ):
             return function(*args, **kwargs)
 
     return wrapped

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.gaussian import Gaussian, Noise, transform
@@ -52,9 +53,9 @@ def resolve(joint: Gaussian, noise: Noise, innovation: Vector, seen: Mask, direc
 
     identity = lanes.eye(rows, directions)
     start = (lanes.spread(directions, 2, shape), lanes.spread(identity, 2, shape))
-    (directions, mixing), spent = lax.scan(eliminate, start, (jnp.arange(m), seen))
+    (directions, mixing), spent = lax.scan(eliminate, varying_alike(start, seen), (jnp.arange(m), seen))
     shift = matvec((identity - mixing)[:, :m], jnp.where(seen, innovation, 0))
-    # Mixing spoils the noise's triangle, so its root joins the body.
+    # After the substitution the noise's root is no longer triangular, so it is counted with the state's.
     mixed = transform(
         mixing, Gaussian(joint.mean, lanes.join([joint.root, noise.root], 1), joint.slack + noise.slack)
     )

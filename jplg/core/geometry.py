@@ -1,4 +1,4 @@
-"""How points are added, subtracted and averaged. Nothing else in jplg knows what an angle is."""
+"""How points are added, subtracted and averaged. Some coordinates may be angles."""
 
 import dataclasses
 import math

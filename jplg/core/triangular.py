@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, UInt32
 
 from jplg._jax.fusion import stored
+from jplg._jax.tracing import varying_alike
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, matvec, pad, pattern, spread
 
 _UNROLLED = 12
@@ -40,9 +41,7 @@ class Triangle(NamedTuple):
     rotation_leftover: Matrix
 
 
-def triangularize(
-    head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0, rare: bool = False
-) -> Triangle:
+def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracked: int = 0) -> Triangle:
     """Rotate `body` into the triangle `head`, one row at a time.
 
     Since `head` is triangular already, each reflection mixes one of its columns with those of `body`.
@@ -52,15 +51,14 @@ def triangularize(
         body: As many rows as `head`.
         active: Which of the first rows are pivots. The others are passed over.
         tracked: For how many columns of `body` the rotation is wanted.
-        rare: Whether this seldom runs, so that compiling quickly matters more than running quickly.
     """
-    return _kernel(tracked, rare)(*lax.stop_gradient((head, body)), active)
+    return _kernel(tracked)(*lax.stop_gradient((head, body)), active)
 
 
 @functools.cache
-def _kernel(tracked: int, rare: bool) -> Callable[..., Triangle]:
+def _kernel(tracked: int) -> Callable[..., Triangle]:
     """Under `vmap` it gains a lane, and so keeps its layout and can choose to unroll."""
-    kernel = custom_vmap(functools.partial(_triangularize, tracked=tracked, rare=rare))
+    kernel = custom_vmap(functools.partial(_triangularize, tracked=tracked))
 
     @kernel.def_vmap
     def _(size: int, batched: list[bool], *arguments: Array) -> tuple[Triangle, Triangle]:
@@ -72,14 +70,14 @@ def _kernel(tracked: int, rare: bool) -> Callable[..., Triangle]:
     return jax.jit(kernel)
 
 
-def _triangularize(head: Matrix, body: Matrix, active: Mask | None, tracked: int, rare: bool) -> Triangle:
+def _triangularize(head: Matrix, body: Matrix, active: Mask | None, tracked: int) -> Triangle:
     pivots = head.shape[1]
     lanes = jnp.broadcast_shapes(head.shape[2:], body.shape[2:], () if active is None else active.shape[1:])
     body = spread(body, 2, lanes)
     rotation = spread(pattern(np.eye(tracked, body.shape[1]), body), 2, lanes)
     known = 0 if active is None else len(active)
     columns, rotated = [], []
-    if pivots <= _UNROLLED and body.size * body.dtype.itemsize > _SMALL and not rare:
+    if pivots <= _UNROLLED and not (isinstance(body.size, int) and body.size * body.dtype.itemsize <= _SMALL):
         for j in range(pivots):
             use = active[j] if active is not None and j < known else np.True_
             column, turned, body, rotation = _reflect(head[j:, j], body, rotation, 0, use)
@@ -100,7 +98,8 @@ def _reflect(
     head: Vector, body: Matrix, rotation: Matrix, j: int | Array, use: Bool[Array, "..."] | np.bool_
 ) -> tuple[Vector, Vector, Matrix, Matrix]:
     """One reflection, which moves row `j` of `body` into the column `head`."""
-    # In a loop, a stored row lets the rest be updated in place. Written out, the rest must be stored.
+    # XLA would recompute the updated matrix in each later reflection, unless told to store it. A loop stores
+    # it anyway, and can overwrite it in place once the pivot row has been copied out.
     looping = not isinstance(j, int)
     row = stored(body[j]) if looping else body[j]
     products = matvec(body, row) + head * head[j]
@@ -132,7 +131,7 @@ def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tu
         return (body, rotation), (column, turned)
 
     inputs: tuple[Array, ...] = (_positions(count), jnp.swapaxes(head, 0, 1), use)
-    (body, rotation), stacked = lax.scan(step, (body, rotation), inputs)
+    (body, rotation), stacked = lax.scan(step, varying_alike((body, rotation), inputs), inputs)
     columns, turned = stacked
     columns = jnp.where(pattern(np.tri(len(head), count), head) > 0, jnp.swapaxes(columns, 0, 1), 0)
     return columns, jnp.swapaxes(turned, 0, 1), body[count:], rotation
@@ -169,7 +168,11 @@ def invert_lower(lower: Matrix, active: Mask) -> Matrix:
 
     rest = spread(eye(size, lower), 2, reciprocal.shape[1:])
     if size > 4:
-        return lax.scan(eliminate, rest, (_positions(size), jnp.swapaxes(lower, 0, 1), reciprocal))[1]
+        return lax.scan(
+            eliminate,
+            varying_alike(rest, reciprocal),
+            (_positions(size), jnp.swapaxes(lower, 0, 1), reciprocal),
+        )[1]
     rows = []
     for j in range(size):
         rest, row = eliminate(rest, (j, lower[:, j], reciprocal[j]))

@@ -12,8 +12,7 @@ from jaxtyping import Array, Float
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.data import Data, Sizes, read_data, warn_if_coarse
-from jplg.inference.linear import verbs as linear
-from jplg.inference.linear.system import channels, steps_given
+from jplg.inference.schemes.system import channels, noise_deviation, steps_given
 from jplg.methods.base import Method
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
@@ -101,7 +100,7 @@ def prepare(
             )
     if isinstance(model, LinearModel) and data.y.dtype == jnp.float32 and concrete(model, data.y):
         with jax.ensure_compile_time_eval():
-            warn_if_coarse(data.y, linear.noise_deviation(model))
+            warn_if_coarse(data.y, noise_deviation(model))
     return model, data, start
 
 

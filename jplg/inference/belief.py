@@ -22,6 +22,7 @@ class Belief(eqx.Module):
         step: How many times it has been advanced, which is the row of `PerStep` arrays that applies.
         status: The first failure, as a code of `Status`.
         rejected: Under a `Gated` method, how many readings this step's last update rejected.
+        converged: Under `Iterated`, whether this step's last update came within the tolerance.
     """
 
     # The state, followed by the process noise if readings tell of that too.
@@ -38,6 +39,7 @@ class Belief(eqx.Module):
     _readout: Readout | None
     _dim: int = eqx.field(static=True)
     rejected: Int[Array, "*batch"] | None = None
+    converged: Bool[Array, "*batch"] | None = None
 
     @property
     def state(self) -> Float[Array, "*batch n"]:
@@ -51,6 +53,7 @@ class Belief(eqx.Module):
         return noise if noise.shape[-1] else jnp.zeros_like(self._mean)
 
     @property
+    @full_precision
     def mean(self) -> Float[Array, "*batch z"]:
         """The mean of the state, or of a PLG's predictive state."""
         return self.state if self._readout is None else self._readout.mean_of(self.state)
@@ -95,6 +98,7 @@ class ParticleBelief(Printable):
         """The weighted covariance."""
         return from_lanes(self._moments()[1], 2)
 
+    @full_precision
     def _moments(self) -> tuple[Array, Array]:
         weights = jax.nn.softmax(self.log_weights, -1)
         return self._geometry.moments(to_lanes(self.particles.mT, 2), to_lanes(weights, 1))

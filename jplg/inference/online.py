@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, cast, common_dtype, full_precision
+from jplg.inference import engine
 from jplg.inference.arguments import (
     approximation,
     check_belief,
@@ -17,8 +18,6 @@ from jplg.inference.arguments import (
     step_precision,
 )
 from jplg.inference.data import check_presence
-from jplg.inference.linear import online as linear
-from jplg.inference.nonlinear import verbs as nonlinear
 
 
 @full_precision
@@ -26,9 +25,7 @@ def initial_belief(model: Any, *, method: Any = None) -> Any:
     """The belief about the state at the first observation, before it is read."""
     check_model(model)
     method = approximation(model, method)
-    if method is None:
-        return linear.initial_belief(model)
-    return nonlinear.initial_belief(in_precision(model, common_dtype(*jax.tree.leaves(model))), method)
+    return engine.initial_belief(in_precision(model, common_dtype(*jax.tree.leaves(model))), method)
 
 
 @full_precision
@@ -46,11 +43,7 @@ def update(
         check_presence(u_t, sizes.inputs)
     model, belief, u, dtype = _prepare(model, belief, method, u_t, sizes.inputs, y_t)
     y = cast(read_row("y_t", y_t, sizes.channels, gaps=True), dtype)
-    return (
-        linear.update(model, belief, y, u)
-        if method is None
-        else nonlinear.update(model, belief, y, u, method)
-    )
+    return engine.update(model, belief, y, u, method)
 
 
 @full_precision
@@ -60,7 +53,7 @@ def predict(model: Any, belief: Any, u_t: ArrayInput | None = None, *, method: A
     if u_t is not None or (sizes.inputs and outline(model).B is not None):
         check_presence(u_t, sizes.inputs)
     model, belief, u, _ = _prepare(model, belief, method, u_t, sizes.inputs)
-    return linear.predict(model, belief, u) if method is None else nonlinear.predict(model, belief, u, method)
+    return engine.predict(model, belief, u, method)
 
 
 def _prepare(

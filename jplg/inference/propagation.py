@@ -12,10 +12,10 @@ from jplg.core.checks import (
     common_dtype,
     full_precision,
 )
+from jplg.inference import prediction
 from jplg.inference.arguments import check_belief, check_model, check_plain, in_precision, read_method
 from jplg.inference.belief import Belief
 from jplg.inference.data import is_ragged, read_inputs
-from jplg.inference.nonlinear import prediction, transform
 from jplg.inference.results import Expectation, Propagated, Transformed
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
@@ -49,7 +49,7 @@ def moments(function: Any, mean: ArrayInput, cov: ArrayInput, *, method: Any = N
     check_fields(_AXES, fields)
     check_finite("mean", fields["mean"])
     check_covariance("cov", fields["cov"])
-    return transform.moments(*in_precision((function, fields["mean"], fields["cov"]), dtype), method)
+    return prediction.moments(*in_precision((function, fields["mean"], fields["cov"]), dtype), method)
 
 
 @full_precision
@@ -96,13 +96,16 @@ def expected_utility(
     """
     check_signature("utility", utility, "x")
     model, *rest = _prepare(model, steps, u, start, method)
-    return prediction.expected_utility(model, in_precision(hold(utility), model.initial_mean.dtype), *rest)
+    return prediction.expected_utility(
+        model, in_precision(hold(utility), common_dtype(*jax.tree.leaves(model))), *rest
+    )
 
 
 def _prepare(model: Any, steps: Any, u: Any, start: Any, method: Any) -> tuple[Any, ...]:
     method = read_method(method) or Unscented()
     sizes, steps = check_model(model), check_count("steps", steps)
-    check_plain(model, "Long-term prediction")
+    if isinstance(method, Particles):
+        check_plain(model, "Particles")
     if isinstance(method, Particles) and method.count < 2:
         raise ValueError(f"A standard error needs a count of at least 2, got {method.count}.")
     if is_ragged(u) and len({len(item) for item in u}) > 1:

@@ -67,6 +67,9 @@ class Filtered(_StateEstimates):
         belief: The belief about the step after the last, from which a stream resumes.
         rejected: Under a `Gated` method, which readings were treated as missing.
         effective_size: Under `Particles`, the effective sample size after each step's readings.
+        collapsed: Under `Particles`, whether some state was ever left with only a few distinct values.
+        converged: Under `Iterated`, whether every update came within the tolerance.
+        last_move: Under `Iterated`, the largest last move of any update, in standard deviations.
     """
 
     step_log_likelihood: Float[Array, "*batch T"]
@@ -77,6 +80,9 @@ class Filtered(_StateEstimates):
     belief: Belief | ParticleBelief
     rejected: Bool[Array, "*batch T m"] | None = None
     effective_size: Float[Array, "*batch T"] | None = None
+    collapsed: Bool[Array, "*batch"] | None = None
+    converged: Bool[Array, "*batch"] | None = None
+    last_move: Float[Array, "*batch"] | None = None
 
     @property
     def predicted_cov(self) -> Float[Array, "*batch T n n"]:
@@ -95,11 +101,17 @@ class Smoothed(_StateEstimates):
         observation_mean: `y`, with estimates in place of the missing readings.
         rejected: Under a `Gated` method, which readings the filter treated as missing.
         paths: Under `Particles`, the paths that were drawn.
+        collapsed: Under `Particles`, whether some state was ever left with only a few distinct values.
+        converged: Under `Iterated`, whether the passes came within the tolerance.
+        last_move: Under `Iterated`, the largest move in the last pass, in standard deviations.
     """
 
     _lag_one_cov: Float[Array, "..."] | None
     rejected: Bool[Array, "*batch T m"] | None = None
     paths: Float[Array, "*batch N T n"] | None = None
+    collapsed: Bool[Array, "*batch"] | None = None
+    converged: Bool[Array, "*batch"] | None = None
+    last_move: Float[Array, "*batch"] | None = None
 
     @property
     def lag_one_cov(self) -> Float[Array, "*batch _ n n"]:

@@ -10,6 +10,7 @@ import jax
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
+from jplg.inference import engine, sampling
 from jplg.inference.arguments import (
     approximation,
     check_key,
@@ -22,8 +23,6 @@ from jplg.inference.arguments import (
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.buckets import in_bucket
 from jplg.inference.data import read_inputs
-from jplg.inference.linear import verbs as linear
-from jplg.inference.nonlinear import verbs as nonlinear
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.models.nonlinear import Nonlinear
 
@@ -54,9 +53,9 @@ def log_likelihood(
     method = approximation(model, method)
     problem = prepare(model, y, u, start, method=method)
     return (
-        in_bucket(linear.log_likelihood, *problem)
+        in_bucket(engine.log_likelihood, *problem)
         if method is None
-        else nonlinear.log_likelihood(*problem, method)
+        else engine.log_likelihood(*problem, method)
     )
 
 
@@ -78,8 +77,8 @@ def filter(
     method = approximation(model, method)
     problem = prepare(model, y, u, start, method=method)
     if method is None:
-        return in_bucket(linear.filter, *problem, covariances)
-    return nonlinear.filter(*problem, method, covariances)
+        return in_bucket(engine.filter, *problem, covariances)
+    return engine.filter(*problem, covariances, method)
 
 
 @full_precision
@@ -93,8 +92,8 @@ def smooth(
     method = approximation(model, method)
     model, data, _ = prepare(model, y, u)
     if method is None:
-        return in_bucket(linear.smooth, model, data, covariances)
-    return nonlinear.smooth(model, data, method, covariances)
+        return in_bucket(engine.smooth, model, data, covariances)
+    return engine.smooth(model, data, covariances, method)
 
 
 @full_precision
@@ -114,9 +113,9 @@ def forecast(
     steps, method = check_count("steps", steps), approximation(model, method)
     problem = prepare(model, y, u, start, steps, method)
     return (
-        in_bucket(linear.forecast, *problem, steps)
+        in_bucket(engine.forecast, *problem, steps)
         if method is None
-        else nonlinear.forecast(*problem, method, steps)
+        else engine.forecast(*problem, steps, method)
     )
 
 
@@ -135,12 +134,11 @@ def sample(
     """
     sizes, steps = check_model(model), check_count("steps", steps)
     check_key(key)
-    engine: Any = nonlinear if isinstance(model, Nonlinear) else linear
-    if engine is linear and outline(model).diffuse is not None:
+    if not isinstance(model, Nonlinear) and outline(model).diffuse is not None:
         raise ValueError("A Diffuse() start cannot be sampled. Give the model a finite initial_cov.")
     inputs = read_inputs(u, steps, sizes, model)
     model = in_precision(model, common_dtype(*jax.tree.leaves((model, inputs))))
-    return engine.sample(model, key, steps, inputs, read_shape(shape))
+    return sampling.sample(model, key, steps, inputs, read_shape(shape))
 
 
 @full_precision
@@ -163,4 +161,4 @@ def sample_posterior(
         )
     check_key(key)
     model, data, _ = prepare(model, y, u)
-    return linear.sample_posterior(model, key, data, read_shape(shape))
+    return sampling.sample_posterior(model, key, data, read_shape(shape))

@@ -13,11 +13,9 @@ import optax
 from jaxtyping import Array, Float, PyTree
 
 from jplg.core.checks import check_count, concrete, readable
-from jplg.inference import verbs
+from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
 from jplg.inference.data import Data, read_data
-from jplg.inference.linear import verbs as linear
-from jplg.inference.linear.system import pose
 from jplg.models.state_space import LinearModel
 
 
@@ -44,8 +42,8 @@ class Pool(eqx.Module):
             return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
         model = in_precision(model, self.y.dtype)
         if verb == "smooth":
-            return linear.smooth(model, self.data)
-        return getattr(linear, verb)(model, _completed(self.data) if verb == "filter" else self.data, None)
+            return engine.smooth(model, self.data)
+        return getattr(engine, verb)(model, _completed(self.data) if verb == "filter" else self.data, None)
 
     def log_likelihood(self, model: Any) -> Float[Array, ""]:
         """The weighted sum, which is not finite if any trajectory fails."""
@@ -129,7 +127,8 @@ def _model_batch(model: Any, y: Array, u: Array | None, method: Any) -> tuple[in
 
 @jax.jit
 def _per_episode(model: LinearModel, y: Array, u: Array | None) -> Array:
-    return jnp.zeros(pose(model.state_space(), Data(y, u), None)[1])
+    scheme, space = engine.scheme_of(model, None)
+    return jnp.zeros(scheme.pose(space, Data(y, u), None)[1])
 
 
 @jax.jit

@@ -21,13 +21,13 @@ class Image(NamedTuple):
         joint: The function's value, then `x` if that was asked for. The first columns of the root are
             those of x's own triangular root.
         slope: The regression of the value on `x`, if the method knows it.
-        deficit: A column whose square is to be taken from the value's covariance, for negative weights.
+        deficit: The root of what negative weights take from the value's covariance.
         status: A failure of the method.
     """
 
     joint: Gaussian
     slope: Matrix | None = None
-    deficit: Vector | None = None
+    deficit: Matrix | None = None
     status: Int[Array, "..."] | int = int(Status.OK)
 
 

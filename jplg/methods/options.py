@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
-from jplg.core.checks import check_count
+from jplg.core.checks import ArrayInput, as_float, check_count, check_finite
 from jplg.methods.base import Method, Rule
 from jplg.methods.sigma import Unscented, read_number
 
@@ -15,21 +16,54 @@ class Iterated(Method):
     """Linearise again about the posterior, which is narrower than the prior and nearer the truth.
 
     Around `Extended()` this gives the iterated extended filter and smoother, which are Gauss-Newton steps to
-    the mode. Around sigma points it is posterior linearisation. The steps are not damped.
+    the mode. Around sigma points it is posterior linearisation. Results say whether they `converged`.
 
     Args:
         method: A Gaussian method. By default, `Unscented()`.
-        updates: How many times each update linearises `h`.
-        passes: How many times `smooth` linearises the whole trajectory, the filter's pass included.
+        updates: The most times that each update linearises `h`.
+        passes: The most times that `smooth` linearises the whole trajectory, the filter's pass included.
+        tolerance: Stop once an iteration moves no state by more than this many posterior standard
+            deviations. By default every iteration runs, and a last move within 0.01 counts as converged.
+        damped: Whether to shorten a step that would overshoot, by a line search.
+        trajectory: States `(..., T, n)` about which `smooth` first linearises, in place of the filter's.
+
+    Example:
+        >>> model = jplg.Nonlinear(
+        ...     f=lambda x, u: x, h=lambda x, u: jnp.arctan(x), Q=0, R=1e-4, initial_mean=2, initial_cov=9
+        ... )
+        >>> found = jplg.filter(model, [0.0], method=jplg.Iterated(jplg.Extended()))
+        >>> print(f"{abs(found.mean[0, 0]):.3f} {found.converged}")
+        0.000 True
     """
 
     method: Method
     updates: int = eqx.field(static=True)
     passes: int = eqx.field(static=True)
+    tolerance: float | None = eqx.field(static=True)
+    damped: bool = eqx.field(static=True)
+    trajectory: Float[Array, "... T n"] | None
 
-    def __init__(self, method: Any = None, *, updates: Any = 5, passes: Any = 5) -> None:
-        self.method = _read_inner(method, Iterated)
+    def __init__(
+        self,
+        method: Method | None = None,
+        *,
+        updates: int = 5,
+        passes: int = 5,
+        tolerance: float | None = None,
+        damped: bool = True,
+        trajectory: ArrayInput | None = None,
+    ) -> None:
+        self.method, self.damped = _read_inner(method, Iterated), bool(damped)
         self.updates, self.passes = check_count("updates", updates), check_count("passes", passes)
+        self.tolerance = None if tolerance is None else read_number("tolerance", tolerance)
+        if self.tolerance is not None and self.tolerance < 0:
+            raise ValueError(f"tolerance must not be negative, got {tolerance}.")
+        if trajectory is not None:
+            trajectory = as_float("trajectory", trajectory)
+            check_finite("trajectory", trajectory)
+        self.trajectory = (
+            trajectory[:, None] if trajectory is not None and trajectory.ndim == 1 else trajectory
+        )
 
 
 class Gated(Method):
@@ -82,11 +116,24 @@ class Plan(NamedTuple):
     updates: int = 1
     passes: int = 1
     gate: Gated | None = None
+    tolerance: float | None = None
+    damped: bool = False
+    trajectory: Any = None
+    smooths: bool = False
+
+    def settled(self, move: Float[Array, "..."]) -> Bool[Array, "..."]:
+        """Whether an iteration that moved so many deviations has converged."""
+        return move <= (0.01 if self.tolerance is None else self.tolerance)
 
 
 def plan_of(method: Any) -> Plan:
     if isinstance(method, Iterated):
-        return plan_of(method.method)._replace(updates=method.updates, passes=method.passes)
+        return plan_of(method.method)._replace(
+            **{
+                name: getattr(method, name)
+                for name in ("updates", "passes", "tolerance", "damped", "trajectory")
+            }
+        )
     if isinstance(method, Gated):
         return plan_of(method.method)._replace(gate=method)
     return Plan(method)

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from jplg._jax.fusion import stored
 from jplg._jax.vanishing import change
 from jplg.core import lanes
-from jplg.core.checks import check_count, concrete
+from jplg.core.checks import check_count, concrete, full_precision
 from jplg.core.factored import absorb
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Matrix, Vector
@@ -125,14 +125,17 @@ def read_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def resolved(mean: Vector, lower: Matrix) -> lanes.Mask:
+    """The columns of a triangular root along which points differ from the mean by more than rounding."""
+    eps, pivots = jnp.finfo(lower.dtype).eps, lanes.diagonal(lower)
+    return (pivots**2 > eps * (lower**2).sum(1)) & (pivots > 64 * eps * jnp.abs(mean))
+
+
 def with_cholesky(x: Gaussian) -> Gaussian:
     """Give the root the Cholesky factor's derivatives, along the columns that points can resolve."""
     x = x._replace(root=stored(x.root))
     lower, mean = lax.stop_gradient((x.root, x.mean))
-    eps = jnp.finfo(lower.dtype).eps
-    pivots = lanes.diagonal(lower)
-    resolved = (pivots**2 > eps * (lower**2).sum(1)) & (pivots > 64 * eps * jnp.abs(mean))
-    kept = jnp.where(resolved[None], lower, 0)
+    kept = jnp.where(resolved(mean, lower)[None], lower, 0)
     root, slack = absorb(kept, change(x.cov), 0.0, 2)
     return Gaussian(x.mean, lower + change(root), slack)
 
@@ -159,7 +162,7 @@ def _pairs_image(
     rest = middle + (math.sqrt(max(stretch, 0)) - 1) * average[:, None]
     root = lanes.join([(plus - minus) / 2, rest], 1) / scale
     joint = _joint(function, x, inputs, jointly, centre + average * (n / reach), root)
-    return Image(joint, deficit=average * math.sqrt(-stretch * n / reach) if stretch < 0 else None)
+    return Image(joint, deficit=average[:, None] * math.sqrt(-stretch * n / reach) if stretch < 0 else None)
 
 
 def _row_means(a: Matrix) -> Vector:
@@ -196,6 +199,7 @@ def _carry_slack(size: int, jointly: bool, x: Gaussian, point: Any) -> Matrix:
 
 
 @_carry_slack.defjvp
+@full_precision
 def _(size: int, jointly: bool, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
     x, (call, inputs) = primals
     slope = rough_jacobian(call, x.mean, inputs)

@@ -13,8 +13,8 @@ from jplg.models.state_space import StateSpace
 Skyline = tuple[tuple[int, int], ...]
 
 
-def horizon(skyline: Skyline) -> int:
-    """The state at step t is read from the window at step t + horizon."""
+def delay(skyline: Skyline) -> int:
+    """The state at step t is read from the window at step t + delay."""
     return max(lead for lead, _ in skyline) + 1
 
 
@@ -22,7 +22,7 @@ def windowed(space: Any) -> tuple[StateSpace, np.ndarray]:
     """The same model with its recent observations appended to the state, and where the skyline's are."""
     skyline, (m, n) = space.readout.skyline, space.H.shape[-2:]
     used = sorted({channel for _, channel in skyline})
-    size = (horizon(skyline) - 1) * len(used)
+    size = (delay(skyline) - 1) * len(used)
     dtype = space.H.dtype
     # The new state from (y, next x), and from the old state: y enters the window, which shifts.
     enter = np.zeros((n + size, m + n), dtype)
@@ -55,9 +55,7 @@ def windowed(space: Any) -> tuple[StateSpace, np.ndarray]:
         readout=None,
         correlated=True,
     )
-    places = [
-        n + (horizon(skyline) - 1 - lead) * len(used) + used.index(channel) for lead, channel in skyline
-    ]
+    places = [n + (delay(skyline) - 1 - lead) * len(used) + used.index(channel) for lead, channel in skyline]
     return wide, np.array(places)
 
 
@@ -75,9 +73,9 @@ def later_actions(space: Any, u: Float[Array, "... T l"] | None) -> Any:
     if u is None:
         return 0
     skyline, steps = space.readout.skyline, u.shape[-2]
-    u = extend(u, horizon(skyline), 0)
+    u = extend(u, delay(skyline), 0)
     responses, reach = [space.D], space.H
-    for _ in range(horizon(skyline) - 2):
+    for _ in range(delay(skyline) - 2):
         responses.append(None if space.B is None else reach @ space.B)
         reach = reach @ space.A
     effects = [None if response is None else u @ response.mT for response in responses]

@@ -1,54 +1,51 @@
 """A model's transition and sensor, as conditionals that a scan in lanes can run."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
+from jplg._jax.tracing import Traced, trace
 from jplg.core.factored import factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
-from jplg.inference.batching import align
-from jplg.inference.nonlinear.conditional import Conditional
-from jplg.inference.nonlinear.running import Batched, batched, shared
+from jplg.inference.batch.layout import Batched, shared
+from jplg.inference.problem import Window
+from jplg.inference.schemes.conditional import Conditional, Laws
 from jplg.methods.base import Rule
-from jplg.methods.traced import Traced, prepared, shaped, trace, trace_function
+from jplg.methods.traced import prepared, shaped, trace_function
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.nonlinear import Nonlinear, check_angles
-
-
-class Window(NamedTuple):
-    """The steps that a verb covers.
-
-    Attributes:
-        steps: How many.
-        u: The inputs at each.
-        first: The first step's number, if it is not zero.
-        rule: The method that the functions are for, if it is Gaussian.
-        keys: A key for each trajectory, if uncertain functions are to be drawn whole.
-    """
-
-    steps: int
-    u: Array | None
-    first: Int[Array, "..."] | None = None
-    rule: Rule | None = None
-    keys: Array | None = None
-
 
 Posed = tuple[Conditional, Int[Array, "..."]]
 """A conditional of `Batched` arrays with a time axis, and any failure found in the model."""
 
 
-def without_inputs(*laws: Conditional | None) -> list[Conditional]:
-    """What the model alone contributes to the batch shape."""
-    return [dataclasses.replace(law, inputs=law.inputs[1]) for law in laws if law is not None]
+def laws_of(
+    model: Any, window: Window, rule: Rule | None = None, keys: Array | None = None, density: bool = False
+) -> tuple[Any, Int[Array, "..."]]:
+    """The `Laws` of a `Nonlinear` or an `LDS`, and any failure found in it.
+
+    Args:
+        model: The model.
+        window: The steps.
+        rule: The method that the functions are for, if it is Gaussian.
+        keys: A key for each trajectory, if uncertain functions are to be drawn whole.
+        density: Whether the sensor needs the model's `log_density`.
+    """
+    none = (None, jnp.int32(Status.OK))
+    if not (window.advances or window.senses):  # Only the batch shape is wanted.
+        noises = [with_time(a, 2) for a in (model.Q, model.R) if a is not None and not callable(a)]
+        return Laws([Batched(a, 3) for a in noises], None), none[1]
+    transition, moving = _transition(model, window, rule, keys) if window.advances else none
+    sensor, sensing = _sensor(model, window, rule, keys, density) if window.senses else none
+    return Laws(transition, sensor), first(moving, sensing)
 
 
 def geometry_of(model: Any) -> Geometry:
@@ -56,44 +53,36 @@ def geometry_of(model: Any) -> Geometry:
     return Geometry(model.state_angles if isinstance(model, Nonlinear) else ())
 
 
-def transition(model: Any, window: Window) -> Posed:
-    """The law of the next state."""
+def _transition(model: Any, window: Window, rule: Rule | None, keys: Array | None) -> Posed:
     if not isinstance(model, Nonlinear):
         return _linear(window, model.A, model.B, model.state_offset, model.Q)
-    law, status = _nonlinear(model, window, "f", "Q", model.dim, f", as the model has {model.dim} state(s)")
-    return _with_range(law, model.state_angles), status
+    return _nonlinear(model, window, rule, keys, "f", model.dim, f", as the model has {model.dim} state(s)")
 
 
-def sensor(model: Any, window: Window, channels: int | None, density: bool = False) -> Posed:
-    """The law of the readings, with the model's `log_density` if `density`."""
+def _sensor(model: Any, window: Window, rule: Rule | None, keys: Array | None, density: bool) -> Posed:
     if not isinstance(model, Nonlinear):
         return _linear(window, model.H, model.D, model.observation_offset, model.R)
     if model.h is None:
         raise TypeError("model must have h and R to give readings, but it was built without them.")
-    reason = f", as {'y' if model.channels is None else 'R'} has {channels} channel(s)" * (
-        channels is not None
-    )
-    law, status = _nonlinear(model, window, "h", "R", channels, reason)
-    check_angles("observation_angles", model.observation_angles, law.size)
+    size = window.channels
+    reason = "" if size is None else f", as {'y' if model.channels is None else 'R'} has {size} channel(s)"
+    law, status = _nonlinear(model, window, rule, keys, "h", size, reason)
     if density and model.log_density is not None:
         law = dataclasses.replace(law, log_density=shared(_trace_density(model, law)))
-    return _with_range(law, model.observation_angles), status
-
-
-def _with_range(law: Conditional, angles: tuple[int, ...]) -> Conditional:
-    return dataclasses.replace(law, function=dataclasses.replace(law.function, range=Geometry(angles)))
+    return law, status
 
 
 def _nonlinear(
-    model: Nonlinear, window: Window, name: str, noise: str, size: int | None, reason: str
+    model: Nonlinear, window: Window, rule: Rule | None, keys: Any, name: str, size: int | None, reason: str
 ) -> Posed:
+    noise, angles = ("Q", model.state_angles) if name == "f" else ("R", model.observation_angles)
     source, cov, n, dtype = getattr(model, name), getattr(model, noise), model.dim, model.initial_mean.dtype
     source = prepared(source)
     additive = not isinstance(source, NonAdditive)
     x = jax.ShapeDtypeStruct((n if additive else n + values(cov).shape[-1],), dtype)
-    inputs: Any = (batched(window.u, 2), None)
-    if window.keys is not None and callable(getattr(source, "draw", None)):
-        arrays, rest = _draw_functions(source, window.keys, name)
+    inputs: Any = (window.u, None)
+    if keys is not None and callable(getattr(source, "draw", None)):
+        arrays, rest = _draw_functions(source, keys, name)
         inputs = (inputs[0], arrays)
         function = trace_function(
             name, lambda x, i: eqx.combine(i[1], rest)(x, i[0]), x, _row(inputs), size, reason
@@ -101,9 +90,11 @@ def _nonlinear(
     else:
         call = source if additive else lambda z, u: source(z[:n], u, z[n:])
         function = trace_function(name, call, x, _row(inputs), size, reason, _only_u)
-    if window.rule is not None:
-        window.rule.points(x.shape[0])
-        function = window.rule.bind(name, source, function, x, _row(inputs), _only_u)
+    check_angles("observation_angles", angles, function.call.size)
+    function = dataclasses.replace(function, domain=geometry_of(model), range=Geometry(angles))
+    if rule is not None:
+        rule.points(x.shape[0])
+        function = rule.bind(name, source, function, x, _row(inputs), _only_u)
     size, varying = function.call.size, [] if function.noise_cov is None else [function.noise_cov]
     if callable(cov):
         varying.append(
@@ -111,7 +102,7 @@ def _nonlinear(
         )
         cov = jnp.zeros((size, size), dtype)
     parts = tuple(flattened(part, x, _row(inputs)) for part in varying)
-    function = dataclasses.replace(function, noise_cov=None, domain=Geometry(model.state_angles))
+    function = dataclasses.replace(function, noise_cov=None)
     fixed, status = _noise(cov, window)
     return Conditional(shared(function), inputs, fixed, shared(parts), additive=additive), status
 
@@ -159,10 +150,8 @@ def _trace_density(model: Nonlinear, law: Conditional) -> Traced:
 
 def _linear(window: Window, matrix: Any, drive: Any, offset: Any, cov: Any) -> Posed:
     """An affine function, whose arrays come as inputs since they may vary in time and across the batch."""
-    parts = [
-        None if a is None else _rows(a, core, window) for a, core in ((matrix, 2), (drive, 2), (offset, 1))
-    ]
-    inputs = (batched(window.u, 2), parts)
+    fields = ((matrix, 2), (drive, 2), (offset, 1))
+    inputs = (window.u, [None if a is None else window.rows(with_time(a, core), core) for a, core in fields])
 
     def affine(x: Array, inputs: Any) -> Array:
         u, (matrix, drive, offset) = inputs
@@ -174,34 +163,16 @@ def _linear(window: Window, matrix: Any, drive: Any, offset: Any, cov: Any) -> P
 
     x = jax.ShapeDtypeStruct(values(matrix).shape[-1:], values(matrix).dtype)
     noise, status = _noise(cov, window)
-    status = first(status, *(_ran_out(a, core, window) for a, core in ((matrix, 2), (drive, 2), (offset, 1))))
+    status = first(status, *(window.overrun(_steps(a, core)) for a, core in fields))
     return Conditional(shared(trace_function("model", affine, x, _row(inputs), None)), inputs, noise), status
 
 
 def _noise(cov: Any, window: Window) -> tuple[Noise, Int[Array, "..."]]:
-    factored, valid = factor_frozen(_rows(cov, 2, window).array)
-    status = first(flag(~valid.all(-1), Status.INVALID_MODEL), _ran_out(cov, 2, window))
-    return Noise(Batched(factored.root, 3), Batched(factored.slack, 3)), status  # type: ignore[arg-type]
+    overrun = window.overrun(_steps(cov, 2))
+    factored, valid = factor_frozen(window.rows(with_time(cov, 2), 2).array)
+    parts: Any = (Batched(factored.root, 3), Batched(factored.slack, 3))
+    return Noise(*parts), first(flag(~valid.all(-1), Status.INVALID_MODEL), overrun)
 
 
-def _rows(field: Any, core: int, window: Window) -> Batched:
-    """A model's array with a time axis: the window's rows if it is `PerStep`, or else one."""
-    array, steps = with_time(field, core), window.steps
-    given = array.shape[-core - 1]
-    if not isinstance(field, PerStep) or given == steps:
-        return Batched(array, core + 1)
-    if window.first is None or given < steps:
-        raise ValueError(
-            f"The model's PerStep arrays must have {steps} steps, one for each row in time; got {given}."
-        )
-    lead = np.broadcast_shapes(array.shape[: -core - 1], window.first.shape)
-    index = (window.first[..., None] + jnp.arange(steps)).reshape(*window.first.shape, steps, *[1] * core)
-    array, index = align(array, core + 1, lead), align(index, core + 1, lead)
-    rows = jnp.take_along_axis(array, index, -core - 1, mode="clip")
-    return Batched(rows, core + 1)
-
-
-def _ran_out(field: Any, core: int, window: Window) -> Int[Array, "..."]:
-    if not isinstance(field, PerStep) or window.first is None or field.array.shape[-core - 1] == window.steps:
-        return jnp.int32(Status.OK)
-    return flag(window.first + window.steps > field.array.shape[-core - 1], Status.INVALID_MODEL)
+def _steps(field: Any, core: int) -> Any:
+    return field.array.shape[-core - 1] if isinstance(field, PerStep) else None

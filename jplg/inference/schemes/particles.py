@@ -1,4 +1,4 @@
-"""The two halves of a step for particles. Arrays are in lanes, with the particles on the axis before them."""
+"""The bootstrap particle filter. Arrays are in lanes, with the particles on the axis before them."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jplg._jax.lanewise import in_lanes
 from jplg._jax.vanishing import change
 from jplg.core.factored import factor, semidefinite_root
-from jplg.core.gaussian import Conditioned, Gaussian, Noise
+from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
-from jplg.core.lanes import Mask, Matrix, Vector
+from jplg.core.lanes import Matrix, Vector
 from jplg.core.status import Status, first, flag
+from jplg.inference.batch.layout import Batched
+from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.belief import ParticleBelief
-from jplg.inference.nonlinear.conditional import Conditional, covariance, draw, noise_at
-from jplg.inference.nonlinear.gaussian import Reading
-from jplg.inference.nonlinear.problem import geometry_of
-from jplg.inference.nonlinear.running import Batched
-from jplg.inference.step import State, observe
-from jplg.methods.base import zeros
+from jplg.inference.problem import Problem, Series, Window
+from jplg.inference.schemes import backward_sampling
+from jplg.inference.schemes.base import Reading, Report, Scheme
+from jplg.inference.schemes.conditional import Laws, against, draw, gaussian_density, pick
+from jplg.inference.schemes.laws import laws_of
 from jplg.methods.particles import Particles
 from jplg.methods.traced import at_points
 
@@ -38,25 +39,32 @@ class Cloud(NamedTuple):
         return jax.nn.softmax(self.log_weights, 0)
 
 
-class ParticleFilter(NamedTuple):
-    """The bootstrap filter. Its methods mirror those of `GaussianFilter`."""
+class ParticleFilter(Scheme):
+    """Weigh the particles by the readings, resample them when few count, and draw their next states."""
 
-    method: Particles
+    def __init__(self, method: Particles, geometry: Geometry) -> None:
+        self.method, self.geometry = method, geometry
 
-    def width(self, dim: int) -> int:
-        return self.method.count
-
-    def keys(self, first_step: Any, steps: int) -> Batched:
-        """The data of a key for each step. Step zero's number is kept for the first particles."""
-        numbers = jnp.arange(1, steps + 1) + (0 if first_step is None else first_step[..., None])
+    def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
+        laws, failure = laws_of(model, window, density=True)
+        # Step zero's number is kept for the first particles.
+        numbers = jnp.arange(1, window.steps + 1, dtype=jnp.int32)
+        numbers = numbers if window.first is None else numbers + window.first[..., None]
         shape = jnp.broadcast_shapes(numbers.shape, (*self.method.key.shape, 1))
         pairs = (jnp.broadcast_to(a, shape).ravel() for a in (self.method.key[..., None], numbers))
-        return Batched(jax.random.key_data(jax.vmap(jax.random.fold_in)(*pairs).reshape(shape)), 2)
+        keys = jax.random.key_data(jax.vmap(jax.random.fold_in)(*pairs).reshape(shape))
+        return laws._replace(keys=Batched(keys, 2)), self._start(model, belief), failure
+
+    def cost(self, model: Any, window: Window) -> Cost:
+        return Cost(window.steps, model.dim + (window.channels or 0), self.method.count)
+
+    def smooth(self, problem: Problem) -> Outcome:
+        return backward_sampling.smooth(self, problem)
 
     def key(self, data: Array) -> Array:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(self.method.key))
 
-    def start(self, model: Any, belief: ParticleBelief | None, channels: int) -> Cloud:
+    def _start(self, model: Any, belief: ParticleBelief | None) -> Cloud:
         if belief is not None:
             particles, log_weights, status = belief.particles.mT, belief.log_weights, belief.status
         else:
@@ -71,24 +79,21 @@ class ParticleFilter(NamedTuple):
         return Cloud(Batched(particles, 2), Batched(log_weights, 1), Batched(status, 0))  # type: ignore[arg-type]
 
     def belief(
-        self, model: Any, cloud: Cloud, step: Array, observed: Array, rejected: None = None
+        self, model: Any, state: Cloud, step: Array, observed: Array, report: Report
     ) -> ParticleBelief:
-        return ParticleBelief(cloud.particles.mT, cloud.log_weights, step, cloud.status, geometry_of(model))
+        return ParticleBelief(state.particles.mT, state.log_weights, step, state.status, self.geometry)
 
-    def moments(self, cloud: Cloud, geometry: Geometry) -> tuple[Vector, Matrix]:
-        return geometry.moments(cloud.particles, cloud.weights)
+    def moments(self, state: Cloud, laws: Laws) -> tuple[Vector, Matrix]:
+        return self.geometry.moments(state.particles, state.weights)
 
-    def tidy(self, cloud: Cloud, geometry: Geometry) -> Cloud:
-        return cloud
-
-    def update(self, cloud: Cloud, sensor: Conditional, y: Vector) -> tuple[Cloud, Reading]:
-        """Weigh each particle by the density of the readings."""
+    def update(self, state: Cloud, now: Series) -> tuple[Cloud, Reading]:
+        cloud, sensor, y = state, now.laws.sensor, now.y
         if not sensor.additive:
             raise ValueError(
                 "Particles need the density of the readings, which a NonAdditive h does not give. "
                 "Give the model an additive h and R that approximate it, and the true log_density."
             )
-        seen, geometry, weights = ~jnp.isnan(y), sensor.function.range, cloud.weights
+        seen, geometry, weights = now.seen, sensor.function.range, cloud.weights
         expected, noise, density, status = gaussian_density(
             sensor, cloud.particles, y[:, None], seen[:, None]
         )
@@ -101,30 +106,32 @@ class ParticleFilter(NamedTuple):
         status = first(cloud.status, status, flag(~jnp.isfinite(total), Status.NOT_FINITE))
         after = Cloud(cloud.particles, cloud.log_weights + density - total, status)
         mean, cov = geometry.moments(expected, weights)
-        cov = cov + (covariance(noise) * weights).sum(2)
+        cov = cov + (noise.cov * weights).sum(2)
         innovation = geometry.minus(y, mean)
         residual = against(Noise(semidefinite_root(cov)[0], change(cov)), innovation, seen)[0].residual
-        size = 1 / (after.weights**2).sum(0)
+        report = Report(effective_size=1 / (after.weights**2).sum(0), collapsed=_collapsed(after))
         return after, Reading(
-            log_likelihood, mean, cov, innovation, jnp.where(seen, residual, jnp.nan), None, size
+            log_likelihood, mean, cov, innovation, jnp.where(seen, residual, jnp.nan), report
         )
 
-    def predict(self, cloud: Cloud, transition: Conditional, key: Array) -> Cloud:
-        return self.advance(cloud, transition, key)[0]
+    def predict(self, state: Cloud, laws: Laws) -> Cloud:
+        return self.advance(state, laws)[0]
 
-    def advance(self, cloud: Cloud, transition: Conditional, key: Array) -> tuple[Cloud, Int[Array, "..."]]:
+    def advance(self, cloud: Cloud, laws: Laws) -> tuple[Cloud, Int[Array, "..."]]:
         """Resample if need be, and draw the next states. Also gives each new particle's ancestor."""
-        count, dtype = self.method.count, cloud.particles.dtype
+        transition, count, dtype = laws.transition, self.method.count, cloud.particles.dtype
 
         def randomness(data: Array) -> tuple[Array, Array]:
             one, other = jax.random.split(self.key(data))
             shape = (len(transition.noise.root), count)
             return jax.random.uniform(one, (), dtype), jax.random.normal(other, shape, dtype)
 
-        offset, normal = in_lanes(randomness, key)
+        offset, normal = in_lanes(randomness, laws.keys)
         weights = lax.stop_gradient(cloud.weights)
         thin = 1 / (weights**2).sum(0) < self.method.resample_below * count
-        ancestors = jnp.where(thin, in_lanes(_systematic, weights, offset), jnp.arange(count)[:, None])
+        ancestors = jnp.where(
+            thin, in_lanes(_systematic, weights, offset), jnp.arange(count, dtype=jnp.int32)[:, None]
+        )
         # A resampled particle keeps the derivative of its ancestor's log weight, for the chance that it was
         # chosen. Without that the gradient is biased (Ścibior and Wood, 2021).
         inherited = change(jnp.take_along_axis(cloud.log_weights, ancestors, 0)) - math.log(count)
@@ -134,10 +141,6 @@ class ParticleFilter(NamedTuple):
         ), ancestors
 
 
-def pick(particles: Matrix, index: Int[Array, "..."]) -> Matrix:
-    return jnp.take_along_axis(particles, index[None], 1, mode="clip")
-
-
 def _systematic(weights: Array, offset: Array) -> Int[Array, " N"]:
     """The particle under each of N evenly spaced points, found by counting and so in linear time."""
     count, cumulative = len(weights), jnp.cumsum(weights)
@@ -145,22 +148,17 @@ def _systematic(weights: Array, offset: Array) -> Int[Array, " N"]:
     return jnp.minimum(jnp.cumsum(jnp.zeros(count, jnp.int32).at[ends].add(1, mode="drop")), count - 1)
 
 
-def gaussian_density(law: Conditional, x: Matrix, value: Matrix, seen: Mask) -> tuple[Any, ...]:
-    """For each column of `x`: the function, its noise and the log density of `value`. Then any failure."""
-    expected = at_points(law.function.call, x, law.inputs)
-    noise, status = noise_at(law, x)
-    result, singular = against(noise, law.function.range.minus(value, expected), seen)
-    status = first(flag(~jnp.isfinite(expected).all((0, 1)), Status.NOT_FINITE), status, singular.max(0))
-    return expected, noise, result.log_likelihood, status
+def _collapsed(cloud: Cloud) -> Bool[Array, " _lanes"]:
+    """Whether some state that the particles still disagree on has its weight on only a few values.
 
-
-def against(noise: Noise, innovation: Vector, seen: Mask) -> tuple[Conditioned, Int[Array, "..."]]:
-    """Condition noise on readings of its first rows."""
-    size, m = len(noise.root), len(innovation)
-    known = Gaussian(
-        zeros(size, 1, noise.root)[:, 0], zeros(size, 1, noise.root), zeros(size, size, noise.root)
-    )
-    state, result, _ = observe(
-        State(known, None, known.mean[:m], jnp.int32(Status.OK)), noise, innovation, seen, m
-    )
-    return result, state.status
+    The effective sample size misses this: copies of one particle count as many, unless noise parts them.
+    Copies lie side by side, so each run of equal values is weighed as one.
+    """
+    particles, weights = lax.stop_gradient((cloud.particles, cloud.weights))
+    starts = particles != jnp.roll(particles, 1, 1)
+    before = jnp.cumsum(weights, 0) - weights
+    earlier_in_run = before - lax.cummax(jnp.where(starts, before, 0), 1)
+    distinct = 1 / (weights * (weights + 2 * earlier_in_run)).sum(1)
+    # A state that is a whole number, such as a regime, may rightly be certain.
+    continuous = starts.any(1) & (particles != jnp.round(particles)).any(1)
+    return (continuous & (distinct < min(10, 1 + len(weights) / 100))).any(0)

@@ -1,4 +1,4 @@
-"""Each fast route against the plain one, which other files check against the dense joint Gaussian."""
+"""Batches, ragged lists and failed trajectories, against the dense joint Gaussian."""
 
 import jax
 import numpy as np
@@ -7,7 +7,6 @@ import pytest
 from oracle import assert_close, random_arrays, random_data
 
 import jplg
-from jplg.inference.linear import routes
 
 K, T = 150, 7
 ARRAYS = random_arrays(0, n=2, l=1, correlated=True, offsets=True)
@@ -152,76 +151,3 @@ def test_many_sensors():
     run = jax.jit(lambda R: jplg.log_likelihood(jplg.LDS(**arrays | {"R": R}), y, u))
     for R in (arrays["R"], np.diag(np.r_[0, np.diag(arrays["R"])[1:]])):
         assert_close(run(R), [oracle.posterior(arrays | {"R": R}, item, u).log_likelihood for item in y])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("gaps", [0, 0.2])
-def test_filtering_many_sensors_in_turn_equals_taking_them_together(monkeypatch, gaps):
-    arrays = random_arrays(0, n=2, m=18, l=1, offsets=True)
-    model = jplg.LDS(**arrays | {"R": np.diag(np.r_[0, np.diag(arrays["R"])[1:]])})
-    y = (
-        [random_data(length, (length, 18), gaps=gaps) for length in (3, 2)]
-        if gaps
-        else random_data(0, (2, 3, 18))
-    )
-    u = [U[0, : len(item)] for item in y]
-
-    def outputs():
-        found = jplg.filter(model, y, u)
-        moments = (found.mean, found.cov, found.predicted_cov, found.observation_mean, found.observation_cov)
-        residual = np.nan_to_num(found.standardized_residual)
-        return *moments, residual, found.step_log_likelihood, found.belief.mean, found.belief.cov
-
-    in_turn = outputs()
-    monkeypatch.setattr(routes, "_FEWEST_SENSORS", 100)
-    jax.clear_caches()
-    for found, wanted in zip(in_turn, outputs(), strict=True):
-        assert_close(found, wanted)
-    jax.clear_caches()
-
-
-def long_outputs(arrays, y, u):
-    model = jplg.LDS(**arrays)
-    filtered, smoothed = jplg.filter(model, y, u), jplg.smooth(model, y, u)
-    return (
-        jplg.log_likelihood(model, y, u),
-        *(filtered.mean, filtered.cov, filtered.log_likelihood, filtered.belief.mean),
-        *(smoothed.mean, smoothed.cov, smoothed.lag_one_cov, smoothed.log_likelihood),
-    )
-
-
-def by_both_routes(monkeypatch, function, cases, fall_back=False):
-    """Short series sent down the route of long ones, beside the sequential answers."""
-    expected = list(map(jax.jit(lambda case: function(*case)), cases))
-    with monkeypatch.context() as patch:
-        patch.setattr(routes, "_SHORTEST_CHUNKED", 1)
-        if not fall_back:
-            patch.setattr(routes, "_attempt", lambda fast, general, rows: fast(rows))
-        jax.clear_caches()
-        actual = list(map(jax.jit(lambda case: function(*case)), cases))
-    jax.clear_caches()
-    jax.tree.map(assert_close, actual, expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("shape", [(240,), (2, 251)])
-def test_parallel_in_time(monkeypatch, shape):
-    y, u = random_data(0, (*shape, 2)), random_data(1, (*shape, 1))
-    gappy = random_data(0, (*shape, 2), gaps=0.3)
-    gappy[..., 60:120, :] = np.nan
-    by_both_routes(monkeypatch, long_outputs, [(ARRAYS, y, u), (ARRAYS, gappy, u)])
-
-
-@pytest.mark.slow
-def test_derivatives_in_parallel_and_after_falling_back(monkeypatch):
-    y, u = random_data(0, (241, 2), gaps=0.3), random_data(1, (241, 1))
-
-    def derivatives(arrays):
-        def total(theta):
-            model = jplg.LDS(**{name: array + theta * DIRECTION[name] for name, array in arrays.items()})
-            return jplg.log_likelihood(model, y, u)
-
-        return jax.jvp(jax.value_and_grad(total), (0.0,), (1.0,))
-
-    noiseless = ARRAYS | {"R": np.zeros((2, 2)), "cross_cov": np.zeros((2, 2))}
-    by_both_routes(monkeypatch, derivatives, [(ARRAYS,), (noiseless,)], fall_back=True)

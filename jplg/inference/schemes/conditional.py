@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg._jax.fusion import stored
 from jplg._jax.vanishing import change, first_order
 from jplg.core import lanes
 from jplg.core.factored import absorb, semidefinite_root
-from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
-from jplg.core.lanes import Matrix, Vector, matmul, outer
+from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform
+from jplg.core.lanes import Mask, Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower
+from jplg.inference.schemes.base import State, not_finite, observe
 from jplg.methods.base import Image, Rule, affine_image, zeros
+from jplg.methods.sigma import resolved
 from jplg.methods.traced import Function, Traced, at_points, rough_jacobian
 
 
@@ -40,6 +41,20 @@ class Conditional(eqx.Module):
     @property
     def size(self) -> int:
         return self.function.call.size
+
+
+class Laws(NamedTuple):
+    """A nonlinear model at each step.
+
+    Attributes:
+        keys: The data of a random key, for a method that draws.
+        guide: A state about which a smoother first linearises.
+    """
+
+    transition: Any
+    sensor: Any
+    keys: Any = None
+    guide: Any = None
 
 
 class Affine(NamedTuple):
@@ -80,8 +95,8 @@ def settle(image: Image, noise: Noise) -> tuple[Gaussian, Noise, Int[Array, "...
     noise = Noise(*(lanes.pad(part, room, room) for part in noise))
     if image.deficit is None:
         return x, noise, jnp.asarray(image.status, jnp.int32)
-    column = lanes.pad(image.deficit[:, None], room)
-    cov = x.cov + covariance(noise) - outer(column, column)
+    deficit = lanes.pad(image.deficit, room)
+    cov = x.cov + noise.cov - outer(deficit, deficit)
     root, valid = semidefinite_root(cov)
     status = first(jnp.asarray(image.status, jnp.int32), flag(~valid, Status.INDEFINITE))
     return Gaussian(x.mean, root, change(cov)), no_noise(size, root), status
@@ -104,9 +119,7 @@ def _regression(law: Conditional, joint: Gaussian) -> Matrix:
     point = x.mean if law.additive else _followed_by(x, law.noise).mean
     slope = rough_jacobian(law.function.call, point, law.inputs)[:, :n]
     lower = lax.stop_gradient(x.root[:, :n])
-    eps, pivots = jnp.finfo(lower.dtype).eps, lanes.diagonal(lower)
-    resolved = (pivots**2 > eps * (lower**2).sum(1)) & (pivots > 64 * eps * jnp.abs(x.mean))
-    whitener = invert_lower(lower, resolved)
+    whitener = invert_lower(lower, resolved(x.mean, lower))
     white = matmul(whitener, x.root)
     white_slack = lanes.transpose(first_order(joint.slack[:, e:], lanes.transpose(whitener)))
     # The whitener is constant. The first pass finds the value, and each further one an order of derivatives.
@@ -131,9 +144,13 @@ def draw(law: Conditional, x: Matrix, normal: Matrix) -> tuple[Matrix, Int[Array
     else:
         point = lanes.join([x, matmul(cholesky(law.noise), normal)], 0)
         value, status = at_points(law.function.call, point, law.inputs), jnp.int32(Status.OK)
-    return law.function.range.wrap(value), first(
-        status, flag(~jnp.isfinite(value).all((0, 1)), Status.NOT_FINITE)
-    )
+    return law.function.range.wrap(value), first(status, not_finite(value))
+
+
+def without_noise(law: Conditional, x: Matrix) -> Matrix:
+    """The function at each column of `x`, with its noise at zero."""
+    point = x if law.additive else lanes.pad(x, rows=(0, len(law.noise.root)))
+    return at_points(law.function.call, point, law.inputs)
 
 
 def noise_at(law: Conditional, x: Matrix) -> tuple[Noise, Int[Array, "..."]]:
@@ -145,11 +162,29 @@ def noise_at(law: Conditional, x: Matrix) -> tuple[Noise, Int[Array, "..."]]:
     return noise, status.max(0)
 
 
-def not_finite(*arrays: Array) -> Int[Array, "..."]:
-    """A failure in each lane that has a NaN or an infinity. Testing the sum is cheaper than testing each."""
-    rows = (lax.stop_gradient(a).reshape(1, -1, a.shape[-1]) for a in arrays)
-    total: Any = sum(matmul(row, jnp.ones((row.shape[1], 1, 1), row.dtype)) for row in rows)
-    return flag(~jnp.isfinite(stored(total)[0, 0]), Status.NOT_FINITE)
+def pick(particles: Matrix, index: Int[Array, "..."]) -> Matrix:
+    return jnp.take_along_axis(particles, index[None], 1, mode="clip")
+
+
+def gaussian_density(law: Conditional, x: Matrix, value: Matrix, seen: Mask) -> tuple[Any, ...]:
+    """For each column of `x`: the function, its noise and the log density of `value`. Then any failure."""
+    expected = at_points(law.function.call, x, law.inputs)
+    noise, status = noise_at(law, x)
+    result, singular = against(noise, law.function.range.minus(value, expected), seen)
+    status = first(flag(~jnp.isfinite(expected).all((0, 1)), Status.NOT_FINITE), status, singular.max(0))
+    return expected, noise, result.log_likelihood, status
+
+
+def against(noise: Noise, innovation: Vector, seen: Mask) -> tuple[Conditioned, Int[Array, "..."]]:
+    """Condition noise on readings of its first rows."""
+    size, m = len(noise.root), len(innovation)
+    known = Gaussian(
+        zeros(size, 1, noise.root)[:, 0], zeros(size, 1, noise.root), zeros(size, size, noise.root)
+    )
+    state, result, _ = observe(
+        State(known, None, known.mean[:m], jnp.int32(Status.OK)), noise, innovation, seen, m
+    )
+    return result, state.status
 
 
 def cholesky(noise: Noise) -> Matrix:
@@ -158,17 +193,13 @@ def cholesky(noise: Noise) -> Matrix:
     return absorb(root, slack, None, 2)[0]
 
 
-def covariance(noise: Noise) -> Matrix:
-    return outer(noise.root, noise.root) + noise.slack
-
-
 def no_noise(size: int, like: Matrix) -> Noise:
     return Noise(zeros(size, size, like), zeros(size, size, like))
 
 
 def _with_more(noise: Noise, flattened: Any) -> tuple[Noise, Int[Array, "..."]]:
     size = len(noise.root)
-    cov = covariance(noise) + flattened.reshape(size, size, *flattened.shape[1:])
+    cov = noise.cov + flattened.reshape(size, size, *flattened.shape[1:])
     root, valid = semidefinite_root(cov)
     status = first(
         flag(~jnp.isfinite(cov).all((0, 1)), Status.NOT_FINITE), flag(~valid, Status.INVALID_MODEL)

@@ -1,0 +1,1 @@
+"""Running a batch: its layout, its blocks and devices, and its failures."""

@@ -1,0 +1,163 @@
+"""Running a function across a batch: a share on each device, and there a block of trajectories at a time."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, PyTree
+
+from jplg._jax.tracing import varying_alike
+from jplg._jax.vanishing import change
+from jplg.inference.batch.failures import differentiable_where
+from jplg.inference.batch.layout import Batched, align
+
+Outcome = tuple[PyTree, Int[Array, "..."]]
+"""Outputs, and the status of each trajectory."""
+
+GRADIENT_MEMORY = 2**25
+"""How many numbers a loop may store for its gradient. A larger loop stores a few, and recomputes the rest."""
+
+_ACCELERATOR_MEMORY = 2**31
+"""How many numbers the trajectories that run together on an accelerator may work on."""
+
+
+class Cost(NamedTuple):
+    """The size of one trajectory: its steps, the rows of a step's matrices, and the points evaluated."""
+
+    steps: Any
+    rows: int
+    points: int = 1
+
+    @property
+    def known_steps(self) -> int:
+        return self.steps if isinstance(self.steps, int) else 1000  # It is symbolic under `jax.export`.
+
+    @property
+    def cpu_block(self) -> int:
+        """How many trajectories stay in cache."""
+        crowding = max(1 if self.points <= self.rows else 2, self.points // (4 * self.rows))
+        return max(2, (128 if self.rows <= 8 else 64 if self.rows <= 24 else 32) // crowding)
+
+    @property
+    def accelerator_block(self) -> int:
+        """How many fit in memory, with a step's temporaries and a gradient's checkpoints."""
+        return max(2, _ACCELERATOR_MEMORY // (self.state * (32 + 2 * math.isqrt(self.known_steps))))
+
+    @property
+    def state(self) -> int:
+        return self.rows * max(self.rows, self.points)
+
+
+def run(function: Callable[[Any], Outcome], inputs: PyTree, batch: tuple[Any, ...], cost: Cost) -> Outcome:
+    """Apply a function of arrays in lanes to `Batched` arrays, and give outputs whose batch axes come first.
+
+    An input that the batch shares reaches `function` with one lane, and an output with one lane comes back
+    with batch axes of length one. A trajectory whose status is set has no derivatives.
+    """
+    leaves, structure = jax.tree.flatten(inputs)
+    size = math.prod(batch)
+    arrays = [a.array.reshape(math.prod(a.batch), *a.array.shape[len(a.batch) :]) for a in leaves]
+    sources = [_source(leaf, batch) for leaf in leaves]
+
+    def in_lanes(arrays: list[Array]) -> Outcome:
+        arrays = varying_alike([jnp.moveaxis(a, 0, -1) for a in arrays])
+        outputs, status = function(jax.tree.unflatten(structure, arrays))
+        outcome = differentiable_where(status == 0, outputs), status
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), outcome)
+
+    def unflatten(leaf: Array) -> Array:
+        return leaf.reshape((batch if leaf.shape[0] == size else (1,) * len(batch)) + leaf.shape[1:])
+
+    local = functools.partial(_on_one_device, in_lanes, cost)
+    meshes = [mesh for array in arrays if (mesh := jax.typeof(array).sharding.mesh).size > 1]
+    if meshes and not meshes[0].manual_axes and size != 1:
+        outputs, status = _on_each_device(local, size, arrays, sources, meshes[0])
+    else:
+        outputs, status = local(size, arrays, sources)
+    return jax.tree.map(unflatten, outputs), jnp.broadcast_to(unflatten(status), batch)
+
+
+def _source(leaf: Batched, batch: tuple[Any, ...]) -> Array | None:
+    """For an array broadcast along only some batch axes, the row of it that each trajectory uses."""
+    if (size := math.prod(leaf.batch)) in (1, math.prod(batch)):
+        return None
+    return jnp.broadcast_to(align(jnp.arange(size).reshape(leaf.batch), 0, batch), batch).ravel()
+
+
+def _on_one_device(function: Any, cost: Cost, size: Any, arrays: list[Array], sources: list[Any]) -> Outcome:
+    def in_blocks(largest: int) -> Outcome:
+        if not isinstance(size, int) or size <= largest:
+            return function([_rows(a, source, None) for a, source in zip(arrays, sources, strict=True)])
+        recompute = size * cost.known_steps * cost.state > GRADIENT_MEMORY
+        return _in_blocks(function, size, largest, recompute, arrays, sources)
+
+    if not isinstance(size, int) or size <= min(cost.cpu_block, cost.accelerator_block):
+        return in_blocks(cost.cpu_block)
+    return lax.platform_dependent(
+        cpu=lambda: in_blocks(cost.cpu_block), default=lambda: in_blocks(cost.accelerator_block)
+    )
+
+
+def _rows(array: Array, source: Array | None, trajectories: Array | None) -> Array:
+    """The rows for some trajectories, or for all."""
+    index = trajectories if source is None else source if trajectories is None else source[trajectories]
+    return array if index is None or array.shape[0] == 1 else jnp.take(array, index, 0, mode="clip")
+
+
+def _in_blocks(
+    function: Any, size: int, largest: int, recompute: bool, arrays: list[Array], sources: list[Any]
+) -> Outcome:
+    count = -(-size // largest)
+    width = min(largest, -(-size // (8 * count)) * 8)
+    blocks = jnp.minimum(jnp.arange(count * width), size - 1).reshape(count, width)
+    pairs = list(zip(arrays, sources, strict=True))
+
+    # Each block gathers its own values, so the data are never copied whole. The gradient of that gather
+    # would write an array the size of the data for every block. So derivatives come in by a second gather
+    # outside the loop, whose value is not used and is never computed.
+    def block(arguments: tuple[Array, list[Array | None]]) -> Outcome:
+        index, moved = arguments
+        return function(
+            [
+                _rows(a, source, index)
+                if b is None
+                else _rows(lax.stop_gradient(a), source, index) + change(b)
+                for (a, source), b in zip(pairs, moved, strict=True)
+            ]
+        )
+
+    def merge(array: Array) -> Array:
+        return array[0] if array.shape[1] == 1 else array.reshape(blocks.size, *array.shape[2:])[:size]
+
+    moved = [
+        _rows(a, source, blocks) if eqx.is_inexact_array(a) and len(a) > 1 else None for a, source in pairs
+    ]
+    body = jax.checkpoint(block, prevent_cse=False) if recompute else block
+    return jax.tree.map(merge, lax.map(body, (blocks, moved)))
+
+
+def _on_each_device(function: Any, size: int, arrays: list[Array], sources: list[Any], mesh: Any) -> Outcome:
+    """Give each device an equal share of the trajectories, so that sharded data stay where they are."""
+    share = -(-size // mesh.size)
+    split, whole = jax.P(mesh.axis_names), jax.P()
+
+    def local(arrays: list[Array], sources: list[Array | None]) -> Outcome:
+        outputs = function(share, arrays, sources)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (share, *a.shape[1:])), outputs)
+
+    specs = [split if len(array) == size else whole for array in arrays]
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs, split), out_specs=split, check_vma=False)
+
+    def extend(array: Array, spec: Any) -> Array:
+        if spec == split and (extra := share * mesh.size - size):
+            # An array that does not divide evenly is not sharded along this axis, so nothing moves here.
+            array = jnp.concatenate([array, jnp.repeat(array[-1:], extra, 0)])
+        return jax.reshard(array, jax.NamedSharding(mesh, spec)) if mesh.explicit_axes else array
+
+    sources = [None if source is None else extend(source, split) for source in sources]
+    return jax.tree.map(lambda a: a[:size], mapped(list(map(extend, arrays, specs)), sources))

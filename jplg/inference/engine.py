@@ -1,0 +1,276 @@
+"""The verbs as scans, on arguments that have been read and checked. They define what fast paths must give.
+
+In each, a `method` of None is the Kalman filter.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jplg.core.checks import concrete, full_precision
+from jplg.core.status import Status, first, flag
+from jplg.inference import window
+from jplg.inference.batch.failures import guarded
+from jplg.inference.batch.layout import Batched, batch_of, batched
+from jplg.inference.batch.running import Outcome, run
+from jplg.inference.data import Data
+from jplg.inference.problem import Problem, Series, Window
+from jplg.inference.results import Filtered, Forecast, Smoothed
+from jplg.inference.scan import scan
+from jplg.inference.schemes.base import Report, Scheme
+from jplg.inference.schemes.gaussian import GaussianFilter
+from jplg.inference.schemes.kalman import Kalman
+from jplg.inference.schemes.laws import geometry_of
+from jplg.inference.schemes.particles import ParticleFilter
+from jplg.methods.options import plan_of
+from jplg.methods.particles import Particles
+from jplg.models.state_space import StateSpace
+
+Result = TypeVar("Result", Filtered, Smoothed)
+
+
+def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, Any]:
+    """The scheme that runs a method, and the model in the form that it reads."""
+    if method is None:
+        space = model if isinstance(model, StateSpace) else model.state_space()
+        return Kalman(space), space
+    if isinstance(method, Particles):
+        return ParticleFilter(method, geometry_of(model)), model
+    return GaussianFilter(plan_of(method)._replace(smooths=smooths), geometry_of(model)), model
+
+
+@jax.jit
+@full_precision
+def log_likelihood(model: Any, data: Data, start: Any, method: Any = None) -> Float[Array, "..."]:
+    scheme, model = scheme_of(model, method)
+    if data.irregular is False and data.seen is None and method is None:
+        # The only gaps are padding, which is not scored. So the batch can share its covariances.
+        data = dataclasses.replace(data, seen=jnp.ones(data.y.shape[-2:], bool))
+    problem, batch, cost = scheme.pose(model, data, start)
+
+    def total(problem: Problem) -> Outcome:
+        seen = problem.series.seen.any(1)
+        ends = jnp.where(seen, jnp.arange(1, seen.shape[0] + 1, dtype=jnp.int32)[:, None], 0).max(0)
+        ends = ends if problem.lengths is None else jnp.minimum(ends, problem.lengths)
+        found = scan(scheme.score, scheme.first(problem), problem.series, ends, padding_read=False)
+        return found.log_likelihood, found.state.status
+
+    lengths = batched(data.lengths if data.ends is None else data.ends, 0)
+    return score(*run(total, problem._replace(lengths=lengths), batch, cost))
+
+
+@functools.partial(jax.jit, static_argnames="covariances")
+@full_precision
+def filter(model: Any, data: Data, start: Any, covariances: bool = True, method: Any = None) -> Filtered:
+    scheme, model = scheme_of(model, method)
+
+    def steps(problem: Problem) -> Outcome:
+        found = scan(scheme.step, scheme.first(problem), problem.series, problem.lengths)
+        return found, found.state.status
+
+    found, status = run(steps, *scheme.pose(model, data, start))
+    (before, after, reading), status = found.outputs, blame_data(status, data.y)
+    report, read = reading.report, ~jnp.isnan(data.y).all(-1)
+    move = None if report.last_move is None else jnp.where(read, report.last_move, 0).max(-1)
+    result = Filtered(
+        mean=after[0],
+        _cov=after[1],
+        status=status,
+        lengths=data.lengths,
+        log_likelihood=score(found.log_likelihood, status),
+        observation_mean=reading.mean,
+        _observation_cov=reading.cov,
+        step_log_likelihood=found.scores,
+        predicted_mean=before[0],
+        _predicted_cov=before[1],
+        innovation=reading.innovation,
+        standardized_residual=reading.residual,
+        belief=_belief(scheme, model, found.state._replace(status=status), steps_after(data, start), False),
+        rejected=report.rejected,
+        effective_size=report.effective_size,
+        collapsed=None if report.collapsed is None else (report.collapsed & read).any(-1),
+        converged=None if move is None else plan_of(method).settled(move) & (status == 0),
+        last_move=move,
+    )
+    return keeping(result, covariances)
+
+
+@functools.partial(jax.jit, static_argnames="covariances")
+@full_precision
+def smooth(model: Any, data: Data, covariances: bool = True, method: Any = None) -> Smoothed:
+    scheme, model = scheme_of(model, method, smooths=True)
+    if method is None and model.readout is not None:
+        return keeping(_smooth_skyline(model, data), covariances)
+    (posterior, total, report, paths), status = run(scheme.smooth, *scheme.pose(model, data, None))
+    status = blame_data(status, data.y)
+    missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
+    missing = missing if report.rejected is None else missing | report.rejected
+    move = report.last_move
+    result = Smoothed(
+        mean=posterior.mean,
+        _cov=posterior.cov,
+        status=status,
+        lengths=data.lengths,
+        log_likelihood=score(total, status),
+        observation_mean=jnp.where(missing, posterior.observation_mean, data.y),
+        _observation_cov=jnp.where(missing[..., None] & missing[..., None, :], posterior.observation_cov, 0),
+        _lag_one_cov=posterior.lag_one_cov[..., :-1, :, :],
+        rejected=report.rejected,
+        paths=None if paths is None else jnp.moveaxis(paths, -1, -3),
+        collapsed=report.collapsed,
+        converged=None if move is None else plan_of(method).settled(move) & (status == 0),
+        last_move=move,
+    )
+    return keeping(result, covariances)
+
+
+def _smooth_skyline(space: Any, data: Data) -> Smoothed:
+    wide, places = window.windowed(space)
+    delay, steps = window.delay(space.readout.skyline), data.y.shape[-2]
+    result = smooth(wide, _with_gap(data, delay, window.extend(data.u, delay, 0)))
+    block = (..., slice(delay, None), places[:, None], places)
+    return dataclasses.replace(
+        result,
+        mean=result.mean[..., delay:, places] - window.later_actions(space, data.u),
+        lengths=data.lengths,
+        _cov=result._cov[block],
+        _lag_one_cov=result._lag_one_cov[block],
+        observation_mean=result.observation_mean[..., :steps, :],
+        _observation_cov=result._observation_cov[..., :steps, :, :],
+    )
+
+
+def _with_gap(data: Data, rows: int, u: Array | None) -> Data:
+    """The data followed by rows with no readings, which count as each trajectory's own."""
+    y, seen = window.extend(data.y, rows, jnp.nan), window.extend(data.seen, rows, False)
+    return dataclasses.replace(
+        data, y=y, u=u, seen=seen, lengths=None if data.lengths is None else data.lengths + rows
+    )
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+@full_precision
+def forecast(model: Any, data: Data, start: Any, steps: int, method: Any = None) -> Forecast:
+    return forecast_from(filter(model, _with_gap(data, steps, data.u), start, True, method), data, steps)
+
+
+@jax.jit
+@full_precision
+def initial_belief(model: Any, method: Any = None) -> Any:
+    scheme, model = scheme_of(model, method)
+    laws, state, _ = scheme.prepare(model, Window(1, None, jnp.int32(0), senses=False, advances=False), None)
+    batch = batch_of({"the model": (laws, state)})
+    return _belief(scheme, model, jax.tree.map(lambda leaf: leaf.broadcast(batch), state), 0, False)
+
+
+def update(
+    model: Any, belief: Any, y: Array, u: Array | None, method: Any = None
+) -> tuple[Any, Float[Array, "..."]]:
+    return _update(_factored(model) if method is None else model, belief, y, u, method)
+
+
+@jax.jit
+@full_precision
+def _update(
+    model: Any, belief: Any, y: Array, u: Array | None, method: Any
+) -> tuple[Any, Float[Array, "..."]]:
+    scheme, model = scheme_of(model, method)
+
+    def half(state: Any, now: Series) -> tuple[Any, ...]:
+        state, reading = scheme.update(state, now)
+        return scheme.tidy(state), reading.log_likelihood, reading.report
+
+    (state, log_likelihood, report), status = _once(half, scheme, model, belief, y, u, advances=False)
+    state = state._replace(status=blame_data(status, y[..., None, :]))
+    observed = getattr(belief, "_observed", False) | ~jnp.isnan(y).all(-1)
+    return _belief(scheme, model, state, belief.step, observed, report), score(log_likelihood, state.status)
+
+
+def predict(model: Any, belief: Any, u: Array | None, method: Any = None) -> Any:
+    return _predict(_factored(model) if method is None else model, belief, u, method)
+
+
+@jax.jit
+@full_precision
+def _predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
+    scheme, model = scheme_of(model, method)
+
+    def half(state: Any, now: Series) -> tuple[Any, ...]:
+        return (scheme.predict(state, now.laws),)
+
+    (state,), status = _once(
+        half, scheme, model, belief, jnp.zeros(1, model.initial_mean.dtype), u, senses=False
+    )
+    return _belief(scheme, model, state._replace(status=status), belief.step + 1, False)
+
+
+def _once(half: Any, scheme: Scheme, model: Any, belief: Any, y: Array, u: Any, **halves: bool) -> Outcome:
+    def one_row(problem: Problem) -> Outcome:
+        outputs = guarded(half, scheme.first(problem), jax.tree.map(lambda a: a[0], problem.series))
+        return outputs, outputs[0].status
+
+    data = Data(y[..., None, :], None if u is None else u[..., None, :])
+    return run(one_row, *scheme.pose(model, data, belief, **halves))
+
+
+def _factored(model: Any) -> StateSpace:
+    """A known model is factored while tracing, and not at each call of a compiled control step."""
+    with jax.ensure_compile_time_eval() if concrete(model) else contextlib.nullcontext():
+        return _factor(model)
+
+
+@jax.jit
+@full_precision
+def _factor(model: Any) -> StateSpace:
+    space = model.state_space()
+    return dataclasses.replace(space, noise=space.noise.frozen())
+
+
+def _belief(
+    scheme: Scheme, model: Any, state: Any, step: Any, observed: Any, report: Report | None = None
+) -> Any:
+    step, observed = (
+        Batched(a, 0).broadcast(state.status.shape) for a in (jnp.int32(step), jnp.asarray(observed))
+    )
+    return scheme.belief(model, state, step, observed, report or Report())
+
+
+def score(total: Float[Array, "..."], status: Int[Array, "..."]) -> Float[Array, "..."]:
+    return jnp.where(status == 0, total, -jnp.inf)
+
+
+def blame_data(status: Int[Array, "..."], y: Float[Array, "... T m"]) -> Int[Array, "..."]:
+    """An infinite reading shows first as an overflow."""
+    return jnp.where(jnp.isinf(y).any((-2, -1)), jnp.int32(Status.INVALID_DATA), status)
+
+
+def steps_after(data: Data, start: Any) -> Any:
+    """How many steps a filter has taken when it reaches the end of the data."""
+    return (data.y.shape[-2] if data.lengths is None else data.lengths) + (0 if start is None else start.step)
+
+
+def keeping(result: Result, covariances: bool) -> Result:
+    """The result, without its covariances unless they are wanted. The compiler then skips them."""
+    dropped = {field.name: None for field in dataclasses.fields(result) if field.name.endswith("_cov")}
+    return result if covariances else dataclasses.replace(result, **dropped)  # type: ignore[arg-type]
+
+
+def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
+    """Pick the forecast from a filter's predictions for `steps` rows beyond the data."""
+    assert result._observation_cov is not None
+    if data.lengths is None:
+        mean, cov = result.observation_mean[..., -steps:, :], result._observation_cov[..., -steps:, :, :]
+    else:
+        rows = (
+            np.arange(len(data.lengths))[:, None],
+            data.lengths[:, None] + np.arange(steps, dtype=np.int32),
+        )
+        mean, cov = result.observation_mean[..., *rows, :], result.observation_cov[..., *rows, :, :]
+    status = first(result.status, flag(jnp.isinf(cov).any((-3, -2, -1)), Status.UNRESOLVED))
+    return Forecast(mean, cov, status, data.lengths)

@@ -1,0 +1,196 @@
+"""Pushing uncertainty through a function, once or for many steps, on arguments that have been checked."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jplg._jax.vanishing import change
+from jplg.core import lanes
+from jplg.core.checks import full_precision
+from jplg.core.factored import factor_frozen, semidefinite_root
+from jplg.core.gaussian import Gaussian, Noise
+from jplg.core.geometry import Geometry
+from jplg.core.status import Status, first, flag
+from jplg.inference import engine
+from jplg.inference.batch.failures import guarded
+from jplg.inference.batch.layout import Batched, batch_of, shared, widen
+from jplg.inference.batch.running import Cost, Outcome, run
+from jplg.inference.data import Data
+from jplg.inference.problem import Problem, Series
+from jplg.inference.results import Expectation, Propagated, Transformed
+from jplg.inference.sampling import batch_of_draws, draw_paths
+from jplg.inference.scan import scan
+from jplg.inference.schemes.base import not_finite
+from jplg.inference.schemes.conditional import Conditional, approximate, cholesky, no_noise, noise_at
+from jplg.inference.schemes.kalman import Kalman
+from jplg.inference.schemes.laws import flattened, geometry_of
+from jplg.methods.options import plan_of
+from jplg.methods.particles import Particles
+from jplg.methods.traced import Function, at_points, prepared, trace_function
+from jplg.models.functions import release
+from jplg.models.nonlinear import Nonlinear
+
+
+class _Stateless(NamedTuple):
+    status: Any
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+@full_precision
+def propagate(model: Any, steps: int, inputs: Data | None, start: Any, method: Any) -> Propagated:
+    if isinstance(method, Particles):
+        return _sampled(model, steps, inputs, start, method)
+    linear = not isinstance(model, Nonlinear)
+    scheme, model = engine.scheme_of(model, None if linear else method)
+    blank = jnp.full(
+        (steps, scheme.m if isinstance(scheme, Kalman) else 1), jnp.nan, model.initial_mean.dtype
+    )
+    data = Data(blank) if inputs is None else Data(blank, inputs.u, status=inputs.status)
+
+    def step(state: Any, now: Series) -> tuple[Any, ...]:
+        after = scheme.score(state, now)[0] if linear else scheme.predict(state, now.laws)
+        return after, None, scheme.moments(state, now.laws)
+
+    def marginals(problem: Problem) -> Outcome:
+        found = scan(step, scheme.first(problem), problem.series)
+        last = scheme.moments(found.state, jax.tree.map(lambda a: a[-1], problem.series.laws))
+        return [
+            jnp.concatenate([a, b[None]]) for a, b in zip(found.outputs, last, strict=True)
+        ], found.state.status
+
+    (mean, cov), status = run(marginals, *scheme.pose(model, data, start, senses=linear))
+    return Propagated(mean, cov, status, None)
+
+
+def _sampled(model: Any, steps: int, inputs: Data | None, start: Any, method: Particles) -> Propagated:
+    """Independent trajectories, along a first batch axis of their own."""
+    key, geometry = method.key, geometry_of(model)
+    batch = batch_of_draws(model, steps, inputs, start, False, key=Batched(key, 0))
+    keys = jax.vmap(lambda key: jax.random.split(key, method.count), out_axes=1)(key.ravel())
+    keys = keys.reshape(method.count, *[1] * (len(batch) - key.ndim), *key.shape)
+    states, _, status = draw_paths(model, keys, steps, inputs, (method.count, *batch), start, False)
+    weight = jnp.asarray(1 / method.count, states.dtype)
+    mean, cov = geometry.moments(jnp.moveaxis(states, -1, 0), weight)
+    mean, cov = lanes.from_lanes(mean, 1), lanes.from_lanes(cov, 2)
+    error = jnp.sqrt(jnp.diagonal(lax.stop_gradient(cov), 0, -2, -1) / (method.count - 1))
+    return Propagated(mean, cov, status.max(0), None, error, jnp.moveaxis(states, 0, -3))
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+@full_precision
+def expected_utility(
+    model: Any, utility: Any, steps: int, inputs: Data | None, start: Any, method: Any
+) -> Expectation:
+    found, error = propagate(model, steps, inputs, start, method), None
+    rule = None if isinstance(method, Particles) else plan_of(method).rule
+    function = shared(trace_alone("utility", release(utility), found.mean, rule, size=1))
+    if found.paths is None:
+        each, status = _each_step(
+            functools.partial(_expect, rule), function, (found.mean, found.cov), found.status
+        )
+    else:
+        draws, status = _each_step(_evaluate, function, (found.paths,), found.status[..., None])
+        each, status = draws.mean(-2), status.max(-1)
+        error = lax.stop_gradient(draws.sum(-1).std(-1, ddof=1) / method.count**0.5)
+    return Expectation(jnp.where(status == 0, each.sum(-1), -jnp.inf), each, status, error)
+
+
+def trace_alone(name: str, source: Any, like: Array, rule: Any, size: int | None = None) -> Function:
+    """Trace a function that takes no inputs, for points like those along the last axis of `like`."""
+    source = prepared(source)
+    x = jax.ShapeDtypeStruct(like.shape[-1:], like.dtype)
+    function = trace_function(name, source, x, None, size, unpack=lambda _: ())
+    if rule is None:
+        return function
+    rule.points(x.shape[0])
+    return rule.bind(name, source, function, x, None, lambda _: ())
+
+
+def _each_step(value: Any, function: Any, arrays: tuple[Array, ...], status: Array) -> tuple[Array, Array]:
+    """Apply `value(function, *arrays)` at each step, sparing the trajectories that have failed or do."""
+
+    def step(state: _Stateless, now: Any) -> tuple[Any, ...]:
+        found = value(*now)
+        return _Stateless(first(state.status, flag(~jnp.isfinite(found), Status.NOT_FINITE))), None, found
+
+    def values(problem: Problem) -> Outcome:
+        found = scan(step, widen(problem.start, problem), problem.series)
+        return found.outputs, found.state.status
+
+    batch = arrays[0].shape[:-2]
+    series: Any = (function, *(Batched(a, a.ndim - len(batch)) for a in arrays))
+    return run(values, Problem(series, _Stateless(Batched(status, 0))), batch, Cost(*arrays[0].shape[-2:]))
+
+
+def _expect(rule: Any, function: Function, mean: Array, cov: Array) -> Array:
+    root, valid = semidefinite_root(cov)
+    return jnp.where(
+        valid, rule.image(function, Gaussian(mean, root, change(cov)), None, False).joint.mean[0], jnp.nan
+    )
+
+
+def _evaluate(function: Function, x: Array) -> Array:
+    return at_points(function.call, x[:, None], None)[0, 0]
+
+
+@jax.jit
+@full_precision
+def moments(function: Any, mean: Array, cov: Array, method: Any) -> Transformed:
+    n, rule = mean.shape[-1], None if isinstance(method, Particles) else plan_of(method).rule
+    traced = trace_alone("function", release(function), mean, rule)
+    spread, valid = factor_frozen(cov)
+    x = (Batched(mean, 1), Batched(spread.root, 2), Batched(spread.slack, 2))
+    normal = None
+    if rule is None:
+        draws = jax.vmap(lambda key: jax.random.normal(key, (n, method.count), mean.dtype))(
+            method.key.ravel()
+        )
+        normal = Batched(draws.reshape(*method.key.shape, n, method.count), 2)
+    varying = (
+        () if traced.noise_cov is None else (flattened(traced.noise_cov, mean[(0,) * (mean.ndim - 1)], None),)
+    )
+    inputs = (shared((dataclasses.replace(traced, noise_cov=None), varying)), x, normal, Batched(valid, 0))
+    batch = batch_of({"mean": x[0], "cov": x[1], "the key": normal})
+
+    def once(inputs: Any) -> Outcome:
+        start = widen(_Stateless(flag(~inputs[-1], Status.INVALID_MODEL)), inputs)
+        state, found = guarded(functools.partial(_moments, rule), start, inputs)
+        return widen(found, inputs), state.status
+
+    found, status = run(
+        once, inputs, batch, Cost(1, n + traced.call.size, method.count if rule is None else rule.points(n))
+    )
+    return Transformed(*found, status=status)
+
+
+def _moments(rule: Any, state: _Stateless, inputs: Any) -> tuple[_Stateless, Any]:
+    parts, (mean, root, slack), normal, valid = inputs
+    function, varying = jax.tree.map(lambda a: a[0], parts)
+    x, e = Gaussian(widen(mean, (mean, root)), root, slack), function.call.size
+    law = Conditional(function, None, no_noise(e, root), varying)
+    if rule is None:
+        found, status = _sampled_moments(law, x, normal)
+        return _Stateless(first(state.status, status)), found
+    image, noise = approximate(law, rule, x, True)
+    joint, status = image.joint.cov, first(state.status, jnp.asarray(image.status))
+    cov = joint[:e, :e] + noise.cov
+    if image.deficit is not None:
+        cov = cov - lanes.outer(image.deficit, image.deficit)
+        status = first(status, flag(~semidefinite_root(cov)[1], Status.INDEFINITE))
+    found = (image.joint.mean[:e], cov, joint[e:, :e], image.slope)
+    return _Stateless(status), jax.tree.map(lambda a: jnp.where(valid, a, jnp.nan), found)
+
+
+def _sampled_moments(law: Conditional, x: Gaussian, normal: Array) -> tuple[Any, Int[Array, "..."]]:
+    function: Function = law.function
+    points = x.mean[:, None] + lanes.matmul(cholesky(Noise(x.root, x.slack)), normal)
+    values, (noise, status) = at_points(function.call, points, None), noise_at(law, points)
+    e, weight = len(values), jnp.asarray(1 / points.shape[1], points.dtype)
+    mean, cov = Geometry().moments(lanes.join([values, points], 0), weight)
+    status = first(not_finite(values), status)
+    return (mean[:e], cov[:e, :e] + noise.cov.mean(2), cov[e:, :e], None), status

@@ -1,0 +1,222 @@
+"""What a scheme is, and the Gaussian state that several of them carry."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jplg._jax.fusion import stored
+from jplg.core import diffuse, lanes
+from jplg.core.factored import Factored
+from jplg.core.gaussian import Conditioned, Gaussian, Noise, condition
+from jplg.core.lanes import Mask, Matrix, Scalar, Vector
+from jplg.core.status import Status, first, flag
+from jplg.core.tangents import Source
+from jplg.inference.batch.layout import Batched, batch_of, batched, widen
+from jplg.inference.batch.running import Cost, Outcome
+from jplg.inference.data import Data
+from jplg.inference.problem import Problem, Series, Window
+
+_RESOLUTION = 16
+"""An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
+
+_SMALLEST_PIVOT = 0.03
+"""The first state's root takes the derivatives along pivots above this fraction of their row. Under a vague
+prior the slack would lose them to rounding; along a small pivot the root would."""
+
+
+class Report(NamedTuple):
+    """What an approximate method says of its own work, at a step or over a trajectory.
+
+    Attributes:
+        rejected: Which readings a gate left out.
+        effective_size: Of the particles, after the readings.
+        collapsed: Whether too few distinct particles were left.
+        last_move: How far the last iteration moved the estimate, in standard deviations.
+    """
+
+    rejected: Mask | None = None
+    effective_size: Scalar | None = None
+    collapsed: Array | None = None
+    last_move: Scalar | None = None
+
+
+class Reading(NamedTuple):
+    """What an update finds out about one step's readings.
+
+    Attributes:
+        log_likelihood: Their log density.
+        mean: Their prediction...
+        cov: ...and its covariance.
+        innovation: NaN where a reading is missing.
+        residual: The innovation whitened. NaN where a reading is missing or not scored.
+        report: The method's own checks.
+    """
+
+    log_likelihood: Scalar
+    mean: Vector
+    cov: Matrix
+    innovation: Vector
+    residual: Vector
+    report: Report = Report()
+
+
+class Posterior(NamedTuple):
+    """The smoothed state and readings at each step. `lag_one_cov[t]` is Cov[x[t+1], x[t]]."""
+
+    mean: Array
+    cov: Array
+    lag_one_cov: Array
+    observation_mean: Array
+    observation_cov: Array
+
+
+class Smoothing(NamedTuple):
+    """What a smoother finds."""
+
+    posterior: Posterior
+    log_likelihood: Scalar
+    report: Report = Report()
+    paths: Array | None = None
+
+
+class Scheme(abc.ABC):
+    """A kind of belief, and how a step changes it. The verbs need nothing else.
+
+    The state is any named tuple of arrays with a field `status`. `prepare` and `belief` see the model, and
+    arrays whose batch axes come first. The other methods work in lanes, on what `prepare` gave.
+    """
+
+    @abc.abstractmethod
+    def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
+        """The laws and the first state, as `Batched` arrays, and any failure found in the model."""
+
+    @abc.abstractmethod
+    def belief(self, model: Any, state: Any, step: Array, observed: Array, report: Report) -> Any:
+        """The public form of a state."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, now: Series) -> tuple[Any, Reading]:
+        """Condition on a step's readings."""
+
+    @abc.abstractmethod
+    def predict(self, state: Any, laws: Any) -> Any:
+        """Advance to the next step."""
+
+    @abc.abstractmethod
+    def moments(self, state: Any, laws: Any) -> tuple[Vector, Matrix]:
+        """The mean and covariance that results report."""
+
+    @abc.abstractmethod
+    def smooth(self, problem: Problem) -> Outcome:
+        """The `Smoothing` of a whole problem, and its status."""
+
+    @abc.abstractmethod
+    def cost(self, model: Any, window: Window) -> Cost:
+        """The size of one trajectory's work."""
+
+    def score(self, state: Any, now: Series) -> tuple[Any, Scalar, None]:
+        """A whole step, for the log-likelihood alone."""
+        updated, reading = self.update(state, now)
+        return self.predict(updated, now.laws), reading.log_likelihood, None
+
+    def step(self, state: Any, now: Series) -> tuple[Any, Scalar, Any]:
+        """A whole step, with the predicted moments, the filtered ones and the `Reading`."""
+        updated, reading = self.update(state, now)
+        outputs = (self.moments(state, now.laws), self.moments(updated, now.laws), reading)
+        return self.predict(updated, now.laws), reading.log_likelihood, outputs
+
+    def tidy(self, state: Any) -> Any:
+        """An updated state as a belief holds it, if `update` leaves some work to `predict`."""
+        return state
+
+    def first(self, problem: Problem) -> Any:
+        """The first state, with the lanes that it will come to have."""
+        return widen(problem.start, problem)
+
+    def pose(
+        self, model: Any, data: Data, belief: Any, **halves: bool
+    ) -> tuple[Problem, tuple[Any, ...], Cost]:
+        """The arguments of `run`. `halves` may turn off `senses` or `advances`."""
+        steps, channels = data.y.shape[-2:]
+        window = Window(
+            steps, batched(data.u, 2), None if belief is None else belief.step, channels, **halves
+        )
+        laws, state, failure = self.prepare(model, window, belief)
+        series = Series(laws, Batched(data.y, 2), batched(data.seen, 2))
+        named = {"the model": [leaf for leaf in jax.tree.leaves(laws) if leaf is not window.u]}
+        named["the model's start" if belief is None else "the belief"] = state
+        batch = batch_of(named | {"y": series.y, "u": window.u})
+        status = first(state.status.array, failure, *([] if data.status is None else [data.status]))
+        problem = Problem(series, state._replace(status=Batched(status, 0)), batched(data.lengths, 0))
+        return problem, batch, self.cost(model, window)
+
+
+class State(NamedTuple):
+    """A Gaussian belief, as a filter carries it.
+
+    Attributes:
+        x: The finite part of the belief.
+        directions: Columns that span the directions of infinite variance, if any.
+        scale: For each channel, the largest deviation that its innovation has had.
+        status: The first failure.
+    """
+
+    x: Gaussian
+    directions: Matrix | None
+    scale: Vector
+    status: Int[Array, "..."]
+
+    def rows(self, which: slice) -> "State":
+        """The marginal of some of the variables."""
+        directions = None if self.directions is None else self.directions[which]
+        return self._replace(x=self.x.rows(which), directions=directions)
+
+    def batched(self) -> Any:
+        """A state whose batch axes come first, as `Batched` arrays."""
+        x: Any = map(Batched, self.x, (1, 2, 2))
+        return State(
+            Gaussian(*x), batched(self.directions, 2), batched(self.scale, 1), batched(self.status, 0)
+        )
+
+    def failing(self, *failures: Int[Array, "..."]) -> "State":
+        return self._replace(status=first(self.status, *failures))
+
+
+def first_gaussian(mean: Array, cov: Factored) -> Gaussian:
+    """The model's first state, with batch axes first."""
+    cov = cov.cholesky(_SMALLEST_PIVOT, order=1)
+    assert cov.slack is not None
+    return Gaussian(mean, cov.root, cov.slack)
+
+
+def observe(
+    joint: State, noise: Noise, innovation: Vector, seen: Mask, coupled: int, source: Source | None = None
+) -> tuple[State, Conditioned, Mask]:
+    """Condition on readings of the first rows of `joint.x + noise`; the arguments are those of `condition`.
+
+    Returns:
+        The state of the other rows, all that conditioning found, and which readings were scored: those
+        seen, less those spent on diffuse directions.
+    """
+    m, x, directions = len(innovation), joint.x, joint.directions
+    if directions is not None:
+        x, noise, innovation, seen, directions = diffuse.resolve(x, noise, innovation, seen, directions)
+        directions, coupled, source = directions[m:], 0, None
+    result = condition(x, noise, innovation, seen, coupled, source)
+    root = result.innovation_root
+    scale = jnp.maximum(joint.scale, jnp.abs(root).sum(1))
+    noiseless = lanes.diagonal(noise.root[:m, :m]) == 0
+    certain = seen & noiseless & (lanes.diagonal(root) <= _RESOLUTION * jnp.finfo(root.dtype).eps * scale)
+    status = first(joint.status, flag(certain.any(0), Status.SINGULAR))
+    return State(result.posterior, directions, scale, status), result, seen
+
+
+def not_finite(*arrays: Array) -> Int[Array, "..."]:
+    """A failure in each lane that has a NaN or an infinity. Testing one sum is cheaper than testing each."""
+    rows = (lax.stop_gradient(a).reshape(1, -1, a.shape[-1]) for a in arrays)
+    total: Any = sum(lanes.matmul(row, jnp.ones((row.shape[1], 1, 1), row.dtype)) for row in rows)
+    return flag(~jnp.isfinite(stored(total)[0, 0]), Status.NOT_FINITE)

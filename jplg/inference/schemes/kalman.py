@@ -1,0 +1,216 @@
+"""The Kalman filter, which is exact for linear models."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jplg.core import lanes
+from jplg.core.gaussian import Conditioned, Noise, add_noise, transform
+from jplg.core.lanes import Mask, Matrix, Scalar, Vector
+from jplg.core.status import Status, flag
+from jplg.inference.batch.layout import Batched, choose
+from jplg.inference.batch.running import Cost, Outcome
+from jplg.inference.belief import Belief, with_infinite
+from jplg.inference.problem import Problem, Series, Window
+from jplg.inference.scan import scan
+from jplg.inference.schemes import smoother
+from jplg.inference.schemes.base import Reading, Report, Scheme, Smoothing, State, not_finite, observe
+from jplg.inference.schemes.system import (
+    System,
+    as_system,
+    belief_of,
+    channels,
+    first_in_lanes,
+    first_state,
+    model_status,
+    state_of,
+    steps_given,
+)
+from jplg.models.markers import values, with_time
+from jplg.models.state_space import StateSpace
+
+
+class Laws(NamedTuple):
+    """A linear model at each step.
+
+    Attributes:
+        system: Its matrices and inputs.
+        readout: For a PLG, the matrix, offset and added covariance that give its predictive state.
+        observed: Online, whether a reading has come already in this step.
+    """
+
+    system: System
+    readout: Any = None
+    observed: Any = None
+
+
+class Kalman(Scheme):
+    """A whole step observes and advances in one rotation, which allows for correlated noises.
+
+    Online the two halves are apart. If the noises are correlated, the state between them also holds the
+    process noise, of which the readings have told something.
+    """
+
+    def __init__(self, space: StateSpace) -> None:
+        self.m, self.n = values(space.H).shape[-2:]
+        self.coupled = self.m - (not space.correlated)
+
+    def prepare(self, model: StateSpace, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
+        system, observed, readout = as_system(model), None, None
+        failure = window.overrun(steps_given(model))
+        if belief is None:
+            state = first_state(model, system)
+        elif window.senses and window.advances:
+            mid_step = flag(belief._observed & model.correlated, Status.INVALID_DATA)
+            state = state_of(belief, self.n).failing(mid_step)
+        else:
+            state, observed = (
+                state_of(belief, belief._mean.shape[-1]),
+                Batched(belief._observed[..., None], 1),
+            )
+        if belief is not None:
+            failure = jnp.maximum(failure, model_status(model, system))
+        if (given := model.readout) is not None:
+            parts = ((given.matrix, 2), (given.offset, 1), (given.cov, 2))
+            readout = [window.rows(with_time(array, core), core) for array, core in parts]
+        rows: Any = map(window.rows, (*system[:3], *system.noise), (2, 2, 1, 2, 2))
+        matrix, drive, offset, *noise = rows
+        u: Any = window.u
+        return (
+            Laws(System(matrix, drive, offset, Noise(*noise), u), readout, observed),
+            state.batched(),
+            failure,
+        )
+
+    def belief(self, model: StateSpace, state: State, step: Array, observed: Array, report: Report) -> Belief:
+        return belief_of(state, model, step, observed, step.shape)
+
+    def cost(self, model: StateSpace, window: Window) -> Cost:
+        return Cost(window.steps, channels(model) + self.n)
+
+    def first(self, problem: Problem) -> State:
+        return first_in_lanes(problem.series.laws.system, problem)
+
+    def moments(self, state: State, laws: Laws) -> tuple[Vector, Matrix]:
+        if laws.readout is None:
+            return state.x.mean, _covariance(state)
+        # Mapping the root, not the covariance, keeps the accuracy of an ill-conditioned skyline.
+        matrix, offset, cov = laws.readout
+        x = transform(matrix, state.x)
+        return x.mean + offset, x.cov + cov
+
+    def score(self, state: State, now: Series) -> tuple[State, Scalar, None]:
+        after, result, _ = self._rotate(now.laws.system, state, now)
+        return _checked(after, result), result.log_likelihood, None
+
+    def step(self, state: State, now: Series) -> tuple[State, Scalar, Any]:
+        system, n = now.laws.system, self.n
+        if now.laws.readout is None:
+            # A copy of the present state goes under the next one, and comes out filtered.
+            both, result, scored = self._rotate(_with_rows(system, lanes.eye(n, system.matrix)), state, now)
+            after, (mean, cov) = both.rows(slice(n)), self.moments(both.rows(slice(n, None)), now.laws)
+            filtered = mean, cov + lanes.outer(result.leftover[n:], result.leftover[n:])
+        else:
+            after, result, scored = self._rotate(system, state, now)
+            filtered = self.moments(after, now.laws)
+        reading = self._reading(system.apply(state), system.noise, now, result, scored)
+        outputs = (self.moments(state, now.laws), filtered, reading)
+        return _checked(after, result), result.log_likelihood, outputs
+
+    def smooth(self, problem: Problem) -> Outcome:
+        linear = problem._replace(series=problem.series._replace(laws=problem.series.laws.system))
+        if problem.start.directions is None:
+            posterior, _, log_likelihood, status = smoother.smooth(linear)
+            return Smoothing(posterior, log_likelihood), status
+
+        def step(state: State, now: Series) -> tuple[State, Scalar, Any]:
+            after, result, scored = self._rotate(now.laws, state, now)
+            outputs = (now.seen & ~scored, jnp.sqrt((after.x.root**2).sum(1)))
+            return _checked(after, result), result.log_likelihood, outputs
+
+        filtered = scan(step, self.first(problem), linear.series, problem.lengths)
+        posterior, status = smoother.smooth_diffuse(linear, filtered.state.status, *filtered.outputs)
+        return Smoothing(posterior, filtered.log_likelihood), status
+
+    def update(self, state: State, now: Series) -> tuple[State, Reading]:
+        (matrix, drive, offset, noise, u), m, n = now.laws.system, self.m, self.n
+        size = len(state.x.mean)
+
+        def spaced(rows: Matrix) -> Matrix:
+            """Rows for (v, w) to rows for (v, x) or (v, x, w). Only a first reading shares w's noise."""
+            top = lanes.pad(rows[:m], rows=(0, n))
+            return top if size == n else lanes.join([top, jnp.where(now.laws.observed, 0, rows[m:])], 0)
+
+        sensors = System(
+            lanes.pad(matrix[:m], columns=(0, size - n)),
+            None if drive is None else drive[:m],
+            None if offset is None else offset[:m],
+            noise,
+            u,
+        )
+        noise = Noise(*(lanes.transpose(spaced(lanes.transpose(spaced(part)))) for part in noise))
+        system = _with_rows(sensors, lanes.eye(size, matrix))._replace(noise=noise)
+        joint = system.apply(_padded(state))
+        after, result, scored = observe(joint, noise, now.y - joint.x.mean[:m], now.seen, self.coupled)
+        after = after._replace(directions=None if after.directions is None else after.directions[:n])
+        after = choose(now.seen.any(0), after, state)
+        return _checked(after, result), self._reading(joint, noise, now, result, scored)
+
+    def predict(self, state: State, laws: Laws) -> State:
+        system, m, n = laws.system, self.m, self.n
+        root, slack = system.noise
+        noise, holds_noise = Noise(root[m:, m:], slack[m:, m:]), len(state.x.mean) > n
+        if holds_noise:
+            # After a reading the belief holds w. Before one, w is still to be drawn, its part in v included.
+            enters = lanes.pad(lanes.eye(n, system.matrix), rows=(m, 0))
+            system = system._replace(matrix=lanes.join([system.matrix, enters], 1))
+            noise = Noise(*(jnp.where(laws.observed, 0, part) for part in noise))
+        after = system.apply(_padded(state)).rows(slice(m, None))
+        x = after.x
+        if holds_noise:
+            x = x._replace(root=lanes.join([x.root, jnp.where(laws.observed, 0, root[m:, :m])], 1))
+        x = add_noise(x, noise)
+        return after._replace(x=x).failing(not_finite(x.mean, x.root))
+
+    def _rotate(self, system: System, state: State, now: Series) -> tuple[State, Conditioned, Mask]:
+        joint = system.apply(state)
+        innovation, source = now.y - joint.x.mean[: self.m], (system.matrix, state.x.slack)
+        return observe(joint, system.noise, innovation, now.seen, self.coupled, source)
+
+    def _reading(self, joint: State, noise: Noise, now: Series, result: Conditioned, scored: Mask) -> Reading:
+        m = self.m
+        readings, residual = joint.rows(slice(m)), jnp.where(scored, result.residual, jnp.nan)
+        cov = _covariance(readings) + Noise(noise.root[:m, :m], noise.slack[:m, :m]).cov
+        return Reading(result.log_likelihood, readings.x.mean, cov, now.y - readings.x.mean, residual)
+
+
+def _checked(state: State, result: Conditioned) -> State:
+    return state.failing(not_finite(state.x.mean, state.x.root, result.log_likelihood))
+
+
+def _covariance(state: State) -> Matrix:
+    if state.directions is None:
+        return state.x.cov
+    return with_infinite(state.x.cov, lanes.outer(state.directions, state.directions))
+
+
+def _with_rows(system: System, rows: Matrix) -> System:
+    """Append noiseless functions of the state to what a step gives."""
+    matrix, drive, offset, noise, u = system
+    room = (0, len(rows))
+    return System(
+        lanes.join([matrix, rows], 0),
+        None if drive is None else lanes.pad(drive, room),
+        None if offset is None else lanes.pad(offset[:, None], room)[:, 0],
+        Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room)),
+        u,
+    )
+
+
+def _padded(state: State) -> State:
+    """The process noise is never diffuse."""
+    if state.directions is None:
+        return state
+    room = (0, len(state.x.mean) - len(state.directions))
+    return state._replace(directions=lanes.pad(state.directions, room))
