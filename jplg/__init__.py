@@ -21,6 +21,7 @@ from jplg.identify.ce import ce
 from jplg.identify.fit import Fitted, Trial, fit
 from jplg.identify.iv import Order, choose_order, iv
 from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.fast.switch import using
 from jplg.inference.online import initial_belief, predict, update
 from jplg.inference.propagation import expected_utility, moments, propagate
 from jplg.inference.results import (
@@ -145,4 +146,5 @@ __all__ = [
     "steady_state",
     "step_response",
     "update",
+    "using",
 ]

@@ -18,6 +18,7 @@ from jplg.inference.arguments import (
     step_precision,
 )
 from jplg.inference.data import check_presence
+from jplg.inference.fast import select
 
 
 @full_precision
@@ -43,7 +44,7 @@ def update(
         check_presence(u_t, sizes.inputs)
     model, belief, u, dtype = _prepare(model, belief, method, u_t, sizes.inputs, y_t)
     y = cast(read_row("y_t", y_t, sizes.channels, gaps=True), dtype)
-    return engine.update(model, belief, y, u, method)
+    return select.run("update", model, (y, u), belief, method)
 
 
 @full_precision
@@ -53,7 +54,7 @@ def predict(model: Any, belief: Any, u_t: ArrayInput | None = None, *, method: A
     if u_t is not None or (sizes.inputs and outline(model).B is not None):
         check_presence(u_t, sizes.inputs)
     model, belief, u, _ = _prepare(model, belief, method, u_t, sizes.inputs)
-    return engine.predict(model, belief, u, method)
+    return select.run("predict", model, (None, u), belief, method)
 
 
 def _prepare(

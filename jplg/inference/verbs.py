@@ -4,6 +4,7 @@ In each, `y` is `(..., T, m)` with NaN for a missing reading, `(T,)` for one cha
 arrays; `u` is alike. Leading axes of the data and of the model's arrays are batch axes, and broadcast.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -22,9 +23,16 @@ from jplg.inference.arguments import (
 )
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.buckets import in_bucket
-from jplg.inference.data import read_inputs
+from jplg.inference.data import Data, read_inputs
+from jplg.inference.fast import select
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.models.nonlinear import Nonlinear
+
+
+def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
+    run = functools.partial(select.run, verb)
+    run = functools.partial(in_bucket, run) if method is None else run
+    return run(model, data, start, method, *options)
 
 
 @full_precision
@@ -51,12 +59,7 @@ def log_likelihood(
         -1.8379
     """
     method = approximation(model, method)
-    problem = prepare(model, y, u, start, method=method)
-    return (
-        in_bucket(engine.log_likelihood, *problem)
-        if method is None
-        else engine.log_likelihood(*problem, method)
-    )
+    return _run("log_likelihood", *prepare(model, y, u, start, method=method), method)
 
 
 @full_precision
@@ -75,10 +78,7 @@ def filter(
     as the next `start`. With `covariances=False` the result holds means alone, which saves memory.
     """
     method = approximation(model, method)
-    problem = prepare(model, y, u, start, method=method)
-    if method is None:
-        return in_bucket(engine.filter, *problem, covariances)
-    return engine.filter(*problem, covariances, method)
+    return _run("filter", *prepare(model, y, u, start, method=method), method, covariances)
 
 
 @full_precision
@@ -90,10 +90,7 @@ def smooth(
     The arguments are those of `filter`.
     """
     method = approximation(model, method)
-    model, data, _ = prepare(model, y, u)
-    if method is None:
-        return in_bucket(engine.smooth, model, data, covariances)
-    return engine.smooth(model, data, covariances, method)
+    return _run("smooth", *prepare(model, y, u), method, covariances)
 
 
 @full_precision

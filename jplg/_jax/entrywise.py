@@ -1,0 +1,215 @@
+"""Running a function of small matrices with a separate array for each entry.
+
+An entry is a NumPy scalar if it is known, and otherwise a JAX array: a scalar that the batch shares, or a
+vector with one lane for each trajectory. Matrices are NumPy object arrays of entries. Slices, transposes and
+products with known zeros then cost nothing, and what is left is elementwise, which XLA fuses into one kernel.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+from jaxtyping import Array, PyTree, Shaped
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+_ELEMENTWISE = """
+    abs acos add and asin atan atan2 cbrt ceil clamp convert_element_type cos cosh div eq erf exp exp2 expm1
+    floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt
+    select_n sign sin sinh sqrt square sub tan tanh
+"""
+
+_REDUCTIONS = {
+    "reduce_sum": lax.add,
+    "reduce_max": lax.max,
+    "reduce_or": lax.bitwise_or,
+    "reduce_and": lax.bitwise_and,
+}
+
+
+def split(array: Shaped[Array, "*core lanes"]) -> np.ndarray:
+    """The entries of an array whose lanes come last. One lane is shared."""
+    rows = array.reshape(-1, *array.shape[-1:] * (array.shape[-1] > 1))
+    return _objects([lax.index_in_dim(rows, i, keepdims=False) for i in range(len(rows))], array.shape[:-1])
+
+
+def join(entries: np.ndarray) -> Shaped[Array, "*core lanes"]:
+    """Undo `split`."""
+    return jnp.stack(jnp.broadcast_arrays(*entries.flat)).reshape(*entries.shape, -1)
+
+
+def entrywise(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Apply a function of ordinary arrays to arrays of entries. Derivatives must be taken inside it."""
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.flat[0].dtype), arguments)
+    program, outputs = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    return jax.tree.unflatten(
+        jax.tree.structure(outputs), _Evaluator().run(program, jax.tree.leaves(arguments))
+    )
+
+
+def size(program: Any) -> int:
+    """How many entries a traced function reads and computes."""
+    own = (v.aval for equation in program.eqns for v in (*equation.invars, *equation.outvars))
+    inner = (p for equation in program.eqns for p in equation.params.values() if hasattr(p, "eqns"))
+    return sum(math.prod(aval.shape) for aval in own) + sum(map(size, inner))
+
+
+def _objects(items: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    arrays = tuple(np.broadcast_arrays(*arrays))
+    return _objects(list(map(function, *(a.flat for a in arrays))), arrays[0].shape)
+
+
+def _constant(value: Any) -> np.ndarray:
+    if isinstance(value, jax.core.Tracer):
+        return split(jnp.asarray(value)[..., None])
+    return _objects(list(np.asarray(value).flat), np.shape(value))
+
+
+def _is(entry: Any, value: int) -> bool:
+    return isinstance(entry, np.generic) and bool(entry == value)
+
+
+def _moved(name: str, a: list[np.ndarray], p: dict[str, Any], shape: tuple[int, ...]) -> Any:
+    """The result of an operation that only moves entries about, or None for any other."""
+    match name:
+        case "stop_gradient" | "copy" | "squeeze":
+            return a[0].reshape(shape)
+        case "reshape" if p["dimensions"] is None:
+            return a[0].reshape(shape)
+        case "transpose":
+            return a[0].transpose(p["permutation"])
+        case "slice":
+            return a[0][
+                ..., *map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * len(shape))
+            ]
+        case "broadcast_in_dim":
+            new = tuple(axis for axis in range(len(shape)) if axis not in p["broadcast_dimensions"])
+            return np.broadcast_to(np.expand_dims(a[0], new), shape)
+        case "concatenate":
+            return np.concatenate(a, p["dimension"])
+        case "stack":
+            return np.stack(a, p["axis"])
+        case "split":
+            return np.split(a[0], np.cumsum(p["sizes"])[:-1], p["axis"])
+        case "unstack":
+            return [row[...] for row in np.moveaxis(a[0], p["axis"], 0)[:, None]]
+        case "pad" if all(min(widths) >= 0 for widths in p["padding_config"]):
+            padded = np.broadcast_to(a[1], shape).copy()
+            places = zip(p["padding_config"], shape, strict=True)
+            padded[..., *(slice(low, end - high, gap + 1) for (low, high, gap), end in places)] = a[0]
+            return padded
+    return None
+
+
+class _Evaluator:
+    """It remembers each result, so that the two halves of a symmetric matrix are computed once."""
+
+    def __init__(self) -> None:
+        self.results: dict[Any, Any] = {}
+
+    def run(self, program: Any, arguments: list[np.ndarray]) -> list[np.ndarray]:
+        jaxpr = program.jaxpr
+        known = [*map(_constant, program.consts), *arguments]
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), known, strict=True))
+
+        def read(v: Any) -> np.ndarray:
+            return _constant(np.asarray(v.val, v.aval.dtype)) if isinstance(v, Literal) else values[v]
+
+        for equation in jaxpr.eqns:
+            found = self.evaluate(equation, list(map(read, equation.invars)))
+            for v, value in zip(equation.outvars, found if isinstance(found, list) else [found], strict=True):
+                values[v] = value.reshape(v.aval.shape)
+        return list(map(read, jaxpr.outvars))
+
+    def evaluate(self, equation: Any, inputs: list[np.ndarray]) -> Any:
+        name, p = equation.primitive.name, equation.params
+        aval = equation.outvars[0].aval if equation.outvars else jax.ShapeDtypeStruct((), bool)
+        if name in _CALLS:
+            return self.run(p[_CALLS[name]], inputs)
+        if (moved := _moved(name, inputs, p, aval.shape)) is not None:
+            return moved
+        if name == "add_any" or name in _ELEMENTWISE.split():
+            name, bind = ("add", lax.add) if name == "add_any" else (name, _bound(equation))
+            return _each(functools.partial(self.apply, name, bind, aval.dtype, str(p)), *inputs)
+        if name in _REDUCTIONS and inputs[0].size:
+            return self.reduce(_REDUCTIONS[name], inputs[0], p["axes"], aval)
+        if (
+            name == "dot_general"
+            and inputs[0].size
+            and {v.aval.dtype for v in equation.invars} == {aval.dtype}
+        ):
+            # Both operands to (batch, left's own axes, right's own axes, summed axes).
+            (summed, batch), (a, b) = p["dimension_numbers"], inputs
+            shared, count = len(batch[0]), len(summed[0])
+            a, b = (
+                np.moveaxis(x, (*batch[i], *summed[i]), (*range(shared), *range(-count, 0)))
+                for i, x in enumerate(inputs)
+            )
+            left = a.ndim - count
+            a = np.expand_dims(a, tuple(range(left, len(aval.shape))))
+            b = np.expand_dims(b, tuple(range(shared, left)))
+            terms = _each(functools.partial(self.apply, "mul", lax.mul, aval.dtype, ""), a, b)
+            return self.reduce(lax.add, terms, tuple(range(-count, 0)), aval)
+        return _whole(equation, inputs)
+
+    def reduce(self, operation: Any, terms: np.ndarray, axes: tuple[int, ...], aval: Any) -> np.ndarray:
+        rows = np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(math.prod(aval.shape), -1)
+        combine = functools.partial(self.apply, operation.__name__, operation, aval.dtype, "")
+        return _objects([functools.reduce(combine, row) for row in rows], aval.shape)
+
+    def apply(self, name: str, bind: Callable[..., Any], dtype: Any, parameters: str, *entries: Any) -> Any:
+        a, b = entries[0], entries[-1]
+        names = [(e.dtype, e.tobytes()) if isinstance(e, np.generic) else id(e) for e in entries]
+        match name:
+            case "mul" | "div" | "neg" | "abs" | "square" if _is(a, 0) or (name == "mul" and _is(b, 0)):
+                return dtype.type(0)
+            case "add" | "sub" if _is(b, 0):
+                return a
+            case "mul" | "div" if _is(b, 1):
+                return a
+            case "add" | "mul" if _is(a, name == "mul"):
+                return b
+            case "and" if dtype.kind == "b" and (_is(a, True) or _is(b, True)):
+                return b if _is(a, True) else a
+            case "convert_element_type" if isinstance(a, np.generic) or a.dtype == dtype:
+                return a.astype(dtype) if isinstance(a, np.generic) else a
+            case "select_n" if isinstance(a, np.generic):
+                return entries[1 + int(a)]
+            case "select_n" if len(set(names[1:])) == 1:
+                return b
+        key = (name, frozenset(names)) if name in ("add", "mul") else (name, parameters, *names)
+        if key not in self.results:
+            if name == "select_n":
+                lanes = max(np.shape(e) for e in entries)
+                entries = (a, *(e if np.shape(e) == lanes else lax.broadcast(e, lanes) for e in entries[1:]))
+            # The operands are kept too, so that no other array takes their `id`.
+            self.results[key] = bind(*entries), entries, a, b
+        return self.results[key][0]
+
+
+def _bound(equation: Any) -> Callable[..., Any]:
+    primitive = equation.primitive
+    return lambda *operands: primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+
+
+def _whole(equation: Any, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """Any other operation runs on whole arrays, under `vmap`."""
+    arrays = [
+        join(a) if a.size else jnp.zeros((*a.shape, 1), v.aval.dtype)
+        for a, v in zip(inputs, equation.invars, strict=True)
+    ]
+    lanes = max((a.shape[-1] for a in arrays), default=1)
+    axes = [-1 if a.shape[-1] > 1 else None for a in arrays]
+    arrays = [a[..., 0] if axis is None else a for a, axis in zip(arrays, axes, strict=True)]
+    found = jax.vmap(_bound(equation), tuple(axes), -1, axis_size=lanes)(*arrays)
+    return list(map(split, jax.tree.leaves(found)))

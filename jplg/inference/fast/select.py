@@ -1,0 +1,111 @@
+"""The one place that chooses the path on which a verb runs."""
+
+import copy
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jplg._jax.deferred import Target, deferred
+from jplg._jax.tracing import concrete
+from jplg.inference import engine
+from jplg.inference.arguments import check_model
+from jplg.inference.data import Data
+from jplg.inference.fast import accelerator
+from jplg.inference.fast.posing import traced
+from jplg.inference.fast.switch import chosen, using
+
+Readings = Data | tuple[Array | None, Array | None]
+"""The data, or for `update` and `predict` one step's y and u."""
+
+
+def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platform: str) -> str:
+    """The name of the path that a verb takes on a platform."""
+    if chosen() == "scan" or (platform == "cpu" and chosen() == "auto"):
+        return "scan"
+    if any(jax.typeof(a).sharding.mesh.explicit_axes for a in jax.tree.leaves((model, data, start))):
+        return "scan"
+    return accelerator.serves(verb, model, _as_data(model, data), start, method) or "scan"
+
+
+def run(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: bool) -> Any:
+    """Run a verb. Under a trace the platform is not known yet, so the choice waits until compilation."""
+    # Inside `jit`, even placing a constant gives a tracer.
+    known = (
+        chosen() == "auto"
+        and jax.default_backend() == "cpu"
+        and concrete(model, data, start, jax.device_put(0))
+    )
+    if known or pick(verb, model, data, start, method, "accelerator") == "scan":
+        return scan(verb, model, data, start, method, *options)
+    return _on_any_platform(verb, options, model, data, start, method)
+
+
+def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: bool) -> Any:
+    """The definition of a verb. `options` holds `covariances`, for those that take it."""
+    if isinstance(data, Data):
+        problem = (model, data) if verb == "smooth" else (model, data, start)
+        return getattr(engine, verb)(*problem, *options, method)
+    return getattr(engine, verb)(model, start, *data[verb == "predict" :], method)
+
+
+def for_target(verb: str, options: tuple[bool, ...], shapes: PyTree, target: Target, *problem: Any) -> PyTree:
+    """The result, in the given shapes, of `(model, data, start, method)` inside a deferred call."""
+    offered = [(), ("reverse",)] if verb == "log_likelihood" else [()]
+    if target.derivatives in offered and pick(verb, *problem, target.platform) != "scan":
+        model, data, start, method = problem
+        found = getattr(accelerator, verb)(model, _as_data(model, data), start, *options, method)
+    else:
+        found = scan(verb, *problem, *options)
+
+    def fitted(array: Array, shape: Any) -> Array:
+        """Paths differ in which covariances they store once for the whole batch."""
+        return jnp.broadcast_to(array[(..., *map(slice, shape.shape))], shape.shape)
+
+    return jax.tree.map(fitted, found, shapes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_any_platform(
+    verb: str, options: tuple[bool, ...], model: Any, data: Readings, start: Any, method: Any
+) -> Any:
+    if method is not None:
+        # What `f` and `h` close over must become arguments.
+        functions, model = traced(model, _as_data(model, data).u), copy.copy(model)
+        for name, function in zip(("_h", "_f"), functions, strict=True):
+            object.__setattr__(model, name, function)
+
+    def by_scan(problem: Any) -> PyTree:
+        return scan(verb, *problem, *options)
+
+    def by_platform(problem: Any) -> PyTree:
+        shapes, choice = jax.eval_shape(by_scan, problem), chosen()
+
+        def later(target: Target, *problem: Any) -> PyTree:
+            with using(choice):
+                return for_target(verb, options, shapes, target, *problem)
+
+        def elsewhere(problem: Any) -> PyTree:
+            return deferred(later, shapes, *problem)
+
+        if choice == "accelerator":
+            return elsewhere(problem)
+        return lax.platform_dependent(problem, cpu=by_scan, default=elsewhere)
+
+    if verb != "log_likelihood":
+        # A root's derivative belongs with the rotation that made it, so the scan then gives the value too.
+        by_platform = eqx.filter_custom_jvp(by_platform)  # type: ignore[assignment]
+        by_platform.def_jvp(functools.partial(eqx.filter_jvp, by_scan))  # type: ignore[attr-defined]
+    return by_platform((model, data, start, method))
+
+
+def _as_data(model: Any, data: Readings) -> Data:
+    if isinstance(data, Data):
+        return data
+    y, u = data
+    y = jnp.zeros(check_model(model).channels or 1, jax.tree.leaves(model)[-1].dtype) if y is None else y
+    return Data(y[..., None, :], None if u is None else u[..., None, :])
