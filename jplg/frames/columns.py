@@ -1,6 +1,7 @@
 """A table's columns of numbers and of ids. Where a file was misread, the error names the cure."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -82,8 +83,9 @@ def read_ids(table: Any, keys: tuple[Hashable, ...]) -> tuple[np.ndarray, Any]:
     for column in columns:
         if column.isna().any():
             raise ValueError(
-                f"Column {column.name!r} has no id in row {column.index[column.isna()][0]}. If an id is "
-                "written only on its first row, use ffill(); if it is 'NA', read with keep_default_na=False."
+                f"Column {column.name!r} has no id in row {column.index[column.isna()][0]}. Drop that row "
+                "if it holds units or a total. If an id is written only on its first row, use ffill(); if "
+                "it is 'NA', read the file with keep_default_na=False."
             )
         if column.dtype.kind in "OU":
             _check_spellings(column)
@@ -96,17 +98,23 @@ def _check_spellings(column: Any) -> None:
     """Stray spaces are always a slip. Capitals may be meant, as in generated keys, so they only warn."""
     spellings: dict[str, list[Any]] = {}
     for label in column.unique():
-        spellings.setdefault(" ".join(str(label).split()).casefold(), []).append(label)
+        spellings.setdefault(_visible(label).casefold().rstrip("."), []).append(label)
     for alike in spellings.values():
         if len(alike) > 1:
             message = (
-                f"Column {column.name!r} has the ids {alike}, which differ only in spaces or capitals and "
+                f"Column {column.name!r} has the ids {alike}, which differ only in spelling and "
                 "would be separate series. If they are one, use column.astype(str).str.strip().str.lower()."
             )
-            if len({" ".join(str(label).split()) for label in alike}) < len(alike):
+            if len(set(map(_visible, alike))) < len(alike):
                 raise ValueError(message)
             warnings.warn(message, stacklevel=4)
             return
+
+
+def _visible(label: Any) -> str:
+    """The text as it looks: one form for each letter, and no stray spaces or control characters."""
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split())
+    return "".join(filter(str.isprintable, text))
 
 
 def _separator(table: Any) -> str | None:
@@ -146,8 +154,10 @@ def _cure(text: str, name: Hashable) -> str:
         return f" Read the file with pandas.read_csv(..., decimal=','{thousands})."
     if _plain(text) == _plain(name):
         return " The header is repeated there; drop that row."
-    if re.search(r"\d", text):
-        return " Remove any units or separators from the numbers, or choose other columns with y=."
+    if re.search(r"\d", text) and not text.startswith("#"):
+        return (
+            " Write plain numbers, without units, brackets or special signs, or choose other columns with y=."
+        )
     return (
         f" If that marks a missing reading, use pandas.read_csv(..., na_values=[{text!r}]); if the row holds "
         "units, skiprows=[1]. Or choose the columns with y=."

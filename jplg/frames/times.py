@@ -34,7 +34,10 @@ def read_times(column: Any) -> Any:
     """A pandas index of numbers, dates, durations or periods. ISO dates and quarters may come as text."""
     pd = require("pandas", "frames")
     if column.isna().any():
-        raise ValueError(f"Column {column.name!r} has no time in row {column.index[column.isna()][0]}.")
+        raise ValueError(
+            f"Column {column.name!r} has no time in row {column.index[column.isna()][0]}. "
+            "Fill it in, or drop the row if it is a total or a note."
+        )
     boxed = column.dtype.kind == "O" or isinstance(column.dtype, pd.ArrowDtype)
     times = pd.Index(column.to_numpy(object) if boxed else column).infer_objects()
     if not (times.dtype.kind in "iufmM" or isinstance(times, pd.PeriodIndex)):

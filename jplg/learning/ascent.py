@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jplg._jax.compiling import quick_jit
-from jplg.core.checks import concrete
-from jplg.core.optimize import Limits, Minimum, descend, iterate, progress_bar, select, trimmed
+from jplg.core.backend import AnyArray, namespace, to_jax
+from jplg.core.checks import concrete, readable
+from jplg.core.lbfgs import Limits, select
+from jplg.core.optimize import Minimum, Objective, descend, iterate, progress_bar, ravel, to_host, trimmed
 from jplg.learning.pooling import Pool, by_epochs
 
 FIRST_ROUND, LONGEST_ROUND = 40, 200  # Rounds double in length between these.
@@ -37,6 +38,10 @@ class Chart(eqx.Module):
         """The point at these coordinates."""
 
 
+Scorer = Callable[[Chart, PyTree], AnyArray]
+"""The log-likelihood, less any penalty, at some coordinates of a chart."""
+
+
 class Family(eqx.Module):
     """A set of models to search."""
 
@@ -48,12 +53,16 @@ class Family(eqx.Module):
         """What a penalty is a function of."""
         return self.model(point)
 
+    def recentred(self, point: PyTree, pool: Pool) -> PyTree | None:
+        """The point moved to the level of the data, if it may be far from there."""
+        return None
+
     @abc.abstractmethod
-    def survey(self, point: PyTree, pool: Pool) -> tuple[Chart, Array]:
-        """Coordinates about a point, and its log-likelihood."""
+    def survey(self, point: PyTree, pool: Pool, score: Scorer) -> tuple[Chart, AnyArray | None]:
+        """Coordinates about a point, and its log-likelihood if that came for free."""
 
 
-class Problem(NamedTuple):
+class Goal(NamedTuple):
     """Maximise the log-likelihood less `penalty(subject)` and `shrinkage * |coordinates|² / 2`."""
 
     family: Family
@@ -66,24 +75,30 @@ class Summit(NamedTuple):
     """The best point so far. `history` holds the penalised log-likelihood of the best after each step."""
 
     point: PyTree
-    log_likelihood: Array
-    converged: Array
-    steps: Array
-    history: Array
+    log_likelihood: AnyArray
+    converged: AnyArray
+    steps: AnyArray
+    history: AnyArray
+
+
+class _Survey(NamedTuple):
+    chart: Chart
+    log_likelihood: AnyArray
+    score: AnyArray  # Less the penalty.
 
 
 class _Progress(NamedTuple):
     summit: Summit
     chart: Chart  # About the latest point, which the nudge may have left below the best.
-    score: Array  # Of the latest point.
-    best_score: Array
-    length: Array  # Of the next round.
-    nudge: Array
-    done: Array
+    score: AnyArray  # Of the latest point.
+    best_score: AnyArray
+    length: AnyArray  # Of the next round.
+    nudge: AnyArray
+    done: AnyArray
 
 
 def ascend(
-    problem: Problem,
+    goal: Goal,
     start: PyTree,
     optimizer: optax.GradientTransformation | None,
     max_steps: int,
@@ -93,107 +108,124 @@ def ascend(
 ) -> Summit:
     """The best point found from `start`, which is `start` itself if nothing is better."""
     # An optimiser's schedule, and a prior that is centred on the start, both need their coordinates kept.
-    single = optimizer is not None or bool(problem.shrinkage > 0)
+    single = optimizer is not None or bool(goal.shrinkage > 0)
     capacity = max_steps if single else LONGEST_ROUND
-    if optimizer is not None and problem.pool.batches:
-        optimizer = by_epochs(optimizer, problem.pool.batches)
+    if optimizer is not None and goal.pool.batches:
+        optimizer = by_epochs(optimizer, goal.pool.batches)
 
-    chart, log_likelihood, score = _survey(problem, start)
-    if concrete(score) and not np.isfinite(score):
+    survey = _survey(goal, start)
+    if concrete(survey.score) and not np.isfinite(survey.score):
         raise ValueError(
-            f"The starting model has log-likelihood {log_likelihood} and penalised score {score}; both must "
-            "be finite. jplg.filter(model, y, u).status says which trajectories fail, and why."
+            f"The starting model has log-likelihood {survey.log_likelihood} and penalised score "
+            f"{survey.score}; both must be finite. jplg.filter(model, y, u).status says which trajectories "
+            "fail, and why."
         )
-    state = _begin(start, chart, log_likelihood, score, max_steps, max_steps if single else FIRST_ROUND)
+    state = _begin(start, survey, max_steps, max_steps if single else FIRST_ROUND)
+    # From an offset far below the data, gradient steps would explain the level by a unit root, and stay.
+    if not goal.shrinkage and (moved := goal.family.recentred(start, goal.pool)) is not None:
+        there = _survey(goal, moved)
+        there = select(there.score > survey.score, there, survey)
+        state = state._replace(chart=there.chart, score=there.score)
 
     def one_round(state: _Progress) -> _Progress:
         limits = Limits(state.length, np.float32(tolerance), np.float32(1))
-        args = state.chart, problem
-        found = descend(_loss, _origin(state.chart, state.nudge), args, optimizer, capacity, limits, bar)
-        point = _locate(state.chart, found.params)
-        return _conclude(problem, state, found, point, _survey(problem, point), limits, single)
+        found = descend(
+            _loss, state.chart.origin(state.nudge), (state.chart, goal), optimizer, capacity, limits, bar
+        )
+        with np.errstate(all="ignore"):
+            point = to_jax(state.chart(found.params))
+            return _conclude(goal, state, found, point, _survey(goal, point), limits, single)
 
     with progress_bar(max_steps, label, progress) as bar:
-        state = iterate(one_round, state)
-    return state.summit._replace(history=trimmed(state.summit.history, state.summit.steps))
+        summit = iterate(one_round, state).summit
+    return to_jax(summit._replace(history=trimmed(summit.history, summit.steps)))
 
 
-def _loss(coordinates: PyTree, chart: Chart, problem: Problem, batch: Any = None) -> Array:
+def _loss(coordinates: PyTree, chart: Chart, goal: Goal, batch: Any = None) -> AnyArray:
     """Nats per reading, on all the data or estimated from one mini-batch."""
     point = chart(coordinates)
-    pool = problem.pool if batch is None else problem.pool.batch(batch)
-    cost = _penalty(problem, point) + _prior(problem, coordinates)
-    return cost / problem.pool.readings - pool.log_likelihood(problem.family.model(point)) / pool.readings
+    pool = goal.pool if batch is None else goal.pool.batch(batch)
+    cost = _penalty(goal, point) + _prior(goal, coordinates)
+    return cost / goal.pool.readings - pool.log_likelihood(goal.family.model(point)) / pool.readings
 
 
-def _penalty(problem: Problem, point: PyTree) -> Any:
-    return 0 if problem.penalty is None else problem.penalty(problem.family.subject(point))
-
-
-def _prior(problem: Problem, coordinates: PyTree) -> Array:
-    return problem.shrinkage * jnp.sum(ravel_pytree(coordinates)[0] ** 2) / 2
-
-
-@quick_jit
-def _survey(problem: Problem, point: PyTree) -> tuple[Chart, Array, Array]:
-    chart, log_likelihood = problem.family.survey(point, problem.pool)
-    penalty = _penalty(problem, point)
+def _penalty(goal: Goal, point: PyTree) -> Any:
+    penalty = 0 if goal.penalty is None else goal.penalty(goal.family.subject(point))
     if jnp.ndim(penalty):
         raise ValueError(f"penalty must return a scalar; got shape {jnp.shape(penalty)}.")
-    return chart, log_likelihood, jnp.asarray(log_likelihood - penalty, log_likelihood.dtype)
+    return penalty
 
 
-@quick_jit
-def _origin(chart: Chart, nudge: Array) -> PyTree:
-    return chart.origin(nudge)
+def _prior(goal: Goal, coordinates: PyTree) -> AnyArray:
+    return goal.shrinkage * (ravel(coordinates) ** 2).sum() / 2
 
 
-@quick_jit
-def _locate(chart: Chart, coordinates: PyTree) -> PyTree:
-    return chart(coordinates)
+def _survey(goal: Goal, point: PyTree) -> _Survey:
+    """In NumPy around the verbs, unless the data are traced or spread over devices."""
+    on_host = all(map(readable, jax.tree.leaves((goal, point))))
+    with np.errstate(all="ignore"):
+        return to_host(_measure(goal, point) if on_host else _compiled_measure(goal, point))
 
 
-@quick_jit
-def _begin(start: PyTree, chart: Chart, value: Array, score: Array, max_steps: int, length: int) -> _Progress:
-    summit = Summit(start, value, jnp.zeros((), bool), jnp.int32(0), jnp.full(max_steps + 1, score))
-    done = ~jnp.isfinite(score) | (max_steps == 0)
-    return _Progress(summit, chart, score, score, jnp.int32(min(length, max_steps)), jnp.float32(NUDGE), done)
+def _measure(goal: Goal, point: PyTree) -> _Survey:
+    def score(chart: Chart, coordinates: PyTree) -> AnyArray:
+        if not concrete(goal, chart, coordinates):
+            return -goal.pool.readings * _loss(coordinates, chart, goal)
+        # The gradient is wasted, but this is the program that the optimiser compiles anyway.
+        loss = Objective(_loss, coordinates, (chart, goal)).at(ravel(coordinates)).value
+        return -to_host(goal.pool.readings) * loss
+
+    penalty = 0 if goal.penalty is None else to_host(_compiled_penalty(goal, point))
+    chart, log_likelihood = goal.family.survey(point, goal.pool, score)
+    if log_likelihood is None:
+        log_likelihood = score(chart, chart.origin(0)) + penalty
+    dtype = goal.pool.readings.dtype
+    return _Survey(chart, log_likelihood.astype(dtype), (log_likelihood - penalty).astype(dtype))
 
 
-@quick_jit
-def _conclude(
-    problem: Problem,
-    state: _Progress,
-    found: Minimum,
-    point: PyTree,
-    survey: tuple[Chart, Array, Array],
-    limits: Limits,
-    single: bool,
-) -> _Progress:
-    """Take in a round's result, and decide whether another is needed."""
-    chart, log_likelihood, score = survey
-    summit, readings = state.summit, problem.pool.readings
-    score = (score - _prior(problem, found.params)).astype(state.score.dtype)
-    # A gain within rounding could be a loss by another order of summation.
-    rounding = 4 * jnp.finfo(score.dtype).eps * jnp.maximum(jnp.abs(state.best_score), readings)
-    sound = jnp.isfinite(score)
-    better = sound & (score > state.best_score + jnp.where(state.nudge > 0, rounding, -rounding))
-    better &= score > summit.history[0] + rounding
-    point, log_likelihood, best_score = select(
-        better, (point, log_likelihood, score), (summit.point, summit.log_likelihood, state.best_score)
+_compiled_measure = quick_jit(_measure)
+_compiled_penalty = quick_jit(_penalty)
+
+
+def _begin(start: PyTree, survey: _Survey, max_steps: int, length: int) -> _Progress:
+    xp, score = namespace(survey), survey.score
+    summit = Summit(start, survey.log_likelihood, np.False_, np.int32(0), xp.full(max_steps + 1, score))
+    done = ~xp.isfinite(score) | (max_steps == 0)
+    return _Progress(
+        summit, survey.chart, score, score, np.int32(min(length, max_steps)), np.float32(NUDGE), done
     )
 
-    since = jnp.arange(summit.history.size) - summit.steps
-    climb = jax.lax.cummax(-readings * found.history)[jnp.clip(since, 0, found.history.size - 1)]
-    history = jnp.where(since > 0, jnp.maximum(summit.history, climb), summit.history).astype(score.dtype)
+
+def _conclude(
+    goal: Goal, state: _Progress, found: Minimum, point: PyTree, survey: _Survey, limits: Limits, single: bool
+) -> _Progress:
+    """Take in a round's result, and decide whether another is needed."""
+    xp, summit, readings = namespace(found, survey), state.summit, to_host(goal.pool.readings)
+    score = (survey.score - _prior(goal, found.params)).astype(state.score.dtype)
+    # A gain within rounding could be a loss by another order of summation.
+    rounding = 4 * np.finfo(score.dtype).eps * xp.maximum(xp.abs(state.best_score), readings)
+    finite = xp.isfinite(score)
+    better = finite & (score > state.best_score + xp.where(state.nudge > 0, rounding, -rounding))
+    better &= score > summit.history[0] + rounding
+    point, log_likelihood, best_score = select(
+        better, (point, survey.log_likelihood, score), (summit.point, summit.log_likelihood, state.best_score)
+    )
+
+    since = xp.arange(summit.history.size, dtype=np.int32) - summit.steps
+    climb = -readings * found.history
+    climb = np.maximum.accumulate(climb) if xp is np else jax.lax.cummax(climb)
+    climb = climb[xp.clip(since, 0, found.history.size - 1)]
+    history = xp.where(since > 0, xp.maximum(summit.history, climb), summit.history).astype(score.dtype)
     steps = summit.steps + found.steps
     remaining = summit.history.size - 1 - steps
 
-    gain = (score - state.score) / readings
-    converged = found.converged & sound & (single | (gain < STALE))
-    stuck = (state.nudge == 0) & ~(gain > jnp.maximum(limits.tolerance, rounding / readings))
+    gain, noticeable = (score - state.score) / readings, xp.maximum(limits.tolerance, rounding / readings)
+    # A stationary point below the best so far says nothing about the best.
+    on_top = finite & (score >= best_score - 100 * noticeable * readings)
+    converged = found.converged & on_top & (single | (gain < STALE))
+    stuck = (state.nudge == 0) & ~(gain > noticeable)
     done = converged | stuck | single | (remaining <= 0) | ((state.nudge == 0) & (found.steps == 0))
-    chart, score = select(sound, (chart, score), (state.chart, state.score))
-    length = jnp.minimum(jnp.minimum(2 * state.length, LONGEST_ROUND), remaining)
+    chart, score = select(finite, (survey.chart, score), (state.chart, state.score))
+    length = xp.minimum(xp.minimum(2 * state.length, LONGEST_ROUND), remaining)
     summit = Summit(point, log_likelihood, converged, steps, history)
     return _Progress(summit, chart, score, best_score, length, 0 * state.nudge, done)

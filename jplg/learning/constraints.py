@@ -7,25 +7,26 @@ or a logit flattens the likelihood near a limit, and an optimiser that strays th
 import abc
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, concrete
+from jplg.core.optimize import to_host
 from jplg.learning.scaling import whiten
 
 
 class Constraint(eqx.Module):
     """A starting `value`, and a map from unconstrained numbers to the values allowed."""
 
-    value: Array
+    value: AnyArray
 
     @abc.abstractmethod
-    def unconstrain(self) -> Array:
+    def unconstrain(self) -> AnyArray:
         """The free numbers that give `value`."""
 
     @abc.abstractmethod
-    def constrain(self, free: Array) -> Array:
+    def constrain(self, free: AnyArray) -> AnyArray:
         """The value of any free numbers."""
 
 
@@ -34,17 +35,21 @@ class Positive(Constraint):
 
     Args:
         value: The start, of any shape.
+
+    Example:
+        >>> print(jplg.Positive([1.0, 2.0]).value)
+        [1. 2.]
     """
 
     def __init__(self, value: ArrayInput):
         self.value = as_float("value", value)
-        if concrete(self.value) and not np.all(np.isfinite(self.value) & (self.value > 0)):
+        if concrete(self.value) and not np.all(np.isfinite(self.value) & (np.asarray(self.value) > 0)):
             raise ValueError(f"Positive needs a start that is finite and above zero; got {self.value}.")
 
-    def unconstrain(self) -> Array:
-        return jnp.sqrt(self.value)
+    def unconstrain(self) -> AnyArray:
+        return namespace(self).sqrt(self.value)
 
-    def constrain(self, free: Array) -> Array:
+    def constrain(self, free: AnyArray) -> AnyArray:
         return free**2
 
 
@@ -55,40 +60,45 @@ class Bounded(Constraint):
         value: The start, of any shape, strictly between the limits.
         lower: The lower limit, which broadcasts to `value`. It may be `-inf`.
         upper: The upper limit, likewise. It may be `inf`.
+
+    Example:
+        >>> print(jplg.Bounded([0.5, 0.0], -1, 1).upper)
+        [1. 1.]
     """
 
-    lower: Array
-    upper: Array
+    lower: AnyArray
+    upper: AnyArray
 
     def __init__(self, value: ArrayInput, lower: ArrayInput = -np.inf, upper: ArrayInput = np.inf):
         self.value = as_float("value", value)
+        start, *limits = to_host((self.value, as_float("lower", lower), as_float("upper", upper)))
         try:
-            self.lower, self.upper = (
-                jnp.broadcast_to(jnp.asarray(limit, self.value.dtype), self.value.shape)
-                for limit in (lower, upper)
-            )
+            least, most = (namespace(limits).broadcast_to(a.astype(start.dtype), start.shape) for a in limits)
         except ValueError:
             shapes = f"{np.shape(lower)} and {np.shape(upper)}"
             raise ValueError(f"lower and upper have shapes {shapes}; value has {self.value.shape}.") from None
-        inside = (self.lower < self.value) & (self.value < self.upper)
+        self.lower, self.upper = to_jax((least, most))
+        inside = (least < start) & (start < most)
         if concrete(inside) and not inside.all():
             raise ValueError(f"Bounded needs lower < value < upper; got {lower}, {value}, {upper}.")
 
-    def unconstrain(self) -> Array:
-        below, above, lower, upper = self._limits()
-        between = jnp.arcsin(jnp.sqrt((self.value - lower) / (upper - lower)))
-        beside = jnp.sqrt(jnp.abs(self.value - jnp.where(below, lower, upper)))
-        return jnp.select([below & above, below | above], [between, beside], self.value)
+    def unconstrain(self) -> AnyArray:
+        xp, (below, above, lower, upper) = namespace(self), self._limits()
+        share = (self.value - lower) / xp.where(below & above, upper - lower, 1)
+        between = xp.arcsin(xp.sqrt(xp.clip(share, 0, 1)))
+        beside = xp.sqrt(xp.abs(self.value - xp.where(below, lower, upper)))
+        return xp.select([below & above, below | above], [between, beside], self.value)
 
-    def constrain(self, free: Array) -> Array:
-        below, above, lower, upper = self._limits()
-        between = jnp.clip(lower + (upper - lower) * jnp.sin(free) ** 2, self.lower, self.upper)
-        return jnp.select([below & above, below, above], [between, lower + free**2, upper - free**2], free)
+    def constrain(self, free: AnyArray) -> AnyArray:
+        xp, (below, above, lower, upper) = namespace(self, free), self._limits()
+        between = xp.clip(lower + (upper - lower) * xp.sin(free) ** 2, self.lower, self.upper)
+        return xp.select([below & above, below, above], [between, lower + free**2, upper - free**2], free)
 
-    def _limits(self) -> tuple[Array, Array, Array, Array]:
+    def _limits(self) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
         """Which limits are finite, and the limits with stand-ins that keep gradients finite."""
-        below, above = jnp.isfinite(self.lower), jnp.isfinite(self.upper)
-        return below, above, jnp.where(below, self.lower, 0), jnp.where(above, self.upper, 0)
+        xp = namespace(self)
+        below, above = xp.isfinite(self.lower), xp.isfinite(self.upper)
+        return below, above, xp.where(below, self.lower, 0), xp.where(above, self.upper, 0)
 
 
 class PositiveDefinite(Constraint):
@@ -96,6 +106,10 @@ class PositiveDefinite(Constraint):
 
     Args:
         value: The start, `(n, n)`, symmetric and of full rank.
+
+    Example:
+        >>> jplg.PositiveDefinite([[2.0, 1.0], [1.0, 2.0]]).value.shape
+        (2, 2)
     """
 
     def __init__(self, value: ArrayInput):
@@ -103,13 +117,22 @@ class PositiveDefinite(Constraint):
         if self.value.ndim != 2 or self.value.shape[0] != self.value.shape[1]:
             raise ValueError(f"PositiveDefinite needs a square matrix; got shape {self.value.shape}.")
         if concrete(self.value):
-            symmetric = np.allclose(self.value, self.value.T, rtol=1e-5, atol=0)
-            if not (symmetric and np.isfinite(jnp.linalg.cholesky(self.value)).all()):
+            start = np.asarray(self.value)
+            if not (np.allclose(start, start.T, rtol=1e-5, atol=0) and _has_cholesky_factor(start)):
                 raise ValueError(f"PositiveDefinite needs a symmetric positive-definite start; got {value}.")
 
-    def unconstrain(self) -> Float[Array, " entries"]:
+    def unconstrain(self) -> Float[AnyArray, " entries"]:
         return whiten(self.value)[0][np.tril_indices(len(self.value))]
 
-    def constrain(self, free: Array) -> Float[Array, "n n"]:
-        root = jnp.zeros_like(self.value).at[np.tril_indices(len(self.value))].set(free)
+    def constrain(self, free: AnyArray) -> Float[AnyArray, "n n"]:
+        places = np.zeros(self.value.shape, int)
+        places[np.tril_indices(len(places))] = np.arange(len(free))
+        root = namespace(free).tril(free[places])
         return root @ root.T
+
+
+def _has_cholesky_factor(matrix: np.ndarray) -> bool:
+    try:
+        return bool(np.isfinite(np.linalg.cholesky(matrix)).all())
+    except np.linalg.LinAlgError:
+        return False

@@ -5,6 +5,7 @@ missing channels and correlated noises need no formulas of their own, and no lar
 The M-step regresses the noises on (x, u, 1), and adds the coefficients to the model.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,12 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, concrete, full_precision
-from jplg.core.optimize import WINDOW, check_options, iterate, progress_bar, select, trimmed
+from jplg.core.lbfgs import WINDOW, select
+from jplg.core.optimize import iterate, progress_bar, read_options, trimmed
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
 from jplg.learning.scaling import ridge, whiten
-from jplg.learning.trainable import Layout, Mask, as_array, count_parameters, free_entries
+from jplg.learning.screening import count_scored, screen
+from jplg.learning.trainable import Layout, Mask, Selection, as_array, count_parameters, free_entries
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, Stationary
 
@@ -33,6 +37,7 @@ class _State(NamedTuple):
     history: Array
     steps: Array  # -1 until the start has been scored.
     converged: Array
+    broke: Array  # The last step failed, or lowered the likelihood.
     done: Array
 
 
@@ -42,8 +47,8 @@ def em(
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
-    trainable: Any = None,
-    fixed: Any = None,
+    trainable: Selection = None,
+    fixed: Selection = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     progress: bool = True,
@@ -53,17 +58,37 @@ def em(
     It has no step size and is steady far from the optimum, but near it `refine` is much faster. It cannot
     move what the model knows exactly: a noise of zero variance stays zero, and its equation stays too.
 
-    The arguments are those of `refine`. The model must be constant in time and have no batch axes. A mask of
-    entries is allowed only on a covariance, to keep it diagonal or block diagonal.
+    Args:
+        model: The start: an `LDS` that is constant in time and has no batch axes.
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps. Batch axes are pooled.
+        u: Inputs, `(..., T, l)` or a ragged list.
+        trainable: What may change, as in `refine`. A mask of entries is allowed only on a covariance, to
+            keep it diagonal or block diagonal.
+        fixed: What must not change, in the same forms.
+        max_steps: The most steps to take.
+        tolerance: Stop when ten steps gain less than this many nats per reading.
+        progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
+
+    Returns:
+        A `Refined`. If a step fails or lowers the likelihood, it holds the model before, with a warning.
+
+    Raises:
+        ValueError: If there is no closed-form step, or if R is free and a channel is constant or duplicated.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1e3, R=1e4, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> print(f"{jplg.em(level, jplg.datasets.nile().y, trainable=('Q', 'R')).log_likelihood:.1f}")
+        -632.5
     """
     if not isinstance(model, LDS):
         raise TypeError(f"model must be an LDS; got {type(model).__name__}. For a PLG, pass plg.to_lds().")
-    check_options(None, max_steps, tolerance)
+    read_options(None, max_steps, tolerance)
     model, pool, episodes = pool_data(model, y, u)
     free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
     _check(model, free)
+    bounded = screen(model, free, pool)
     no, lowest = jnp.zeros((), bool), jnp.full((), -jnp.inf, jnp.result_type(model.A, pool.y))
-    state = _State(model, model, lowest, jnp.full(max_steps + 1, lowest), jnp.int32(-1), no, no)
+    state = _State(model, model, lowest, jnp.full(max_steps + 1, lowest), jnp.int32(-1), no, no, no)
 
     def step(state: _State) -> _State:
         bar.update()
@@ -73,15 +98,26 @@ def em(
         state = iterate(step, state)
     if concrete(state) and not np.isfinite(state.log_likelihood):
         raise ValueError("The starting model fails on these data: jplg.filter(model, y, u).status says why.")
-    history, count = trimmed(state.history, state.steps), count_parameters(model, free, pool.y.shape[-1])
+    if concrete(state) and state.broke:
+        warnings.warn(
+            f"em stopped after {state.steps} steps, since the next failed or lowered the likelihood. A noise "
+            "has probably collapsed: some combination of the channels is predicted exactly. Drop that "
+            "channel, or hold its noise fixed.",
+            stacklevel=3,
+        )
+    history, count = (
+        to_jax(trimmed(state.history, state.steps)),
+        count_parameters(model, free, pool.y.shape[-1]),
+    )
     return Refined(
         state.best,
         state.log_likelihood,
-        state.converged,
+        state.converged if bounded is None else state.converged & bounded,
         state.steps,
         history,
         pool.readings,
         count,
+        scored_readings=count_scored(state.best, pool),
         _free=free,
     )
 
@@ -90,19 +126,22 @@ def em(
 def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> _State:
     smoothed = pool.run("smooth", _enlarged(state.model))
     value = pool.total(smoothed.log_likelihood)
-    sound = jnp.isfinite(value)
-    steps = jnp.maximum(state.steps + sound, 0)
-    history = jnp.where(sound & (jnp.arange(state.history.size) >= steps), value, state.history)
-
+    reached = state.history[jnp.maximum(state.steps, 0)]
     rounding = 4 * jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), pool.readings)
-    better = sound & (value >= jnp.maximum(history.max() - rounding, history[0]))
+    negligible = jnp.maximum(tolerance * pool.readings, rounding)
+    # In exact arithmetic EM cannot descend, so a real fall means that the numbers no longer mean anything.
+    valid = jnp.isfinite(value) & (value >= reached - 100 * negligible)
+    steps = jnp.maximum(state.steps + valid, 0)
+    later = valid & (jnp.arange(state.history.size) >= steps)
+    history = jnp.where(later, jnp.maximum(value, reached), state.history)
+
+    better = valid & (value >= jnp.maximum(reached - rounding, history[0]))
     best, log_likelihood = select(better, (state.model, value), (state.best, state.log_likelihood))
-    gain = value - history[jnp.maximum(steps - WINDOW, 0)]
-    converged = sound & (steps >= WINDOW) & (gain <= jnp.maximum(tolerance * pool.readings, rounding))
-    done = converged | ~sound | (steps >= history.size - 1)
-    return _State(
-        _maximised(state.model, free, smoothed, pool), best, log_likelihood, history, steps, converged, done
-    )
+    gain = history[steps] - history[jnp.maximum(steps - WINDOW, 0)]
+    converged = valid & (steps >= WINDOW) & (gain <= negligible)
+    done = converged | ~valid | (steps >= history.size - 1)
+    model = _maximised(state.model, free, smoothed, pool)
+    return _State(model, best, log_likelihood, history, steps, converged, ~valid, done)
 
 
 def _enlarged(lds: Any) -> LDS:

@@ -6,18 +6,20 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
+from jplg.core.backend import AnyArray, namespace, to_jax, while_loop
 from jplg.core.checks import ArrayInput, as_float, concrete, full_precision
-from jplg.core.optimize import check_options
-from jplg.learning.ascent import Chart, Family, Problem, ascend
+from jplg.core.optimize import layout_of, ravel, read_options, to_host, unravel
+from jplg.learning.ascent import Chart, Family, Goal, Scorer, ascend
 from jplg.learning.constraints import Bounded, Constraint
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
+from jplg.learning.screening import count_scored
+from jplg.methods.base import Method
+from jplg.models import Model
 
 MAX_PROBED = 64  # With more parameters than this, each array shares one scale.
 PROBES = 12  # Attempts to find a parameter's scale.
@@ -26,14 +28,14 @@ FELT = 0.01  # The second difference sought, in nats per reading: well above flo
 
 @full_precision
 def maximize_likelihood(
-    build: Callable[[Any], Any],
+    build: Callable[[PyTree], Model],
     params: PyTree,
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
-    method: Any = None,
-    penalty: Callable[[Any], Any] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    method: Method | None = None,
+    penalty: Callable[[PyTree], ArrayInput] | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     batch_size: int | None = None,
@@ -41,16 +43,23 @@ def maximize_likelihood(
 ) -> Refined:
     """Fit the parameters of `build(params)`, a model of your own. Units do not matter.
 
-    The result's `params` are the fitted values, and its `model` is built from them. The other arguments are
-    those of `refine`, except that `penalty` receives the parameters.
-
     Args:
         build: A function from parameters to an `LDS`, a `PLG` or a `Nonlinear` model, which JAX can
             differentiate. It receives plain arrays. Close over whatever should stay fixed.
         params: Starting values in any pytree. Wrap one in `Positive`, `Bounded` or `PositiveDefinite` to
             constrain it.
-        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
-        u: Inputs, likewise.
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps. Batch axes are pooled.
+        u: Inputs, `(..., T, l)` or a ragged list.
+        method: How to filter a nonlinear model.
+        penalty: A function from the parameters to nats, subtracted from the log-likelihood.
+        optimizer: An optax optimiser in place of L-BFGS, as in `refine`.
+        max_steps: The most steps to take.
+        tolerance: Stop when ten steps gain less than this many nats per reading.
+        batch_size: The most episodes to filter at once, as in `refine`.
+        progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
+
+    Returns:
+        A `Refined`, whose `params` are the fitted values and whose `model` is built from them.
 
     Example:
         >>> import jplg
@@ -61,24 +70,26 @@ def maximize_likelihood(
         >>> print(f"{result.params['R']:.3g}")
         1.51e+04
     """
-    check_options(optimizer, max_steps, tolerance)
+    transformation = read_options(optimizer, max_steps, tolerance)
     if not callable(build):
         raise TypeError(f"build must be a function from parameters to a model; got {type(build).__name__}.")
     family = Parametric(build, jax.tree.map(_read, params, is_leaf=_is_parameter))
-    start = ravel_pytree(family.unconstrained())[0]
-    if start.size == 0:
+    if not any(leaf.size for leaf in jax.tree.leaves(family.start)):
         raise ValueError(f"params must hold at least one number; got {params!r}.")
+    start = to_jax(ravel(family.unconstrained()))
     model = family.model(start)
     if not (isinstance(model, eqx.Module) and hasattr(model, "dim")):
         raise TypeError(f"build must return an LDS, a PLG or a Nonlinear model; got {type(model).__name__}.")
 
     _, pool, _ = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
-    problem = Problem(family, pool, penalty, np.float32(0))
-    summit = ascend(problem, start, optimizer, int(max_steps), tolerance, progress, "fit")
+    goal = Goal(family, pool, penalty, np.float32(0))
+    summit = ascend(goal, start, transformation, int(max_steps), tolerance, progress, "fit")
+    model = family.model(summit.point)
     return Refined(
-        *summit._replace(point=family.model(summit.point)),
+        *summit._replace(point=model),
         readings=pool.readings,
         parameter_count=start.size,
+        scored_readings=count_scored(model, pool),
         params=family.subject(summit.point),
         _build=functools.partial(build),  # Hides any arrays inside it from the static field.
         _constraints=family.start,
@@ -92,68 +103,71 @@ class Parametric(Family):
     start: PyTree
 
     def unconstrained(self) -> PyTree:
-        return jax.tree.map(_unconstrain, self.start, is_leaf=_is_parameter)
+        return jax.tree.map(_unconstrain, to_host(self.start), is_leaf=_is_parameter)
 
     def subject(self, point: PyTree) -> PyTree:
-        free = ravel_pytree(self.unconstrained())[1](point)
-        return jax.tree.map(_constrain, self.start, free, is_leaf=_is_parameter)
+        start, point = to_host((self.start, point))
+        free = unravel(layout_of(self.unconstrained()), point)
+        return to_jax(jax.tree.map(_constrain, start, free, is_leaf=_is_parameter))
 
     def model(self, point: PyTree) -> Any:
         return self.build(self.subject(point))
 
-    def survey(self, point: PyTree, pool: Pool) -> tuple[Chart, Array]:
+    def survey(self, point: PyTree, pool: Pool, score: Scorer) -> tuple[Chart, None]:
         """Find each parameter's scale by trial, since its size says little: it may well start at zero."""
-        leaves = jax.tree.leaves(self.start, is_leaf=_is_parameter)
+        point, start, readings = to_host((point, self.start, pool.readings))
+        unscaled = _Scaled(point, np.ones(point.shape, point.dtype))
+        centre = score(unscaled, unscaled.origin(0))
+        xp, leaves = namespace(point, centre), jax.tree.leaves(start, is_leaf=_is_parameter)
         sizes = [array.size for array in jax.tree.leaves(self.unconstrained())]
         group = np.arange(point.size) if point.size <= MAX_PROBED else np.repeat(range(len(sizes)), sizes)
-        periodic = jnp.concatenate([_periodic(leaf, size) for leaf, size in zip(leaves, sizes, strict=True)])
-        score = jax.jit(lambda point: pool.log_likelihood(self.model(point)))
-        centre = score(point)
-        unit = jnp.maximum(
-            pool.readings, jnp.abs(centre) / 30
-        )  # A very poor start has large rounding errors.
+        periodic = xp.concatenate([_periodic(leaf, size) for leaf, size in zip(leaves, sizes, strict=True)])
+        unit = xp.maximum(readings, xp.abs(centre) / 30)  # A very poor start has large rounding errors.
 
-        def scale(index: Array) -> Array:
-            member = group == index
-            size = jnp.sqrt(jnp.sum(member * point**2) / member.sum())
-            guess, cap = jnp.where(size > 0, size, 1), jnp.where((member & periodic).any(), 0.1, jnp.inf)
-            step = _probe(lambda h: (score(point + h * member) - centre) / unit, guess / 10, cap)
-            return step / jnp.sqrt(FELT)
+        def scale(index: AnyArray) -> AnyArray:
+            member = (group == index).astype(point.dtype)
+            size = xp.sqrt((member * point**2).sum() / member.sum())
+            cap = xp.where((member * periodic).any(), 0.1, np.inf).astype(point.dtype)
+            guess = xp.where(size > 0, size, 1) / 10
+            return _probe(lambda h: (score(unscaled, h * member) - centre) / unit, guess, cap) / FELT**0.5
 
-        return _Scaled(point, jax.lax.map(scale, jnp.arange(group.max() + 1))[group]), centre
+        return _Scaled(point, _map(scale, xp.arange(group.max() + 1))[group]), None
 
 
 class _Scaled(Chart):
-    point: Array
-    scale: Array
+    point: AnyArray
+    scale: AnyArray
 
     def origin(self, nudge: Any) -> PyTree:
-        return jnp.zeros_like(self.point)
+        return np.zeros(self.point.shape, self.point.dtype)
 
     def __call__(self, coordinates: PyTree) -> PyTree:
         return self.point + self.scale * coordinates
 
 
-def _probe(change: Callable[[Array], Array], guess: Array, cap: Array) -> Array:
+def _probe(change: Callable[[AnyArray], AnyArray], guess: AnyArray, cap: AnyArray) -> AnyArray:
     """A step whose effects, forwards and backwards, add up to about `FELT`. Failing that, `guess`."""
+    xp = namespace(guess, cap)
 
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def attempt(carry: Any) -> Any:
         step, _, count = carry
-        changes = jax.lax.map(change, jnp.stack([step, -step]))
-        effect = jnp.where(jnp.isfinite(changes).all(), jnp.abs(changes).sum(), jnp.inf).astype(step.dtype)
-        factor = jnp.clip(jnp.sqrt(FELT / effect), 1 / 30, 30)
-        return jnp.minimum(step * factor, cap), effect, count + 1
+        changes = _map(change, xp.stack([step, -step]))
+        effect = xp.where(xp.isfinite(changes).all(), xp.abs(changes).sum(), np.inf).astype(step.dtype)
+        factor = xp.clip(xp.sqrt(FELT / effect), 1 / 30, 30)
+        return xp.minimum(step * factor, cap), effect, count + 1
 
-    def unsettled(carry: tuple[Array, Array, Array]) -> Array:
+    def unsettled(carry: Any) -> AnyArray:
         step, effect, count = carry
         return (count < PROBES) & ((effect > 4 * FELT) | ((effect < FELT / 4) & (step < cap)))
 
-    guess = jnp.minimum(guess, cap)
-    step, effect, _ = jax.lax.while_loop(
-        unsettled, attempt, (guess, jnp.full_like(guess, jnp.inf), jnp.int32(0))
-    )
+    guess = xp.minimum(guess, cap)
+    step, effect, _ = while_loop(unsettled, attempt, (guess, xp.full_like(guess, np.inf), np.int32(0)))
     # A parameter that the likelihood hardly depends on must not be given an enormous scale.
-    return jnp.where((effect < FELT / 4) & (step < cap), jnp.minimum(guess, step), step)
+    return xp.where((effect < FELT / 4) & (step < cap), xp.minimum(guess, step), step)
+
+
+def _map(function: Callable[[AnyArray], AnyArray], values: AnyArray) -> AnyArray:
+    return np.stack([*map(function, values)]) if namespace(values) is np else jax.lax.map(function, values)
 
 
 def _is_parameter(node: Any) -> bool:
@@ -172,16 +186,16 @@ def _read(leaf: Any) -> Any:
     return value
 
 
-def _unconstrain(leaf: Any) -> Array:
+def _unconstrain(leaf: Any) -> AnyArray:
     return leaf.unconstrain() if isinstance(leaf, Constraint) else leaf
 
 
-def _constrain(leaf: Any, free: Array) -> Array:
+def _constrain(leaf: Any, free: AnyArray) -> AnyArray:
     return leaf.constrain(free) if isinstance(leaf, Constraint) else free
 
 
-def _periodic(leaf: Any, size: int) -> Array:
+def _periodic(leaf: Any, size: int) -> AnyArray:
     """Which free numbers are angles, as those between two finite limits are."""
-    return (
-        jnp.isfinite(leaf.upper - leaf.lower).ravel() if isinstance(leaf, Bounded) else jnp.zeros(size, bool)
-    )
+    if not isinstance(leaf, Bounded):
+        return np.zeros(size, bool)
+    return namespace(leaf).isfinite(leaf.upper - leaf.lower).ravel()

@@ -12,7 +12,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import check_count, concrete, readable
+from jplg.core.optimize import to_host
 from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
 from jplg.inference.data import Data, read_data
@@ -45,7 +47,7 @@ class Pool(eqx.Module):
             return engine.smooth(model, self.data)
         return getattr(engine, verb)(model, _completed(self.data) if verb == "filter" else self.data, None)
 
-    def log_likelihood(self, model: Any) -> Float[Array, ""]:
+    def log_likelihood(self, model: Any) -> Float[AnyArray, ""]:
         """The weighted sum, which is not finite if any trajectory fails."""
         if self.batches:
             # Recomputing each batch on the way back keeps only one batch's intermediates in memory.
@@ -53,9 +55,10 @@ class Pool(eqx.Module):
             return jax.lax.map(one, jnp.arange(self.batches)).sum()
         return self.total(self.run("log_likelihood", model))
 
-    def total(self, values: Array) -> Float[Array, ""]:
+    def total(self, values: AnyArray) -> Float[AnyArray, ""]:
         """The weighted sum of one value for each episode."""
-        return jnp.sum(jnp.where(self.weights > 0, self.weights * values, 0))
+        weights, values = on_host(self.weights, values)
+        return (weights * namespace(weights, values).where(weights > 0, values, 0)).sum()
 
     def batch(self, index: Any) -> "Pool":
         """One mini-batch, or all the data if they are not split."""
@@ -78,11 +81,11 @@ def pool_data(
     shape = np.broadcast_shapes(models, y.shape[:-2], () if u is None else u.shape[:-2])
     episodes = math.prod(shape)
     readings = _count(y, episodes // math.prod(y.shape[:-2]))
-    if concrete(readings) and readings == 0:
+    if concrete(readings) and to_host(readings) == 0:
         raise ValueError("y has no readings: every entry is NaN. There is nothing to fit.")
 
     data = dataclasses.replace(data, u=u, lengths=None, status=None)
-    pool = Pool(data, jnp.ones((), y.dtype), readings, method)
+    pool = Pool(data, to_jax(np.ones((), y.dtype)), readings, method)
     if reduce and shape and not models and is_exact(model, method) and readable(y) and readable(u):
         pool = _reduced(pool, shape)
         shape = pool.weights.shape
@@ -91,6 +94,11 @@ def pool_data(
             raise ValueError(f"batch_size needs a model without batch axes; this one has {models}.")
         pool = _split(pool, shape, math.ceil(math.prod(shape) / batch_size))
     return model, pool, episodes // math.prod(models)
+
+
+def on_host(*arrays: Any) -> tuple[Any, ...]:
+    """NumPy views, unless any of the arrays is traced or spread over devices."""
+    return to_host(arrays) if all(map(readable, arrays)) else arrays
 
 
 def is_exact(model: Any, method: Any) -> bool:
@@ -103,7 +111,7 @@ def _reduced(pool: Pool, shape: tuple[int, ...]) -> Pool:
         return np.broadcast_to(array, shape + array.shape[-2:]).reshape(-1, *array.shape[-2:])
 
     y, u, weights = reduce_episodes(*jax.tree.map(flat, (pool.y, pool.u)))
-    return Pool(read_data(y, u), jnp.asarray(weights), pool.readings, pool.method)
+    return Pool(read_data(y, u), to_jax(weights), pool.readings, pool.method)
 
 
 def _completed(data: Data) -> Data:
@@ -131,9 +139,9 @@ def _per_episode(model: LinearModel, y: Array, u: Array | None) -> Array:
     return jnp.zeros(scheme.pose(space, Data(y, u), None)[1])
 
 
-@jax.jit
-def _count(y: Array, copies: Any) -> Array:
-    return jnp.sum(~jnp.isnan(y), dtype=y.dtype) * copies
+def _count(y: Array, copies: int) -> Array:
+    (values,) = on_host(y)
+    return to_jax((~namespace(values).isnan(values)).sum().astype(y.dtype) * copies)
 
 
 @eqx.filter_jit

@@ -2,32 +2,34 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import optax
 
 from jplg.core.checks import ArrayInput, full_precision
-from jplg.core.optimize import check_options
-from jplg.learning.ascent import Problem, ascend
+from jplg.core.optimize import read_options
+from jplg.learning.ascent import Goal, ascend
 from jplg.learning.coordinates import FreeLeaves
 from jplg.learning.pooling import pool_data
 from jplg.learning.result import Refined
-from jplg.learning.trainable import count_parameters, free_entries
+from jplg.learning.screening import count_scored, screen
+from jplg.learning.trainable import Selection, count_parameters, free_entries
+from jplg.methods.base import Method
+from jplg.models import Model
 
 
 @full_precision
 def refine(
-    model: Any,
+    model: Model,
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
-    trainable: Any = None,
-    fixed: Any = None,
-    method: Any = None,
-    penalty: Callable[[Any], Any] | None = None,
+    trainable: Selection = None,
+    fixed: Selection = None,
+    method: Method | None = None,
+    penalty: Callable[[Model], ArrayInput] | None = None,
     shrinkage: float = 0.0,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     batch_size: int | None = None,
@@ -35,14 +37,15 @@ def refine(
 ) -> Refined:
     """Maximise the likelihood, starting from `model`. The result is never worse than the start.
 
-    The log-likelihood is summed over the data's batch axes; use `jax.vmap` for a model per series.
+    The log-likelihood is summed over the data's batch axes; for a model per series, `jax.vmap` over a
+    `(K, T, m)` array (not a list).
     Covariances move by their roots, so they stay valid, and steps are scaled by the data, so units do not
     matter. A step on which any trajectory fails is rejected.
 
     Args:
         model: An `LDS`, a `PLG` or a `Nonlinear` model. Arrays that are None stay so.
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
-        u: Inputs, likewise.
+        u: Inputs, `(..., T, l)` or a ragged list.
         trainable: What may change: names, as in `("Q", "R")`; a dict from names to masks of entries; a
             function such as `lambda model: model.f`; or a copy of the model with booleans for leaves. The
             default is everything but `PerStep` arrays and, unless there are more episodes than states and
@@ -59,6 +62,13 @@ def refine(
             `optimizer` makes a step for each batch.
         progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
 
+    Returns:
+        A `Refined`: the best model, its log-likelihood, and whether the search converged.
+
+    Raises:
+        ValueError: If the start fails on the data, or if the noise is free and a channel is constant or
+            duplicated. When traced, `converged` is false instead.
+
     Example:
         >>> import jplg
         >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
@@ -66,12 +76,16 @@ def refine(
         >>> print(f"{result.log_likelihood:.1f} {result.converged}")
         -632.5 True
     """
-    check_options(optimizer, max_steps, tolerance)
+    transformation = read_options(optimizer, max_steps, tolerance)
     if not 0 <= shrinkage < math.inf:
         raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")
     model, pool, episodes = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
     free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
-    problem = Problem(FreeLeaves(model, free), pool, penalty, np.float32(shrinkage))
-    summit = ascend(problem, model, optimizer, int(max_steps), tolerance, progress, "refine")
+    bounded = screen(model, free, pool) if penalty is None and not shrinkage else None
+    goal = Goal(FreeLeaves(model, free), pool, penalty, np.float32(shrinkage))
+    summit = ascend(goal, model, transformation, int(max_steps), tolerance, progress, "refine")
     count = count_parameters(model, free, pool.y.shape[-1])
-    return Refined(*summit, readings=pool.readings, parameter_count=count, _free=free)
+    if bounded is not None:
+        summit = summit._replace(converged=summit.converged & bounded)
+    scored = count_scored(summit.point, pool)
+    return Refined(*summit, readings=pool.readings, parameter_count=count, scored_readings=scored, _free=free)

@@ -1,15 +1,16 @@
 """The result of a maximum-likelihood fit."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jplg.core.backend import namespace, to_jax
 from jplg.core.checks import concrete
+from jplg.core.optimize import to_host
 from jplg.learning.trainable import Mask
+from jplg.models import Model
 
 
 class Refined(eqx.Module):
@@ -18,16 +19,17 @@ class Refined(eqx.Module):
     Attributes:
         model: The best model found, of the kind that was given.
         log_likelihood: Its log-likelihood, summed over the data, without any penalty.
-        converged: Whether the likelihood stopped rising at a stationary point.
+        converged: Whether the likelihood stopped rising at a stationary point. False if it fell.
         steps: The number of steps taken.
         history: The best log-likelihood, less any penalty, at the start and after each step. When traced
             it has `max_steps + 1` entries, of which those after `steps` repeat the last.
         readings: The number of scalars observed.
         parameter_count: The number of free parameters, less those that a change of basis makes redundant.
         params: From `maximize_likelihood`, the fitted parameters as plain arrays; otherwise None.
+        scored_readings: The readings in the likelihood: all but those that a `Diffuse()` start conditions on.
     """
 
-    model: Any
+    model: Model
     log_likelihood: Array
     converged: Array
     steps: Array
@@ -35,6 +37,7 @@ class Refined(eqx.Module):
     readings: Array
     parameter_count: int = eqx.field(static=True)
     params: PyTree = None
+    scored_readings: Array | None = None
     # What `standard_errors` needs to vary the parameters again.
     _free: tuple[Mask, ...] = eqx.field(static=True, default=())
     _build: functools.partial | None = eqx.field(static=True, default=None)
@@ -43,12 +46,16 @@ class Refined(eqx.Module):
     @property
     def aic(self) -> Array:
         """Akaike's criterion, `2 k - 2 log_likelihood`. Lower is better."""
-        return 2 * self.parameter_count - 2 * self.log_likelihood
+        return to_jax(2 * self.parameter_count - 2 * to_host(self.log_likelihood))
 
     @property
     def bic(self) -> Array:
-        """Schwarz's criterion, `k log(readings) - 2 log_likelihood`. Lower is better."""
-        return self.parameter_count * jnp.log(self.readings) - 2 * self.log_likelihood
+        """Schwarz's criterion, `k log(scored_readings) - 2 log_likelihood`. Lower is better."""
+        count = self.readings if self.scored_readings is None else self.scored_readings
+        count, value = to_host((count, self.log_likelihood))
+        return to_jax(
+            self.parameter_count * namespace(count, value).log(count.astype(value.dtype)) - 2 * value
+        )
 
     def __repr__(self) -> str:
         if not (eqx.is_array(self.steps) and concrete(self.log_likelihood) and np.ndim(self.steps) == 0):

@@ -1,19 +1,23 @@
 """Turn the ways of saying which arrays of a model may change into one mask for each leaf."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from jplg.core.checks import concrete
+from jplg.core.checks import ArrayInput, concrete
+from jplg.models import Model
 from jplg.models.markers import Diffuse, PerStep
 from jplg.models.plg import PLG
 from jplg.models.state_space import LinearModel
 
 # Wholly free, wholly fixed, or a flag for each entry in row order. Masks are static, hence the tuple.
 Mask = bool | tuple[bool, ...]
+
+Selection = str | Collection[str] | Mapping[str, ArrayInput] | Callable | Model | bool | None
+"""Some arrays of a model: names, masks by name, a function that picks them, or a model of booleans."""
 
 # The parts of a PLG's realisation behind each of the paper's parameters.
 PLG_PARTS = {

@@ -34,7 +34,7 @@ def test_nile_variances_from_any_start(start):
     assert result.converged and result.model.Q[0, 0] == result.params["Q"]
     np.testing.assert_allclose([result.params["Q"], result.params["R"]], [1469.18, 15098.52], rtol=1e-4)
     assert result.aic == pytest.approx(2 * 632.545625 + 4)
-    assert result.bic == pytest.approx(2 * 632.545625 + 2 * np.log(100))
+    assert result.bic == pytest.approx(2 * 632.545625 + 2 * np.log(99))  # The first is not scored.
 
 
 def test_a_variance_may_end_on_its_bound():

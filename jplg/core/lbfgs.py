@@ -1,0 +1,237 @@
+"""L-BFGS with a Wolfe line search, as a state machine: ask for a point with `trial`, report it to `advance`.
+
+The objective stays outside, so a traced loop holds one copy of it, and a loop in NumPy compiles nothing
+else. Leading axes of the state are independent problems, each at its own stage of its own line search.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jplg.core.backend import AnyArray, namespace
+
+MEMORY = 40  # Curvature pairs cost little beside a pass over the data.
+WINDOW = 10  # Convergence is judged over this many steps.
+MAX_TRIALS = 24  # Trial points along one direction.
+DECREASE, CURVATURE = 1e-4, 0.9  # The Wolfe constants.
+
+
+class Limits(NamedTuple):
+    """When to stop. Changing these compiles nothing."""
+
+    steps: Any
+    tolerance: Any
+    magnitude: Any  # The size of the objective's terms, which sets its rounding error where they cancel.
+
+
+class Point(NamedTuple):
+    position: AnyArray
+    value: AnyArray
+    gradient: AnyArray
+
+
+class _Line(NamedTuple):
+    """The next trial is `length` along `direction`. An acceptable length lies between `short` and `long`."""
+
+    direction: AnyArray
+    length: AnyArray
+    short: AnyArray
+    long: AnyArray
+    trials: AnyArray
+
+
+class _Pairs(NamedTuple):
+    """Recent changes in position and in gradient, the newest first. Unused rows have no weight."""
+
+    moves: AnyArray
+    changes: AnyArray
+    weights: AnyArray  # 1 / (move · change)
+
+
+class Descent(NamedTuple):
+    current: Point
+    best: Point
+    line: _Line
+    memory: Any
+    history: AnyArray
+    steps: AnyArray  # -1 until the start has been evaluated.
+    restarted: AnyArray  # The memory has been cleared since the last step.
+    converged: AnyArray
+    done: AnyArray
+
+
+Proposer = Callable[[Point, Any], tuple[AnyArray, Any]]
+"""Another optimiser: from a point and its memory to a step and the new memory."""
+
+
+def begin(position: AnyArray, capacity: int, memory: Any = None) -> Descent:
+    """The state before any evaluation, with room for `capacity` steps. `memory` is a proposer's."""
+    xp, (*batch, size), dtype = namespace(position), position.shape, position.dtype
+    point = Point(position, xp.full(batch, np.inf, dtype), xp.zeros_like(position))
+    if memory is None:
+        rows = xp.zeros((*batch, MEMORY, size), dtype)
+        memory = _Pairs(rows, rows, xp.zeros((*batch, MEMORY), dtype))
+    history, no = xp.full((*batch, capacity + 1), np.inf, dtype), xp.zeros(batch, bool)
+    return Descent(
+        point, point, _new_line(point.gradient), memory, history, xp.full(batch, -1, np.int32), no, no, no
+    )
+
+
+def trial(state: Descent) -> AnyArray:
+    """The position to evaluate next."""
+    return state.current.position + state.line.length[..., None] * state.line.direction
+
+
+def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | None = None) -> Descent:
+    """Step to the trial point, or choose another along the line, or give the line up.
+
+    With `propose` there is no line search: a step is only halved until the objective is finite.
+    """
+    xp, first, previous = namespace(state, tried), state.steps < 0, state.current
+    finite = xp.isfinite(tried.value) & xp.isfinite(tried.gradient).all(-1)
+    if propose is None:
+        acceptable, line = _search(previous, state.line, tried, finite, _rounding(previous, limits))
+    else:
+        acceptable = finite
+        line = state.line._replace(length=state.line.length / 2, trials=state.line.trials + 1)
+    accepted = xp.where(first, finite, acceptable)
+    lost = ~accepted & (first | (line.trials >= MAX_TRIALS))
+    state = select(accepted, _record(state, tried, limits), state._replace(steps=xp.maximum(state.steps, 0)))
+
+    gradient = state.current.gradient
+    if xp is np and not np.any(accepted | lost):
+        return state._replace(line=line)
+    if propose is None:
+        memory = _remember(state.memory, previous, state.current, forget=lost | first)
+        direction = _direction(memory, gradient)
+    else:
+        direction, memory = propose(state.current, state.memory)
+    line, memory = select(accepted | lost, (_new_line(direction), memory), (line, state.memory))
+
+    # A stall is convergence only if the gradient agrees; otherwise it is a wall, or a tiny learning rate.
+    tolerance = xp.maximum(limits.tolerance, _rounding(state.current, limits))
+    promised = xp.abs(_dot(gradient, direction if propose is None else gradient))
+    window = xp.maximum(state.steps[..., None] - _range(xp, WINDOW + 1, state.steps), 0)
+    earlier = xp.take_along_axis(state.history, window, -1)
+    stalled = accepted & (state.steps >= WINDOW) & (xp.ptp(earlier, -1) <= tolerance)
+    stuck = lost & (first | state.restarted | (propose is not None))
+    exact = accepted & (promised <= np.finfo(promised.dtype).eps * tolerance)
+    converged = (stalled | stuck | exact) & (promised <= 100 * tolerance) & xp.isfinite(state.current.value)
+    # A diverging optimiser may come to rest on a plateau above the best point.
+    converged &= state.current.value <= state.best.value + 100 * tolerance
+    done = converged | stuck | (state.steps >= limits.steps)
+    restarted = lost | (state.restarted & ~accepted)
+    return state._replace(line=line, memory=memory, restarted=restarted, converged=converged, done=done)
+
+
+def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`where` for pytrees. The condition's axes are the leading axes of every leaf."""
+    if not isinstance(condition, jax.Array) and np.ndim(condition) == 0:
+        return chosen if condition else otherwise
+    xp = namespace(condition, chosen, otherwise)
+
+    def pick(a: Any, b: Any) -> Any:
+        return xp.where(condition.reshape(condition.shape + (1,) * (np.ndim(a) - condition.ndim)), a, b)
+
+    return jax.tree.map(pick, chosen, otherwise)
+
+
+def _search(
+    start: Point, line: _Line, tried: Point, finite: AnyArray, rounding: AnyArray
+) -> tuple[AnyArray, _Line]:
+    """Whether the trial meets the weak Wolfe conditions, and the next one to make if not."""
+    xp = namespace(start, tried)
+    slope, new_slope = _dot(start.gradient, line.direction), _dot(tried.gradient, line.direction)
+    rise = tried.value - start.value
+    # Where values differ only by rounding, as they soon do in float32, slopes still tell (Hager and Zhang).
+    level = (rise <= rounding) & (new_slope <= -0.8 * slope)
+    lower = finite & (slope < 0) & ((rise <= DECREASE * line.length * slope) | level)
+    acceptable = lower & ((new_slope >= CURVATURE * slope) | (line.trials >= MAX_TRIALS // 2))
+
+    short, long = xp.where(lower, line.length, line.short), xp.where(lower, line.long, line.length)
+    parabola = -slope * line.length / (2 * (rise - slope * line.length))
+    shrink = xp.where(xp.isfinite(parabola), xp.clip(parabola, 0.1, 0.5), 0.1)
+    length = xp.where(xp.isinf(long), 4 * short, xp.where(short > 0, (short + long) / 2, shrink * long))
+    return acceptable, _Line(line.direction, length, short, long, line.trials + 1)
+
+
+def _record(state: Descent, point: Point, limits: Limits) -> Descent:
+    xp, steps = namespace(state, point), state.steps + 1
+    later = _range(xp, state.history.shape[-1], steps) >= steps[..., None]
+    history = xp.where(later, point.value[..., None], state.history)
+    # Of points that tie within rounding the later is nearer the minimum; none may be worse than the start.
+    better = point.value <= xp.minimum(history.min(-1) + _rounding(point, limits), history[..., 0])
+    return state._replace(current=point, best=select(better, point, state.best), history=history, steps=steps)
+
+
+def _remember(pairs: _Pairs, old: Point, new: Point, forget: AnyArray) -> _Pairs:
+    """Add the latest pair, unless its curvature is not positive."""
+    xp = namespace(pairs, new)
+    move, change = new.position - old.position, new.gradient - old.gradient
+    weight = 1 / _dot(move, change)
+    longer = _Pairs(
+        xp.concatenate([move[..., None, :], pairs.moves[..., :-1, :]], -2),
+        xp.concatenate([change[..., None, :], pairs.changes[..., :-1, :]], -2),
+        xp.concatenate([weight[..., None], pairs.weights[..., :-1]], -1),
+    )
+    pairs = select(xp.isfinite(weight) & (weight > 0), longer, pairs)
+    return pairs._replace(weights=xp.where(forget[..., None], 0, pairs.weights))
+
+
+def _direction(pairs: _Pairs, gradient: AnyArray) -> AnyArray:
+    """Nocedal's two-loop recursion. Without any pair it is steepest descent, at most one unit long."""
+    xp = namespace(pairs, gradient)
+    count = MEMORY if xp is not np else int(np.count_nonzero(pairs.weights, axis=-1).max())
+    rows = (
+        xp.moveaxis(pairs.moves, -2, 0),
+        xp.moveaxis(pairs.changes, -2, 0),
+        xp.moveaxis(pairs.weights, -1, 0),
+    )
+    moves, changes, weights = (part[:count] for part in rows)
+
+    def peel(vector: Any, row: Any) -> Any:
+        move, change, weight = row
+        share = weight * _dot(move, vector)
+        return vector - share[..., None] * change, share
+
+    def restore(vector: Any, row: Any) -> Any:
+        move, change, weight, share = row
+        return vector + (share - weight * _dot(change, vector))[..., None] * move, None
+
+    newest, weight = pairs.changes[..., 0, :], pairs.weights[..., 0]
+    steepest = 1 / xp.maximum(xp.sqrt(_dot(gradient, gradient)), 1)
+    scale = xp.where(weight > 0, 1 / (weight * _dot(newest, newest)), steepest)[..., None]
+    if xp is not np:
+        vector, shares = jax.lax.scan(peel, gradient, (moves, changes, weights))
+        return -jax.lax.scan(restore, scale * vector, (moves, changes, weights, shares), reverse=True)[0]
+    vector, peeled = gradient, []
+    for row in zip(moves, changes, weights, strict=True):
+        vector, share = peel(vector, row)
+        peeled.append((*row, share))
+    vector = scale * vector
+    for kept in reversed(peeled):
+        vector, _ = restore(vector, kept)
+    return -vector
+
+
+def _new_line(direction: AnyArray) -> _Line:
+    xp, batch = namespace(direction), direction.shape[:-1]
+    one = xp.ones(batch, direction.dtype)
+    return _Line(direction, one, 0 * one, np.inf * one, xp.zeros(batch, np.int32))
+
+
+def _rounding(point: Point, limits: Limits) -> AnyArray:
+    xp = namespace(point, limits)
+    return 4 * np.finfo(point.value.dtype).eps * xp.maximum(xp.abs(point.value), limits.magnitude)
+
+
+def _dot(left: Any, right: Any) -> Any:
+    return (left * right).sum(-1)
+
+
+def _range(xp: Any, size: int, like: AnyArray) -> AnyArray:
+    """0, 1, ... along a last axis, after as many others as `like` has."""
+    return xp.arange(size, dtype=np.int32).reshape((1,) * like.ndim + (size,))
