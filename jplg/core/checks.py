@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,6 +146,23 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     if value >= 2**31:
         raise ValueError(f"{name} must be below 2**31, the most that jplg counts to; got {value:,}.")
     return int(value)
+
+
+def shaped(name: str, value: Any, shape: tuple[int | None, ...], dtype: Any, reason: str = "") -> Any:
+    """What a function returned, if it has the shape wanted. A scalar stands for one entry."""
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must return one array, got {eqx.tree_pformat(value)}.") from None
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must return real numbers, got {array.dtype}.")
+    found = array.shape
+    if array.size == 1 and array.ndim < len(shape):
+        array = array.reshape((1,) * len(shape))
+    if array.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, array.shape, strict=True)):
+        wanted = "a vector" if None in shape else f"shape {shape}"
+        raise ValueError(f"{name} must return {wanted}{reason}, got shape {found}.")
+    return array.astype(dtype)
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:

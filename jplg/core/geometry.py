@@ -1,12 +1,20 @@
-"""How points are added, subtracted and averaged. Some coordinates may be angles."""
+"""How points are added, subtracted and averaged. Some coordinates may be angles or unit quaternions.
+
+A step between points has one entry for each real coordinate or angle, and three for each quaternion: a
+rotation vector in the body's frame, so that `q` plus a step `v` is `q ⊗ exp(v)`.
+"""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+
+from jplg.core import quaternions
 
 Points = Float[Array, "..."]
 """Coordinates along the first axis, and anything after it."""
@@ -16,17 +24,38 @@ _TURN = 2 * math.pi
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """A space whose coordinates are real, except for `angles`, in radians."""
+    """A space whose coordinates are real, except for `angles` and for the quaternions at `rotations`."""
 
     angles: tuple[int, ...] = ()
+    rotations: tuple[int, ...] = ()
+
+    @property
+    def local(self) -> "Geometry":
+        """The geometry of steps."""
+        return Geometry(tuple(i - sum(start < i for start in self.rotations) for i in self.angles))
+
+    def plus(self, a: Points, step: Points) -> Points:
+        """The point that a step leads to. Angles are not wrapped."""
+        return self._by_parts(
+            jnp.add,
+            lambda q, v: quaternions.multiply(quaternions.unit(q), quaternions.exp(v)),
+            (a, 4),
+            (step, 3),
+        )
+
+    def plus_last(self, a: Points, step: Points) -> Points:
+        """`plus`, with the coordinates on the last axis."""
+        rank = max(a.ndim, step.ndim)
+        a, step = (jnp.moveaxis(jnp.expand_dims(x, range(rank - x.ndim)), -1, 0) for x in (a, step))
+        return jnp.moveaxis(self.plus(a, step), 0, -1)
 
     def minus(self, a: Points, b: Points) -> Points:
         """The shortest step from `b` to `a`."""
-        return self.wrap(a - b)
+        return self.local.wrap(self._by_parts(jnp.subtract, quaternions.between, (a, 4), (b, 4)))
 
     def wrap(self, a: Points) -> Points:
-        """The same point, with its angles between -π and π."""
-        return self.nearest(a, jnp.zeros((), a.dtype))
+        """The same point, with its angles between -π and π and its quaternions of unit length."""
+        return self._by_parts(lambda x: x, quaternions.unit, (self.nearest(a, jnp.zeros((), a.dtype)), 4))
 
     def nearest(self, a: Points, reference: Points) -> Points:
         """The same point, with its angles within half a turn of the reference's, where that is not NaN."""
@@ -35,12 +64,28 @@ class Geometry:
         turns = jnp.round(lax.stop_gradient(a - reference) / _TURN)
         return a - jnp.where(self.is_angle(turns) & jnp.isfinite(turns), _TURN * turns, 0)
 
+    def split(self, a: Points) -> tuple[Points, Points]:
+        """A point as an anchor, which holds its rotations alone, and the step from there."""
+        return (
+            self._by_parts(jnp.zeros_like, quaternions.unit, (a, 4)),
+            self._by_parts(lambda x: x, lambda q: jnp.zeros_like(q[1:]), (a, 4)),
+        )
+
+    def transport(self, step: Points, changes: Points) -> Points:
+        """Small changes of a step, one to a column, as steps from the point that it leads to."""
+        return self._by_parts(lambda _, x: x, quaternions.transport, (step[:, None], 3), (changes, 3))
+
     def average(self, points: Points, weights: Points) -> Points:
         """The weighted mean over the second axis, taken about the circular mean."""
+        fixed, masses = lax.stop_gradient((points, weights))
         if self.angles:
-            sine, cosine = ((trig(lax.stop_gradient(points)) * weights).sum(1) for trig in (jnp.sin, jnp.cos))
-            points = self.nearest(points, jnp.arctan2(*lax.stop_gradient((sine, cosine)))[:, None])
-        return self.wrap((points * weights).sum(1))
+            sine, cosine = ((trig(fixed) * masses).sum(1) for trig in (jnp.sin, jnp.cos))
+            points = self.nearest(points, jnp.arctan2(sine, cosine)[:, None])
+        return self.wrap(
+            self._by_parts(
+                lambda x: (x * weights).sum(1), lambda q: quaternions.average(q, weights), (points, 4)
+            )
+        )
 
     def moments(self, points: Points, weights: Points) -> tuple[Points, Points]:
         """The weighted mean and covariance over the second axis."""
@@ -51,3 +96,23 @@ class Geometry:
     def is_angle(self, like: Points) -> np.ndarray:
         """A mask that broadcasts against points."""
         return np.isin(np.arange(len(like)), self.angles).reshape(-1, *[1] * (like.ndim - 1))
+
+    def _by_parts(
+        self, real: Callable[..., Points], rotation: Callable[..., Points], *arrays: tuple[Points, int]
+    ) -> Points:
+        """Apply one function to each run of real coordinates, and another to each rotation.
+
+        Each array comes with the number of rows that a rotation takes in it.
+        """
+        if not self.rotations:
+            return real(*(array for array, _ in arrays))
+
+        def parts(array: Points, rows: int) -> list[Points]:
+            starts = [start - k * (4 - rows) for k, start in enumerate(self.rotations)]
+            edges = [0, *(edge for start in starts for edge in (start, start + rows)), len(array)]
+            return [array[low:high] for low, high in itertools.pairwise(edges)]
+
+        pieces = enumerate(zip(*(parts(*pair) for pair in arrays), strict=True))
+        results = [(rotation if k % 2 else real)(*piece) for k, piece in pieces if len(piece[0])]
+        rest = jnp.broadcast_shapes(*(result.shape[1:] for result in results))
+        return jnp.concatenate([jnp.broadcast_to(result, (len(result), *rest)) for result in results])

@@ -49,7 +49,8 @@ _MESSAGES = {
     ),
     Status.NOT_FINITE: (
         "A mean or covariance overflowed, or a function of the model returned NaN. "
-        "Look for unstable states that no sensor sees, check the domain of f and h, or use float64."
+        "Look for unstable states that no sensor sees, check the domain of f and h, or use float64. "
+        "In continuous time, the drift may be too fast for its steps: raise substeps."
     ),
     Status.UNSTABLE: (
         "A Stationary() start needs every eigenvalue of A inside the unit circle. "

@@ -18,7 +18,7 @@ from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
 from jplg.models.lds import LDS
-from jplg.models.markers import Diffuse, PerStep, Stationary, values
+from jplg.models.markers import Diffuse, Stationary, values
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel
 
@@ -134,10 +134,7 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
 
 
 def check_step(belief: Belief | ParticleBelief, model: Any) -> None:
-    if isinstance(model, Nonlinear):
-        given = next((a.array.shape[-3] for a in (model.Q, model.R) if isinstance(a, PerStep)), None)
-    else:
-        given = steps_given(outline(model))
+    given = model.steps if isinstance(model, Nonlinear) else steps_given(outline(model))
     if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
         raise ValueError(
             f"The belief is at step {step}, but the model's PerStep arrays have only {given} steps."

@@ -60,7 +60,7 @@ class Belief(eqx.Module):
 
     @property
     @full_precision
-    def cov(self) -> Float[Array, "*batch z z"]:
+    def cov(self) -> Float[Array, "*batch d d"]:
         """The covariance that goes with `mean`. Infinite for diffuse states not yet determined."""
         n, slack = self._dim, self._spread.slack
         spread = Factored(self._spread.root[..., :n, :], None if slack is None else slack[..., :n, :n])
@@ -94,7 +94,7 @@ class ParticleBelief(Printable):
         return from_lanes(self._moments()[0], 1)
 
     @property
-    def cov(self) -> Float[Array, "*batch n n"]:
+    def cov(self) -> Float[Array, "*batch d d"]:
         """The weighted covariance."""
         return from_lanes(self._moments()[1], 2)
 

@@ -25,6 +25,7 @@ from jplg.inference.problem import Problem, Series
 from jplg.inference.results import Expectation, Propagated, Transformed
 from jplg.inference.sampling import batch_of_draws, draw_paths
 from jplg.inference.scan import scan
+from jplg.inference.schemes import charts
 from jplg.inference.schemes.base import not_finite
 from jplg.inference.schemes.conditional import Conditional, approximate, cholesky, no_noise, noise_at
 from jplg.inference.schemes.kalman import Kalman
@@ -88,10 +89,19 @@ def expected_utility(
 ) -> Expectation:
     found, error = propagate(model, steps, inputs, start, method), None
     rule = None if isinstance(method, Particles) else plan_of(method).rule
-    function = shared(trace_alone("utility", release(utility), found.mean, rule, size=1))
+    geometry = geometry_of(model)
+    function = trace_alone(
+        "utility", release(utility), found.mean, None if geometry.rotations else rule, size=1
+    )
+    if rule is not None and geometry.rotations:
+        call, *shapes = charts.charted(
+            function.call, geometry, model.dim, found.mean[(0,) * (found.mean.ndim - 1)], None, False
+        )
+        function = rule.bind("utility", None, Function(call), shapes[0], shapes[1], None)
+    function = shared(function)
     if found.paths is None:
         each, status = _each_step(
-            functools.partial(_expect, rule), function, (found.mean, found.cov), found.status
+            functools.partial(_expect, rule, geometry), function, (found.mean, found.cov), found.status
         )
     else:
         draws, status = _each_step(_evaluate, function, (found.paths,), found.status[..., None])
@@ -127,11 +137,11 @@ def _each_step(value: Any, function: Any, arrays: tuple[Array, ...], status: Arr
     return run(values, Problem(series, _Stateless(Batched(status, 0))), batch, Cost(*arrays[0].shape[-2:]))
 
 
-def _expect(rule: Any, function: Function, mean: Array, cov: Array) -> Array:
+def _expect(rule: Any, geometry: Geometry, function: Function, mean: Array, cov: Array) -> Array:
     root, valid = semidefinite_root(cov)
-    return jnp.where(
-        valid, rule.image(function, Gaussian(mean, root, change(cov)), None, False).joint.mean[0], jnp.nan
-    )
+    anchor, x = charts.split(geometry, Gaussian(mean, root, change(cov)))
+    inputs = None if anchor is None else (None, (anchor, anchor))
+    return jnp.where(valid, rule.image(function, x, inputs, False).joint.mean[0], jnp.nan)
 
 
 def _evaluate(function: Function, x: Array) -> Array:

@@ -26,12 +26,12 @@ class Estimates(Printable):
     """
 
     mean: Float[Array, "*batch T n"]
-    _cov: Float[Array, "... T n n"] | None
+    _cov: Float[Array, "... T d d"] | None
     status: Int[Array, "*batch"]
     lengths: Int[Array, "..."] | None
 
     @property
-    def cov(self) -> Float[Array, "*batch T n n"]:
+    def cov(self) -> Float[Array, "*batch T d d"]:
         """The covariance at each step."""
         return _for_each(self._cov, self.mean)
 
@@ -74,7 +74,7 @@ class Filtered(_StateEstimates):
 
     step_log_likelihood: Float[Array, "*batch T"]
     predicted_mean: Float[Array, "*batch T n"]
-    _predicted_cov: Float[Array, "... T n n"] | None
+    _predicted_cov: Float[Array, "... T d d"] | None
     innovation: Float[Array, "*batch T m"]
     standardized_residual: Float[Array, "*batch T m"]
     belief: Belief | ParticleBelief
@@ -85,7 +85,7 @@ class Filtered(_StateEstimates):
     last_move: Float[Array, "*batch"] | None = None
 
     @property
-    def predicted_cov(self) -> Float[Array, "*batch T n n"]:
+    def predicted_cov(self) -> Float[Array, "*batch T d d"]:
         """The covariance that goes with `predicted_mean`."""
         return _for_each(self._predicted_cov, self.mean)
 
@@ -114,7 +114,7 @@ class Smoothed(_StateEstimates):
     last_move: Float[Array, "*batch"] | None = None
 
     @property
-    def lag_one_cov(self) -> Float[Array, "*batch _ n n"]:
+    def lag_one_cov(self) -> Float[Array, "*batch _ d d"]:
         """Cov[x[t + 1], x[t]] for the T - 1 pairs of steps."""
         return _for_each(self._lag_one_cov, self.mean)
 
@@ -127,7 +127,7 @@ class Propagated(Estimates):
         paths: Under `Particles`, the trajectories that were drawn.
     """
 
-    standard_error: Float[Array, "*batch T n"] | None = None
+    standard_error: Float[Array, "*batch T d"] | None = None
     paths: Float[Array, "*batch N T n"] | None = None
 
 

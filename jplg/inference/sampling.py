@@ -160,7 +160,7 @@ def draw_paths(
         return _Point(after, first(point.status, sensing, moving)), None, (point.x, y)
 
     spread, valid = factor(cov)
-    x = mean + (spread.root * normal(0, model.dim)[..., None, :]).sum(-1)
+    x = geometry_of(model).plus_last(mean, (spread.root * normal(0, cov.shape[-1])[..., None, :]).sum(-1))
     x = lanes.from_lanes(geometry_of(model).wrap(lanes.to_lanes(x, 1)), 1)
     status = first(flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL), failure)
     status = status if inputs is None or inputs.status is None else first(status, inputs.status)

@@ -5,8 +5,9 @@ from typing import ClassVar
 from jaxtyping import PyTree
 
 from jplg.core.gaussian import Gaussian
+from jplg.core.lanes import Vector
 from jplg.methods.base import Image, Rule, affine_image
-from jplg.methods.traced import Function, jacobian_at
+from jplg.methods.traced import Function, Traced, at_points, jacobian_at
 
 
 class Extended(Rule):
@@ -21,3 +22,6 @@ class Extended(Rule):
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
         slope, value = jacobian_at(function.call, x.mean, inputs)
         return affine_image(value, slope, x, jointly)
+
+    def expect(self, function: Traced, x: Gaussian, inputs: PyTree) -> Vector:
+        return at_points(function, x.mean[:, None], inputs)[:, 0]

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 from jplg._jax.fusion import stored
 from jplg._jax.lanewise import call_in_lanes, in_lanes
 from jplg._jax.tracing import Traced, trace
+from jplg.core.checks import shaped
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector, eye, spread
 from jplg.core.moments import Moments
@@ -18,23 +19,6 @@ from jplg.core.moments import Moments
 def prepared(function: Any) -> Any:
     """The function after any work that it does once, such as a GP's factoring of its kernel."""
     return function.prepare() if callable(getattr(function, "prepare", None)) else function
-
-
-def shaped(name: str, value: Any, shape: tuple[int | None, ...], dtype: Any, reason: str = "") -> Any:
-    """What a function returned, if it has the shape wanted. A scalar stands for one entry."""
-    try:
-        array = jnp.asarray(value)
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must return one array, got {eqx.tree_pformat(value)}.") from None
-    if jnp.iscomplexobj(array):
-        raise TypeError(f"{name} must return real numbers, got {array.dtype}.")
-    found = array.shape
-    if array.size == 1 and array.ndim < len(shape):
-        array = array.reshape((1,) * len(shape))
-    if array.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, array.shape, strict=True)):
-        wanted = "a vector" if None in shape else f"shape {shape}"
-        raise ValueError(f"{name} must return {wanted}{reason}, got shape {found}.")
-    return array.astype(dtype)
 
 
 class Function(eqx.Module):

@@ -1,10 +1,10 @@
-"""Exact discretisation of a continuous-time linear model.
+"""Models in continuous time, and the exact discretisation of linear ones.
 
 A short step is expanded in a series and then doubled until it has the length wanted. The usual block
 exponential holds exp(-A dt), which overflows on long steps of a stable system; doubling never forms it.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import read_arrays, require, symmetrize
 from jplg.core.units import growth_rate
 from jplg.models.lds import LDS
-from jplg.models.markers import PerStep, Stationary
+from jplg.models.markers import PerStep, Stationary, values
+from jplg.models.nonlinear import Nonlinear, check_lengths
 
 # The series is exact to rounding at this order, on a step this many doublings below the fastest time scale.
 ORDER, MARGIN = 6, 6
@@ -29,26 +30,33 @@ CHUNK = 512
 def discretize(
     dt: ArrayInput,
     *,
-    A: ArrayInput,
     Q: ArrayInput,
+    A: ArrayInput | None = None,
+    f: Callable[..., ArrayInput] | None = None,
     B: ArrayInput | None = None,
     state_offset: ArrayInput | None = None,
-    **others: Any,
-) -> LDS:
-    """The LDS that samples `dx = (A x + B u + state_offset) dt + dw` exactly, where Cov dw = Q dt.
+    **others: ArrayInput,
+) -> LDS | Nonlinear:
+    """The model that samples `dx = (A x + B u + state_offset) dt + dw`, or `dx = f(x, u) dt + dw`.
 
+    Cov dw is `Q dt`. A linear model is sampled exactly. A nonlinear one is integrated, and its noise too.
     The input is held constant over each step. The result is differentiable in every array, `dt` included.
 
     Args:
         dt: One step length, which gives a model that is constant in time, or an array `(..., T)`, which gives
             `PerStep` arrays. `dt[t]` leads from reading t to reading t + 1, so the last one matters only to a
             forecast: for readings at `times`, pass `np.diff(times, append=times[-1])`. Zero is allowed.
-        A: `(..., n, n)`, the drift.
-        Q: `(..., n, n)`, the covariance that the noise adds per unit of time.
+        Q: `(..., n, n)`, the covariance that the noise adds per unit of time. With `f` it may be `Q(x, u)`.
+        A: `(..., n, n)`, a linear drift.
+        f: A nonlinear drift `f(x, u)`, in place of `A`, `B` and `state_offset`.
         B: `(..., n, l)`.
         state_offset: `(..., n)`, per unit of time.
         **others: The other arguments of `LDS`, which describe each reading. `initial_cov=Stationary()` stands
-            for the stationary covariance of the continuous process.
+            for the stationary covariance of the continuous process. With `f`, those of `Nonlinear`, such as
+            `substeps`: each is two Runge-Kutta steps, and by default there are 10.
+
+    Returns:
+        An `LDS`, or with `f` a `Nonlinear`.
 
     Example:
         >>> import jplg
@@ -56,15 +64,19 @@ def discretize(
         >>> float(lds.Q[0, 0])
         1.5
     """
-    arrays = read_arrays(A=(A, "nn"), Q=(Q, "nn"), B=(B, "nl"), state_offset=(state_offset, "n"))
-    check_covariance("Q", arrays["Q"])
-    lengths = as_float("dt", dt)
+    lengths = as_float("dt", values(dt))
     check_finite("dt", lengths)
-    require(lengths >= 0, "dt has a negative step; steps must be at least 0, so sort the readings by time.")
+    check_lengths(lengths)
     if lengths.size == 0:
         raise ValueError(
             f"dt has shape {lengths.shape}; it must be a number, or have a step for each reading."
         )
+    if (A is None) == (f is None) or (A is None and not (B is None and state_offset is None)):
+        raise TypeError("discretize needs one drift: either A, with any B and state_offset, or a function f.")
+    if f is not None:
+        return Nonlinear(f=f, Q=Q, dt=PerStep(lengths) if lengths.ndim else dt, **others)
+    arrays = read_arrays(A=(A, "nn"), Q=(Q, "nn"), B=(B, "nl"), state_offset=(state_offset, "n"))
+    check_covariance("Q", arrays["Q"])
     if isinstance(others.get("initial_cov"), Stationary):
         others["initial_cov"] = _stationary_cov(arrays["A"], arrays["Q"])
 

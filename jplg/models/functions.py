@@ -17,6 +17,12 @@ class Held(eqx.Module):
     def __call__(self, *args: Any) -> Any:
         return release(self)(*args)
 
+    def __getattr__(self, name: str) -> Any:
+        """The callable's own attributes, so that `model.Q.net` reads as `model.f.net` does."""
+        if name.startswith("_") or name in ("arrays", "rest"):
+            raise AttributeError(name)
+        return getattr(release(self), name)
+
     def __repr__(self) -> str:
         return eqx.tree_pformat(release(self))
 

@@ -1,18 +1,24 @@
 """The nonlinear state-space model."""
 
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite
+from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, readable
+from jplg.core.geometry import Geometry
+from jplg.core.matrices import require
 from jplg.core.printing import Printable
 from jplg.models.fields import check_fields, read_fields
+from jplg.models.flow import Flow, FlowNoise
 from jplg.models.functions import NonAdditive, check_signature, hold, release
 from jplg.models.markers import Diffuse, PerStep, Stationary, values
 
-_AXES = {"initial_mean": "n", "initial_cov": "nn", "Q": "nn", "R": "mm"}
+_AXES = {"initial_mean": "n", "initial_cov": "nn", "Q": "nn", "R": "mm", "dt": ""}
 
 
 class Nonlinear(Printable):
@@ -32,12 +38,17 @@ class Nonlinear(Printable):
         h: `h(x, u)`, likewise. With `R`, it may be left out of a model that is only propagated.
         Q: A covariance, a `PerStep` of them, or a function `Q(x, u)` for noise that depends on the state.
         R: Likewise.
-        initial_mean: The mean of the first state.
-        initial_cov: Its covariance, which may be singular, as `Q` and `R` may.
+        initial_mean: The mean of the first state, `(..., n)`.
+        initial_cov: Its covariance, `(..., n, n)`, which may be singular, as `Q` and `R` may.
         state_angles: The indices of the states that are angles, in radians.
         observation_angles: Those of the readings that are.
+        state_rotations: The index at which each unit quaternion in the state begins, scalar first. It takes
+            four entries of a state and three rows of a covariance: a rotation vector in the body's frame.
         log_density: `log_density(y, x, u)`, the log density of the readings where that is not Gaussian: one
             value for each channel, or one for the row. `Particles` uses it in place of N(h, R).
+        dt: For a model in continuous time, the length of a step, or a `PerStep` of them. `f` is then the
+            drift, and `Q` the covariance per unit of time. `discretize` builds such a model.
+        substeps: With `dt`, into how many parts the integration cuts each step.
 
     Example:
         >>> growth = jplg.Nonlinear(
@@ -52,32 +63,40 @@ class Nonlinear(Printable):
     Q: Any
     R: Any
     initial_mean: Float[Array, "... n"]
-    initial_cov: Float[Array, "... n n"]
+    initial_cov: Float[Array, "... d d"]
     _log_density: Any
     state_angles: tuple[int, ...] = eqx.field(static=True)
     observation_angles: tuple[int, ...] = eqx.field(static=True)
+    state_rotations: tuple[int, ...] = eqx.field(static=True)
+    dt: Float[Array, "..."] | PerStep | None
+    substeps: int | None = eqx.field(static=True)
+
+    fixed_fields: ClassVar[tuple[str, ...]] = ("dt",)
 
     def __init__(
         self,
         *,
-        f: Any,
-        h: Any = None,
+        f: Callable[..., ArrayInput],
+        h: Callable[..., ArrayInput] | None = None,
         Q: ArrayInput,
         R: ArrayInput = None,
         initial_mean: ArrayInput,
         initial_cov: ArrayInput,
         state_angles: ArrayInput = (),
         observation_angles: ArrayInput = (),
-        log_density: Any = None,
+        state_rotations: ArrayInput = (),
+        log_density: Callable[..., ArrayInput] | None = None,
+        dt: ArrayInput | None = None,
+        substeps: int = 10,
     ) -> None:
         _check_function("f", f)
         if h is not None:
             _check_function("h", h)
         if log_density is not None:
             check_signature("log_density", log_density, "y", "x", "u")
-        given = {"initial_mean": initial_mean, "initial_cov": initial_cov, "Q": Q, "R": R}
+        given = {"initial_mean": initial_mean, "initial_cov": initial_cov, "Q": Q, "R": R, "dt": dt}
         for name, value in given.items():
-            if isinstance(value, Diffuse | Stationary) or (isinstance(value, PerStep) and name not in "QR"):
+            if isinstance(value, Diffuse | Stationary) or (isinstance(value, PerStep) and "initial" in name):
                 raise TypeError(f"{name} of a Nonlinear model must be an array, got {type(value).__name__}.")
         functions = {name: given.pop(name) for name in "QR" if callable(given[name])}
         for name, function in functions.items():
@@ -88,12 +107,23 @@ class Nonlinear(Printable):
         self._f, self._h, self._log_density = hold(f), hold(h), hold(log_density)
         self.state_angles = _read_angles("state_angles", state_angles)
         self.observation_angles = _read_angles("observation_angles", observation_angles)
+        self.state_rotations = tuple(sorted(_read_angles("state_rotations", state_rotations)))
+        self.substeps = None if dt is None else check_count("substeps", substeps)
         self.check()
 
     @property
     def f(self) -> Any:
-        """The dynamics."""
-        return release(self._f)
+        """The dynamics over one step. If steps differ in length, see `at`."""
+        if self.dt is None:
+            return release(self._f)
+        if isinstance(self.dt, PerStep) or np.ndim(self.dt):
+            raise ValueError("This model has several step lengths, and so no single f. Use model.at(step).f.")
+        return self.flow(self.dt)
+
+    @property
+    def drift(self) -> Any:
+        """The rate of change of the state, for a model in continuous time."""
+        return None if self.dt is None else release(self._f)
 
     @property
     def h(self) -> Any:
@@ -111,10 +141,47 @@ class Nonlinear(Printable):
         return self.initial_mean.shape[-1]
 
     @property
+    def freedom(self) -> int:
+        """The number of rows of the state's covariance: `dim`, less one for each quaternion."""
+        return self.dim - len(self.state_rotations)
+
+    @property
+    def geometry(self) -> Geometry:
+        """How states are added to and subtracted."""
+        return Geometry(self.state_angles, self.state_rotations)
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the `PerStep` arrays, if there are any."""
+        fields = ((self.Q, 2), (self.R, 2), (self.dt, 0))
+        return next((a.array.shape[-core - 1] for a, core in fields if isinstance(a, PerStep)), None)
+
+    @property
     def channels(self) -> int | None:
         """The number of readings a step, unless only calling `h` can tell."""
         unknown = self.R is None or callable(self.R) or isinstance(self._h, NonAdditive)
         return None if unknown else values(self.R).shape[-1]
+
+    def flow(self, dt: Float[Array, ""]) -> Flow:
+        """For a model in continuous time, the function `(x, u)` that gives the state a time `dt` later."""
+        assert self.substeps is not None
+        return Flow(self._f, dt, self.substeps, self.geometry)
+
+    def at(self, step: ArrayInput) -> "Nonlinear":
+        """The model of one step, which may be traced: constant in time, discrete, and with `Q` per step."""
+
+        def row(field: Any, core: int) -> Any:
+            return (
+                jnp.take(field.array, step, -core - 1, mode="clip") if isinstance(field, PerStep) else field
+            )
+
+        Q, R, dt = row(self.Q, 2), row(self.R, 2), row(self.dt, 0)
+        if dt is None:
+            return replaced(self, Q=Q, R=R)
+        if dt.ndim or (not callable(Q) and Q.ndim > 2):
+            raise ValueError("at() needs a dt and a Q without batch axes. For a batch of them, use jax.vmap.")
+        flow = self.flow(dt)
+        return replaced(self, _f=flow, Q=FlowNoise(flow, Q), R=R, dt=None, substeps=None)
 
     def check(self) -> None:
         """Raise if the model is malformed. Verbs call this, since optimisers bypass constructors."""
@@ -129,13 +196,60 @@ class Nonlinear(Printable):
                 raise TypeError(
                     f"{noise} must be an array, as {name} is NonAdditive; scale the noise in {name}."
                 )
-        check_fields(_AXES | {"Q": "ll"} if isinstance(self._f, NonAdditive) else _AXES, arrays)
+        if isinstance(self._f, NonAdditive) and self.dt is not None:
+            raise TypeError(
+                "A drift cannot be NonAdditive. Let Q be a function Q(x, u) that scales the noise."
+            )
+        axes = _AXES | ({"initial_cov": "dd", "Q": "dd"} if self.state_rotations else {})
+        check_fields(axes | {"Q": "ll"} if isinstance(self._f, NonAdditive) else axes, arrays)
+        self._check_rotations()
         for name, field in arrays.items():
             if field is not None:
-                (check_finite if name == "initial_mean" else check_covariance)(name, values(field))
+                (check_covariance if len(_AXES[name]) == 2 else check_finite)(name, values(field))
+        if self.dt is not None:
+            check_lengths(values(self.dt))
         check_angles("state_angles", self.state_angles, self.dim)
         if self.channels is not None:
             check_angles("observation_angles", self.observation_angles, self.channels)
+
+    def _check_rotations(self) -> None:
+        taken = [start + k for start in self.state_rotations for k in range(4)]
+        if not taken:
+            return
+        if max(taken) >= self.dim or len({*taken} - {*self.state_angles}) < len(taken):
+            raise ValueError(
+                f"Each of state_rotations must begin four of the {self.dim} states, which belong to no other "
+                f"rotation or angle; got {self.state_rotations}."
+            )
+        if self.initial_cov.shape[-1] != self.freedom:
+            raise ValueError(
+                f"initial_cov and Q must have {self.freedom} rows, as each quaternion takes three: a "
+                f"rotation vector. Got {self.initial_cov.shape[-1]}."
+            )
+        check_quaternions("initial_mean", self.initial_mean, self.state_rotations)
+
+
+def replaced(model: Any, **fields: Any) -> Any:
+    """A copy with other fields, static ones too, which is not checked."""
+    model = copy.copy(model)
+    vars(model).update(fields)
+    return model
+
+
+def check_quaternions(name: str, state: Float[Array, "... n"], rotations: tuple[int, ...]) -> None:
+    for start in rotations if readable(state) else ():
+        require(
+            np.asarray(state)[..., start : start + 4].any(-1),
+            f"{name}[{start}:{start + 4}] must be a quaternion, such as [1, 0, 0, 0]; got zeros.",
+        )
+
+
+def check_lengths(dt: Float[Array, "..."]) -> None:
+    if readable(dt):
+        require(
+            np.asarray(dt) >= 0,
+            "dt has a negative step; steps must be at least 0, so sort the readings by time.",
+        )
 
 
 def check_angles(name: str, angles: tuple[int, ...], size: int) -> None:

@@ -85,6 +85,8 @@ def _is_plain(model: Any, method: Any) -> bool:
         not isinstance(model, Nonlinear)
         or type(method) not in (Extended, Cubature, Unscented)
         or model.h is None
+        or model.dt is not None
+        or model.state_rotations
     ):
         return False
     reach, excess = (1, 0) if isinstance(method, Extended) else spacing(method, model.dim)

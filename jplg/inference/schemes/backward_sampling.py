@@ -88,7 +88,7 @@ def _reconsider(scheme: Any, laws: Any, cloud: Any, ancestors: Array, following:
     )
     candidates = jnp.concatenate([ancestors[None], others.astype(ancestors.dtype)])
     x = pick(cloud.particles, candidates.reshape(-1, candidates.shape[-1]))
-    seen = jnp.ones((len(x), 1, 1), bool)
+    seen = jnp.ones((len(transition.noise.root), 1, 1), bool)
     *_, density, status = gaussian_density(transition, x, jnp.tile(following, (1, _CANDIDATES, 1)), seen)
 
     def sample(data: Array, logits: Array) -> Array:

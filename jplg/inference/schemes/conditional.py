@@ -67,6 +67,14 @@ class Affine(NamedTuple):
     def image(self, x: Gaussian) -> Image:
         return affine_image(lanes.matvec(self.slope, x.mean) + self.offset, self.slope, x, True)
 
+    def turned(self, matrix: Matrix) -> "Affine":
+        """The law of `matrix` times the value."""
+        error = add_noise(
+            transform(matrix, Gaussian(self.offset, *self.noise)), no_noise(len(matrix), matrix)
+        )
+        noise = Noise(lax.stop_gradient(error.root), change(error.cov))
+        return Affine(matmul(matrix, self.slope), error.mean, noise)
+
 
 def approximate(law: Conditional, rule: Rule, x: Gaussian, jointly: bool) -> tuple[Image, Noise]:
     """The rule's Gaussian in place of the function's value, and the noise still to be added to that."""
@@ -140,7 +148,8 @@ def draw(law: Conditional, x: Matrix, normal: Matrix) -> tuple[Matrix, Int[Array
     """A draw for each column of `x`, from as many columns of standard normals."""
     if law.additive:
         noise, status = noise_at(law, x)
-        value = at_points(law.function.call, x, law.inputs) + lanes.matvec(cholesky(noise), normal)
+        value = at_points(law.function.call, x, law.inputs)
+        value = law.function.range.plus(value, lanes.matvec(cholesky(noise), normal))
     else:
         point = lanes.join([x, matmul(cholesky(law.noise), normal)], 0)
         value, status = at_points(law.function.call, point, law.inputs), jnp.int32(Status.OK)

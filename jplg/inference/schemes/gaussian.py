@@ -22,7 +22,7 @@ from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.belief import Belief
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
-from jplg.inference.schemes import iteration
+from jplg.inference.schemes import charts, iteration
 from jplg.inference.schemes.base import (
     Reading,
     Report,
@@ -43,7 +43,6 @@ from jplg.inference.schemes.conditional import (
     settle,
 )
 from jplg.inference.schemes.laws import laws_of
-from jplg.inference.schemes.system import System
 from jplg.methods.base import Image, zeros
 from jplg.methods.options import Gated, Plan
 from jplg.models.markers import values
@@ -96,34 +95,69 @@ class GaussianFilter(Scheme):
         return self.geometry.wrap(state.x.mean), state.x.cov
 
     def update(self, state: State, now: Series) -> tuple[State, Reading]:
-        return self._update(state, now, affine=False)[:2]
+        return self.sense(state, now, affine=False)[:2]
 
     def predict(self, state: State, laws: Laws) -> State:
-        return self._advance(
-            state, *approximate(laws.transition, self.plan.rule, self._wrapped(state.x), False)
-        )
+        return self.move(state, laws, affine=False)[0]
+
+    def sense(self, state: State, now: Series, affine: bool) -> tuple[State, Reading, Any, Matrix | None]:
+        """The update. Also, if `affine`, the linearised sensor, and the matrix that `charts.join` applied."""
+        anchor, step = charts.split(self.geometry, state.x)
+        now = now._replace(laws=now.laws._replace(sensor=charts.anchored(now.laws.sensor, anchor)))
+        after, reading, line = self._update(state._replace(x=step), now, affine)
+        x, turn = charts.join(self.geometry, anchor, after.x)
+        if turn is not None and self.plan.rule.needs_triangle:
+            x = add_noise(x, no_noise(len(x.root), x.root))
+        return after._replace(x=x), reading, line, turn
+
+    def move(self, state: State, laws: Laws, affine: bool) -> tuple[State, Any]:
+        """The prediction. Also, if `affine`, the slope and the noise that take an error to the next one."""
+        anchor, step = charts.split(self.geometry, self._wrapped(state.x))
+        target = charts.destination(self.geometry, laws.transition, anchor, step.mean)
+        law, line = charts.anchored(laws.transition, anchor, target), None
+        image, noise = approximate(law, self.plan.rule, step, affine)
+        if affine:
+            line, status = linearise(law, image, noise)
+            image = image._replace(joint=image.joint.rows(slice(len(step.mean))), status=status)
+        x, noise, status = settle(image, noise)
+        x, turn = charts.join(self.geometry, target, add_noise(x, noise))
+        # Only a rule that evaluates several points moves the mean away from the target.
+        if turn is not None and self.plan.rule.needs_triangle:
+            x = add_noise(x, no_noise(len(turn), turn))
+            line = None if line is None else line.turned(turn)
+        x = self._wrapped(x)
+        return widen(state._replace(x=x).failing(status, not_finite(lanes.diagonal(x.root))), state), line
 
     def tidy(self, state: State) -> State:
         x = self._wrapped(state.x)
         return state._replace(
-            x=x if self.plan.rule.needs_triangle else add_noise(x, no_noise(len(x.mean), x.root))
+            x=x if self.plan.rule.needs_triangle else add_noise(x, no_noise(len(x.root), x.root))
         )
 
     def smooth(self, problem: Problem) -> Outcome:
         """The linear smoother, on the model as the filter or the last pass linearised it."""
-        start, series, plan = self.first(problem), problem.series, self.plan
-        system, report, status = None, Report(), start.status
-        if series.laws.guide is None or plan.gate is not None:
+        start, series, plan, geometry = self.first(problem), problem.series, self.plan, self.geometry
+        laws, system, report, anchors, status = series.laws, None, Report(), None, start.status
+        if laws.guide is None or plan.gate is not None or geometry.rotations:
             filtered = scan(self._linearising_step, start, series, problem.lengths)
-            (system, report), status = filtered.outputs, filtered.state.status
+            (system, report, (anchors, targets)), status = filtered.outputs, filtered.state.status
+        if anchors is not None:
+            # Every pass works on the steps from the filter's predicted rotations.
+            laws = Laws(
+                charts.anchored(laws.transition, anchors, targets),
+                charts.anchored(laws.sensor, anchors),
+                guide=None if laws.guide is None else jax.vmap(geometry.minus)(laws.guide, anchors),
+            )
         y = series.y if report.rejected is None else jnp.where(report.rejected, jnp.nan, series.y)
-        problem = Problem(Series(series.laws, y), start._replace(status=status), problem.lengths)
+        start = start._replace(x=charts.split(geometry, start.x)[1], status=status)
+        problem = Problem(Series(laws, y), start, problem.lengths)
         posterior, log_likelihood, move, status = iteration.smooth(plan, problem, system)
         if move is None and report.last_move is not None:
             move = jnp.where(jnp.isnan(y).all(1), 0, report.last_move).max(0)
+        posterior = charts.join_posterior(geometry, anchors, posterior)
         posterior = posterior._replace(
-            mean=jax.vmap(self.geometry.wrap)(posterior.mean),
-            observation_mean=jax.vmap(series.laws.sensor.function.range.wrap)(posterior.observation_mean),
+            mean=jax.vmap(geometry.wrap)(posterior.mean),
+            observation_mean=jax.vmap(laws.sensor.function.range.wrap)(posterior.observation_mean),
         )
         return Smoothing(posterior, log_likelihood, Report(report.rejected, last_move=move)), status
 
@@ -177,25 +211,22 @@ class GaussianFilter(Scheme):
         found = widen((prior, blank(1, 1)[0, 0], line.offset, line, blank(1, 1)[0, 0] + jnp.inf), prior)
         return lax.scan(again, varying_alike(found), length=plan.updates)[0]
 
-    def _linearising_step(self, state: State, now: Series) -> tuple[State, Scalar, tuple[System, Report]]:
-        """A step, with the affine model that takes the same belief to the same prediction."""
-        updated, reading, sensor = self._update(state, now, affine=True)
-        x = self._wrapped(updated.x)
-        image, noise = approximate(now.laws.transition, self.plan.rule, x, True)
-        line, status = linearise(now.laws.transition, image, noise)
-        image = image._replace(joint=image.joint.rows(slice(len(x.mean))), status=status)
-        after = self._advance(updated, image, noise)
-        turns = after.x.mean - image.joint.mean + lanes.matvec(line.slope, x.mean - updated.x.mean)
-        system = iteration.as_system(sensor, line._replace(offset=line.offset + turns))
-        return after, reading.log_likelihood, (widen(system, after), reading.report)
+    def _linearising_step(self, state: State, now: Series) -> tuple[State, Scalar, Any]:
+        """A step, with the affine model that makes the same prediction, and that model's anchors."""
+        updated, reading, sensor, turn = self.sense(state, now, affine=True)
+        after, line = self.move(updated, now.laws, affine=True)
+        (anchor, _), (target, following) = (charts.split(self.geometry, s.x) for s in (state, after))
+        slope, mean = line.slope, updated.x.mean
+        if turn is not None:
+            slope = lanes.matmul(slope, turn)
+            mean = Geometry(rotations=self.geometry.rotations).minus(mean, anchor)
+        system = iteration.as_system(
+            sensor, Affine(slope, following.mean - lanes.matvec(slope, mean), line.noise)
+        )
+        return after, reading.log_likelihood, (widen(system, after), reading.report, (anchor, target))
 
     def _wrapped(self, x: Gaussian) -> Gaussian:
         return x._replace(mean=self.geometry.wrap(x.mean))
-
-    def _advance(self, state: State, image: Image, noise: Noise) -> State:
-        x, noise, status = settle(image, noise)
-        x = self._wrapped(add_noise(x, noise))
-        return widen(state._replace(x=x).failing(status, not_finite(lanes.diagonal(x.root))), state)
 
 
 def _condition(

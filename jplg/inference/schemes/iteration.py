@@ -157,7 +157,7 @@ def _pass_fraction(
             law.function.range.minus(target, without_noise(law, x))
             for law, target in ((now.laws.sensor, now.y[:, None]), (now.laws.transition, following))
         ]
-        counted = lanes.join_vectors([now.seen, lanes.spread(continues[None], 0, (n, *continues.shape))])
+        counted = jnp.concatenate(widen([now.seen, jnp.tile(continues, (n, 1))], (now.seen, continues)))
         floor = lanes.matvec(jnp.abs(system.matrix), jnp.sqrt(lanes.diagonal(cov)))
         return state, None, _misfit(lanes.join(errors, 0), system.noise.root, counted, floor)
 

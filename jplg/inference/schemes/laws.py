@@ -10,15 +10,18 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jplg._jax.tracing import Traced, trace
+from jplg.core.checks import shaped
 from jplg.core.factored import factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch.layout import Batched, shared
 from jplg.inference.problem import Window
+from jplg.inference.schemes.charts import charted
 from jplg.inference.schemes.conditional import Conditional, Laws
 from jplg.methods.base import Rule
-from jplg.methods.traced import prepared, shaped, trace_function
+from jplg.methods.traced import Function, prepared, trace_function
+from jplg.models.flow import FlowNoise
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.nonlinear import Nonlinear, check_angles
@@ -42,7 +45,8 @@ def laws_of(
     none = (None, jnp.int32(Status.OK))
     if not (window.advances or window.senses):  # Only the batch shape is wanted.
         noises = [with_time(a, 2) for a in (model.Q, model.R) if a is not None and not callable(a)]
-        return Laws([Batched(a, 3) for a in noises], None), none[1]
+        lengths = [] if getattr(model, "dt", None) is None else [Batched(with_time(model.dt, 0), 1)]
+        return Laws([Batched(a, 3) for a in noises] + lengths, None), none[1]
     transition, moving = _transition(model, window, rule, keys) if window.advances else none
     sensor, sensing = _sensor(model, window, rule, keys, density) if window.senses else none
     return Laws(transition, sensor), first(moving, sensing)
@@ -50,12 +54,14 @@ def laws_of(
 
 def geometry_of(model: Any) -> Geometry:
     """The geometry of a model's states."""
-    return Geometry(model.state_angles if isinstance(model, Nonlinear) else ())
+    return model.geometry if isinstance(model, Nonlinear) else Geometry()
 
 
 def _transition(model: Any, window: Window, rule: Rule | None, keys: Array | None) -> Posed:
     if not isinstance(model, Nonlinear):
         return _linear(window, model.A, model.B, model.state_offset, model.Q)
+    if model.dt is not None:
+        return _continuous(model, window, rule)
     return _nonlinear(model, window, rule, keys, "f", model.dim, f", as the model has {model.dim} state(s)")
 
 
@@ -75,7 +81,7 @@ def _sensor(model: Any, window: Window, rule: Rule | None, keys: Array | None, d
 def _nonlinear(
     model: Nonlinear, window: Window, rule: Rule | None, keys: Any, name: str, size: int | None, reason: str
 ) -> Posed:
-    noise, angles = ("Q", model.state_angles) if name == "f" else ("R", model.observation_angles)
+    noise, geometry = ("Q", model.geometry) if name == "f" else ("R", Geometry(model.observation_angles))
     source, cov, n, dtype = getattr(model, name), getattr(model, noise), model.dim, model.initial_mean.dtype
     source = prepared(source)
     additive = not isinstance(source, NonAdditive)
@@ -90,21 +96,62 @@ def _nonlinear(
     else:
         call = source if additive else lambda z, u: source(z[:n], u, z[n:])
         function = trace_function(name, call, x, _row(inputs), size, reason, _only_u)
-    check_angles("observation_angles", angles, function.call.size)
-    function = dataclasses.replace(function, domain=geometry_of(model), range=Geometry(angles))
-    if rule is not None:
-        rule.points(x.shape[0])
-        function = rule.bind(name, source, function, x, _row(inputs), _only_u)
-    size, varying = function.call.size, [] if function.noise_cov is None else [function.noise_cov]
+    check_angles("observation_angles", geometry.angles, function.call.size)
+    function = dataclasses.replace(function, domain=model.geometry, range=geometry)
+    rows, varying = function.call.size - len(geometry.rotations), []
     if callable(cov):
         varying.append(
-            trace(noise, lambda x, i: shaped(noise, cov(x, i[0]), (size, size), dtype), x, _row(inputs))
+            trace(noise, lambda x, i: shaped(noise, cov(x, i[0]), (rows, rows), dtype), x, _row(inputs))
         )
-        cov = jnp.zeros((size, size), dtype)
-    parts = tuple(flattened(part, x, _row(inputs)) for part in varying)
+    fixed, status = _noise(jnp.zeros((rows, rows), dtype) if callable(cov) else cov, window)
+    law = Conditional(function, inputs, fixed, tuple(varying), additive=additive)
+    return _for_rule(law, name, source, rule, x), status
+
+
+def _continuous(model: Nonlinear, window: Window, rule: Rule | None) -> Posed:
+    """The step's length and the noise's density come as inputs, since they may vary in time and batch."""
+    if callable(getattr(model.drift, "noise_cov", None)):
+        raise TypeError(
+            "A drift cannot have an uncertainty of its own, as a GP has. Use its mean, or discrete time."
+        )
+    size, dtype, Q = model.freedom, model.initial_mean.dtype, model.Q
+    dt, density = (
+        window.rows(with_time(model.dt, 0), 0),
+        None if callable(Q) else window.rows(with_time(Q, 2), 2),
+    )
+    x, inputs = jax.ShapeDtypeStruct((model.dim,), dtype), (window.u, (dt, density))
+
+    def noise(x: Array, inputs: Any) -> Array:
+        u, (dt, density) = inputs
+        return FlowNoise(model.flow(dt), Q if density is None else density)(x, u)
+
+    function = trace_function("f", lambda x, i: model.flow(i[1][0])(x, i[0]), x, _row(inputs), model.dim)
+    function = dataclasses.replace(function, domain=model.geometry, range=model.geometry)
+    fixed, varying = _noise(jnp.zeros((size, size), dtype), window)[0], trace("Q", noise, x, _row(inputs))
+    status = first(window.overrun(model.steps), flag(~(dt.array >= 0).all(-1), Status.INVALID_MODEL))
+    status = status if density is None else first(status, _noise(Q, window)[1])
+    return _for_rule(Conditional(function, inputs, fixed, (varying,)), "f", None, rule, x), status
+
+
+def _for_rule(law: Conditional, name: str, source: Any, rule: Rule | None, x: Any) -> Conditional:
+    """The law with what a Gaussian method needs of it, and with its functions as `Batched` arrays."""
+    function, inputs, geometry = law.function, _row(law.inputs), law.function.domain
+    if rule is not None and not geometry.rotations:
+        rule.points(x.shape[0])
+        function = rule.bind(name, source, function, x, inputs, _only_u)
+    own = [] if function.noise_cov is None else [function.noise_cov]
+    if own and function.range.rotations:
+        raise TypeError("With state_rotations, f cannot have an uncertainty of its own, as a GP has.")
+    varying = [flattened(part, x, inputs) for part in (*own, *law.varying)]
+    if rule is not None and geometry.rotations:
+        dim = x.shape[0] - (0 if law.additive else law.noise.root.array.shape[-1])
+        varying = [charted(part, geometry, dim, x, inputs, False)[0] for part in varying]
+        call, x, inputs = charted(function.call, geometry, dim, x, inputs, name == "f")
+        rule.points(x.shape[0])
+        function = Function(call, domain=geometry.local, range=function.range.local)
+        function = rule.bind(name, None, function, x, inputs, _only_u)
     function = dataclasses.replace(function, noise_cov=None)
-    fixed, status = _noise(cov, window)
-    return Conditional(shared(function), inputs, fixed, shared(parts), additive=additive), status
+    return dataclasses.replace(law, function=shared(function), varying=shared(tuple(varying)))
 
 
 def flattened(cov: Traced, x: Any, inputs: PyTree) -> Traced:

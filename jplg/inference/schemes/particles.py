@@ -69,11 +69,12 @@ class ParticleFilter(Scheme):
             particles, log_weights, status = belief.particles.mT, belief.log_weights, belief.status
         else:
             key, count, mean = self.method.key, self.method.count, model.initial_mean
+            size = model.initial_cov.shape[-1]
             normal = jax.vmap(
-                lambda key: jax.random.normal(jax.random.fold_in(key, 0), (model.dim, count), mean.dtype)
-            )(key.ravel()).reshape(*key.shape, model.dim, count)
+                lambda key: jax.random.normal(jax.random.fold_in(key, 0), (size, count), mean.dtype)
+            )(key.ravel()).reshape(*key.shape, size, count)
             spread, valid = factor(model.initial_cov)
-            particles = mean[..., None] + spread.root @ normal
+            particles = self.geometry.plus_last(mean[..., None, :], (spread.root @ normal).mT).mT
             log_weights = jnp.full(count, -math.log(count), mean.dtype)
             status = flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL)
         return Cloud(Batched(particles, 2), Batched(log_weights, 1), Batched(status, 0))  # type: ignore[arg-type]

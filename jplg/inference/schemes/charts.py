@@ -1,0 +1,88 @@
+"""Gaussian beliefs about rotations.
+
+A belief's mean is a point, and its covariance is that of the step from there. A method sees only steps from
+fixed anchors, and so needs to know nothing of rotations. Without rotations, nothing here changes anything.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jplg._jax.tracing import Traced, trace
+from jplg.core import lanes
+from jplg.core.gaussian import Gaussian, transform
+from jplg.core.geometry import Geometry
+from jplg.core.lanes import Matrix, Vector
+from jplg.inference.schemes.base import Posterior
+from jplg.inference.schemes.conditional import Conditional, without_noise
+
+
+def charted(
+    function: Traced, geometry: Geometry, dim: int, x: Any, inputs: PyTree, moves: bool
+) -> tuple[Traced, Any, PyTree]:
+    """A function of a point, and of any noise after it, as a function of the step from an anchor.
+
+    Its inputs become `(inputs, anchors)`. If it `moves` the state, it gives the step from a second anchor.
+    Also gives the shapes of its argument and inputs.
+    """
+    size = dim - len(geometry.rotations)
+
+    def call(step: Any, given: Any) -> Any:
+        inputs, anchors = given
+        value = function(jnp.concatenate([geometry.plus(anchors[0], step[:size]), step[size:]]), inputs)
+        return geometry.minus(value, anchors[1]) if moves else value
+
+    step, anchor = (jax.ShapeDtypeStruct((n,), x.dtype) for n in (x.shape[0] - dim + size, dim))
+    inputs = (inputs, (anchor, anchor))
+    return trace("a function", call, step, inputs), step, inputs
+
+
+def split(geometry: Geometry, x: Gaussian) -> tuple[Any, Gaussian]:
+    """The anchor of a belief, and the Gaussian of the step from there."""
+    if not geometry.rotations:
+        return None, x
+    anchor, step = geometry.split(x.mean)
+    return anchor, x._replace(mean=step)
+
+
+def join(geometry: Geometry, anchor: Any, step: Gaussian) -> tuple[Gaussian, Matrix | None]:
+    """Undo `split`. Also gives the matrix that turned the covariance into the new mean's frame."""
+    if anchor is None:
+        return step, None
+    turn = _turn(geometry, step.mean)
+    return transform(turn, step)._replace(mean=geometry.plus(anchor, step.mean)), turn
+
+
+def anchored(law: Conditional, anchor: Any, target: Any = None) -> Conditional:
+    """The law of a step from `anchor`. A transition gives the step from `target`."""
+    if anchor is None:
+        return law
+    return dataclasses.replace(law, inputs=(law.inputs, (anchor, anchor if target is None else target)))
+
+
+def destination(geometry: Geometry, transition: Conditional, anchor: Any, step: Vector) -> Any:
+    """The anchor of the point that the transition leads to, without noise."""
+    if anchor is None:
+        return None
+    moved = without_noise(anchored(transition, anchor), step[:, None])[:, 0]
+    return geometry.split(geometry.plus(anchor, moved))[0]
+
+
+def join_posterior(geometry: Geometry, anchors: Any, posterior: Posterior) -> Posterior:
+    """`join` for every step of a smoothed trajectory."""
+    if anchors is None:
+        return posterior
+    turns = jax.vmap(lambda step: _turn(geometry, step))(posterior.mean)
+    following = jax.vmap(lanes.matmul)(jnp.roll(turns, -1, 0), posterior.lag_one_cov)
+    return posterior._replace(
+        mean=jax.vmap(geometry.plus)(anchors, posterior.mean),
+        cov=jax.vmap(lanes.sandwich)(turns, posterior.cov),
+        lag_one_cov=jax.vmap(lanes.outer)(following, turns),
+    )
+
+
+def _turn(geometry: Geometry, step: Vector) -> Matrix:
+    return geometry.transport(step, lanes.eye(len(step), step[:, None]))
