@@ -16,6 +16,9 @@ from jplg.core.triangular import invert_lower, lower_root
 ORDER = 4
 """The order up to which derivatives of a Cholesky factor or of its inverse are exact."""
 
+SMALLEST_PIVOT = 0.03
+"""The first state's root takes the derivatives along pivots above this fraction of their row. Under a vague
+prior the slack would lose them to rounding; along a small pivot the root would."""
 
 _LARGE = 64
 

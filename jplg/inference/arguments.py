@@ -141,12 +141,18 @@ def check_step(belief: Belief | ParticleBelief, model: Any) -> None:
         )
 
 
-def read_row(name: str, row: ArrayInput, width: int | None, gaps: bool) -> Float[Array, "... width"]:
+def read_row(
+    name: str, row: ArrayInput, width: int | None, gaps: bool, strict: bool = True
+) -> Float[Array, "... width"]:
     """One step's readings or inputs. A scalar is one channel."""
     array = as_float(name, row)
     if width is not None and (array.shape[-1:] or (1,)) != (width,):
         raise ValueError(f"{name} must have shape (..., {width}), got {array.shape}.")
-    if concrete(array) and (np.isinf(values := np.asarray(array)) | (np.isnan(values) & (not gaps))).any():
+    if (
+        strict
+        and concrete(array)
+        and (np.isinf(values := np.asarray(array)) | (np.isnan(values) & (not gaps))).any()
+    ):
         raise ValueError(
             f"{name} must be finite{', or NaN where a reading is missing' * gaps}; got {values}."
         )

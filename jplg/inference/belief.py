@@ -1,21 +1,67 @@
 """What a filter knows between steps."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jplg.core.checks import full_precision
-from jplg.core.factored import Factored
+from jplg._jax.vanishing import change
+from jplg.core.checks import (
+    ArrayInput,
+    broadcast_batches,
+    cast,
+    check_covariance,
+    covariance_tolerance,
+    full_precision,
+)
+from jplg.core.factored import SMALLEST_PIVOT, Factored, factor, factor_frozen
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
+from jplg.core.matrices import read_arrays, require
 from jplg.core.printing import Printable, describe, describe_status, holds_arrays
+from jplg.core.status import Status, first, flag
 from jplg.models.state_space import Readout
 
 
-class Belief(eqx.Module):
+class History(NamedTuple):
+    """The joint belief about the last few steps, newest first, and which of them have had a reading."""
+
+    mean: Float[Array, "... k"]
+    spread: Factored
+    diffuse: Float[Array, "... k q"] | None
+    observed: Bool[Array, "... steps"]
+
+
+class _Batchable(eqx.Module):
+    """Every array of a belief begins with the axes of its `status`."""
+
+    status: eqx.AbstractVar[Array]
+
+    def broadcast(self, batch: tuple[int, ...]) -> Any:
+        """The same belief for each element of a batch."""
+        batch = broadcast_batches({"the belief": self.status.shape, "the other arguments": batch})
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[self.status.ndim :]), self)
+
+    def _read(self, mean: Any, cov: Any, now: Array, rows: int) -> tuple[Any, Any, Any]:
+        """The arguments of `replace`, with one batch shape and the belief's precision."""
+        given = read_arrays({"n": now.shape[-1], "d": rows}, mean=(mean, "n"), cov=(cov, "dd"))
+        if cov is not None:
+            check_covariance("cov", given["cov"])
+        cores = {"mean": 1, "cov": 2}
+        belief = self.broadcast(broadcast_batches({key: a.shape[: -cores[key]] for key, a in given.items()}))
+        batch = belief.status.shape
+        given = {
+            k: jnp.broadcast_to(cast(a, now.dtype), batch + a.shape[-cores[k] :]) for k, a in given.items()
+        }
+        return belief, given.get("mean"), given.get("cov")
+
+
+class Belief(_Batchable):
     """A Gaussian belief about the state. Its pytree structure never changes, so it can be a `scan` carry.
 
     Attributes:
@@ -40,6 +86,12 @@ class Belief(eqx.Module):
     _dim: int = eqx.field(static=True)
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
+    _history: History | None = None
+
+    @property
+    def lag(self) -> int:
+        """How many earlier steps it remembers."""
+        return 0 if self._history is None else self._history.observed.shape[-1] - 1
 
     @property
     def state(self) -> Float[Array, "*batch n"]:
@@ -67,12 +119,98 @@ class Belief(eqx.Module):
         cov = spread.cov if self._readout is None else self._readout.cov_of(spread)
         return cov if self._diffuse is None else with_infinite(cov, self._diffuse @ self._diffuse.mT)
 
+    @full_precision
+    def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "Belief":
+        """The belief with another mean `(..., n)`, covariance `(..., n, n)`, or both.
+
+        A new mean clears a failure, if the covariance is finite or is given too. Earlier states keep their
+        means, their covariances and their correlations with this one, unless the belief had failed.
+
+        Example:
+            >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+            >>> belief = jplg.initial_belief(level)
+            >>> print(f"{belief.replace(cov=4 * belief.cov).cov[0, 0]:.1f}")
+            4.0
+        """
+        belief, mean, cov = self._read(mean, cov, self.mean, self._rows)
+        edited, valid = _edited(belief, mean, cov)
+        if cov is not None and self._readout is not None:
+            require(
+                valid | ~jnp.isfinite(edited.state).all(-1),
+                "cov must be at least the PLG's own part of it, which no state can remove.",
+            )
+        return edited
+
+    @full_precision
+    def past(self, age: ArrayInput) -> "Belief":
+        """The belief about the state `age` steps ago, given all readings so far: fixed-lag smoothing.
+
+        `age` is at most `lag`, and may be traced. Before the first step, the first step's belief stands in.
+        """
+        age, status = read_age(age, self, first_step=False)
+        if self._history is None:
+            return dataclasses.replace(self.broadcast(age.shape), status=status)
+        belief, slots = self.broadcast(age.shape), self.lag + 1
+        assert belief._history is not None
+        mean, (root, slack), directions = (
+            belief._history.mean,
+            jax.tree.leaves(belief._history.spread),
+            belief._history.diffuse,
+        )
+        age = jnp.minimum(age, belief.step)
+
+        def rows(array: Array, count: int) -> Array:
+            index = age[..., None] * (array.shape[-2] // slots) + jnp.arange(count)
+            return jnp.take_along_axis(array, index[..., None], -2, mode="clip")
+
+        spread = Factored(rows(root, self._rows), rows(rows(slack, self._rows).mT, self._rows)).frozen()
+        return dataclasses.replace(
+            belief._about(rows(mean[..., None], self._dim)[..., 0], spread),
+            _diffuse=None if directions is None else rows(directions, self._dim),
+            step=belief.step - age,
+            status=status,
+        )
+
+    def remembering(self, lag: int) -> "Belief":
+        """The same belief, which from now on remembers `lag` earlier steps."""
+        n, d, batch = self._dim, self._rows, self.status.shape
+        shared = self._scale.shape[-1] * (self._mean.shape[-1] > n)
+        root, slack = (a[..., :d, :d] for a in jax.tree.leaves(self._spread))
+        copies = np.tile(np.eye(d + shared, d, dtype=root.dtype), (lag + 1, 1))
+        normals = np.zeros((len(copies),) * 2, root.dtype)
+        normals[d : d + shared, d : d + shared] = np.eye(shared)
+        history = History(
+            jnp.tile(_padded(self.state, 1, shared), lag + 1),
+            Factored(
+                copies @ root @ np.eye(d, len(copies), dtype=root.dtype) + normals, copies @ slack @ copies.T
+            ),
+            None if self._diffuse is None else copies @ self._diffuse,
+            jnp.zeros((*batch, lag + 1), bool),
+        )
+        return dataclasses.replace(self, _history=history if lag else None)
+
+    @property
+    def _rows(self) -> int:
+        """The size of the state's covariance."""
+        return min(self._dim, self._spread.root.shape[-2])
+
+    def _about(self, state: Array, spread: Factored) -> "Belief":
+        """A belief of this structure about another state, which has had no reading and has no history."""
+        room = self._mean.shape[-1] - self._dim
+        return dataclasses.replace(
+            self,
+            _mean=_padded(state, 1, room),
+            _spread=jax.tree.map(lambda a: _padded(a, 2, room), spread),
+            _observed=jnp.zeros_like(self._observed),
+            _history=None,
+        )
+
     def __repr__(self) -> str:
         mean = describe(self.mean if holds_arrays(self) else self._mean)
         return f"Belief(mean={mean}, step={describe(self.step)}, status={describe_status(self.status)})"
 
 
-class ParticleBelief(Printable):
+class ParticleBelief(Printable, _Batchable):
     """A belief held as weighted particles. Its pytree structure never changes either.
 
     Attributes:
@@ -87,6 +225,13 @@ class ParticleBelief(Printable):
     step: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
     _geometry: Geometry = eqx.field(static=True)
+    # The states that each particle had at earlier steps, newest first.
+    _earlier: Float[Array, "*batch lag N n"] | None = None
+
+    @property
+    def lag(self) -> int:
+        """How many earlier steps it remembers."""
+        return 0 if self._earlier is None else self._earlier.shape[-3]
 
     @property
     def mean(self) -> Float[Array, "*batch n"]:
@@ -99,9 +244,133 @@ class ParticleBelief(Printable):
         return from_lanes(self._moments()[1], 2)
 
     @full_precision
+    def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "ParticleBelief":
+        """The particles, shifted to a mean `(..., n)` and stretched to a covariance `(..., n, n)`.
+
+        That cannot mend particles that have failed or collapsed: draw new ones with `initial_belief`.
+        """
+        geometry, (old_mean, old_cov) = self._geometry, (self.mean, self.cov)
+        belief, mean, cov = self._read(mean, cov, old_mean, old_cov.shape[-1])
+        steps = from_lanes(
+            geometry.minus(to_lanes(self.particles, 1), to_lanes(old_mean[..., None, :], 1)), 1
+        )
+        if cov is not None:
+            (new, valid), old = factor(cov), factor(old_cov)[0].root
+            steps = jnp.where(valid[..., None, None], new.root @ jnp.linalg.solve(old, steps.mT), jnp.nan).mT
+        particles = geometry.plus_last((old_mean if mean is None else mean)[..., None, :], steps)
+        failure = flag(~jnp.isfinite(particles).all((-2, -1)), Status.INVALID_MODEL)
+        return dataclasses.replace(belief, particles=particles, status=first(belief.status, failure))
+
+    def past(self, age: ArrayInput) -> "ParticleBelief":
+        """The belief about the state `age` steps ago, as for `Belief.past`."""
+        age, status = read_age(age, self, first_step=False)
+        belief = self.broadcast(age.shape)
+        age, paths = jnp.minimum(age, belief.step), belief.particles[..., None, :, :]
+        paths = paths if belief._earlier is None else jnp.concatenate([paths, belief._earlier], -3)
+        particles = jnp.take_along_axis(paths, age[..., None, None, None], -3, mode="clip")[..., 0, :, :]
+        return ParticleBelief(particles, belief.log_weights, belief.step - age, status, self._geometry)
+
+    def remembering(self, lag: int) -> "ParticleBelief":
+        """The same belief, which from now on remembers `lag` earlier steps."""
+        earlier = jnp.repeat(self.particles[..., None, :, :], lag, -3)
+        return dataclasses.replace(self, _earlier=earlier if lag else None)
+
+    @full_precision
     def _moments(self) -> tuple[Array, Array]:
         weights = jax.nn.softmax(self.log_weights, -1)
         return self._geometry.moments(to_lanes(self.particles.mT, 2), to_lanes(weights, 1))
+
+
+def read_age(
+    age: ArrayInput, belief: Belief | ParticleBelief, first_step: bool = True, strict: bool = True
+) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
+    """How many steps ago something was, and the belief's status with a failure if it does not reach so far.
+
+    Args:
+        age: Whole numbers.
+        belief: The belief.
+        first_step: Whether a time before the first step is a failure too.
+        strict: Whether to raise, where the values are known.
+    """
+    with jax.ensure_compile_time_eval():
+        age = jnp.asarray(age)
+        if not jnp.issubdtype(age.dtype, jnp.integer):
+            raise TypeError(f"age must be a whole number of steps, got {age.dtype}.")
+        held = (age >= 0) & (age <= belief.lag)
+    if strict:
+        require(
+            held, f"age must be from 0 to the belief's lag, {belief.lag}. Give initial_belief a larger lag."
+        )
+    if first_step:
+        held &= age <= belief.step
+        if strict:
+            require(held, "age reaches back before the belief's first step.")
+    return jnp.where(held, age, 0).astype(jnp.int32), first(belief.status, flag(~held, Status.INVALID_DATA))
+
+
+@jax.jit
+@full_precision
+def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Belief, Bool[Array, "..."]]:
+    """`Belief.replace`, and whether the covariance was one."""
+    n, d, readout, history = belief._dim, belief._rows, belief._readout, belief._history
+    state = belief.state if mean is None else mean
+    if mean is not None and readout is not None:
+        state = jnp.linalg.solve(readout.matrix, (mean - readout.offset)[..., None])[..., 0]
+    spread, valid = jax.tree.map(lambda a: a[..., :d, :d], belief._spread), jnp.ones_like(belief._observed)
+    if cov is not None:
+        spread, valid = factor_frozen(cov) if readout is None else _before_readout(readout, cov)
+        spread = spread.cholesky(SMALLEST_PIVOT, order=1)
+
+    def known(directions: Any) -> Any:
+        return directions if directions is None or cov is None else directions.at[..., :n, :].set(0)
+
+    def spliced(whole: Factored) -> Factored:
+        """The first columns of a triangular root are correlations with the state, whatever its covariance."""
+        if cov is None or whole.root.shape[-2] == d:
+            return whole if cov is None else spread
+        root, slack = jax.tree.leaves(whole.cholesky())
+        slack = slack.at[..., :d, :].set(0).at[..., :d].set(0).at[..., :d, :d].set(spread.slack)
+        return Factored(root.at[..., :d, :d].set(spread.root), slack, whole.lower)
+
+    scale = belief._scale if cov is None else jnp.zeros_like(belief._scale)
+    belief = dataclasses.replace(belief, _diffuse=known(belief._diffuse), _scale=scale)
+    fresh = belief._about(state, spread).remembering(belief.lag)
+    fresh = dataclasses.replace(fresh, _scale=jnp.zeros_like(scale))
+    if history is not None:
+        history = History(
+            history.mean.at[..., :n].set(state),
+            spliced(history.spread),
+            known(history.diffuse),
+            history.observed,
+        )
+    kept = dataclasses.replace(
+        belief, _mean=belief._mean.at[..., :n].set(state), _spread=spliced(belief._spread), _history=history
+    )
+    usable = valid & jnp.isfinite(state).all(-1) & jnp.isfinite(spread.root).all((-2, -1))
+    status = flag(~usable, Status.INVALID_MODEL)
+    status = jnp.where(usable & (mean is not None), status, first(belief.status, status))
+    return dataclasses.replace(select_beliefs(belief.status == 0, kept, fresh), status=status), valid
+
+
+def _before_readout(readout: Readout, cov: Array) -> tuple[Factored, Bool[Array, "..."]]:
+    """The covariance of a PLG's realisation. It is a difference, which rounding may leave indefinite."""
+    scale = jnp.sqrt(lax.stop_gradient(jnp.diagonal(cov, 0, -2, -1)))[..., None]
+    scale, inverse = jnp.where(scale > 0, scale, 1), jnp.linalg.inv(readout.matrix)
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(cov - readout.cov) / (scale * scale.mT))
+    root = lax.stop_gradient(inverse) @ (scale * vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :])
+    slack = change(inverse @ (cov - readout.cov) @ inverse.mT)
+    return Factored(root, slack), values.min(-1) >= -covariance_tolerance(cov.dtype)
+
+
+def select_beliefs(where: Bool[Array, "..."], chosen: Any, other: Any) -> Any:
+    """One belief for some elements of a batch, and another for the rest."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(where.reshape(where.shape + (1,) * (a.ndim - where.ndim)), a, b), chosen, other
+    )
+
+
+def _padded(array: Array, core: int, room: int) -> Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - core) + [(0, room)] * core)
 
 
 def with_infinite(cov: Float[Array, "..."], diffuse_cov: Float[Array, "..."]) -> Any:

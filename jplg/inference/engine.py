@@ -91,7 +91,7 @@ def filter(model: Any, data: Data, start: Any, covariances: bool = True, method:
         _predicted_cov=before[1],
         innovation=reading.innovation,
         standardized_residual=reading.residual,
-        belief=_belief(scheme, model, found.state._replace(status=status), steps_after(data, start), False),
+        belief=belief_of(scheme, model, found.state._replace(status=status), steps_after(data, start), False),
         rejected=report.rejected,
         effective_size=report.effective_size,
         collapsed=None if report.collapsed is None else (report.collapsed & read).any(-1),
@@ -103,11 +103,13 @@ def filter(model: Any, data: Data, start: Any, covariances: bool = True, method:
 
 @functools.partial(jax.jit, static_argnames="covariances")
 @full_precision
-def smooth(model: Any, data: Data, covariances: bool = True, method: Any = None) -> Smoothed:
+def smooth(
+    model: Any, data: Data, covariances: bool = True, method: Any = None, start: Any = None
+) -> Smoothed:
     scheme, model = scheme_of(model, method, smooths=True)
     if method is None and model.readout is not None:
-        return keeping(_smooth_skyline(model, data), covariances)
-    (posterior, total, report, paths), status = run(scheme.smooth, *scheme.pose(model, data, None))
+        return keeping(_smooth_skyline(model, data, start), covariances)
+    (posterior, total, report, paths), status = run(scheme.smooth, *scheme.pose(model, data, start))
     status = blame_data(status, data.y)
     missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
     missing = missing if report.rejected is None else missing | report.rejected
@@ -130,7 +132,12 @@ def smooth(model: Any, data: Data, covariances: bool = True, method: Any = None)
     return keeping(result, covariances)
 
 
-def _smooth_skyline(space: Any, data: Data) -> Smoothed:
+def _smooth_skyline(space: Any, data: Data, start: Any) -> Smoothed:
+    if start is not None:
+        n, status = start.state.shape[-1], first(start.status, flag(start._observed, Status.INVALID_DATA))
+        spread = jax.tree.map(lambda a: a[..., :n, :n], start._spread)
+        status = status if space.status is None else first(space.status, status)
+        space = dataclasses.replace(space, initial_mean=start.state, initial=spread, status=status)
     wide, places = window.windowed(space)
     delay, steps = window.delay(space.readout.skyline), data.y.shape[-2]
     result = smooth(wide, _with_gap(data, delay, window.extend(data.u, delay, 0)))
@@ -166,7 +173,7 @@ def initial_belief(model: Any, method: Any = None) -> Any:
     scheme, model = scheme_of(model, method)
     laws, state, _ = scheme.prepare(model, Window(1, None, jnp.int32(0), senses=False, advances=False), None)
     batch = batch_of({"the model": (laws, state)})
-    return _belief(scheme, model, jax.tree.map(lambda leaf: leaf.broadcast(batch), state), 0, False)
+    return belief_of(scheme, model, jax.tree.map(lambda leaf: leaf.broadcast(batch), state), 0, False)
 
 
 def update(
@@ -189,7 +196,7 @@ def _update(
     (state, log_likelihood, report), status = _once(half, scheme, model, belief, y, u, advances=False)
     state = state._replace(status=blame_data(status, y[..., None, :]))
     observed = getattr(belief, "_observed", False) | ~jnp.isnan(y).all(-1)
-    return _belief(scheme, model, state, belief.step, observed, report), score(log_likelihood, state.status)
+    return belief_of(scheme, model, state, belief.step, observed, report), score(log_likelihood, state.status)
 
 
 def predict(model: Any, belief: Any, u: Array | None, method: Any = None) -> Any:
@@ -207,7 +214,7 @@ def _predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
     (state,), status = _once(
         half, scheme, model, belief, jnp.zeros(1, model.initial_mean.dtype), u, senses=False
     )
-    return _belief(scheme, model, state._replace(status=status), belief.step + 1, False)
+    return belief_of(scheme, model, state._replace(status=status), belief.step + 1, False)
 
 
 def _once(half: Any, scheme: Scheme, model: Any, belief: Any, y: Array, u: Any, **halves: bool) -> Outcome:
@@ -232,7 +239,7 @@ def _factor(model: Any) -> StateSpace:
     return dataclasses.replace(space, noise=space.noise.frozen())
 
 
-def _belief(
+def belief_of(
     scheme: Scheme, model: Any, state: Any, step: Any, observed: Any, report: Report | None = None
 ) -> Any:
     step, observed = (

@@ -1,12 +1,15 @@
 """The public online steps, for control loops and streams."""
 
+import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jplg.core.checks import ArrayInput, cast, common_dtype, full_precision
-from jplg.inference import engine
+from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype, full_precision
+from jplg.core.matrices import check_shapes, read_array, read_arrays
+from jplg.inference import engine, lagged
 from jplg.inference.arguments import (
     approximation,
     check_belief,
@@ -17,51 +20,194 @@ from jplg.inference.arguments import (
     read_row,
     step_precision,
 )
+from jplg.inference.belief import Belief, ParticleBelief, read_age, select_beliefs
 from jplg.inference.data import check_presence
 from jplg.inference.fast import select
+from jplg.methods.base import Method
+from jplg.methods.particles import Particles
+from jplg.models import Model
+from jplg.models.lds import LDS
+from jplg.models.nonlinear import Nonlinear, replaced
+
+_LARGEST_HISTORY = 2048
+"""The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
 
 
 @full_precision
-def initial_belief(model: Any, *, method: Any = None) -> Any:
-    """The belief about the state at the first observation, before it is read."""
+def initial_belief(
+    model: Model,
+    mean: ArrayInput | None = None,
+    cov: ArrayInput | None = None,
+    lag: int = 0,
+    *,
+    method: Method | None = None,
+) -> Belief | ParticleBelief:
+    """The belief about the state at the first observation, before it is read.
+
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        mean: `(..., n)`, in place of the model's. For a PLG it is the predictive state.
+        cov: `(..., n, n)`, likewise.
+        lag: How many earlier steps to remember, for late readings and for `belief.past`.
+        method: The method that the later steps will use.
+
+    Returns:
+        A `Belief`, or under `Particles` a `ParticleBelief`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.initial_belief(level, mean=20.0, cov=0.5).mean[0]:.1f}")
+        20.0
+    """
     check_model(model)
-    method = approximation(model, method)
-    return engine.initial_belief(in_precision(model, common_dtype(*jax.tree.leaves(model))), method)
+    method, lag = approximation(model, method), check_count("lag", lag, 0)
+    if lag and not isinstance(method, Particles) and (lag + 1) * model.dim > _LARGEST_HISTORY:
+        raise ValueError(
+            f"lag={lag} would hold {(lag + 1) * model.dim:,} states jointly, and the limit is "
+            f"{_LARGEST_HISTORY:,}. Keep the readings, and smooth them with start= an earlier belief."
+        )
+    given = {name: a for name, a in {"initial_mean": mean, "initial_cov": cov}.items() if a is not None}
+    dtype = common_dtype(*jax.tree.leaves(model), *given.values())
+    if given and isinstance(model, LDS | Nonlinear):
+        sizes = {"n": model.dim, "d": getattr(model, "freedom", model.dim)}
+        arrays = read_arrays(sizes, mean=(mean, "n"), cov=(cov, "dd"))
+        model, given = replaced(model, **{f"initial_{name}": a for name, a in arrays.items()}), {}
+        check_model(model)
+    belief = engine.initial_belief(in_precision(model, dtype), method)
+    belief = belief.replace(mean=mean, cov=cov) if given else belief
+    return belief.remembering(lag) if lag else belief
 
 
 @full_precision
 def update(
-    model: Any, belief: Any, y_t: ArrayInput, u_t: ArrayInput | None = None, *, method: Any = None
-) -> tuple[Any, Float[Array, "..."]]:
-    """Condition a belief on one step's readings, and give their log density.
+    model: Model,
+    belief: Belief | ParticleBelief,
+    y_t: ArrayInput,
+    u_t: ArrayInput | None = None,
+    R: ArrayInput | None = None,
+    age: ArrayInput = 0,
+    on_failure: str = "status",
+    *,
+    method: Method | None = None,
+) -> tuple[Belief | ParticleBelief, Float[Array, "..."]]:
+    """Condition a belief on one step's readings.
 
-    `y_t` is `(..., m)`, with NaN for a missing reading. `u_t` is needed only with feed-through, so a
-    controller can choose it afterwards. A second update in one step is another reading, with noise of its
-    own; only the first shares noise with the process.
+    A second update for one step is another reading, with noise of its own; only the first shares noise with
+    the process.
+
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear`. Each sensor may have a model of its own.
+        belief: From `initial_belief`, `predict`, `update` or `filter`.
+        y_t: `(..., m)`, with NaN for a missing reading.
+        u_t: `(..., l)`, the input at the readings' step. It is needed only with feed-through, so a
+            controller can choose it afterwards.
+        R: `(..., m, m)`, the covariance of these readings' noise, in place of the model's.
+        age: How many steps ago the readings were taken: at most the belief's `lag`. It may be traced.
+        on_failure: With "status", a bad sample fails the belief. With "skip" the belief comes back as it was,
+            and only the log density of `-inf` reports the sample.
+        method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+
+    Returns:
+        The belief, and the log density `(...,)` of the readings given all that came before.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> belief, _ = jplg.update(level, jplg.initial_belief(level), 4.0, R=3)
+        >>> print(f"{belief.mean[0]:.1f}")
+        1.0
     """
-    sizes, method = check_model(model), approximation(model, method)
+    if on_failure not in ("status", "skip"):
+        raise ValueError(f'on_failure must be "status" or "skip", got {on_failure!r}.')
+    sizes, method, strict = check_model(model), approximation(model, method), on_failure == "status"
     if u_t is not None or (sizes.inputs and outline(model).D is not None):
         check_presence(u_t, sizes.inputs)
-    model, belief, u, dtype = _prepare(model, belief, method, u_t, sizes.inputs, y_t)
-    y = cast(read_row("y_t", y_t, sizes.channels, gaps=True), dtype)
-    return select.run("update", model, (y, u), belief, method)
+    check_belief("belief", belief, model, method)
+    if R is not None:
+        model = _with_noise(model, R, belief, sizes.channels, strict)
+        sizes = sizes._replace(channels=model.channels) if isinstance(model, Nonlinear) else sizes
+    model, before, u, dtype = _prepare(model, belief, u_t, sizes.inputs, y_t, strict)
+    y, belief = cast(read_row("y_t", y_t, sizes.channels, True, strict), dtype), before
+    if belief.lag or not (isinstance(age, int) and age == 0):
+        age, status = read_age(age, belief, strict=strict)
+        belief = dataclasses.replace(belief.broadcast(status.shape), status=status)
+    if belief.lag:
+        after, score = lagged.update(model, belief, y, u, age, method)
+    else:
+        after, score = select.run("update", model, (y, u), belief, method)
+    return (after if strict else _unless_failed(after, before)), score
 
 
 @full_precision
-def predict(model: Any, belief: Any, u_t: ArrayInput | None = None, *, method: Any = None) -> Any:
-    """Advance a belief by one step, under the input `u_t` of shape `(..., l)`."""
+def predict(
+    model: Model,
+    belief: Belief | ParticleBelief,
+    u_t: ArrayInput | None = None,
+    *,
+    dt: ArrayInput | None = None,
+    method: Method | None = None,
+) -> Belief | ParticleBelief:
+    """Advance a belief by one step.
+
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        belief: From `initial_belief`, `update`, `predict` or `filter`.
+        u_t: `(..., l)`, the input during the step.
+        dt: `(...,)`, the step's length, for a model from `discretize(f=...)`. It may be traced.
+        method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+
+    Returns:
+        The belief about the next step, before its readings.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.predict(level, jplg.initial_belief(level)).cov[0, 0]:.1f}")
+        2.0
+    """
+    if dt is not None:
+        if getattr(model, "dt", None) is None:
+            raise TypeError(
+                "dt needs a model from discretize(f=...). For a linear drift, pass discretize(dt, A=...) as "
+                "this step's model; dt may be traced there."
+            )
+        model = replaced(model, dt=read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model))))
     sizes, method = check_model(model), approximation(model, method)
     if u_t is not None or (sizes.inputs and outline(model).B is not None):
         check_presence(u_t, sizes.inputs)
-    model, belief, u, _ = _prepare(model, belief, method, u_t, sizes.inputs)
+    check_belief("belief", belief, model, method)
+    model, belief, u, _ = _prepare(model, belief, u_t, sizes.inputs)
+    if belief.lag:
+        return lagged.predict(model, belief, u, method)
     return select.run("predict", model, (None, u), belief, method)
 
 
 def _prepare(
-    model: Any, belief: Any, method: Any, u_t: Any, inputs: int | None, y_t: Any = None
+    model: Any, belief: Any, u_t: Any, inputs: int | None, y_t: Any = None, strict: bool = True
 ) -> tuple[Any, ...]:
-    check_belief("belief", belief, model, method)
     check_step(belief, model)
     dtype = step_precision(model, belief, y_t, u_t)
-    u = None if u_t is None else cast(read_row("u_t", u_t, inputs, gaps=False), dtype)
+    u = None if u_t is None else cast(read_row("u_t", u_t, inputs, False, strict), dtype)
     return in_precision(model, dtype), in_precision(belief, dtype), u, dtype
+
+
+def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, strict: bool) -> Any:
+    if not isinstance(model, LDS | Nonlinear):
+        raise TypeError(
+            f"R needs an LDS or a Nonlinear: a {type(model).__name__} has no R of its own to replace."
+        )
+    if belief.lag and getattr(model, "cross_cov", None) is not None:
+        raise ValueError("With both cross_cov and a lag, give the model a PerStep R in place of R here.")
+    R = read_array("R", R, 2, common_dtype(R, *jax.tree.leaves(model)))
+    check_shapes({"R": "mm"}, {"R": R.shape}, {} if channels is None else {"m": channels})
+    if strict:
+        check_covariance("R", R)
+    return replaced(model, R=R)
+
+
+@jax.jit
+def _unless_failed(after: Any, before: Any) -> Any:
+    """The earlier belief may lack the counts that a method reports."""
+    if isinstance(after, Belief):
+        reports = {"rejected": jnp.zeros_like, "converged": jnp.ones_like}
+        blanks = {name: jax.tree.map(like, getattr(after, name)) for name, like in reports.items()}
+        before = dataclasses.replace(before.broadcast(after.status.shape), **blanks)
+    return select_beliefs(after.status == 0, after, before.broadcast(after.status.shape))

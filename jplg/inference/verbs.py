@@ -26,6 +26,8 @@ from jplg.inference.buckets import in_bucket
 from jplg.inference.data import Data, read_inputs
 from jplg.inference.fast import select
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
+from jplg.methods.base import Method
+from jplg.models import Model
 from jplg.models.nonlinear import Nonlinear
 
 
@@ -83,14 +85,37 @@ def filter(
 
 @full_precision
 def smooth(
-    model: Any, y: ArrayInput, u: ArrayInput | None = None, *, method: Any = None, covariances: bool = True
+    model: Model,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    method: Method | None = None,
+    start: Belief | ParticleBelief | None = None,
+    covariances: bool = True,
 ) -> Smoothed:
     """Estimate the state at each step, and the missing readings, from all the readings.
 
-    The arguments are those of `filter`.
+    Args:
+        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
+        u: Inputs, in the same form.
+        method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+        start: A belief about the first step, such as the `belief` of a filter on the rows before.
+        covariances: Whether to keep the covariances. Means alone take less memory.
+
+    Returns:
+        The states `(..., T, n)`, with their covariances, and the readings with their gaps filled.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=0, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.smooth(level, [1.0, 2.0]).mean[0, 0]:.2f}")
+        1.00
     """
     method = approximation(model, method)
-    return _run("smooth", *prepare(model, y, u), method, covariances)
+    model, data, start = prepare(model, y, u, start, method=method)
+    if start is not None:
+        return engine.smooth(model, data, covariances, method, start)
+    return _run("smooth", model, data, None, method, covariances)
 
 
 @full_precision

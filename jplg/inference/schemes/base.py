@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from jplg._jax.fusion import stored
 from jplg.core import diffuse, lanes
-from jplg.core.factored import Factored
+from jplg.core.factored import SMALLEST_PIVOT, Factored
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, condition
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
@@ -22,10 +22,6 @@ from jplg.inference.problem import Problem, Series, Window
 
 _RESOLUTION = 16
 """An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
-
-_SMALLEST_PIVOT = 0.03
-"""The first state's root takes the derivatives along pivots above this fraction of their row. Under a vague
-prior the slack would lose them to rounding; along a small pivot the root would."""
 
 
 class Report(NamedTuple):
@@ -188,7 +184,7 @@ class State(NamedTuple):
 
 def first_gaussian(mean: Array, cov: Factored) -> Gaussian:
     """The model's first state, with batch axes first."""
-    cov = cov.cholesky(_SMALLEST_PIVOT, order=1)
+    cov = cov.cholesky(SMALLEST_PIVOT, order=1)
     assert cov.slack is not None
     return Gaussian(mean, cov.root, cov.slack)
 

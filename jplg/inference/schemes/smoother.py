@@ -177,8 +177,9 @@ def smooth_diffuse(
         deviations: The finite deviations of its states at each step.
     """
     (x, directions, scale, _), series = problem.start, problem.series
-    count = directions.shape[1]
-    status = first(status, flag(spent.sum((0, 1)) < count, Status.UNRESOLVED))
+    # A belief keeps a column of zeros for each direction that earlier readings have determined.
+    count, unknown = directions.shape[1], (directions != 0).any(0)
+    status = first(status, flag(spent.sum((0, 1)) < unknown.sum(0), Status.UNRESOLVED))
     settled = jnp.where(jnp.isfinite(deviations), deviations, jnp.inf).min(0) * jnp.abs(directions).max(1)
     x = x._replace(root=x.root + lanes.eye(len(x.mean), x.root) * lax.stop_gradient(settled))
 
@@ -197,20 +198,20 @@ def smooth_diffuse(
     slopes = [jnp.moveaxis(a[1:], 0, 2) for a in (posteriors.mean, posteriors.observation_mean, residuals)]
     if posteriors.cov.shape[-1] == 1:  # The lanes share their covariances, and so these slopes.
         slopes = [lax.dynamic_index_in_dim(a, jnp.argmin(status), a.ndim - 1) for a in slopes]
-    given = (*jax.tree.map(lambda a: a[0], (posteriors, residuals)), slopes)
+    given = (*jax.tree.map(lambda a: a[0], (posteriors, residuals)), slopes, unknown)
     found, posterior = guarded(_shifted, problem.start._replace(status=status), given)
     return posterior, found.status
 
 
 def _shifted(state: State, given: Any) -> tuple[State, Posterior]:
     """The posterior, with the shifts that make the residuals least and with their uncertainty."""
-    posterior, residual, (state_slope, reading_slope, design) = given
+    posterior, residual, (state_slope, reading_slope, design), unknown = given
     count = design.shape[2]
     design = transpose(design.reshape(-1, *design.shape[2:]))
     # In the coordinates of a constant triangular factor, the normal equations are close to the identity.
-    whitener = invert_lower(lower_root(design), jnp.ones((count, 1), bool))
+    whitener = invert_lower(lower_root(design), unknown)
     design = matmul(whitener, design)
-    normal = lanes.from_lanes(outer(design, design), 2)
+    normal = lanes.from_lanes(outer(design, design) + lanes.eye(count, design) * ~unknown, 2)
     shift_cov = lanes.to_lanes(
         solve(normal, jnp.broadcast_to(np.eye(count, dtype=normal.dtype), normal.shape)), 2
     )

@@ -1,0 +1,103 @@
+"""The latency of one extended Kalman step, beside filterpy's and a plain JAX filter's.
+
+Run it with `python benchmarks/online_step.py`. A wheeled robot (three states) reads its ranges to two beacons.
+Each step is an update and a predict, from a reading in NumPy to a mean in NumPy, in float64. The filters take
+turns in rounds, so that they meet the same load on the machine.
+"""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from filterpy.kalman import ExtendedKalmanFilter
+from timing import describe_device
+
+import jplg
+
+ROUNDS, CALLS = 40, 250
+BEACONS, U = np.array([[4.0, 0.0], [-1.0, 5.0]]), np.array([0.1, 0.08])
+Q, R, MEAN, COV = 1e-4 * np.eye(3), 0.01 * np.eye(2), np.zeros(3), 0.1 * np.eye(3)
+
+
+def drive(x, u, xp=jnp):
+    return x + xp.array([u[0] * xp.cos(x[2]), u[0] * xp.sin(x[2]), u[1]])
+
+
+def ranges(x, u=None, xp=jnp):
+    return xp.sqrt(((x[:2] - BEACONS) ** 2).sum(1))
+
+
+def robot():
+    return jplg.Nonlinear(f=drive, h=ranges, Q=Q, R=R, initial_mean=MEAN, initial_cov=COV)
+
+
+def ours():
+    model, method = robot(), jplg.Extended()
+
+    @jax.jit
+    def step(belief, y, u):
+        belief, _ = jplg.update(model, belief, y, u, method=method)
+        return jplg.predict(model, belief, u, method=method)
+
+    belief = jplg.initial_belief(model, method=method)
+    while True:
+        belief = step(belief, (yield np.asarray(belief.mean)), U)
+
+
+def plain_jax():
+    @jax.jit
+    def step(x, P, y, u):
+        H = jax.jacfwd(ranges)(x)
+        gain = jnp.linalg.solve(H @ P @ H.T + R, H @ P).T
+        x, P = x + gain @ (y - ranges(x)), P - gain @ H @ P
+        F = jax.jacfwd(drive)(x, u)
+        return drive(x, u), F @ (P + P.T) @ F.T / 2 + Q
+
+    x, P = jnp.asarray(MEAN), jnp.asarray(COV)
+    while True:
+        x, P = step(x, P, (yield np.asarray(x)), U)
+
+
+def filterpy():
+    """With Jacobians written by hand."""
+
+    class Robot(ExtendedKalmanFilter):
+        def predict_x(self, u):
+            self.F[:2, 2] = -u[0] * np.sin(self.x[2]), u[0] * np.cos(self.x[2])
+            self.x = drive(self.x, u, np)
+
+    def slope(x):
+        H = np.zeros((2, 3))
+        H[:, :2] = (x[:2] - BEACONS) / ranges(x, None, np)[:, None]
+        return H
+
+    ekf = Robot(3, 2)
+    ekf.x, ekf.P, ekf.Q, ekf.R = MEAN, COV, Q, R
+    while True:
+        ekf.update((yield ekf.x), slope, lambda x: ranges(x, None, np))
+        ekf.predict(U)
+
+
+def main():
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    steps = ROUNDS * CALLS
+    readings = np.asarray(jplg.sample(robot(), jax.random.key(0), steps, np.tile(U, (steps, 1))).observations)
+    filters = {"jplg": ours(), "filterpy": filterpy(), "plain JAX, no checks": plain_jax()}
+    means, times = {name: next(run) for name, run in filters.items()}, {name: [] for name in filters}
+    for rows in readings.reshape(ROUNDS, CALLS, -1):
+        for name, run in filters.items():
+            for y in rows:
+                start = time.perf_counter()
+                means[name] = run.send(y)
+                times[name].append(time.perf_counter() - start)
+    print(f"{describe_device()}\n\n| filter | median | 99th percentile |\n|---|---|---|")
+    for name, found in times.items():
+        np.testing.assert_allclose(means[name], means["jplg"], atol=1e-6)
+        median, tail = 1e6 * np.percentile(found[CALLS:], [50, 99])
+        print(f"| {name} | {median:.0f} µs | {tail:.0f} µs |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,223 @@
+"""Online steps on a belief that remembers its last few states, so that readings may come late.
+
+The states are held jointly, newest first. A reading of any of them is then an ordinary update, and an
+advance puts a new state in front and drops the oldest. Where process and sensor noise are correlated, each
+state is followed by the standard normals that the two share in its step.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jplg._jax.vanishing import change
+from jplg.core import diffuse, lanes
+from jplg.core.checks import full_precision
+from jplg.core.factored import Factored, absorb
+from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
+from jplg.core.geometry import Geometry
+from jplg.core.lanes import Mask, Matrix, Vector
+from jplg.inference import engine
+from jplg.inference.batch.failures import guarded
+from jplg.inference.batch.layout import Batched, batch_of, widen
+from jplg.inference.batch.running import Outcome, run
+from jplg.inference.belief import Belief, History, ParticleBelief
+from jplg.inference.data import Data
+from jplg.inference.problem import Series
+from jplg.inference.schemes import charts
+from jplg.inference.schemes.base import Report, State, not_finite, observe
+from jplg.inference.schemes.conditional import no_noise, pick
+from jplg.inference.schemes.kalman import Kalman
+from jplg.methods.base import affine_image
+
+
+@jax.jit
+@full_precision
+def update(
+    model: Any, belief: Any, y: Array, u: Array | None, age: Int[Array, "..."], method: Any
+) -> tuple[Any, Float[Array, "..."]]:
+    """Condition on readings of the state `age` steps ago, which the belief remembers."""
+    if isinstance(belief, ParticleBelief):
+        found, score = engine.update(model, belief.past(age), y, u, method)
+        belief = belief.broadcast(found.status.shape)
+        return dataclasses.replace(belief, log_weights=found.log_weights, status=found.status), score
+    steps, then = _Steps(model, belief, method), dataclasses.replace(belief, step=belief.step - age)
+    which = jnp.arange(belief.lag + 1) == age[..., None]
+    is_first = ~(which & belief._history.observed).any(-1, keepdims=True)
+    current = steps.pose(belief, y, u, advances=False)[0].series.laws if steps.shared else None
+    more = (Batched(which[..., None, :], 2), Batched(is_first[..., None, :], 2), current)
+    (window, present, score, report), status = steps.once(steps.update, then, y, u, more, advances=False)
+    status = engine.blame_data(status, y[..., None, :])
+    observed = belief._history.observed | (which & ~jnp.isnan(y).all(-1, keepdims=True))
+    return steps.belief(window, present, status, belief.step, observed, report), engine.score(score, status)
+
+
+@jax.jit
+@full_precision
+def predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
+    """Advance, and forget the oldest state."""
+    steps = _Steps(model, belief, method)
+    y = jnp.zeros(1, steps.model.initial_mean.dtype)
+    if isinstance(belief, ParticleBelief):
+        earlier = jnp.concatenate([belief.particles[..., None, :, :], belief._earlier[..., :-1, :, :]], -3)
+        more = Batched(earlier.mT[..., None, :, :, :], 4)
+        (cloud, earlier), status = steps.once(steps.resample, belief, y, u, more, senses=False)
+        found = engine.belief_of(
+            steps.scheme, steps.model, cloud._replace(status=status), belief.step + 1, False
+        )
+        return dataclasses.replace(found, _earlier=earlier.mT)
+    (window, present), status = steps.once(steps.predict, belief, y, u, None, senses=False)
+    observed = jnp.roll(belief._history.observed, 1, -1).at[..., 0].set(False)
+    return steps.belief(window, present, status, belief.step + 1, observed, Report())
+
+
+class _Steps:
+    """The two halves of a step on the joint state, in lanes, for any scheme's linearisation of the model."""
+
+    def __init__(self, model: Any, belief: Any, method: Any) -> None:
+        self.scheme: Any
+        self.scheme, self.model = engine.scheme_of(model, method)
+        self.slots, self.linear = belief.lag + 1, isinstance(self.scheme, Kalman)
+        self.shared = self.scheme.m if self.linear and self.model.correlated else 0
+        self.single = Geometry() if self.linear else self.scheme.geometry
+        self.dim = self.model.initial_mean.shape[-1]
+        starts = self.dim * np.arange(self.slots)[:, None]
+        self.geometry = Geometry(
+            *(tuple((starts + np.array(a, int)).ravel().tolist()) for a in vars(self.single).values())
+        )
+
+    def pose(self, belief: Any, y: Array, u: Array | None, **halves: bool) -> Any:
+        data = Data(y[..., None, :], None if u is None else u[..., None, :])
+        return self.scheme.pose(self.model, data, belief, **halves)
+
+    def once(self, half: Any, belief: Any, y: Array, u: Array | None, more: Any, **halves: bool) -> Outcome:
+        problem, _, cost = self.pose(belief, y, u, **halves)
+        start = problem.start
+        if isinstance(belief, Belief):
+            assert belief._history is not None
+            mean, spread, directions, _ = belief._history
+            joint = State(
+                Gaussian(mean, spread.root, spread.slack), directions, mean, belief.status
+            ).batched()  # type: ignore[arg-type]
+            start, cost = (
+                joint._replace(scale=start.scale, status=start.status),
+                cost._replace(rows=mean.shape[-1]),
+            )
+
+        def one_row(inputs: Any) -> Outcome:
+            outputs = guarded(half, widen(inputs[0], inputs), jax.tree.map(lambda a: a[0], inputs[1]))
+            return outputs, outputs[0].status
+
+        inputs = (start, (problem.series, more))
+        return run(one_row, inputs, batch_of({"the belief": start, "the step": inputs[1]}), cost)
+
+    def belief(
+        self, window: State, present: State, status: Array, step: Array, observed: Array, report: Report
+    ) -> Belief:
+        found = engine.belief_of(
+            self.scheme, self.model, present._replace(status=status), step, observed[..., 0], report
+        )
+        observed = jnp.broadcast_to(observed, (*status.shape, self.slots))
+        history = History(window.x.mean, Factored(*window.x[1:]), window.directions, observed)
+        return dataclasses.replace(found, _history=history)
+
+    def update(self, window: State, given: Any) -> tuple[Any, ...]:
+        now, (which, is_first, current) = given
+        select, report, seen = self._selection(window, which), Report(), now.seen
+        anchor, x = charts.split(self.geometry, window.x)
+        if self.linear:
+            system, m = now.laws.system, self.scheme.m
+            slope, noise = system.matrix[:m], Noise(*(part[:m, :m] for part in system.noise))
+            offset = system.shift(jnp.zeros_like(system.matrix[:, 0]))[:m]
+            if self.shared:  # Only a step's first reading shares noise with the process.
+                root, slack = absorb(*system.noise, None, 2)
+                slope = lanes.join([slope, jnp.where(is_first, root[:m, :m], 0)], 1)
+                noise = Noise(
+                    jnp.where(is_first, 0, noise.root), jnp.where(is_first, slack[:m, :m], noise.slack)
+                )
+        else:
+            after, reading, (slope, offset, noise), _ = self.scheme.sense(
+                self._marginal(window, which), now, True
+            )
+            window, report = window.failing(after.status), reading.report
+            seen = seen if report.rejected is None else seen & ~report.rejected
+        slope, m = lanes.matmul(slope, select), len(seen)
+        joint = affine_image(lanes.matvec(slope, x.mean) + offset, slope, x, True).joint
+        room = (0, len(x.mean))
+        noise = Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room))
+        both = window._replace(x=joint, directions=_with_image(slope, window.directions))
+        after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1)
+        x = charts.join(self.geometry, anchor, after.x)[0]
+        after = after._replace(x=x._replace(mean=self.geometry.wrap(x.mean)))
+        after = widen(after.failing(not_finite(x.mean, x.root, result.log_likelihood)), window)
+        return after, self._present(after, current), result.log_likelihood, report
+
+    def predict(self, window: State, given: tuple[Series, None]) -> tuple[State, State]:
+        laws, (mean, root, slack) = given[0].laws, window.x
+        size = len(root) // self.slots
+        if self.linear:
+            system, m = laws.system, self.scheme.m
+            slope, noise = system.matrix[m:], Noise(*(part[m:, m:] for part in system.noise))
+            if self.shared:
+                lower, left = absorb(*system.noise, None, 2)
+                slope = lanes.join([slope, lower[m:, :m]], 1)
+                noise = Noise(noise.root, change(lanes.outer(lower[m:, m:], lower[m:, m:])) + left[m:, m:])
+            newest = lanes.matvec(slope, mean[:size]) + system.shift(jnp.zeros_like(system.matrix[:, 0]))[m:]
+        else:
+            after, (slope, _, noise) = self.scheme.move(self._present(window), laws, True)
+            window, newest = window.failing(after.status), after.x.mean
+        fresh, rest = (0, self.shared), (0, len(root) - len(slope))
+        slope = lanes.pad(slope, fresh, (0, len(root) - size))
+        x = affine_image(
+            jnp.zeros_like(slope[:, 0]), slope, Gaussian(jnp.zeros_like(root[:, 0]), root, slack), True
+        )
+        x, directions = x.joint.rows(slice(len(root))), _with_image(slope, window.directions)
+        normals = lanes.pattern(
+            np.diag((np.arange(len(root)) < size) & (np.arange(len(root)) >= size - self.shared)), root
+        )
+        x = add_noise(
+            x, Noise(lanes.pad(noise.root, rest, rest) + normals, lanes.pad(noise.slack, rest, rest))
+        )
+        newest = lanes.pad(newest[:, None], fresh)[:, 0]
+        x = x._replace(mean=lanes.join_vectors([newest, mean[: -len(newest)]]))
+        after = window._replace(x=x, directions=None if directions is None else directions[: len(root)])
+        after = widen(after.failing(not_finite(x.mean, x.root)), window)
+        return after, self._present(after)
+
+    def resample(self, cloud: Any, given: tuple[Series, Array]) -> tuple[Any, Array]:
+        """Particles take their earlier states with them."""
+        after, ancestors = self.scheme.advance(cloud, given[0].laws)
+        return after, jax.vmap(pick, (0, None))(widen(given[1], after), ancestors)
+
+    def _selection(self, window: State, which: Mask) -> Matrix:
+        """The matrix that picks the errors of one step."""
+        identity = lanes.eye(len(window.x.root) // self.slots, window.x.root)
+        blocks = jnp.where(which[:, None], identity[:, None], 0)
+        return blocks.reshape(len(identity), -1, blocks.shape[-1])
+
+    def _marginal(self, window: State, which: Mask) -> State:
+        points = window.x.mean.reshape(self.slots, self.dim, -1)
+        x = transform(self._selection(window, which), window.x._replace(mean=window.x.root[:, 0]))
+        return window._replace(x=_triangular(x, jnp.where(which[:, None], points, 0).sum(0)))
+
+    def _present(self, window: State, laws: Any = None) -> State:
+        """The newest state. Given this step's laws, it is followed by what is known of the process noise."""
+        size, n, m = len(window.x.root) // self.slots, self.dim, self.shared
+        x = window.x.rows(slice(size - m))._replace(mean=window.x.mean[:n])
+        if laws is not None:
+            coupling = absorb(*laws.system.noise, None, 2)[0][m:, :m]
+            both = [lanes.pad(lanes.eye(n, coupling), columns=(0, m)), lanes.pad(coupling, columns=(n, 0))]
+            x = transform(lanes.join(both, 0), window.x.rows(slice(size)))
+        directions = None if window.directions is None else window.directions[:n]
+        return window._replace(x=_triangular(x, x.mean), directions=directions)
+
+
+def _triangular(x: Gaussian, mean: Vector) -> Gaussian:
+    return add_noise(x, no_noise(len(x.root), x.root))._replace(mean=mean)
+
+
+def _with_image(slope: Matrix, directions: Matrix | None) -> Matrix | None:
+    return None if directions is None else lanes.join([diffuse.carry(slope, directions), directions], 0)
