@@ -1,6 +1,6 @@
 """The latency of one extended Kalman step, beside filterpy's and a plain JAX filter's.
 
-Run it with `python benchmarks/online_step.py`. A wheeled robot (three states) reads its ranges to two beacons.
+Run it with `python benchmarks/online_step.py`. A robot with three states reads its range to two beacons.
 Each step is an update and a predict, from a reading in NumPy to a mean in NumPy, in float64. The filters take
 turns in rounds, so that they meet the same load on the machine.
 """

@@ -13,6 +13,7 @@ from jplg.core.lyapunov import solve_lyapunov
 from jplg.core.moments import Moments
 from jplg.core.riccati import solve_riccati
 from jplg.core.status import Status
+from jplg.diagnostics.consistency import Consistency, nees
 from jplg.diagnostics.predictions import Prediction, predict_ahead, simulate
 from jplg.diagnostics.residuals import Residuals, check_residuals
 from jplg.diagnostics.responses import frequency_response, impulse_response, poles, step_response
@@ -45,10 +46,10 @@ from jplg.learning.result import Refined
 from jplg.learning.uncertainty import StandardErrors, standard_errors
 from jplg.methods.base import Method
 from jplg.methods.extended import Extended
-from jplg.methods.matching import MomentMatching
+from jplg.methods.matching import GaussianMethod, MomentMatching
 from jplg.methods.options import Gated, Iterated
 from jplg.methods.particles import Particles
-from jplg.methods.sigma import Cubature, GaussHermite, Unscented
+from jplg.methods.sigma import Cubature, GaussHermite, SigmaPoints, Unscented
 from jplg.models import Model
 from jplg.models.continuous import discretize
 from jplg.models.functions import NonAdditive, WithMoments
@@ -57,6 +58,7 @@ from jplg.models.markers import Diffuse, PerStep, Stationary
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.plg import PLG
 from jplg.models.plg.validity import InvalidPLG
+from jplg.models.state_space import LinearModel
 from jplg.storage import load, save
 
 __all__ = [
@@ -65,6 +67,7 @@ __all__ = [
     "PLG",
     "Belief",
     "Bounded",
+    "Consistency",
     "Cubature",
     "Diffuse",
     "Estimates",
@@ -75,8 +78,10 @@ __all__ = [
     "Forecast",
     "Gated",
     "GaussHermite",
+    "GaussianMethod",
     "InvalidPLG",
     "Iterated",
+    "LinearModel",
     "Method",
     "Model",
     "MomentMatching",
@@ -95,6 +100,7 @@ __all__ = [
     "Regulator",
     "Residuals",
     "Rollout",
+    "SigmaPoints",
     "Smoothed",
     "StandardErrors",
     "Stationary",
@@ -129,6 +135,7 @@ __all__ = [
     "lqr",
     "maximize_likelihood",
     "moments",
+    "nees",
     "plot",
     "poles",
     "predict",

@@ -1,6 +1,8 @@
 """Covariances held as factors, with derivatives that hold where the covariance is singular."""
 
-import equinox as eqx
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,19 +25,22 @@ prior the slack would lose them to rounding; along a small pivot the root would.
 _LARGE = 64
 
 
-class Factored(eqx.Module):
+# Not an Equinox module: JAX flattens this in C++, which a compiled online step does at every call.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factored:
     """The covariance `root @ root.T + slack`, with batch axes first.
 
     Attributes:
-        root: A factor of the covariance.
-        slack: Zero in value. It carries the derivatives that `root` does not, which at a singular
-            covariance no factor can.
+        root: A factor of the covariance, `(..., n, k)`.
+        slack: `(..., n, n)` and zero in value, or None. It carries the derivatives that `root` does not,
+            which at a singular covariance no factor can.
         lower: Whether the value of `root` is square and lower triangular, with a non-negative diagonal.
     """
 
-    root: Float[Array, "*#batch n k"]
-    slack: Float[Array, "*#batch n n"] | None = None
-    lower: bool = eqx.field(static=True, default=False)
+    root: Any
+    slack: Any = None
+    lower: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def cov(self) -> Float[Array, "*batch n n"]:

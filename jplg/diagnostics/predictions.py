@@ -1,4 +1,4 @@
-"""Judge a linear model by how well it follows a record: k steps ahead, or from the inputs alone."""
+"""Judge a model by how well it follows a record: k steps ahead, or from the inputs alone."""
 
 import functools
 from typing import Any
@@ -11,11 +11,14 @@ from jaxtyping import Array, Float, Int
 from jplg.core.checks import ArrayInput, check_count, full_precision
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
+from jplg.diagnostics import nonlinear
 from jplg.diagnostics.responses import as_lds
-from jplg.inference.arguments import prepare
+from jplg.inference.arguments import approximation, prepare
 from jplg.inference.verbs import filter
+from jplg.methods.base import Method
 from jplg.models.lds import LDS
 from jplg.models.markers import with_time
+from jplg.models.nonlinear import Nonlinear
 
 
 class Prediction(Printable):
@@ -41,22 +44,30 @@ class Prediction(Printable):
 
 
 @full_precision
-def predict_ahead(model: Any, y: ArrayInput, u: ArrayInput | None = None, *, steps: int = 1) -> Prediction:
+def predict_ahead(
+    model: Any, y: ArrayInput, u: ArrayInput | None = None, *, steps: int = 1, method: Method | None = None
+) -> Prediction:
     """Predict each reading `y[t]` from the readings up to `y[t - steps]` and from all the inputs.
 
     The first `steps` rows have no readings to go on. They are predicted from the model's start, and do not
     count in the fit; nor does a prediction whose variance is infinite, after a diffuse start.
 
     Args:
-        model: An `LDS` or a `PLG`.
+        model: An `LDS`, a `PLG` or a `Nonlinear`.
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
         u: Inputs, likewise.
         steps: How far ahead to predict.
+        method: How to approximate a `Nonlinear` model. By default, `Unscented()`.
     """
     steps = check_count("steps", steps)
-    lds, data, _ = prepare(as_lds(model), y, u)
+    method = approximation(model, method)
+    lds, data, _ = prepare(as_lds(model) if method is None else model, y, u)
     if steps >= data.y.shape[-2]:
         raise ValueError(f"steps must be less than the {data.y.shape[-2]} rows of y; got {steps}.")
+    if method is not None:
+        mean, cov, status = nonlinear.ahead(lds, data, steps, method)
+        scored = jnp.where((jnp.arange(data.y.shape[-2]) >= steps)[:, None], data.y, jnp.nan)
+        return Prediction(mean, cov, *_fits(nonlinear.near(lds, scored, mean), mean), status, data.lengths)
     filtered = filter(lds, y, u)
     return Prediction(*_ahead(lds, data.y, data.u, filtered, steps), filtered.status, data.lengths)
 
@@ -69,10 +80,14 @@ def simulate(model: Any, y: ArrayInput, u: ArrayInput | None = None) -> Predicti
     spread, and to score the result. For random draws, see `sample`.
 
     Args:
-        model: An `LDS` or a `PLG`.
+        model: An `LDS`, a `PLG` or a `Nonlinear`, whose start is sought by Levenberg-Marquardt from its own.
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
         u: Inputs, likewise.
     """
+    if isinstance(model, Nonlinear):
+        model, data, _ = prepare(model, y, u)
+        mean, status = nonlinear.free_run(model, data)
+        return Prediction(mean, None, *_fits(nonlinear.near(model, data.y, mean), mean), status, data.lengths)
     lds, data, _ = prepare(as_lds(model), y, u)
     status = filter(lds, y, u, covariances=False).status
     mean, fit, pooled = _simulate(lds, data.y, data.u, status.shape)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Complex, Float
 from jplg.core.checks import ArrayInput, as_float, check_count, check_finite, full_precision
 from jplg.models.lds import LDS
 from jplg.models.markers import PerStep
-from jplg.models.plg import PLG
+from jplg.models.state_space import LinearModel
 
 
 def poles(model: Any) -> Complex[Array, "... n"]:
@@ -46,11 +46,11 @@ def frequency_response(model: Any, frequencies: ArrayInput) -> Complex[Array, ".
     return _gain(*_system(model), frequencies)
 
 
-def as_lds(model: Any) -> LDS:
+def as_lds(model: Any) -> Any:
     """A linear model in state-space form."""
-    if not isinstance(model, LDS | PLG):
+    if not isinstance(model, LinearModel):
         raise TypeError(f"model must be an LDS or a PLG; got {type(model).__name__}.")
-    return model.to_lds() if isinstance(model, PLG) else model
+    return model.to_lds()
 
 
 def _constant(lds: LDS, name: str) -> Any:

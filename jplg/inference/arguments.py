@@ -61,6 +61,8 @@ def check_plain(model: Any, what: str) -> None:
     """Refuse the linear models that a `Nonlinear` one could not express."""
     if isinstance(model, Nonlinear):
         return
+    if not isinstance(model, LDS) and outline(model).readout is None:
+        model = jax.eval_shape(lambda: model.to_lds())
     if not isinstance(model, LDS) or model.cross_cov is not None:
         found = "an LDS with cross_cov" if isinstance(model, LDS) else f"a {type(model).__name__}"
         raise ValueError(f"{what} needs a Nonlinear model, or an LDS with independent noises; got {found}.")

@@ -96,7 +96,7 @@ class Belief(_Batchable):
     @property
     def state(self) -> Float[Array, "*batch n"]:
         """The mean of the state that the model runs on: `mean`, except for a PLG."""
-        return self._mean[..., : self._dim]
+        return self._mean if self._mean.shape[-1] == self._dim else self._mean[..., : self._dim]
 
     @property
     def process_noise(self) -> Float[Array, "*batch n"]:
@@ -105,10 +105,9 @@ class Belief(_Batchable):
         return noise if noise.shape[-1] else jnp.zeros_like(self._mean)
 
     @property
-    @full_precision
     def mean(self) -> Float[Array, "*batch z"]:
         """The mean of the state, or of a PLG's predictive state."""
-        return self.state if self._readout is None else self._readout.mean_of(self.state)
+        return self.state if self._readout is None else full_precision(self._readout.mean_of)(self.state)
 
     @property
     @full_precision

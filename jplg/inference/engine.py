@@ -30,7 +30,7 @@ from jplg.inference.schemes.laws import geometry_of
 from jplg.inference.schemes.particles import ParticleFilter
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
-from jplg.models.state_space import StateSpace
+from jplg.models.state_space import LinearModel, StateSpace
 
 Result = TypeVar("Result", Filtered, Smoothed)
 
@@ -40,6 +40,7 @@ def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, A
     if method is None:
         space = model if isinstance(model, StateSpace) else model.state_space()
         return Kalman(space), space
+    model = model.to_lds() if isinstance(model, LinearModel) else model
     if isinstance(method, Particles):
         return ParticleFilter(method, geometry_of(model)), model
     return GaussianFilter(plan_of(method)._replace(smooths=smooths), geometry_of(model)), model

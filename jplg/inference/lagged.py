@@ -151,6 +151,7 @@ class _Steps:
         both = window._replace(x=joint, directions=_with_image(slope, window.directions))
         after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1)
         x = charts.join(self.geometry, anchor, after.x)[0]
+        x = x if x.root.shape[1] == len(x.root) else _triangular(x, x.mean)
         after = after._replace(x=x._replace(mean=self.geometry.wrap(x.mean)))
         after = widen(after.failing(not_finite(x.mean, x.root, result.log_likelihood)), window)
         return after, self._present(after, current), result.log_likelihood, report

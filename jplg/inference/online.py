@@ -3,11 +3,14 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jplg._jax.tracing import concrete
 from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype, full_precision
+from jplg.core.factored import factor_frozen
 from jplg.core.matrices import check_shapes, read_array, read_arrays
 from jplg.inference import engine, lagged
 from jplg.inference.arguments import (
@@ -27,6 +30,7 @@ from jplg.methods.base import Method
 from jplg.methods.particles import Particles
 from jplg.models import Model
 from jplg.models.lds import LDS
+from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear, replaced
 
 _LARGEST_HISTORY = 2048
@@ -186,7 +190,15 @@ def _prepare(
     check_step(belief, model)
     dtype = step_precision(model, belief, y_t, u_t)
     u = None if u_t is None else cast(read_row("u_t", u_t, inputs, False, strict), dtype)
-    return in_precision(model, dtype), in_precision(belief, dtype), u, dtype
+    model = in_precision(model, dtype)
+    if isinstance(model, Nonlinear) and not concrete(belief):
+        # A known noise is factored while tracing, and not at each call of a compiled control step.
+        known = {name: a for name in "QR" if eqx.is_array(a := getattr(model, name)) and concrete(a)}
+        with jax.ensure_compile_time_eval():
+            model = replaced(
+                model, _factors={name: factor_frozen(with_time(a, 2)) for name, a in known.items()}
+            )
+    return model, in_precision(belief, dtype), u, dtype
 
 
 def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, strict: bool) -> Any:

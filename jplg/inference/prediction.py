@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jplg._jax.jumps import JUMP, jumps, warning_derivative
 from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.checks import full_precision
@@ -18,10 +19,10 @@ from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
 from jplg.inference import engine
 from jplg.inference.batch.failures import guarded
-from jplg.inference.batch.layout import Batched, batch_of, shared, widen
+from jplg.inference.batch.layout import Batched, batch_of, batched, shared, widen
 from jplg.inference.batch.running import Cost, Outcome, run
 from jplg.inference.data import Data
-from jplg.inference.problem import Problem, Series
+from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.results import Expectation, Propagated, Transformed
 from jplg.inference.sampling import batch_of_draws, draw_paths
 from jplg.inference.scan import scan
@@ -29,7 +30,7 @@ from jplg.inference.schemes import charts
 from jplg.inference.schemes.base import not_finite
 from jplg.inference.schemes.conditional import Conditional, approximate, cholesky, no_noise, noise_at
 from jplg.inference.schemes.kalman import Kalman
-from jplg.inference.schemes.laws import flattened, geometry_of
+from jplg.inference.schemes.laws import flattened, geometry_of, laws_of, watched
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.traced import Function, at_points, prepared, trace_function
@@ -45,7 +46,7 @@ class _Stateless(NamedTuple):
 @full_precision
 def propagate(model: Any, steps: int, inputs: Data | None, start: Any, method: Any) -> Propagated:
     if isinstance(method, Particles):
-        return _sampled(model, steps, inputs, start, method)
+        return _sampled(engine.scheme_of(model, method)[1], steps, inputs, start, method)
     linear = not isinstance(model, Nonlinear)
     scheme, model = engine.scheme_of(model, None if linear else method)
     blank = jnp.full(
@@ -75,6 +76,11 @@ def _sampled(model: Any, steps: int, inputs: Data | None, start: Any, method: Pa
     keys = jax.vmap(lambda key: jax.random.split(key, method.count), out_axes=1)(key.ravel())
     keys = keys.reshape(method.count, *[1] * (len(batch) - key.ndim), *key.shape)
     states, _, status = draw_paths(model, keys, steps, inputs, (method.count, *batch), start, False)
+    span = Window(
+        steps, None if inputs is None else batched(inputs.u, 2), getattr(start, "step", None), senses=False
+    )
+    if method.gradient != "pathwise" and watched(laws_of(model, span)[0].transition)[1]:
+        states = warning_derivative(states, JUMP)
     weight = jnp.asarray(1 / method.count, states.dtype)
     mean, cov = geometry.moments(jnp.moveaxis(states, -1, 0), weight)
     mean, cov = lanes.from_lanes(mean, 1), lanes.from_lanes(cov, 2)
@@ -105,6 +111,7 @@ def expected_utility(
         )
     else:
         draws, status = _each_step(_evaluate, function, (found.paths,), found.status[..., None])
+        draws = _watched(draws, function, method)
         each, status = draws.mean(-2), status.max(-1)
         error = lax.stop_gradient(draws.sum(-1).std(-1, ddof=1) / method.count**0.5)
     return Expectation(jnp.where(status == 0, each.sum(-1), -jnp.inf), each, status, error)
@@ -175,7 +182,14 @@ def moments(function: Any, mean: Array, cov: Array, method: Any) -> Transformed:
     found, status = run(
         once, inputs, batch, Cost(1, n + traced.call.size, method.count if rule is None else rule.points(n))
     )
-    return Transformed(*found, status=status)
+    return Transformed(*(found if rule else _watched(found, traced, method)), status=status)
+
+
+def _watched(values: Any, function: Function, method: Particles) -> Any:
+    """Averages over draws have no derivative across a function's jump."""
+    if method.gradient == "pathwise" or not jumps(function.call)[0]:
+        return values
+    return jax.tree.map(lambda a: warning_derivative(a, JUMP), values)
 
 
 def _moments(rule: Any, state: _Stateless, inputs: Any) -> tuple[_Stateless, Any]:

@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
@@ -26,6 +27,7 @@ from jplg.inference.buckets import in_bucket
 from jplg.inference.data import Data, read_inputs
 from jplg.inference.fast import select
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
+from jplg.inference.rounding import warn_if_state_is_coarse
 from jplg.methods.base import Method
 from jplg.models import Model
 from jplg.models.nonlinear import Nonlinear
@@ -34,7 +36,10 @@ from jplg.models.nonlinear import Nonlinear
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
     run = functools.partial(select.run, verb)
     run = functools.partial(in_bucket, run) if method is None else run
-    return run(model, data, start, method, *options)
+    result = run(model, data, start, method, *options)
+    if isinstance(model, Nonlinear) and data.y.dtype == np.float32:
+        warn_if_state_is_coarse(model, start, result)
+    return result
 
 
 @full_precision

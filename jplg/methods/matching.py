@@ -1,12 +1,14 @@
-"""Exact moment matching."""
+"""Methods that are given their moments: by the function, or by a user's own rule."""
 
+import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.lanewise import in_lanes
 from jplg._jax.vanishing import change
@@ -14,6 +16,7 @@ from jplg.core import lanes
 from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Vector
+from jplg.core.moments import Moments
 from jplg.core.status import Status, first, flag
 from jplg.methods.base import Image, Rule
 from jplg.methods.extended import Extended
@@ -65,24 +68,73 @@ class MomentMatching(Rule):
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
         if function.moments is None:
             return (self.otherwise or Extended()).image(function, x, inputs, jointly)
-        mean, cov, cross, slope = in_lanes(Traced.__call__, function.moments, x.mean, x.cov, inputs)
-        cov, n = lanes.plus_transpose(cov) / 2, len(x.mean)
-        if jointly:
-            # With x first in the factorisation, the first columns are those of its own root.
-            blocks = [[x.cov, cross], [lanes.transpose(cross), cov]]
-            cov = lanes.join([lanes.join(row, 1) for row in blocks], 0)
-        root, valid = semidefinite_root(cov)
-        status = first(
-            flag(~jnp.isfinite(lax.stop_gradient(cov)).all((0, 1)), Status.NOT_FINITE),
-            flag(~valid, Status.INDEFINITE),
+        return _matched(function, x, inputs, jointly)
+
+
+class GaussianMethod(Rule):
+    """The base of a method of your own, written on plain arrays for one Gaussian.
+
+    Define `moments`. Every verb then takes the method, as do `Iterated` and `Gated`. The expectation of a
+    noise that depends on the state is left to `Unscented()`.
+
+    Example:
+        >>> class Tangent(jplg.GaussianMethod):
+        ...     def moments(self, function, mean, cov):
+        ...         slope = jax.jacfwd(function)(mean)
+        ...         return function(mean), slope @ cov @ slope.T, cov @ slope.T
+        >>> print(f"{jplg.moments(lambda x: x**2, 3.0, 0.5, method=Tangent()).cov[0, 0]:.1f}")
+        18.0
+    """
+
+    @abc.abstractmethod
+    def moments(
+        self, function: Callable[[Array], Array], mean: Float[Array, " n"], cov: Float[Array, "n n"]
+    ) -> tuple[Array, Array, Array] | Moments:
+        """For x ~ N(mean, cov): E[function(x)] `(e,)`, Cov[function(x)], and Cov[x, function(x)] `(n, e)`.
+
+        JAX must be able to trace it. `cov` may be singular. The angles that `function` gives do not jump
+        near `mean`, and a rotation is three coordinates.
+        """
+
+    def bind(
+        self, name: str, source: Any, function: Function, x: Any, inputs: PyTree, unpack: Any
+    ) -> Function:
+        def moments(mean: Array, cov: Array, inputs: PyTree) -> Any:
+            def continuous(x: Array) -> Array:
+                return function.range.nearest(function.call(x, inputs), function.call(mean, inputs))
+
+            return self.moments(continuous, mean, cov)
+
+        traced = trace_moments(type(self).__name__, moments, x, inputs, function.call.size)
+        return dataclasses.replace(function, moments=traced)
+
+    def expect(self, function: Traced, x: Gaussian, inputs: PyTree) -> Vector:
+        return Unscented().expect(function, x, inputs)
+
+    def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+        return _matched(function, x, inputs, jointly)
+
+
+def _matched(function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+    """The image that has the function's `moments`."""
+    mean, cov, cross, slope = in_lanes(Traced.__call__, function.moments, x.mean, x.cov, inputs)
+    cov, n = lanes.plus_transpose(cov) / 2, len(x.mean)
+    if jointly:
+        # With x first in the factorisation, the first columns are those of its own root.
+        blocks = [[x.cov, cross], [lanes.transpose(cross), cov]]
+        cov = lanes.join([lanes.join(row, 1) for row in blocks], 0)
+    root, valid = semidefinite_root(cov)
+    status = first(
+        flag(~jnp.isfinite(lax.stop_gradient(cov)).all((0, 1)), Status.NOT_FINITE),
+        flag(~valid, Status.INDEFINITE),
+    )
+    if jointly:
+        mean, root, cov = (
+            lanes.join_vectors([mean, x.mean]),
+            jnp.roll(root, -n, 0),
+            jnp.roll(cov, -n, (0, 1)),
         )
-        if jointly:
-            mean, root, cov = (
-                lanes.join_vectors([mean, x.mean]),
-                jnp.roll(root, -n, 0),
-                jnp.roll(cov, -n, (0, 1)),
-            )
-        return Image(Gaussian(mean, root, change(cov)), slope, status=status)
+    return Image(Gaussian(mean, root, change(cov)), slope, status=status)
 
 
 def _is_affine(function: Traced, x: Any, inputs: PyTree) -> bool:

@@ -1,7 +1,5 @@
 """The settings of the sampling method."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -23,14 +21,28 @@ class Particles(Method):
         count: The number of particles.
         key: A random key, into which each step is folded. A batch shares it, unless it has batch axes.
         resample_below: Resample, systematically, when the effective sample size falls below this fraction.
+        gradient: "pathwise" differentiates the draws, which needs continuous functions. "score" holds the
+            draws and differentiates their density: it allows jumps, but is noisier where the noise is small.
+            "auto" takes "score" if a function compares or rounds the state, and warns if even that fails.
+
+    Example:
+        >>> walk = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> found = jplg.filter(walk, [2.0], method=jplg.Particles(10_000, jax.random.key(0)))
+        >>> print(f"{found.mean[0, 0]:.1f}")
+        1.0
     """
 
     count: int = eqx.field(static=True)
     key: Key[Array, "..."]
     resample_below: float = eqx.field(static=True)
+    gradient: str = eqx.field(static=True)
 
-    def __init__(self, count: Any, key: Any, *, resample_below: Any = 0.5) -> None:
-        self.count = check_count("count", count)
+    def __init__(
+        self, count: int, key: Array, *, resample_below: float = 0.5, gradient: str = "auto"
+    ) -> None:
+        if gradient not in ("auto", "pathwise", "score"):
+            raise ValueError(f'gradient must be "auto", "pathwise" or "score", got {gradient!r}.')
+        self.count, self.gradient = check_count("count", count), gradient
         if getattr(key, "dtype", None) == np.uint32 and key.ndim:
             key = jax.random.wrap_key_data(key)
         if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):

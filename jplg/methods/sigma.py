@@ -15,10 +15,11 @@ from jaxtyping import PyTree
 from jplg._jax.fusion import stored
 from jplg._jax.vanishing import change
 from jplg.core import lanes
-from jplg.core.checks import check_count, concrete, full_precision
+from jplg.core.checks import ArrayInput, as_numpy, check_count, concrete, full_precision
 from jplg.core.factored import absorb
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Matrix, Vector
+from jplg.core.matrices import check_shapes
 from jplg.core.triangular import lower_root
 from jplg.methods.base import Image, Rule, assemble, slack_through
 from jplg.methods.traced import Function, at_points, rough_jacobian
@@ -98,22 +99,68 @@ class GaussHermite(Rule):
         return self.order**dim
 
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
-        n = len(x.mean)
         nodes, masses = np.polynomial.hermite_e.hermegauss(self.order)
-        # The first point is the centre, with no weight: values are taken relative to its value.
-        index = np.indices((self.order,) * n).reshape(n, -1)
-        grid = lanes.pattern(np.pad(nodes[index], [(0, 0), (1, 0)]), x.root)
-        weights = lanes.pattern(np.pad((masses / masses.sum())[index].prod(0), (1, 0))[None], x.root)
-        x = with_cholesky(x)
-        centre, changes = _changes(function, x.mean, lanes.matmul(x.root, grid), inputs)
-        shift = (changes * weights).sum(1)
-        along = lanes.outer(changes, grid * weights)
-        rest = (changes - shift[:, None] - lanes.matmul(along, grid)) * jnp.sqrt(weights)
-        joint = _joint(function, x, inputs, jointly, centre + shift, lanes.join([along, lower_root(rest)], 1))
-        room = (0, n * jointly)
-        return Image(
-            joint._replace(slack=joint.slack + lanes.pad(change(lanes.outer(rest, rest)), room, room))
-        )
+        index = np.indices((self.order,) * len(x.mean)).reshape(len(x.mean), -1)
+        weights = (masses / masses.sum())[index].prod(0)
+        return _points_image(function, x, inputs, jointly, nodes[index], weights, weights)
+
+
+class SigmaPoints(Rule):
+    """Sigma points of your own, for a standard normal. The Cholesky factor carries them to each belief.
+
+    Args:
+        points: `(k, n)`, one to a row. Weighted, they must have mean zero and the identity as covariance.
+        weights: `(k,)`, which sum to one. They may be negative.
+        cov_weights: `(k,)`, the weights in covariances, if those differ.
+
+    Example:
+        >>> pair = jplg.SigmaPoints([[-1.0], [1.0]], [0.5, 0.5])
+        >>> print(f"{jplg.moments(lambda x: x**2, 1.0, 0.5, method=pair).mean[0]:.2f}")
+        1.50
+    """
+
+    nodes: tuple[tuple[float, ...], ...] = eqx.field(static=True)
+    weights: tuple[float, ...] = eqx.field(static=True)
+    cov_weights: tuple[float, ...] = eqx.field(static=True)
+
+    def __init__(
+        self, points: ArrayInput, weights: ArrayInput, cov_weights: ArrayInput | None = None
+    ) -> None:
+        if not concrete(points, weights, cov_weights):
+            raise TypeError("points and weights must be known (static under jit); build them with NumPy.")
+        given = {
+            "points": points,
+            "weights": weights,
+            "cov_weights": weights if cov_weights is None else cov_weights,
+        }
+        arrays = {name: as_numpy(name, value) for name, value in given.items()}
+        axes = {"points": "kn", "weights": "k", "cov_weights": "k"}
+        check_shapes(axes, {name: array.shape for name, array in arrays.items()}, batched=False)
+        nodes, masses, cov_masses = (array.astype(float) for array in arrays.values())
+        for wanted, error in (
+            ("weights must sum to one", masses.sum() - 1),
+            ("points must have a weighted mean of zero", masses @ nodes),
+            (
+                "points must have the identity as covariance",
+                nodes.T * cov_masses @ nodes - np.eye(nodes.shape[1]),
+            ),
+        ):
+            if not np.abs(error).max() <= 1e-6 * np.abs(masses).sum():
+                raise ValueError(f"{wanted}, but that is off by {np.abs(error).max():.3g}.")
+        self.nodes = tuple(map(tuple, nodes.tolist()))
+        self.weights, self.cov_weights = tuple(masses.tolist()), tuple(cov_masses.tolist())
+
+    def points(self, dim: int) -> int:
+        if dim != len(self.nodes[0]):
+            raise ValueError(
+                f"These SigmaPoints have {len(self.nodes[0])} dimension(s), but the function takes {dim}: "
+                "the rows of the state's covariance, and any NonAdditive noise."
+            )
+        return len(self.nodes)
+
+    def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+        nodes, weights, cov_weights = map(np.array, (self.nodes, self.weights, self.cov_weights))
+        return _points_image(function, x, inputs, jointly, nodes.T, weights, cov_weights)
 
 
 def read_number(name: str, value: Any) -> float:
@@ -138,6 +185,28 @@ def with_cholesky(x: Gaussian) -> Gaussian:
     kept = jnp.where(resolved(mean, lower)[None], lower, 0)
     root, slack = absorb(kept, change(x.cov), 0.0, 2)
     return Gaussian(x.mean, lower + change(root), slack)
+
+
+def _points_image(
+    function: Function, x: Gaussian, inputs: PyTree, jointly: bool, nodes: np.ndarray, *weights: np.ndarray
+) -> Image:
+    """The image by any points, one to a column, with their weights in means and in covariances."""
+    # A first point at the centre has no weight: values are taken relative to its value.
+    masses, cov_masses = (np.pad(a, (1, 0))[None] for a in weights)
+    x, grid = with_cholesky(x), lanes.pattern(np.pad(nodes, [(0, 0), (1, 0)]), x.root)
+    centre, changes = _changes(function, x.mean, lanes.matmul(x.root, grid), inputs)
+    shift = (changes * lanes.pattern(masses, x.root)).sum(1)
+    along = lanes.outer(changes - shift[:, None], grid * lanes.pattern(cov_masses, x.root))
+    rest = (changes - shift[:, None] - lanes.matmul(along, grid)) * lanes.pattern(
+        np.abs(cov_masses) ** 0.5, x.root
+    )
+    deficit = None
+    if (negative := cov_masses[0] < 0).any():
+        rest, deficit = rest[:, ~negative], rest[:, negative]
+    joint = _joint(function, x, inputs, jointly, centre + shift, lanes.join([along, lower_root(rest)], 1))
+    room = (0, len(x.mean) * jointly)
+    slack = joint.slack + lanes.pad(change(lanes.outer(rest, rest)), room, room)
+    return Image(joint._replace(slack=slack), deficit=deficit)
 
 
 def _pairs_image(

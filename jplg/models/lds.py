@@ -103,6 +103,10 @@ class LDS(LinearModel):
             check_covariance("The joint covariance of R, cross_cov and Q", self._joint_noise(np))
         self._check_start()
 
+    def to_lds(self) -> "LDS":
+        """The model itself."""
+        return self
+
     def state_space(self) -> StateSpace:
         varies = any(isinstance(a, PerStep) for a in (self.Q, self.R, self.cross_cov))
         joint = self._joint_noise(jnp)

@@ -70,6 +70,8 @@ class Nonlinear(Printable):
     state_rotations: tuple[int, ...] = eqx.field(static=True)
     dt: Float[Array, "..."] | PerStep | None
     substeps: int | None = eqx.field(static=True)
+    # Within one online step: the factors of Q and R, by name, if they were known before it was traced.
+    _factors: dict[str, Any] | None = None
 
     fixed_fields: ClassVar[tuple[str, ...]] = ("dt",)
 

@@ -1,9 +1,9 @@
 """What a linear model hands to the verbs."""
 
-import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 from jaxtyping import Array, Float, Int
 
 from jplg.core.factored import Factored
@@ -59,16 +59,35 @@ class StateSpace(eqx.Module):
 
 
 class LinearModel(Printable):
-    """The base of `LDS` and `PLG`."""
+    """The base of `LDS` and `PLG`, and of a linear model of your own.
+
+    Give a subclass its parameters as array fields, and a method `to_lds`. Every function that takes a linear
+    model then takes it, and gradients come back by those parameters.
+
+    Example:
+        >>> class Decay(jplg.LinearModel):
+        ...     rate: jax.Array
+        ...
+        ...     def to_lds(self):
+        ...         return jplg.LDS(A=jnp.exp(-self.rate), H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.filter(Decay(jnp.array(0.1)), [2.0]).mean[0, 0]:.1f}")
+        1.0
+    """
+
+    def to_lds(self) -> "LinearModel":
+        """The same model as an `LDS`."""
+        raise TypeError(f"{type(self).__name__} must define to_lds(), which gives the same model as an LDS.")
 
     @property
-    @abc.abstractmethod
     def dim(self) -> int:
         """The number of states."""
+        return jax.eval_shape(lambda: self.state_space()).initial_mean.shape[-1]
 
-    @abc.abstractmethod
     def state_space(self) -> StateSpace:
         """The model as the verbs run it."""
+        return self.to_lds().state_space()
 
     def check(self) -> Any:
         """Raise if the model is malformed. Verbs call this, since optimisers bypass constructors."""
+        if type(self).state_space is LinearModel.state_space:
+            self.to_lds().check()

@@ -46,3 +46,20 @@ if not cluster:
     assert smoothed.mean.sharding.shard_shape(smoothed.mean.shape)[0] == 2
     oracle.assert_close(np.asarray(smoothed.mean)[6], expected.mean[:-1])
     oracle.assert_close(np.asarray(forecast.cov)[6], expected.observation_cov[-1:])
+
+    functions = jplg.Nonlinear(
+        f=lambda x, u: arrays["A"] @ x,
+        h=lambda x, u: arrays["H"] @ x,
+        **{name: arrays[name] for name in ("Q", "R", "initial_mean", "initial_cov")},
+    )
+    with jax.set_mesh(mesh):
+        under_mesh = jplg.log_likelihood(functions, y, method=jplg.Extended())
+    oracle.assert_close(np.asarray(under_mesh).sum(), dense(1.0))
+    for each in (model, functions):
+        local = jax.shard_map(
+            lambda y, each=each: jplg.smooth(each, y).mean,
+            mesh=mesh,
+            in_specs=jax.P("data"),
+            out_specs=jax.P("data"),
+        )
+        oracle.assert_close(np.asarray(jax.jit(local)(y))[6], expected.mean[:-1])

@@ -70,11 +70,12 @@ DELAYS = np.array([2, 0, 1, 2, 0, 0, 0])
 
 @slow
 @pytest.mark.parametrize(
-    ("method", "tolerance"), [(jplg.Unscented(), 1e-9), (jplg.Particles(50_000, jax.random.key(0)), 0.2)]
+    ("method", "tolerance"), [(jplg.Unscented(), 1e-9), (jplg.Particles(50_000, jax.random.key(0)), 0.1)]
 )
 def test_late_readings_of_functions(method, tolerance):
-    found = deliver(as_functions(PLAIN), DELAYS, method)
-    chex.assert_trees_all_close(found, delivered(PLAIN, DELAYS), atol=tolerance)
+    arrays = PLAIN | {"R": 9 * PLAIN["R"], "state_offset": np.zeros(2)}
+    found = deliver(as_functions(arrays), DELAYS, method)
+    chex.assert_trees_all_close(found, delivered(arrays, DELAYS), atol=tolerance)
 
 
 @slow

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
+from jplg._jax.jumps import JUMP, jumps, warning_derivative
 from jplg._jax.tracing import Traced, trace
 from jplg.core.checks import shaped
 from jplg.core.factored import factor_frozen
@@ -57,6 +58,28 @@ def geometry_of(model: Any) -> Geometry:
     return model.geometry if isinstance(model, Nonlinear) else Geometry()
 
 
+def watched(law: Any, wholly: bool = False) -> tuple[Any, bool]:
+    """A law that warns of a derivative that draws cannot give, and whether its functions jump with the state.
+
+    That is a derivative by an array that places a jump, or if `wholly` by any array of the functions.
+    """
+    found = False
+
+    def watch(function: Any) -> Any:
+        nonlocal found
+        if not isinstance(function, Traced):
+            return function
+        jumping, placing = jumps(function)
+        found |= jumping
+        constants = [
+            Batched(warning_derivative(a.array, JUMP), a.core) if wholly or i in placing else a
+            for i, a in enumerate(function.constants)
+        ]
+        return dataclasses.replace(function, constants=constants)
+
+    return jax.tree.map(watch, law, is_leaf=lambda node: isinstance(node, Traced)), found
+
+
 def _transition(model: Any, window: Window, rule: Rule | None, keys: Array | None) -> Posed:
     if not isinstance(model, Nonlinear):
         return _linear(window, model.A, model.B, model.state_offset, model.Q)
@@ -103,7 +126,9 @@ def _nonlinear(
         varying.append(
             trace(noise, lambda x, i: shaped(noise, cov(x, i[0]), (rows, rows), dtype), x, _row(inputs))
         )
-    fixed, status = _noise(jnp.zeros((rows, rows), dtype) if callable(cov) else cov, window)
+    fixed, status = _noise(
+        jnp.zeros((rows, rows), dtype) if callable(cov) else cov, window, (model._factors or {}).get(noise)
+    )
     law = Conditional(function, inputs, fixed, tuple(varying), additive=additive)
     return _for_rule(law, name, source, rule, x), status
 
@@ -214,9 +239,9 @@ def _linear(window: Window, matrix: Any, drive: Any, offset: Any, cov: Any) -> P
     return Conditional(shared(trace_function("model", affine, x, _row(inputs), None)), inputs, noise), status
 
 
-def _noise(cov: Any, window: Window) -> tuple[Noise, Int[Array, "..."]]:
+def _noise(cov: Any, window: Window, known: Any = None) -> tuple[Noise, Int[Array, "..."]]:
     overrun = window.overrun(_steps(cov, 2))
-    factored, valid = factor_frozen(window.rows(with_time(cov, 2), 2).array)
+    factored, valid = known or factor_frozen(window.rows(with_time(cov, 2), 2).array)
     parts: Any = (Batched(factored.root, 3), Batched(factored.slack, 3))
     return Noise(*parts), first(flag(~valid.all(-1), Status.INVALID_MODEL), overrun)
 

@@ -1,5 +1,6 @@
 """The bootstrap particle filter. Arrays are in lanes, with the particles on the axis before them."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jplg._jax.jumps import warning_derivative
 from jplg._jax.lanewise import in_lanes
-from jplg._jax.vanishing import change
-from jplg.core.factored import factor, semidefinite_root
+from jplg._jax.vanishing import change, with_derivatives
+from jplg.core import lanes
+from jplg.core.factored import factor, factor_frozen, semidefinite_root
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
@@ -20,9 +23,18 @@ from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.belief import ParticleBelief
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.schemes import backward_sampling
-from jplg.inference.schemes.base import Reading, Report, Scheme
-from jplg.inference.schemes.conditional import Laws, against, draw, gaussian_density, pick
-from jplg.inference.schemes.laws import laws_of
+from jplg.inference.schemes.base import Reading, Report, Scheme, not_finite
+from jplg.inference.schemes.conditional import (
+    Laws,
+    against,
+    cholesky,
+    draw,
+    gaussian_density,
+    noise_at,
+    pick,
+    without_noise,
+)
+from jplg.inference.schemes.laws import laws_of, watched
 from jplg.methods.particles import Particles
 from jplg.methods.traced import at_points
 
@@ -43,10 +55,12 @@ class ParticleFilter(Scheme):
     """Weigh the particles by the readings, resample them when few count, and draw their next states."""
 
     def __init__(self, method: Particles, geometry: Geometry) -> None:
-        self.method, self.geometry = method, geometry
+        self.method, self.geometry, self.by_score = method, geometry, method.gradient == "score"
 
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
         laws, failure = laws_of(model, window, density=True)
+        if self.method.gradient != "pathwise" and (window.senses or window.advances):
+            laws, belief = self._watch_jumps(laws, belief)
         # Step zero's number is kept for the first particles.
         numbers = jnp.arange(1, window.steps + 1, dtype=jnp.int32)
         numbers = numbers if window.first is None else numbers + window.first[..., None]
@@ -54,6 +68,17 @@ class ParticleFilter(Scheme):
         pairs = (jnp.broadcast_to(a, shape).ravel() for a in (self.method.key[..., None], numbers))
         keys = jax.random.key_data(jax.vmap(jax.random.fold_in)(*pairs).reshape(shape))
         return laws._replace(keys=Batched(keys, 2)), self._start(model, belief), failure
+
+    def _watch_jumps(self, laws: Laws, belief: Any) -> tuple[Laws, Any]:
+        """Choose the gradient, and warn if it comes to be taken by anything whose effect it would miss."""
+        (transition, moves), (sensor, senses) = (watched(law) for law in laws[:2])
+        if transition is not None and not transition.additive and (moves or senses):
+            transition = watched(transition, wholly=True)[0]
+        if senses and transition is None and not self.by_score:
+            advice = 'Online, a sensor that jumps needs Particles(gradient="score") at every step.'
+            belief = dataclasses.replace(belief, particles=warning_derivative(belief.particles, advice))
+        self.by_score |= moves or senses
+        return Laws(transition, sensor), belief
 
     def cost(self, model: Any, window: Window) -> Cost:
         return Cost(window.steps, model.dim + (window.channels or 0), self.method.count)
@@ -76,6 +101,9 @@ class ParticleFilter(Scheme):
             spread, valid = factor(model.initial_cov)
             particles = self.geometry.plus_last(mean[..., None, :], (spread.root @ normal).mT).mT
             log_weights = jnp.full(count, -math.log(count), mean.dtype)
+            if self.by_score:
+                particles, density = _held_start(self.geometry, mean, model.initial_cov, particles)
+                log_weights = log_weights + density
             status = flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL)
         return Cloud(Batched(particles, 2), Batched(log_weights, 1), Batched(status, 0))  # type: ignore[arg-type]
 
@@ -136,10 +164,43 @@ class ParticleFilter(Scheme):
         # A resampled particle keeps the derivative of its ancestor's log weight, for the chance that it was
         # chosen. Without that the gradient is biased (Ścibior and Wood, 2021).
         inherited = change(jnp.take_along_axis(cloud.log_weights, ancestors, 0)) - math.log(count)
-        particles, status = draw(transition, pick(cloud.particles, ancestors), normal)
-        return Cloud(
-            particles, jnp.where(thin, inherited, cloud.log_weights), first(cloud.status, status)
-        ), ancestors
+        log_weights, x = jnp.where(thin, inherited, cloud.log_weights), pick(cloud.particles, ancestors)
+        if not self.by_score:
+            particles, status = draw(transition, x, normal)
+        elif transition.additive:
+            (particles, status), noise = draw(transition, x, normal), noise_at(transition, x)[0]
+            particles, density = _held(self.geometry, without_noise(transition, x), noise, particles)
+            log_weights = log_weights + density
+        else:
+            noise = Noise(*(part[:, :, None] for part in transition.noise))
+            drawn = lanes.matvec(noise.root, normal)
+            drawn, density = _held(Geometry(), jnp.zeros_like(drawn), noise, drawn)
+            particles = self.geometry.wrap(
+                at_points(transition.function.call, lanes.join([x, drawn], 0), transition.inputs)
+            )
+            log_weights, status = log_weights + density, not_finite(particles)
+        return Cloud(particles, log_weights, first(cloud.status, status)), ancestors
+
+
+def _held(geometry: Geometry, centre: Array, noise: Noise, drawn: Array) -> tuple[Array, Array]:
+    """Draws that stay where they are as their law changes, and that change of their log density.
+
+    Along a direction without noise there is no density, so there they move with the centre.
+    """
+    drawn, noisy = lax.stop_gradient(drawn), lanes.diagonal(noise.root) > 0
+    found = against(noise, geometry.minus(drawn, centre), noisy)[0]
+    step = lanes.matvec(cholesky(noise), found.residual)
+    return with_derivatives(drawn, geometry.plus(centre, step)), change(found.log_likelihood)
+
+
+def _held_start(geometry: Geometry, mean: Array, cov: Array, particles: Array) -> tuple[Array, Array]:
+    """`_held` for the first particles, with batch axes first."""
+
+    def one(mean: Array, cov: Array, particles: Array) -> tuple[Array, Array]:
+        noise = Noise(*(part[..., None] for part in jax.tree.leaves(factor_frozen(cov)[0])))
+        return _held(geometry, mean[:, None], noise, particles)
+
+    return jnp.vectorize(one, signature="(n),(d,d),(n,k)->(n,k),(k)")(mean, cov, particles)
 
 
 def _systematic(weights: Array, offset: Array) -> Int[Array, " N"]:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Int
 from jplg._jax.vanishing import first_order, first_order_vector, with_derivatives
 from jplg.core import lanes
 from jplg.core.elimination import solve
-from jplg.core.gaussian import Gaussian, Noise
+from jplg.core.gaussian import Gaussian, Noise, add_noise
 from jplg.core.lanes import Matrix, Scalar, Vector, matmul, matvec, outer, sandwich, transpose
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower, lower_root, triangularize
@@ -180,8 +180,10 @@ def smooth_diffuse(
     # A belief keeps a column of zeros for each direction that earlier readings have determined.
     count, unknown = directions.shape[1], (directions != 0).any(0)
     status = first(status, flag(spent.sum((0, 1)) < unknown.sum(0), Status.UNRESOLVED))
-    settled = jnp.where(jnp.isfinite(deviations), deviations, jnp.inf).min(0) * jnp.abs(directions).max(1)
-    x = x._replace(root=x.root + lanes.eye(len(x.mean), x.root) * lax.stop_gradient(settled))
+    settled = jnp.where(jnp.isfinite(deviations), deviations, jnp.inf).min(0)[:, None]
+    reach = jnp.where(directions == 0, jnp.inf, settled / jnp.abs(directions)).min(0)
+    added = directions * lax.stop_gradient(jnp.where(unknown, reach, 0))
+    x = add_noise(x._replace(root=lanes.join([x.root, added], 1)), Noise(*[jnp.zeros_like(x.slack)] * 2))
 
     @jax.vmap
     def respond(weights: Array) -> tuple[Posterior, Array, Any, Int[Array, "..."]]:

@@ -1,0 +1,44 @@
+"""Warning of a nonlinear model's state that is too far from zero for float32."""
+
+import warnings
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jplg.core.checks import readable
+from jplg.inference.results import Estimates
+from jplg.models.functions import NonAdditive
+from jplg.models.markers import values
+from jplg.models.nonlinear import Nonlinear
+
+
+def warn_if_state_is_coarse(model: Nonlinear, start: Any, result: Any) -> None:
+    """Warn if rounding a state is more than a tenth of its deviation, at the start or in the estimates.
+
+    Where there are no estimates, ten times the deviation of one step's noise stands in for theirs.
+    """
+    pairs = [(model.initial_mean, model.initial_cov)] if start is None else []
+    if start is not None and readable(start.status) and not np.any(start.status):
+        pairs.append((start.mean, start.cov))
+    if isinstance(result, Estimates) and result._cov is not None and readable(result.status):
+        pairs.append((np.asarray(result.mean)[..., -1, :], np.asarray(result._cov)[..., -1, :, :]))
+    elif model.dt is None and eqx.is_array(Q := values(model.Q)) and readable(Q):
+        additive = not isinstance(model.f, NonAdditive)
+        pairs += [(mean, 100 * np.asarray(Q)) for mean, _ in pairs if additive]
+    starts = np.array(model.state_rotations, int)
+    for mean, cov in (pair for pair in pairs if all(map(readable, pair))):
+        size = np.fmax.reduce(np.abs(np.asarray(mean)).reshape(-1, model.dim))
+        variance = np.fmax.reduce(np.diagonal(np.asarray(cov), 0, -2, -1).reshape(-1, model.freedom))
+        variance = np.insert(variance, starts - np.arange(len(starts)), 0)
+        spacing = np.spacing(np.where(np.isfinite(size), size, 0).astype(np.float32))
+        if (coarse := (variance > 0) & (100 * spacing.astype(float) ** 2 > variance)).any():
+            k = int(np.argmax(coarse))
+            warnings.warn(
+                f"float32 cannot hold state {k}: near {size[k]:.3g} its numbers are {spacing[k]:.2g} apart, "
+                f"beside a deviation of {variance[k] ** 0.5:.2g}. Move the origin near the states, or use "
+                'float64: jax.config.update("jax_enable_x64", True).',
+                UserWarning,
+                stacklevel=5,
+            )
+            return
