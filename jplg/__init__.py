@@ -5,7 +5,7 @@ functions behind them; a method turns a function into one; each verb scans over 
 is `jplg.core.gaussian`. Only the names listed here are public.
 """
 
-from jplg import control, datasets, frames, plot
+from jplg import control, datasets, frames, plot, structural
 from jplg.control.closed_loop import Rollout, closed_loop
 from jplg.control.expected_cost import expected_cost
 from jplg.control.lqr import Regulator, lqr
@@ -21,6 +21,7 @@ from jplg.gp.model import GP
 from jplg.identify.ce import ce
 from jplg.identify.fit import Fitted, Trial, fit
 from jplg.identify.iv import Order, choose_order, iv
+from jplg.identify.structural.result import StructuralFit
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.fast.switch import using
 from jplg.inference.online import initial_belief, predict, update
@@ -42,7 +43,7 @@ from jplg.learning.constraints import Bounded, Positive, PositiveDefinite
 from jplg.learning.em import em
 from jplg.learning.parametric import maximize_likelihood
 from jplg.learning.refine import refine
-from jplg.learning.result import Refined
+from jplg.learning.result import FitStatus, Refined
 from jplg.learning.uncertainty import StandardErrors, standard_errors
 from jplg.methods.base import Method
 from jplg.methods.extended import Extended
@@ -74,6 +75,7 @@ __all__ = [
     "Expectation",
     "Extended",
     "Filtered",
+    "FitStatus",
     "Fitted",
     "Forecast",
     "Gated",
@@ -106,6 +108,7 @@ __all__ = [
     "Stationary",
     "Status",
     "SteadyState",
+    "StructuralFit",
     "Trajectory",
     "Transformed",
     "Trial",
@@ -152,6 +155,7 @@ __all__ = [
     "standard_errors",
     "steady_state",
     "step_response",
+    "structural",
     "update",
     "using",
 ]

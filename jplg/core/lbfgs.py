@@ -25,6 +25,7 @@ class Limits(NamedTuple):
     steps: Any
     tolerance: Any
     magnitude: Any  # The size of the objective's terms, which sets its rounding error where they cancel.
+    window: int = WINDOW
 
 
 class Point(NamedTuple):
@@ -69,15 +70,20 @@ Proposer = Callable[[Point, Any], tuple[AnyArray, Any]]
 
 def begin(position: AnyArray, capacity: int, memory: Any = None) -> Descent:
     """The state before any evaluation, with room for `capacity` steps. `memory` is a proposer's."""
-    xp, (*batch, size), dtype = namespace(position), position.shape, position.dtype
+    xp, batch, dtype = namespace(position), position.shape[:-1], position.dtype
     point = Point(position, xp.full(batch, np.inf, dtype), xp.zeros_like(position))
-    if memory is None:
-        rows = xp.zeros((*batch, MEMORY, size), dtype)
-        memory = _Pairs(rows, rows, xp.zeros((*batch, MEMORY), dtype))
+    memory = no_pairs(position, MEMORY) if memory is None else memory
     history, no = xp.full((*batch, capacity + 1), np.inf, dtype), xp.zeros(batch, bool)
     return Descent(
         point, point, _new_line(point.gradient), memory, history, xp.full(batch, -1, np.int32), no, no, no
     )
+
+
+def no_pairs(position: AnyArray, count: int) -> _Pairs:
+    """An empty memory, with room for this many steps."""
+    xp, (*batch, size) = namespace(position), position.shape
+    rows = xp.zeros((*batch, count, size), position.dtype)
+    return _Pairs(rows, rows, xp.zeros((*batch, count), position.dtype))
 
 
 def trial(state: Descent) -> AnyArray:
@@ -114,9 +120,10 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
     # A stall is convergence only if the gradient agrees; otherwise it is a wall, or a tiny learning rate.
     tolerance = xp.maximum(limits.tolerance, _rounding(state.current, limits))
     promised = xp.abs(_dot(gradient, direction if propose is None else gradient))
-    window = xp.maximum(state.steps[..., None] - _range(xp, WINDOW + 1, state.steps), 0)
+    back = xp.minimum(_range(xp, WINDOW + 1, state.steps), limits.window)
+    window = xp.maximum(state.steps[..., None] - back, 0)
     earlier = xp.take_along_axis(state.history, window, -1)
-    stalled = accepted & (state.steps >= WINDOW) & (xp.ptp(earlier, -1) <= tolerance)
+    stalled = accepted & (state.steps >= limits.window) & (xp.ptp(earlier, -1) <= tolerance)
     stuck = lost & (first | state.restarted | (propose is not None))
     exact = accepted & (promised <= np.finfo(promised.dtype).eps * tolerance)
     converged = (stalled | stuck | exact) & (promised <= 100 * tolerance) & xp.isfinite(state.current.value)

@@ -10,9 +10,12 @@ from jplg.core.checks import ArrayInput
 from jplg.identify.candidates import Proposals
 from jplg.identify.episodes import Episodes, in_precision, read_episodes, read_shape, resolution
 from jplg.identify.search import improve, search
+from jplg.identify.structural.estimate import estimate
+from jplg.identify.structural.result import StructuralFit
 from jplg.identify.units import Units
 from jplg.inference.verbs import log_likelihood
 from jplg.learning.result import Refined
+from jplg.models.structural.structure import Structure
 
 # Orders are compared on at most this many steps, in pieces no longer than this.
 _SEARCHED_STEPS = 100_000
@@ -62,8 +65,10 @@ def fit(
     dim: int | None = None,
     skyline: Any = None,
     feedthrough: bool = False,
+    structure: Structure | None = None,
+    pooled: bool = True,
     progress: bool = True,
-) -> Fitted:
+) -> Fitted | StructuralFit:
     """Learns a PLG from raw data: one long series or many episodes, in any units, with gaps or feedback.
 
     It scores autoregressions and subspace, IV and CE estimates by Hannan and Quinn's criterion, refines
@@ -89,6 +94,15 @@ def fit(
         >>> jplg.fit(jplg.datasets.nile().y).model.dim
         1
     """
+    if structure is not None:
+        if dim is not None or skyline is not None or feedthrough:
+            raise ValueError("structure sets the model's shape, so leave out dim, skyline and feedthrough.")
+        return estimate(y, u, structure, pooled, progress)
+    if not pooled:
+        raise ValueError(
+            "pooled=False needs a structure, since the models of a batch share one shape. For a PLG of each "
+            "series, pass a pooled fit's model to jplg.refine(model, y, u, pooled=False)."
+        )
     episodes, dtype = read_episodes(y, u)
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     feedthrough = bool(feedthrough and episodes.inputs)

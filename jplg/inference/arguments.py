@@ -20,6 +20,7 @@ from jplg.methods.sigma import Unscented
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, Stationary, values
 from jplg.models.nonlinear import Nonlinear
+from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
 
 
@@ -31,6 +32,8 @@ def check_model(model: Any) -> Sizes:
     if not isinstance(model, LinearModel):
         raise TypeError(f"model must be an LDS, a PLG or a Nonlinear, got {type(model).__name__}.")
     model.check()
+    if isinstance(model, RegressionLDS):
+        return Sizes(*np.shape(model.coefficients))
     space = outline(model)
     drive = space.D if space.B is None else space.B
     return Sizes(channels(space), 0 if drive is None else values(drive).shape[-1])
@@ -92,7 +95,7 @@ def prepare(
 ) -> tuple[Any, Data, Any]:
     """Check the model, the data and the belief to start from, and bring them to one precision."""
     data = read_data(y, u, check_model(model), (model, start), ahead)
-    model = in_precision(model, data.y.dtype)
+    model = given_inputs(in_precision(model, data.y.dtype), data.u)
     if start is not None:
         check_belief("start", start, model, method)
         start = in_precision(start, data.y.dtype)

@@ -1,20 +1,43 @@
 """The result of a maximum-likelihood fit."""
 
+import enum
 import functools
+from typing import Any, Self
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jplg.core.backend import namespace, to_jax
 from jplg.core.checks import concrete
 from jplg.core.optimize import to_host
-from jplg.learning.trainable import Mask
+from jplg.learning.trainable import Layout, Mask, distinct_entries
 from jplg.models import Model
+from jplg.models.plg import PLG
+
+_MOST_ROWS = 20  # Of estimates in a summary.
+
+
+class FitStatus(enum.IntEnum):
+    """How the fit of one series ended. From `CONSTANT` on it has no estimate, and a log-likelihood of `-inf`.
+
+    Example:
+        >>> jplg.FitStatus(3).name
+        'TOO_SHORT'
+    """
+
+    OK = 0
+    NOT_CONVERGED = 1
+    CONSTANT = 2  # Or free of noise in some other way.
+    TOO_SHORT = 3
+    FAILED = 4  # Its data are invalid, or the filter fails from the start.
 
 
 class Refined(eqx.Module):
     """A fitted model, from `refine`, `maximize_likelihood` or `em`.
+
+    With `pooled=False` every array has the batch axes of the data, and a history repeats its last value.
 
     Attributes:
         model: The best model found, of the kind that was given.
@@ -27,6 +50,7 @@ class Refined(eqx.Module):
         parameter_count: The number of free parameters, less those that a change of basis makes redundant.
         params: From `maximize_likelihood`, the fitted parameters as plain arrays; otherwise None.
         scored_readings: The readings in the likelihood: all but those that a `Diffuse()` start conditions on.
+        status: With `pooled=False` or a structure, the code of `FitStatus` for each series; otherwise None.
     """
 
     model: Model
@@ -42,6 +66,7 @@ class Refined(eqx.Module):
     _free: tuple[Mask, ...] = eqx.field(static=True, default=())
     _build: functools.partial | None = eqx.field(static=True, default=None)
     _constraints: PyTree = None
+    status: Array | None = eqx.field(default=None, kw_only=True)
 
     @property
     def aic(self) -> Array:
@@ -57,12 +82,78 @@ class Refined(eqx.Module):
             self.parameter_count * namespace(count, value).log(count.astype(value.dtype)) - 2 * value
         )
 
+    def series(self, index: int | tuple[int, ...]) -> Self:
+        """The result for one series of a fit with `pooled=False`."""
+        batch = np.shape(self.steps)
+        if not batch:
+            raise ValueError("This result holds one model. Fit with pooled=False for a model of each series.")
+
+        def pick(leaf: Any) -> Any:
+            own = eqx.is_array(leaf) and leaf.shape[: len(batch)] == batch
+            return to_jax(np.asarray(leaf)[index]) if own else leaf
+
+        return jax.tree.map(pick, self)
+
+    def estimates(self) -> dict[str, np.ndarray]:
+        """Each estimated number by name, with the batch axes. A PLG's are not identified, so it has none."""
+        batch, tree = np.ndim(self.steps), self.model if self.params is None else self.params
+        if isinstance(tree, PLG):
+            return {}
+        paths, leaves = zip(*jax.tree.leaves_with_path(tree), strict=True)
+        masks = [np.ones(np.shape(leaf)[batch:], bool) for leaf in leaves]
+        if self.params is None:
+            masks = distinct_entries(Layout(jax.tree.unflatten(jax.tree.structure(tree), masks)), self._free)
+        return {
+            entry_name(path_name(path), index, mask.shape): np.asarray(leaf)[(..., *index)]
+            for path, leaf, mask in zip(paths, leaves, masks, strict=True)
+            for index in np.argwhere(mask)
+        }
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns with an entry for each series: its status, its scores and its estimates, NaN if it has none."""
+        status = self._status()
+        scores = ("converged", "steps", "readings", "log_likelihood", "aic", "bic")
+        columns = {"status": np.array([code.name for code in FitStatus])[status]}
+        columns |= {name: np.asarray(getattr(self, name)) for name in scores}
+        fitted = status < FitStatus.CONSTANT
+        return columns | {name: np.where(fitted, value, np.nan) for name, value in self.estimates().items()}
+
+    def _status(self) -> np.ndarray:
+        return np.asarray(np.logical_not(self.converged) if self.status is None else self.status, int)
+
+    def _summary(self) -> str:
+        status = self._status()
+        counts = ", ".join(
+            f"{count} {FitStatus(code).name.lower().replace('ok', 'converged').replace('_', ' ')}"
+            for code, count in zip(*np.unique(status, return_counts=True), strict=True)
+        )
+        lines = [f"{status.size} {type(self.model).__name__} models of dimension {self.model.dim}: {counts}"]
+        if (fitted := status < FitStatus.CONSTANT).any():
+            rows = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
+            rows |= dict(list(self.estimates().items())[:_MOST_ROWS])
+            width = max(map(len, rows))
+            lines.append(f"{'':{width}} {'10%':>12} {'median':>12} {'90%':>12}")
+            for name, values in rows.items():
+                quantiles = np.quantile(np.asarray(values)[fitted], [0.1, 0.5, 0.9], method="nearest")
+                lines.append(f"{name:{width}} " + " ".join(f"{value:12.5g}" for value in quantiles))
+        return "\n".join(lines)
+
     def __repr__(self) -> str:
-        if not (eqx.is_array(self.steps) and concrete(self.log_likelihood) and np.ndim(self.steps) == 0):
+        if not (eqx.is_array(self.steps) and concrete(self.log_likelihood)):
             return eqx.tree_pformat(self)
+        if np.ndim(self.steps):
+            return self._summary()
         state = "converged" if self.converged else "not converged"
         return (
             f"{type(self.model).__name__} of dimension {self.model.dim}, {state} after {self.steps} steps\n"
             f"log-likelihood {self.log_likelihood:.2f} on {self.readings:.0f} readings, "
             f"{self.parameter_count} parameters, AIC {self.aic:.2f}, BIC {self.bic:.2f}"
         )
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+
+
+def entry_name(name: str, index: np.ndarray, shape: tuple[int, ...]) -> str:
+    return name + (str(index.tolist()) if np.prod(shape) > 1 else "")

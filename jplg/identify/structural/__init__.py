@@ -1,0 +1,1 @@
+"""Maximum likelihood for a sum of parts, on one series or on thousands."""

@@ -1,0 +1,131 @@
+"""The search for each series' maximum from several starts, and the curvature there."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jplg.core.descents import Minima, descend_each
+from jplg.core.lbfgs import Descent, Limits
+
+Evaluate = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""From indices of problems and their free numbers to log-likelihoods and their gradients."""
+
+MOST_STARTS = 4
+TOLERANCE = 1e-6  # Nats.
+_MOST_AT_ONCE = 2**22  # Numbers in the optimiser's memory.
+_DIFFERENCE = 1e-5  # The step of the finite differences of the gradient.
+_SAME_HILL = 0.25  # Two searches this close in every free number will end at one maximum.
+
+
+class Peaks(NamedTuple):
+    free: np.ndarray
+    log_likelihood: np.ndarray
+    converged: np.ndarray
+    steps: np.ndarray
+    history: np.ndarray
+    information: np.ndarray  # Minus the Hessian by the free numbers.
+
+
+def climb(evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np.ndarray, bar: tqdm) -> Peaks:
+    """The best maximum of each problem from its `(starts, size)` free numbers, of which `even` have no sign."""
+    _, count, size = starts.shape
+    steps = 200 + 10 * size
+    wave = max(_MOST_AT_ONCE // (min(count, MOST_STARTS) * (steps + 2 * min(40, 2 * size + 4) * size)), 1)
+    found = [
+        _climb(evaluate, problems[first : first + wave], starts[first : first + wave], even, steps, bar)
+        for first in range(0, len(problems), wave)
+    ]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+
+
+def _climb(
+    evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np.ndarray, steps: int, bar: tqdm
+) -> Peaks:
+    count, _, size = starts.shape
+    starts = _most_promising(evaluate, problems, starts)
+    each = starts.shape[1]
+    owner = np.arange(count).repeat(each)
+    values, positions, finished = np.full((count, each), np.inf), starts.copy(), 0
+
+    def loss(lanes: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, gradient = evaluate(problems[owner[lanes]], free)
+        return -value, -gradient
+
+    def watch(lanes: np.ndarray, state: Descent) -> np.ndarray:
+        """Abandon a search that follows a better one, or that is near a top below the best."""
+        nonlocal finished
+        value, position = state.best.value, np.where(even, np.abs(state.best.position), state.best.position)
+        values.flat[lanes], positions.reshape(-1, size)[lanes] = value, position
+        rivals = values[owner[lanes]] < value[:, None]
+        near = (np.abs(positions[owner[lanes]] - position[:, None]) < _SAME_HILL).all(-1)
+        promised = np.abs((state.current.gradient * state.line.direction).sum(-1))
+        hopeless = (state.steps > size) & (value - values[owner[lanes]].min(-1) > 100 * promised)
+        abandoned = (rivals & near).any(-1) | hopeless
+        done = count - len(np.unique(owner[lanes[~(abandoned | state.done)]]))
+        bar.update(done - finished)
+        finished = done
+        return abandoned
+
+    limits = Limits(steps, TOLERANCE, 100.0, window=1)
+    found = descend_each(loss, starts.reshape(-1, size), limits, watch)
+    winners = np.arange(count) * each + found.value.reshape(count, each).argmin(1)
+    best = Minima(*(array[winners] for array in found))
+    information = _information(evaluate, problems, best)
+
+    # L-BFGS can come to rest on a saddle, such as a variance of zero that should grow, or in a flat valley.
+    for _ in range(3):
+        again, push = _unfinished(best, information)
+        if not len(again):
+            break
+        more = descend_each(
+            lambda lanes, free: loss(each * again[lanes], free),  # noqa: B023
+            best.position[again] + push,
+            limits._replace(window=5),
+        )
+        better = more.value <= best.value[again] + TOLERANCE
+        again, more = again[better], Minima(*(array[better] for array in more))
+        if len(again):
+            _extend(best, again, more)
+            information[again] = _information(evaluate, problems[again], more)
+    return Peaks(best.position, -best.value, best.converged, best.steps, -best.history, information)
+
+
+def _most_promising(evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    count, each, size = starts.shape
+    if each <= MOST_STARTS:
+        return starts
+    value = evaluate(problems.repeat(each), starts.reshape(-1, size))[0].reshape(count, each).copy()
+    value[:, 0] = np.inf
+    return np.take_along_axis(starts, np.argsort(-value, 1)[:, :MOST_STARTS, None], 1)
+
+
+def _information(evaluate: Evaluate, problems: np.ndarray, best: Minima) -> np.ndarray:
+    count, size = best.position.shape
+    beside = best.position[:, None] + _DIFFERENCE * np.eye(size)
+    gradient = evaluate(problems.repeat(size), beside.reshape(-1, size))[1].reshape(count, size, size)
+    information = np.nan_to_num(-(gradient + best.gradient[:, None]) / _DIFFERENCE, posinf=0, neginf=0)
+    return (information + information.mT) / 2
+
+
+def _unfinished(best: Minima, information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The problems that are not yet at a maximum, and for those on a saddle a step off it."""
+    curvatures, directions = np.linalg.eigh(information)
+    slopes = (best.gradient[:, None] @ directions)[:, 0]
+    saddle = curvatures[:, 0] < -1e-3
+    short = (slopes**2 / np.maximum(curvatures, 1e-3)).sum(-1) > 200 * TOLERANCE
+    again = np.flatnonzero(np.isfinite(best.value) & (saddle | short | ~best.converged))
+    downhill = np.where(slopes[:, :1] > 0, -1, 1) * directions[..., 0]
+    return again, (0.3 * saddle[:, None] * downhill)[again]
+
+
+def _extend(best: Minima, rows: Any, more: Minima) -> None:
+    """Continue these rows' records with a later search."""
+    since = np.arange(best.history.shape[1]) - best.steps[rows, None]
+    later = np.take_along_axis(more.history, np.maximum(since, 0), 1)
+    history = np.minimum(best.history[rows], np.where(since > 0, later, np.inf))
+    steps = np.minimum(best.steps[rows] + more.steps, history.shape[1] - 1)
+    for whole, part in zip(best, more._replace(history=history, steps=steps), strict=True):
+        whole[rows] = part

@@ -1,0 +1,276 @@
+"""`fit(structure=)`: from data to named estimates."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jplg.core.backend import to_jax
+from jplg.core.checks import ArrayInput, concrete
+from jplg.core.optimize import progress_bar
+from jplg.identify.structural.climb import MOST_STARTS, Peaks, climb
+from jplg.identify.structural.result import StructuralFit
+from jplg.identify.structural.space import Space, inspector, last_state, scorer
+from jplg.learning.records import Chunks, Records
+from jplg.learning.result import FitStatus
+from jplg.models.lds import AXES, LDS
+from jplg.models.regression import RegressionLDS
+from jplg.models.structural.regression import Regression
+from jplg.models.structural.sketch import Sketch
+from jplg.models.structural.structure import Assembly, Setting, Structure
+
+_ON_BOUND = 0.03  # A variance this many standard errors of its root from zero is taken to be zero.
+
+
+class _Problems:
+    """One problem for each series, or one for them all, whose likelihood is their sum."""
+
+    def __init__(self, records: Records, pooled: bool):
+        self.records, self.pooled = records, pooled
+        self.count = 1 if pooled else len(records)
+        self.chunks = Chunks(records, np.float64, copies=MOST_STARTS)
+
+    def total(self, each: np.ndarray) -> np.ndarray:
+        return each.sum(0, keepdims=True) if self.pooled else each
+
+    def map(self, function: Callable[..., Any], problems: np.ndarray, *own: np.ndarray) -> Any:
+        if not self.pooled:
+            return self.chunks.map(function, problems, *own)
+        each = len(self.records)
+        series = np.tile(np.arange(each), len(problems))
+        found = self.chunks.map(function, series, *(array.repeat(each, 0) for array in own))
+        return jax.tree.map(lambda array: array.reshape(len(problems), each, *array.shape[1:]).sum(1), found)
+
+    def sketch(self) -> Sketch:
+        ends, sketched = np.maximum(self.records.ends, 1), []
+        for series in (self.records.y, self.records.u):
+            cut = series and [record[:end] for record, end in zip(series, ends, strict=True)]
+            sketched.append([np.concatenate(cut)] if cut and self.pooled else cut)
+        return Sketch(*sketched)
+
+
+def estimate(
+    y: ArrayInput, u: ArrayInput | None, structure: Structure, pooled: bool, progress: bool
+) -> StructuralFit:
+    if not concrete(y, u, structure):
+        raise TypeError(
+            "fit cannot be traced. Under jit, vmap or grad, build the model with structure.model(params), "
+            "and use jplg.log_likelihood or jplg.maximize_likelihood."
+        )
+    records = Records(y, u)
+    if not pooled and not records.shape:
+        raise ValueError(
+            f"pooled=False needs a batch, (K, T, m), or a list of (T, m) arrays; y is one series of shape "
+            f"{records.y[0].shape}. For K series of one channel, pass y[..., None]."
+        )
+    if pooled and records.invalid.any():
+        where = f" in series {records.invalid.argmax()}" * bool(records.shape)
+        raise ValueError(f"y has an infinite reading{where}, or u is not finite up to the last reading.")
+    if records.channels > len(records.y[0]) and not records.shape:
+        raise ValueError(
+            f"y has shape {records.y[0].shape}, with more channels than steps. Time comes before the last "
+            "axis: transpose it, or for a batch of series pass y[..., None]."
+        )
+    setting = Setting(records.channels, records.inputs, pooled and len(records) > 1)
+    space = Space(Assembly(structure, setting))
+    problems = _Problems(records, pooled)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        starts, unit, scored, status = _begin(space, problems)
+        if pooled and status[0]:
+            raise ValueError(_refusal(FitStatus(status[0]), space, problems, scored[0]))
+        with progress_bar(int((status == 0).sum()), "fit", progress) as bar:
+            peaks = _search(space, problems, starts, unit, status, bar)
+        status = np.where(status, status, np.where(peaks.converged, FitStatus.OK, FitStatus.NOT_CONVERGED))
+        status = np.where(
+            (status < FitStatus.CONSTANT) & ~np.isfinite(peaks.log_likelihood), FitStatus.FAILED, status
+        )
+        if pooled and status[0] == FitStatus.FAILED:
+            raise ValueError(_refusal(FitStatus.FAILED, space, problems, scored[0]))
+        params, errors = _estimates(space, problems, peaks, unit, status)
+    return _result(space, problems, peaks, params, errors, scored, status)
+
+
+def _begin(space: Space, problems: _Problems) -> tuple[np.ndarray, ...]:
+    """Starts and units scaled by a first run of the filter, the readings scored, and who cannot be fitted."""
+    sketch, everyone, records = problems.sketch(), np.arange(problems.count), problems.records
+    starts, unit = space.starts(sketch)
+    scored, squares = problems.map(inspector(space), everyone, starts[:, 0], unit)
+    ratio = np.sqrt(squares / scored)
+    size = np.array([np.fmax.reduce(np.abs(record)) for record in sketch.y])
+    # What the model predicts to within rounding, such as a straight line under a trend, has no noise to fit.
+    exact = ratio * sketch.deviation <= np.maximum(np.finfo(records.dtype).eps, 1e-13) * size
+    same = np.array([np.fmax.reduce(record) == np.fmin.reduce(record) for record in sketch.y])
+    free_noise = space.variances.any()
+    status = np.select(
+        [
+            problems.total(records.invalid) > 0,
+            (scored.sum(1) <= space.size) | (scored.min(1) == 0),
+            (exact | same).any(1) & free_noise,
+        ],
+        [FitStatus.FAILED, FitStatus.TOO_SHORT, FitStatus.CONSTANT],
+        FitStatus.OK,
+    )
+    sketch.deviation = sketch.deviation * np.where((ratio > 0) & np.isfinite(ratio) & ~exact, ratio, 1)
+    return *space.starts(sketch), scored.sum(1), status
+
+
+def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) -> str:
+    readings = problems.records.readings.sum()
+    if status == FitStatus.CONSTANT:
+        return (
+            f"A channel of y is constant in {problems.records.dtype}, or follows the structure exactly, so its "
+            "likelihood has no maximum. Drop it, give the variances, or subtract its offset if it does vary."
+        )
+    if status == FitStatus.TOO_SHORT and (scored or readings <= space.model(*np.ones((2, space.size))).dim):
+        return (
+            f"y has too little data: of its {readings} readings, {scored} are left after the diffuse start, "
+            f"for {space.size} parameters; and every channel needs some. Record more, or use fewer parts."
+        )
+    return (
+        "The filter fails on these data from every start. Check that the given parameters leave some noise "
+        "on each channel, and that a given autoregression is stationary."
+    )
+
+
+def _search(
+    space: Space, problems: _Problems, starts: np.ndarray, unit: np.ndarray, status: np.ndarray, bar: Any
+) -> Peaks:
+    count, size = unit.shape
+    chosen, score = np.flatnonzero(status == 0), scorer(space)
+
+    def evaluate(some: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return problems.map(score, some, free, unit[some])
+
+    found = None
+    if len(chosen) and size:
+        found = climb(evaluate, chosen, starts[chosen], space.variances, bar)
+    elif len(chosen):
+        value, none = evaluate(chosen, starts[chosen, 0])[0], np.zeros(len(chosen), np.int32)
+        found = Peaks(starts[chosen, 0], value, np.isfinite(value), none, value[:, None], none[:, None, None])
+    history = np.full((count, 1 if found is None else found.steps.max() + 1), -np.inf)
+    no, steps = np.zeros(count, bool), np.zeros(count, np.int32)
+    peaks = Peaks(
+        starts[:, 0].copy(), history[:, 0].copy(), no, steps, history, np.zeros((count, size, size))
+    )
+    if found is not None:
+        for whole, part in zip(
+            peaks, found._replace(history=found.history[:, : history.shape[1]]), strict=True
+        ):
+            whole[chosen] = part
+    return peaks
+
+
+def _estimates(
+    space: Space, problems: _Problems, peaks: Peaks, unit: np.ndarray, status: np.ndarray
+) -> tuple[dict, dict]:
+    """The parameters and their standard errors, `(K, ...)` in their public shapes."""
+    (count, size), unfitted = unit.shape, status >= FitStatus.CONSTANT
+    # With no noise at all, the model of a series that was not fitted fails in the verbs too, and says so.
+    values = space.values(np.where(unfitted[:, None] & space.variances, 0, peaks.free), unit)
+    deviations = _standard_errors(space, peaks, unit)
+    params, errors = {}, {}
+    for name, parameter in space.assembly.parameters.items():
+        free = np.isnan(space.given[name])
+        error = np.where(free, space.spread(name, deviations), 0) if free.any() else np.zeros(free.shape)
+        params[name], errors[name] = (
+            parameter.to_public(np.broadcast_to(array, (count, *free.shape)))
+            for array in (values[name], error)
+        )
+
+    model = space.model(peaks.free[0], unit[0])
+    if isinstance(model, RegressionLDS) and (len(problems.records) == 1 or not problems.pooled):
+        name = next(name for name, part in space.assembly.parts.items() if isinstance(part, Regression))
+        mean, variance = problems.map(last_state(space), np.arange(count), peaks.free, unit)
+        states = np.array(model.coefficients)
+        states = states[0] if len(states) == 1 else states
+        unknown = ~np.isfinite(variance + mean) | unfitted[:, None]
+        params[f"{name}.coefficients"] = np.where(unknown, 0, mean)[:, states]
+        errors[f"{name}.coefficients"] = np.where(unknown, np.inf, np.sqrt(variance))[:, states]
+    return params, errors
+
+
+def _standard_errors(space: Space, peaks: Peaks, unit: np.ndarray) -> np.ndarray:
+    """By the delta method. NaN for an estimate on its bound, and infinite for one that is not identified."""
+    count, size = unit.shape
+    if not size:
+        return unit
+    scale = np.sqrt(np.maximum(np.abs(np.diagonal(peaks.information, axis1=1, axis2=2)), 1e-6))
+    curvatures, directions = np.linalg.eigh(peaks.information / scale[:, None] / scale[..., None])
+    flat = curvatures < 1e-5
+    directions = directions / scale[..., None]
+
+    def moved(step: float) -> np.ndarray:
+        """`(K, size, size)`: the free entries after a step in each free number."""
+        free = peaks.free[:, None] + step * np.eye(size)
+        return space.gather(space.values(free, np.broadcast_to(unit[:, None], free.shape)), (count, size))
+
+    step = 1e-4
+    up, centre, down = moved(step), moved(0), moved(-step)
+    slope, bend = (up - down) / (2 * step), (up - 2 * centre + down) / step**2
+    effects = slope.mT @ directions
+    errors = np.sqrt((effects**2 / np.where(flat, np.inf, curvatures)[:, None]).sum(-1))
+    lost = (effects**2 * flat[:, None]).sum(-1) > 1e-3 * (effects**2).sum(-1)
+    # At a limit that a domain reaches, the value turns back: its slope vanishes beside its bend.
+    slope, bend = (np.abs(np.diagonal(array, axis1=1, axis2=2)) for array in (slope, bend))
+    on_bound = slope < _ON_BOUND * bend * np.minimum(1 / scale, 1)
+    return np.where(on_bound, np.nan, np.where(lost, np.inf, errors))
+
+
+def _result(
+    space: Space,
+    problems: _Problems,
+    peaks: Peaks,
+    params: dict,
+    errors: dict,
+    scored: np.ndarray,
+    status: np.ndarray,
+) -> StructuralFit:
+    records, assembly = problems.records, space.assembly
+    shape, dtype = () if problems.pooled else records.shape, records.dtype
+
+    def finished(array: np.ndarray) -> Any:
+        array = array.reshape(shape + array.shape[1:])
+        return array.astype(dtype) if array.dtype.kind == "f" else array
+
+    with np.errstate(over="ignore", under="ignore"):
+        exact, (params, errors) = params, jax.tree.map(finished, (params, errors))
+    for name, value in params.items():
+        if not np.isfinite(value).all() or (
+            "variance" in name and 0 < exact[name].max() < np.finfo(dtype).tiny
+        ):
+            raise ValueError(
+                f"{name} is estimated at {np.abs(exact[name]).max():.3g}, which {dtype} cannot hold. Rescale "
+                'y, or call jax.config.update("jax_enable_x64", True).'
+            )
+    model = assembly.model(params)
+    return StructuralFit(
+        model=_batched(model, shape),
+        **to_jax(
+            {
+                "log_likelihood": finished(peaks.log_likelihood),
+                "converged": finished(status == FitStatus.OK),
+                "steps": finished(peaks.steps),
+                "history": finished(np.maximum.accumulate(peaks.history, 1)),
+                "readings": finished(problems.total(records.readings).astype(float)),
+                "scored_readings": finished(scored.astype(float)),
+                "status": finished(status.astype(np.int32)),
+                "params": params,
+                "errors": errors,
+            }
+        ),
+        parameter_count=space.size
+        + (records.channels * records.inputs if isinstance(model, RegressionLDS) else 0),
+        _space=space,
+        _build=functools.partial(assembly.model),
+    )
+
+
+def _batched(model: LDS, shape: tuple[int, ...]) -> LDS:
+    """Every array with the batch axes, so that indexing them all gives one series' model."""
+
+    def repeated(path: Any, array: Any) -> Any:
+        return to_jax(np.broadcast_to(array, shape + array.shape[-len(AXES[path[0].name]) :]))
+
+    return jax.tree.map_with_path(repeated, model) if shape else model

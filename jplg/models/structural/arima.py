@@ -1,0 +1,160 @@
+"""Seasonal ARIMA."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import numpy as np
+
+from jplg.core.backend import AnyArray, namespace, outer
+from jplg.core.checks import check_count, concrete
+from jplg.models.structural.blocks import Block, added, placed, scaled
+from jplg.models.structural.parameters import Domain, Parameter, Polynomial, Start, Variance
+from jplg.models.structural.sketch import Sketch
+from jplg.models.structural.structure import (
+    Part,
+    Setting,
+    check_states,
+    harmonics_of,
+    read_value,
+    read_variance,
+)
+
+
+def _read_orders(orders: Any) -> Any:
+    if orders is not None and not np.iterable(orders):
+        raise TypeError(f"order must be (p, d, q), and seasonal (P, D, Q, period); got {orders!r}.")
+    return None if orders is None else tuple(check_count("An order", order, minimum=0) for order in orders)
+
+
+def _read_coefficients(value: Any) -> Any:
+    return read_value("ARIMA's coefficients", value)
+
+
+class ARIMA(Part):
+    """`φ(L) Φ(Lˢ) ((1 - L)ᵈ (1 - Lˢ)ᴰ y - drift) = θ(L) Θ(Lˢ) noise`, with the exact likelihood.
+
+    The signs are those of R and statsmodels: `φ(L) = 1 - ar[0] L - ...` and `θ(L) = 1 + ma[0] L + ...`.
+    Estimates are stationary and invertible, except that a moving average given in part may not be invertible.
+
+    Args:
+        order: `(p, d, q)`.
+        seasonal: `(P, D, Q, s)`.
+        drift: The mean of the differenced series, or True to estimate it.
+        ar: `(p,)` coefficients, or `(m, p)`. So `[nan, 0, nan]` leaves out the second lag.
+        ma: `(q,)`, likewise.
+        seasonal_ar: `(P,)`, likewise.
+        seasonal_ma: `(Q,)`, likewise.
+        variance: That of the noise.
+        name: The part's name, in place of `"arima"`.
+
+    Example:
+        >>> from jplg.structural import ARIMA
+        >>> walk = ARIMA((1, 1, 0), ar=0.5, variance=1.0).model()
+        >>> print(jplg.forecast(walk, [0.0, 4.0], steps=2).mean[:, 0].round(3))
+        [6. 7.]
+    """
+
+    wants_noise: ClassVar[bool] = False
+
+    order: tuple[int, int, int] = eqx.field(static=True, converter=_read_orders)
+    seasonal: tuple[int, int, int, int] | None = eqx.field(static=True, default=None, converter=_read_orders)
+    drift: Any = eqx.field(
+        default=None,
+        converter=lambda v: read_value("drift", np.nan if v is True else None if v is False else v),
+        kw_only=True,
+    )
+    ar: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    ma: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    seasonal_ar: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    seasonal_ma: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
+
+    def __check_init__(self) -> None:
+        if self.order is None or len(self.order) != 3:
+            raise ValueError(f"order must be (p, d, q); got {self.order}.")
+        if self.seasonal is not None and (
+            len(self.seasonal) != 4 or (any(self.seasonal) and self.seasonal[3] < 2)
+        ):
+            raise ValueError(
+                f"seasonal must be (P, D, Q, period), with a period of 2 or more; got {self.seasonal}."
+            )
+        (p, d, q), (P, D, Q, s) = self.order, self._seasonal()
+        check_states(d + D * s + max(p + P * s, q + Q * s + 1))
+        if self.drift is not None and not d + D:
+            raise ValueError("drift needs differencing. Without that, the mean is a Constant().")
+        for name, count in self._counts().items():
+            given = getattr(self, name)
+            if given is not None and (given.shape[-1:] or (1,)) != (count,):
+                raise ValueError(f"{name} must have shape ({count},) for these orders; got {given.shape}.")
+
+    def parameters(self, setting: Setting) -> dict[str, Parameter]:
+        m, parameters = setting.channels, {}
+        for name, count in self._counts().items():
+            given = getattr(self, name)
+            whole = given is None or (concrete(given) and np.isnan(given).all())
+            if count:
+                parameters[name] = Parameter(
+                    Polynomial("ma" in name) if whole else Domain(), (m, count), given
+                )
+        if self.drift is not None:
+            parameters["drift"] = Parameter(Domain(), (m,), self.drift)
+        return parameters | {"variance": Parameter(Variance(), (m,), self.variance)}
+
+    def block(self, values: dict[str, AnyArray], setting: Setting) -> Block:
+        """The states are the last few values of the series, and then an ARMA in Harvey's form."""
+        (_, d, _), (_, D, _, s), m = self.order, self._seasonal(), setting.channels
+        differences = np.ones(1)
+        for lag in [1] * d + [s] * D:
+            differences = np.convolve(differences, np.r_[1, np.zeros(lag - 1), -1])
+        ar, ma = (_product(values, name, sign, s, m) for name, sign in (("ar", -1), ("ma", 1)))
+        k = len(differences) - 1
+        n = k + max(ar.shape[-1] - 1, ma.shape[-1])
+
+        H, A = np.r_[-differences[1:], 1, np.zeros(n - k - 1)], np.zeros((n, n))
+        A[:k, :k], A[k:, k:] = np.eye(k, k=-1), np.eye(n - k, k=1)
+        A[: min(k, 1)] = H
+        A = added(A, placed(-ar[..., 1:, None], (n, n), k, k))
+        shock = placed(ma, (n,), k)
+        variance, spread = namespace(values).broadcast_arrays(
+            values["variance"][..., None, None], outer(shock, shock).astype(values["variance"].dtype)
+        )
+        offsets = {}
+        if "drift" in values:
+            push = scaled(values["drift"], np.eye(n)[0])
+            offsets = {
+                "observation_offset": values["drift"],
+                "state_offset": push.reshape(*push.shape[:-2], -1),
+            }
+        return Block.channelwise(m, A, H, variance * spread, np.arange(n) < k, **offsets)
+
+    def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
+        deviation, starts = sketch.deviation, {}
+        for name, count in self._counts().items():
+            firsts = (-0.3, 0.6, -0.9) if "ma" in name else (0.2, 0.9, -0.6)
+            starts[name] = Start([first * np.eye(1, count)[0] for first in firsts])
+        shares, least = ((0.5, 0.05, 1), 0.1) if setting.unobserved else ((1,), 0.1)
+        variance = Start([(share * deviation) ** 2 for share in shares], least * deviation)
+        return starts | {"drift": Start([0.0], deviation), "variance": variance}
+
+    def frequencies(self, taken: frozenset[float]) -> frozenset[float]:
+        _, D, _, s = self._seasonal()
+        return frozenset([0.0] * (self.order[1] + D) + (harmonics_of(s, s // 2) if D else []))
+
+    def _seasonal(self) -> tuple[int, int, int, int]:
+        return self.seasonal or (0, 0, 0, 0)
+
+    def _counts(self) -> dict[str, int]:
+        (p, _, q), (P, _, Q, _) = self.order, self._seasonal()
+        return {"ar": p, "ma": q, "seasonal_ar": P, "seasonal_ma": Q}
+
+
+def _product(values: dict[str, AnyArray], name: str, sign: int, period: int, channels: int) -> AnyArray:
+    """The coefficients of the plain polynomial times the seasonal one, from lag 0."""
+    none = np.zeros((channels, 0))
+    plain, seasonal = (sign * values.get(key, none) for key in (name, f"seasonal_{name}"))
+    plain = added(np.eye(1, plain.shape[-1] + 1), placed(plain, (plain.shape[-1] + 1,), 1))
+    size, terms = plain.shape[-1] + period * seasonal.shape[-1], []
+    for lag in range(seasonal.shape[-1]):
+        left, right = namespace(plain, seasonal).broadcast_arrays(seasonal[..., lag : lag + 1], plain)
+        terms.append(placed(left * right.astype(left.dtype), (size,), (lag + 1) * period))
+    return added(placed(plain, (size,), 0), *terms)
