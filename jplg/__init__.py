@@ -13,6 +13,7 @@ from jplg.core.lyapunov import solve_lyapunov
 from jplg.core.moments import Moments
 from jplg.core.riccati import solve_riccati
 from jplg.core.status import Status
+from jplg.diagnostics.backtest import Backtest, backtest
 from jplg.diagnostics.consistency import Consistency, nees
 from jplg.diagnostics.predictions import Prediction, predict_ahead, simulate
 from jplg.diagnostics.residuals import Residuals, check_residuals
@@ -21,6 +22,7 @@ from jplg.gp.model import GP
 from jplg.identify.ce import ce
 from jplg.identify.fit import Fitted, Trial, fit
 from jplg.identify.iv import Order, choose_order, iv
+from jplg.identify.structural.components import Component, components
 from jplg.identify.structural.result import StructuralFit
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.fast.switch import using
@@ -66,8 +68,10 @@ __all__ = [
     "GP",
     "LDS",
     "PLG",
+    "Backtest",
     "Belief",
     "Bounded",
+    "Component",
     "Consistency",
     "Cubature",
     "Diffuse",
@@ -114,11 +118,13 @@ __all__ = [
     "Trial",
     "Unscented",
     "WithMoments",
+    "backtest",
     "by_step",
     "ce",
     "check_residuals",
     "choose_order",
     "closed_loop",
+    "components",
     "control",
     "datasets",
     "discretize",

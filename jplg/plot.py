@@ -3,7 +3,7 @@
 Each function draws on `ax` if it is given, or else on a new figure, and returns the axes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import numpy as np
 from jplg.core.checks import ArrayInput, as_numpy
 from jplg.diagnostics import responses
 from jplg.extras import require
+from jplg.identify.structural.components import Component
 from jplg.learning.uncertainty import normal_quantile
 from jplg.models.plg.skyline import as_skyline
 
 __all__ = [
+    "components",
     "forecast",
     "frequency_response",
     "history",
@@ -96,6 +98,53 @@ def prediction(
         _band(panel, times, mean[:steps, channel], deviation[:steps, channel], levels, label)
         panel.set_ylim(limits)
         panel.legend(fontsize="small")
+    return _returned(axes)
+
+
+def components(
+    parts: Mapping[str, Component],
+    y: ArrayInput | None = None,
+    *,
+    index: Any = None,
+    channel: int = 0,
+    levels: Sequence[float] = (0.95,),
+    times: Any = None,
+    ax: Any = None,
+) -> Any:
+    """The parts of a structural model with their bands: one panel for each.
+
+    Args:
+        parts: From `jplg.components`.
+        y: The readings, `(..., T, m)` or a ragged list, to draw behind the first part.
+        index: Which series of a batch to draw.
+        channel: Which channel to draw.
+        levels: The probabilities of the bands.
+        times: The time of each step, or a batch's `times`. By default, steps from 0.
+        ax: One axes for each part.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> nile = jplg.datasets.nile().y
+        >>> parts = jplg.components(jplg.fit(nile, structure=jplg.structural.Level()), nile)
+        >>> len(jplg.plot.components(parts, nile))
+        2
+    """
+    if not (isinstance(parts, Mapping) and parts):
+        raise TypeError(f"parts must come from jplg.components; got {type(parts).__name__}.")
+    moments = [_moments(part, index) for part in parts.values()]
+    (steps, channels), lengths = moments[0][0].shape, next(iter(parts.values())).lengths
+    if channel not in range(channels):
+        raise ValueError(f"channel must be from 0 to {channels - 1}; got {channel!r}.")
+    steps = steps if lengths is None else int(_pick(lengths, index, 0))
+    times, axes = _times(_own_times(times, index), steps), _channel_axes(ax, len(parts), list(parts))
+    if y is not None:
+        readings = _record(y, index, channels)[:steps, channel]
+        axes[0].plot(times[: len(readings)], readings, ".", color="0.2", ms=2, label="readings")
+    for panel, (mean, deviation) in zip(axes, moments, strict=True):
+        _band(panel, times, mean[:steps, channel], deviation[:steps, channel], levels, "estimate")
+    axes[0].legend(fontsize="small")
     return _returned(axes)
 
 

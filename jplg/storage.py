@@ -26,6 +26,7 @@ from jplg.models.markers import Diffuse, PerStep, Stationary
 from jplg.models.plg import PLG, realisation
 from jplg.models.plg.realisation import Realisation
 from jplg.models.plg.skyline import as_skyline, observed
+from jplg.models.regression import RegressionLDS
 
 FORMAT, VERSION, HEADER = "jplg", 1, "header.json"
 
@@ -192,6 +193,8 @@ def _describe_lds(model: LDS) -> tuple[dict[str, Any], Arrays]:
         "diffuse": diffuse,
         "stationary": isinstance(fields["initial_cov"], Stationary),
     }
+    if isinstance(model, RegressionLDS):
+        header |= {"model": "RegressionLDS", "coefficients": model.coefficients}
     return header, arrays
 
 
@@ -200,7 +203,8 @@ def _build_lds(header: dict[str, Any], arrays: Arrays) -> LDS:
     start = Stationary() if header["stationary"] else fields.get("initial_cov")
     if (diffuse := header["diffuse"]) is not None:
         start = Diffuse(None if diffuse == "all" else diffuse, start)
-    return LDS(**fields | {"initial_cov": start})
+    fields["initial_cov"] = start
+    return LDS(**fields) if header["model"] == "LDS" else RegressionLDS(header["coefficients"], **fields)
 
 
 def _describe_plg(model: PLG) -> tuple[dict[str, Any], Arrays]:
@@ -227,4 +231,8 @@ def _build_plg(header: dict[str, Any], arrays: Arrays) -> PLG:
     return PLG._of(skyline, Realisation(**arrays), None, adjustment, bool(header["offsets_apart"]))
 
 
-_BUILDERS: dict[str, Callable[..., LDS | PLG]] = {"LDS": _build_lds, "PLG": _build_plg}
+_BUILDERS: dict[str, Callable[..., LDS | PLG]] = {
+    "LDS": _build_lds,
+    "RegressionLDS": _build_lds,
+    "PLG": _build_plg,
+}

@@ -10,7 +10,7 @@ _check = beartype(conf=BeartypeConf(is_pep484_tower=True, is_random=False))
 _PACKAGE = Path(__file__).parents[1] / "jplg"
 _PUBLIC = {
     name
-    for file in [*_PACKAGE.rglob("__init__.py"), _PACKAGE / "plot.py"]
+    for file in [*_PACKAGE.rglob("__init__.py"), _PACKAGE / "plot.py", _PACKAGE / "structural.py"]
     for names in re.findall(r"__all__ = \[(.*?)\]", file.read_text(), re.DOTALL)
     for name in re.findall(r"\w+", names)
 }

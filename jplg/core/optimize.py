@@ -137,10 +137,10 @@ def _descend_on_host(
     function: Objective, start: Point, optimizer: Any, capacity: int, limits: Limits, bar: tqdm
 ) -> Descent:
     def propose(point: Point, memory: Any) -> tuple[AnyArray, Any]:
-        step, content = _propose(function, optimizer, point, memory.content)
+        step, content = next_step(function, optimizer, point, memory.content)
         return np.asarray(step), _Opaque(content)
 
-    memory = None if optimizer is None else _Opaque(_first_memory(function, optimizer, start.position))
+    memory = None if optimizer is None else _Opaque(first_memory(function, optimizer, start.position))
     state, tried, limits = lbfgs.begin(start.position, capacity, memory), start, to_host(limits)
     while True:
         steps = max(int(state.steps), 0)
@@ -165,10 +165,10 @@ def _descend_traced(
     function: Objective, position: AnyArray, optimizer: Any, capacity: int, limits: Limits
 ) -> Descent:
     def turn(state: Descent) -> Descent:
-        propose = None if optimizer is None else functools.partial(_propose, function, optimizer)
+        propose = None if optimizer is None else functools.partial(next_step, function, optimizer)
         return lbfgs.advance(state, function.at(lbfgs.trial(state)), limits, propose)
 
-    memory = None if optimizer is None else _first_memory(function, optimizer, position)
+    memory = None if optimizer is None else first_memory(function, optimizer, position)
     return jax.lax.while_loop(lambda state: ~state.done, turn, lbfgs.begin(position, capacity, memory))
 
 
@@ -180,7 +180,7 @@ def _evaluate(function: Objective, position: AnyArray) -> tuple[AnyArray, AnyArr
 
 
 @quick_jit
-def _first_memory(function: Objective, optimizer: Any, position: AnyArray) -> Any:
+def first_memory(function: Objective, optimizer: Any, position: AnyArray) -> Any:
     # Without weak types, the state after a step has the same type, and compiles no second time.
     return jax.tree.map(
         lambda a: jnp.asarray(a, jnp.result_type(a)), optimizer.init(unravel(function.layout, position))
@@ -188,7 +188,7 @@ def _first_memory(function: Objective, optimizer: Any, position: AnyArray) -> An
 
 
 @functools.partial(quick_jit, repeated=True)
-def _propose(function: Objective, optimizer: Any, point: Point, memory: Any) -> tuple[AnyArray, Any]:
+def next_step(function: Objective, optimizer: Any, point: Point, memory: Any) -> tuple[AnyArray, Any]:
     def value_of(moving: PyTree, **extra: Any) -> AnyArray:
         return jnp.asarray(function(moving, **extra), point.value.dtype)
 

@@ -1,4 +1,4 @@
-"""Two small public data sets, shipped with the package."""
+"""Three small public data sets, shipped with the package."""
 
 import csv
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-__all__ = ["Dataset", "nile", "storms"]
+__all__ = ["Dataset", "air", "nile", "storms"]
 
 Readings = TypeVar("Readings")
 
@@ -66,6 +66,26 @@ def nile() -> Dataset[np.ndarray]:
         channels=tuple(header[1:]),
         labels=tuple(row[0] for row in rows),
         credit="Cobb (1978), Biometrika 65, 243-251, by way of statsmodels. Public domain.",
+    )
+
+
+def air() -> Dataset[np.ndarray]:
+    """Loads the thousands of international airline passengers in each month from 1949 to 1960.
+
+    Returns:
+        A `Dataset` whose `y` is `(144, 1)`, and whose labels are ISO dates.
+
+    Example:
+        >>> jplg.datasets.air().labels[-1]
+        '1960-12-01'
+    """
+    header, *rows = _read("air.csv")
+    return Dataset(
+        y=np.array([row[1:] for row in rows], dtype=float),
+        channels=tuple(header[1:]),
+        labels=tuple(row[0] for row in rows),
+        credit="Box and Jenkins (1976), Time Series Analysis, series G, by way of R's `AirPassengers`. "
+        "Published historical counts.",
     )
 
 

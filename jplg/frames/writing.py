@@ -5,24 +5,32 @@ from typing import Any
 
 import numpy as np
 
+from jplg.diagnostics.backtest import Backtest
 from jplg.diagnostics.predictions import Prediction
 from jplg.diagnostics.residuals import Residuals
 from jplg.extras import require
 from jplg.frames.grid import following
 from jplg.frames.reading import Batch, DataFrame, Series
+from jplg.identify.structural.components import Component
 from jplg.inference.results import Forecast
+from jplg.learning.result import Refined
 
 
 def to_frame(
-    result: object, batch: Batch, *, observations: bool = False, names: Sequence[Hashable] | None = None
+    result: object,
+    batch: Batch | None = None,
+    *,
+    observations: bool = False,
+    names: Sequence[Hashable] | None = None,
 ) -> DataFrame | Series:
     """A result as a long table: a row for each id and time, and for each quantity its mean and `_std`.
 
     Args:
         result: What `filter`, `smooth`, `forecast`, `predict_ahead`, `simulate` or `check_residuals` gave for
             `batch.y`; or an array with a value or a vector for each step; or one with a value for each
-            series, which becomes a Series. A forecast's times follow each series' end.
-        batch: From `from_frame`.
+            series, which becomes a Series. A forecast's times follow each series' end. Also the parts from
+            `components`; a `backtest`, with a row for each origin and step; or a fit, with one for each id.
+        batch: From `from_frame`. Only a fit can do without.
         observations: For `filter` and `smooth`, tabulate the channels in place of the states: the one-step
             predictions, or the estimates that fill the gaps.
         names: Names for the quantities. By default the channels' own, or `state_0`, `state_1` and so on.
@@ -39,8 +47,14 @@ def to_frame(
         [2002, 2003]
     """
     pd = require("pandas", "frames")
+    if isinstance(result, Refined) and (batch is None or isinstance(batch, Batch)):
+        return _fit_table(pd, result, batch)
     if not isinstance(batch, Batch):
         raise TypeError(f"batch must come from jplg.frames.from_frame; got {type(batch).__name__}.")
+    if isinstance(result, Backtest):
+        return _backtest_table(pd, result, batch)
+    if isinstance(result, dict) and result and all(isinstance(part, Component) for part in result.values()):
+        return _parts_table(pd, result, batch)
     mean, cov, default = _contents(result, batch, observations)
     series = () if batch.ids is None else (len(batch.ids),)
     if mean.shape == series:
@@ -67,11 +81,51 @@ def to_frame(
     return pd.concat([*labels, times[0].append(times[1:]).to_frame(index=False), table], axis=1)
 
 
+def _fit_table(pd: Any, result: Refined, batch: Batch | None) -> DataFrame:
+    table = pd.DataFrame({name: np.ravel(column) for name, column in result.table().items()})
+    if batch is None or batch.ids is None or not np.ndim(result.steps):
+        return table
+    if len(table) != len(batch.ids):
+        raise ValueError(f"result has {len(table)} series, but this batch has {len(batch.ids)}.")
+    return pd.concat([batch.ids.to_frame(index=False), table], axis=1)
+
+
+def _parts_table(pd: Any, parts: dict[str, Component], batch: Batch) -> DataFrame:
+    tables = []
+    for name, part in parts.items():
+        names = [f"{name}_{channel}" for channel in batch.channels] if len(batch.channels) > 1 else [name]
+        table = to_frame(part, batch, names=names)
+        tables.append(table.iloc[:, -2 * len(names) :] if tables else table)
+    return pd.concat(tables, axis=1)
+
+
+def _backtest_table(pd: Any, result: Backtest, batch: Batch) -> DataFrame:
+    """`cutoff` is the last time that a forecast saw."""
+    origins, (steps, channels) = np.asarray(result.origins), result.mean.shape[-2:]
+    if origins.shape[:-1] != (() if batch.ids is None else (len(batch.ids),)):
+        raise ValueError(
+            f"result has batch axes {origins.shape[:-1]}, but this batch has {len(batch.times)} series."
+        )
+    firsts = np.cumsum([0, *map(len, batch.times)])[:-1, None]
+    rows, times = (firsts + origins).repeat(steps), batch.times[0].append(batch.times[1:])
+    ahead = np.resize(np.arange(steps), len(rows))
+    labels = [] if batch.ids is None else [batch.ids.repeat(origins.shape[-1] * steps).to_frame(index=False)]
+    labels += [
+        times[rows + ahead].to_frame(index=False),
+        pd.DataFrame({"cutoff": times[rows - 1], "ahead": ahead + 1}),
+    ]
+    deviation = np.sqrt(np.diagonal(np.asarray(result.cov), axis1=-2, axis2=-1))
+    for suffix, values in (("", result.mean), ("_std", deviation), ("_actual", result.actual)):
+        names = [f"{channel}{suffix}" for channel in batch.channels]
+        labels.append(pd.DataFrame(np.asarray(values).reshape(-1, channels), columns=names))
+    return pd.concat(labels, axis=1)
+
+
 def _contents(result: Any, batch: Batch, observations: bool) -> tuple[np.ndarray, Any, Sequence[Hashable]]:
     """The means, the covariances if any, and the default names."""
     if isinstance(result, Residuals):
         return np.asarray(result.values), None, batch.channels
-    if isinstance(result, Forecast | Prediction):
+    if isinstance(result, Forecast | Prediction | Component):
         return np.asarray(result.mean), result.cov, batch.channels
     if not hasattr(result, "status"):
         values = np.asarray(result)

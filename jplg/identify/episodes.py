@@ -170,6 +170,7 @@ def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
     for channel, column in enumerate(rows.T):
         if np.isnan(column).all():
             raise ValueError(f"Channel {channel} of y is missing at every step. Drop that channel.")
+        _check_range(f"Channel {channel} of y", column[~np.isnan(column)], dtype)
         if np.nanstd(column) <= resolution(column, dtype):
             raise ValueError(
                 f"Channel {channel} of y is constant in {dtype}, at {np.nanmean(column):.6g}, so it has no "
@@ -183,6 +184,23 @@ def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
                 f"Channel {copy} of y duplicates an earlier channel, or is a linear combination of them, "
                 "so the likelihood has no maximum. Drop that channel."
             )
+
+
+def _check_range(name: str, values: np.ndarray, dtype: np.dtype) -> None:
+    """Refuse a code for missing values, and sizes whose squares the precision cannot hold."""
+    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
+    wild, limits = values[np.abs(values - middle).argmax()], np.finfo(dtype)
+    if abs(wild - middle) / 1e9 > high - low > 0 and abs(wild) > 1e3 * max(abs(low), abs(high)):
+        raise ValueError(
+            f"{name} has the outlier {wild:.3g} among values from {low:.3g} to {high:.3g}. If it is a code "
+            "for a missing value, replace it with NaN."
+        )
+    size = np.abs(values).max()
+    if size > 1e-2 * float(limits.max) ** 0.5 or 0 < size < 1e4 * float(limits.tiny) ** 0.5:
+        raise ValueError(
+            f"{name} is of size {size:.3g}, and {dtype} cannot hold variances of that scale. Rescale it"
+            + (', or call jax.config.update("jax_enable_x64", True).' if dtype == np.float32 else ".")
+        )
 
 
 def _without_idle_inputs(episodes: Episodes, dtype: np.dtype) -> Episodes:

@@ -7,14 +7,16 @@ import jax
 import numpy as np
 
 from jplg.core.checks import ArrayInput
-from jplg.identify.candidates import Proposals
+from jplg.identify.candidates import Candidate, Proposals
 from jplg.identify.episodes import Episodes, in_precision, read_episodes, read_shape, resolution
-from jplg.identify.search import improve, search
+from jplg.identify.excitation import warn_of_feedthrough, warn_of_poor_inputs
+from jplg.identify.search import improve, ranked, search
 from jplg.identify.structural.estimate import estimate
 from jplg.identify.structural.result import StructuralFit
 from jplg.identify.units import Units
 from jplg.inference.verbs import log_likelihood
 from jplg.learning.result import Refined
+from jplg.models.plg import PLG
 from jplg.models.structural.structure import Structure
 
 # Orders are compared on at most this many steps, in pieces no longer than this.
@@ -42,16 +44,51 @@ class Trial(NamedTuple):
         return f"{self.score:9.4f}  dim {self.dim:<3} {self.method}{', refined' * self.refined}"
 
 
+class _Models:
+    """The candidates of a search, which become PLGs on demand. A result's `orders` stand for them in `==`."""
+
+    def __init__(self, candidates: list[Candidate], units: Units, feedthrough: bool, dtype: np.dtype):
+        self.candidates, self.units, self.feedthrough, self.dtype = candidates, units, feedthrough, dtype
+
+    def __getitem__(self, rank: int) -> PLG:
+        candidate = self.candidates[rank]
+        with jax.enable_x64(True):
+            model = self.units.restore(candidate.system).to_plg(self.feedthrough, candidate.skyline)
+        return in_precision(model, self.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Models)
+
+    def __hash__(self) -> int:
+        return 0
+
+
 class Fitted(Refined):
     """The result of `fit`: that of `refine`, and a record of the search.
 
     If an estimate won without refinement, `steps` is 0 and `history` has one entry.
 
     Attributes:
-        orders: Every model tried, the best first.
+        orders: Every model tried, the best first. `runner_up(rank)` gives any of them.
     """
 
     orders: tuple[Trial, ...] = eqx.field(static=True, default=())
+    _models: Any = eqx.field(static=True, default=None)
+
+    def runner_up(self, rank: int = 1) -> PLG:
+        """The model of `orders[rank]`.
+
+        Raises:
+            ValueError: If that is an IV or CE estimate whose covariances are not valid.
+        """
+        trial = self.orders[rank]
+        try:
+            return self._models[rank]
+        except ValueError as error:
+            raise ValueError(
+                f"The {trial.method} estimate of dimension {trial.dim} was scored but is not a valid model. "
+                f"jplg.fit(y, u, dim={trial.dim}) gives the best valid one of that size."
+            ) from error
 
     def __repr__(self) -> str:
         leaders = "".join(f"\n{trial}" for trial in self.orders[:4])
@@ -69,11 +106,12 @@ def fit(
     pooled: bool = True,
     progress: bool = True,
 ) -> Fitted | StructuralFit:
-    """Learns a PLG from raw data: one long series or many episodes, in any units, with gaps or feedback.
+    """Learns a model from raw data: one long series or many episodes, in any units, with gaps or feedback.
 
-    It scores autoregressions and subspace, IV and CE estimates by Hannan and Quinn's criterion, refines
-    the most promising under a mild prior, and returns the best of them all. It is deterministic, works
-    in float64, and gives the model in the units and the precision of `y`. It cannot be traced.
+    With a `structure` it maximises that model's likelihood. Without, it learns a PLG: it scores
+    autoregressions and subspace, IV and CE estimates by Hannan and Quinn's criterion, refines the most
+    promising under a mild prior, and returns the best of them all. It is deterministic, works in float64,
+    and gives the model in the units and the precision of `y`. It cannot be traced.
 
     Args:
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
@@ -81,13 +119,20 @@ def fit(
         dim: The dimension, if it is known.
         skyline: `(lead, channel)` pairs, in place of `dim`.
         feedthrough: Whether `u[t]` may show in `y[t]` already. Leave it off if `y[t]` decided `u[t]`.
-        progress: Whether a refinement that lasts more than a few seconds shows a bar.
+        structure: A sum of parts from `jplg.structural`, in place of the three above.
+        pooled: Whether one model serves all the series. With False and a structure each gets its own, every
+            field of the result has the batch axes, and `status` marks those that could not be fitted.
+        progress: Whether a search that lasts more than a few seconds shows a bar.
+
+    Returns:
+        A `Fitted`, or with a structure a `StructuralFit`.
 
     Raises:
         ValueError: If data are too few, or a channel is constant, duplicated, missing or free of noise.
 
     Warns:
-        UserWarning: If an input excites nothing. The model then ignores that input.
+        UserWarning: If an input excites nothing, and so is ignored; if it is too poor to teach the model;
+            or if it seems to feed through while `feedthrough` is off.
 
     Example:
         >>> import jplg
@@ -115,13 +160,21 @@ def fit(
     with jax.enable_x64(True):
         proposals = Proposals(sample, feedthrough, whole=episodes.y.shape[1] <= _LONGEST_PIECE)
         _check_noise(proposals.noise() * units.y_scale, episodes, dtype)
-        tried = sorted(search(proposals, dim, skyline, progress), key=lambda outcome: -outcome.score)
+        if episodes.inputs and not feedthrough:
+            warn_of_feedthrough(proposals.filled, proposals.long_lags)
+        tried = ranked(search(proposals, dim, skyline, progress), proposals)
         winner = tried[0]
         if winner.history is not None and sample.readings < standard.readings:
             winner = improve(winner.candidate, proposals, progress, standard)
-        model = units.restore(winner.candidate.system).to_plg(feedthrough, winner.candidate.skyline)
-    model = in_precision(model, dtype)
+    warn_of_poor_inputs(sample, winner.candidate.dim)
+    models = _Models([winner.candidate, *(o.candidate for o in tried[1:])], units, feedthrough, dtype)
+    model = models[0]
     total = np.asarray(log_likelihood(model, y, u), float).sum()
+    if not np.isfinite(total):
+        raise ValueError(
+            f"The fitted model fails on y in {dtype}. Rescale y and u to moderate sizes, subtract their "
+            'offsets, or call jax.config.update("jax_enable_x64", True).'
+        )
     change_of_units = np.isfinite(episodes.y).sum(axis=(0, 1)) @ np.log(units.y_scale)
     history = np.array([total]) if winner.history is None else winner.history - change_of_units
     return Fitted(
@@ -135,6 +188,7 @@ def fit(
         orders=tuple(
             Trial(o.candidate.method, o.candidate.dim, o.history is not None, o.score) for o in tried
         ),
+        _models=models,
     )
 
 
@@ -152,6 +206,14 @@ def _check_amount(episodes: Episodes, feedthrough: bool) -> None:
 
 def _check_noise(noise: np.ndarray, episodes: Episodes, dtype: np.dtype) -> None:
     exact = noise <= resolution(episodes.y[episodes.running], dtype)
+    rows = episodes.y[episodes.running]
+    level, spread = np.nanmean(rows, axis=0), np.nanstd(rows, axis=0)
+    if (coarse := exact & (np.abs(level) > 1e3 * spread)).any():
+        channel = coarse.argmax()
+        raise ValueError(
+            f"{dtype} cannot hold the noise of channel {channel} of y, {noise[channel]:.2g}, at its level of "
+            f'{level[channel]:.6g}. Subtract that offset, or call jax.config.update("jax_enable_x64", True).'
+        )
     if exact.any():
         raise ValueError(
             f"Channel {exact.argmax()} of y has no noise in {dtype}: the past, the inputs and the other "

@@ -115,6 +115,14 @@ def log_likelihood(model: System, episodes: Episodes, skip: int = 0) -> float:
     return -float(total) / 2
 
 
+def step_scores(model: System, episodes: Episodes) -> np.ndarray:
+    """`(K, T)`: the log density of each step's readings, less a constant that no model changes."""
+    misfits = [
+        (step.innovation * step.weighted).sum((1, 2)) + step.gains.log_det for step in steps(model, episodes)
+    ]
+    return -np.stack(misfits, 1) / 2
+
+
 def smooth_readings(model: System, episodes: Episodes) -> np.ndarray:
     """`(K, T, m)`: the expected readings given all the others, for a model with no observation noise."""
     adjoint = np.zeros((len(episodes.y), model.dim, 1))

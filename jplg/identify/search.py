@@ -6,7 +6,7 @@ import numpy as np
 
 from jplg.identify.candidates import Candidate, Proposals, best
 from jplg.identify.episodes import Episodes
-from jplg.identify.kalman_numpy import System, with_broad_start
+from jplg.identify.kalman_numpy import System, step_scores, with_broad_start
 from jplg.learning.refine import refine
 from jplg.models.plg import skyline as sky
 from jplg.models.plg.skyline import Skyline
@@ -26,6 +26,7 @@ _TRUST_IN_START = 0.3
 # A round that gains more nats per reading than this had a poor start, and is followed by another.
 _LARGE_GAIN = 0.02
 _MOST_ROUNDS = 4
+_STRETCHES = 8
 
 
 class Outcome(NamedTuple):
@@ -58,6 +59,32 @@ def search(proposals: Proposals, dim: int | None, skyline: Skyline | None, progr
             f"in episodes of up to {proposals.episodes.y.shape[1]} steps. Lower dim, or let fit choose it."
         )
     return [*map(Outcome, starts), improve(best(starts), proposals, progress)]
+
+
+def ranked(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
+    """The best first, with no credit for a lead over BIC's autoregression that one stretch of the data gives.
+
+    A flexible model can win by explaining one odd episode, such as an overflow, and then fail on the next.
+    So the data are cut into stretches, and a lead counts only as far as it holds without the best and worst.
+    """
+    episodes, size = proposals.episodes, proposals.episodes.channels * proposals.short_lags
+    plain = [o for o in tried if o.candidate.method == "autoregression" and o.candidate.dim == size]
+    scored = episodes.running & (np.arange(episodes.y.shape[1]) >= proposals.criterion.burn_in)
+    tried = sorted(tried, key=lambda outcome: -outcome.score)
+    if not plain or plain[0].score == -np.inf or scored.sum() < _STRETCHES:
+        return tried
+    reference = step_scores(plain[0].candidate.system, episodes)
+
+    def discounted(outcome: Outcome) -> Outcome:
+        leads = (step_scores(outcome.candidate.system, episodes) - reference)[scored]
+        leads = np.sort([stretch.mean() for stretch in np.array_split(leads, _STRETCHES)])
+        luck = (
+            max(leads.mean() - leads[1:-1].mean(), 0) * scored.sum() / np.isfinite(episodes.y[scored]).sum()
+        )
+        return outcome._replace(candidate=outcome.candidate._replace(score=float(outcome.score - luck)))
+
+    tried = [discounted(outcome) if outcome.score > plain[0].score else outcome for outcome in tried]
+    return sorted(tried, key=lambda outcome: -outcome.score)
 
 
 def _search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:

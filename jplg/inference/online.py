@@ -32,6 +32,7 @@ from jplg.models import Model
 from jplg.models.lds import LDS
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear, replaced
+from jplg.models.regression import given_row
 
 _LARGEST_HISTORY = 2048
 """The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
@@ -63,6 +64,7 @@ def initial_belief(
         >>> print(f"{jplg.initial_belief(level, mean=20.0, cov=0.5).mean[0]:.1f}")
         20.0
     """
+    model = given_row(model, None)
     check_model(model)
     method, lag = approximation(model, method), check_count("lag", lag, 0)
     if lag and not isinstance(method, Particles) and (lag + 1) * model.dim > _LARGEST_HISTORY:
@@ -122,6 +124,7 @@ def update(
     """
     if on_failure not in ("status", "skip"):
         raise ValueError(f'on_failure must be "status" or "skip", got {on_failure!r}.')
+    model = given_row(model, u_t)
     sizes, method, strict = check_model(model), approximation(model, method), on_failure == "status"
     if u_t is not None or (sizes.inputs and outline(model).D is not None):
         check_presence(u_t, sizes.inputs)
@@ -174,6 +177,7 @@ def predict(
                 "this step's model; dt may be traced there."
             )
         model = replaced(model, dt=read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model))))
+    model = given_row(model, None)
     sizes, method = check_model(model), approximation(model, method)
     if u_t is not None or (sizes.inputs and outline(model).B is not None):
         check_presence(u_t, sizes.inputs)

@@ -31,6 +31,7 @@ from jplg.inference.rounding import warn_if_state_is_coarse
 from jplg.methods.base import Method
 from jplg.models import Model
 from jplg.models.nonlinear import Nonlinear
+from jplg.models.regression import given_inputs
 
 
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
@@ -161,9 +162,10 @@ def sample(
     """
     sizes, steps = check_model(model), check_count("steps", steps)
     check_key(key)
+    inputs = read_inputs(u, steps, sizes, model)
+    model = given_inputs(model, inputs and inputs.u)
     if not isinstance(model, Nonlinear) and outline(model).diffuse is not None:
         raise ValueError("A Diffuse() start cannot be sampled. Give the model a finite initial_cov.")
-    inputs = read_inputs(u, steps, sizes, model)
     model = in_precision(model, common_dtype(*jax.tree.leaves((model, inputs))))
     return sampling.sample(model, key, steps, inputs, read_shape(shape))
 

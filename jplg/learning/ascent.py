@@ -37,6 +37,10 @@ class Chart(eqx.Module):
     def __call__(self, coordinates: PyTree) -> PyTree:
         """The point at these coordinates."""
 
+    def completed(self, like: PyTree) -> "Chart":
+        """A chart that was cut down to its arrays, with the other leaves of a point put back."""
+        return self
+
 
 Scorer = Callable[[Chart, PyTree], AnyArray]
 """The log-likelihood, less any penalty, at some coordinates of a chart."""
@@ -130,7 +134,7 @@ def ascend(
     def one_round(state: _Progress) -> _Progress:
         limits = Limits(state.length, np.float32(tolerance), np.float32(1))
         found = descend(
-            _loss, state.chart.origin(state.nudge), (state.chart, goal), optimizer, capacity, limits, bar
+            loss, state.chart.origin(state.nudge), (state.chart, goal), optimizer, capacity, limits, bar
         )
         with np.errstate(all="ignore"):
             point = to_jax(state.chart(found.params))
@@ -141,11 +145,11 @@ def ascend(
     return to_jax(summit._replace(history=trimmed(summit.history, summit.steps)))
 
 
-def _loss(coordinates: PyTree, chart: Chart, goal: Goal, batch: Any = None) -> AnyArray:
+def loss(coordinates: PyTree, chart: Chart, goal: Goal, batch: Any = None) -> AnyArray:
     """Nats per reading, on all the data or estimated from one mini-batch."""
     point = chart(coordinates)
     pool = goal.pool if batch is None else goal.pool.batch(batch)
-    cost = _penalty(goal, point) + _prior(goal, coordinates)
+    cost = _penalty(goal, point) + prior(goal, coordinates)
     return cost / goal.pool.readings - pool.log_likelihood(goal.family.model(point)) / pool.readings
 
 
@@ -156,7 +160,7 @@ def _penalty(goal: Goal, point: PyTree) -> Any:
     return penalty
 
 
-def _prior(goal: Goal, coordinates: PyTree) -> AnyArray:
+def prior(goal: Goal, coordinates: PyTree) -> AnyArray:
     return goal.shrinkage * (ravel(coordinates) ** 2).sum() / 2
 
 
@@ -164,16 +168,16 @@ def _survey(goal: Goal, point: PyTree) -> _Survey:
     """In NumPy around the verbs, unless the data are traced or spread over devices."""
     on_host = all(map(readable, jax.tree.leaves((goal, point))))
     with np.errstate(all="ignore"):
-        return to_host(_measure(goal, point) if on_host else _compiled_measure(goal, point))
+        return to_host(measure(goal, point) if on_host else _compiled_measure(goal, point))
 
 
-def _measure(goal: Goal, point: PyTree) -> _Survey:
+def measure(goal: Goal, point: PyTree) -> _Survey:
     def score(chart: Chart, coordinates: PyTree) -> AnyArray:
         if not concrete(goal, chart, coordinates):
-            return -goal.pool.readings * _loss(coordinates, chart, goal)
+            return -goal.pool.readings * loss(coordinates, chart, goal)
         # The gradient is wasted, but this is the program that the optimiser compiles anyway.
-        loss = Objective(_loss, coordinates, (chart, goal)).at(ravel(coordinates)).value
-        return -to_host(goal.pool.readings) * loss
+        value = Objective(loss, coordinates, (chart, goal)).at(ravel(coordinates)).value
+        return -to_host(goal.pool.readings) * value
 
     penalty = 0 if goal.penalty is None else to_host(_compiled_penalty(goal, point))
     chart, log_likelihood = goal.family.survey(point, goal.pool, score)
@@ -183,7 +187,7 @@ def _measure(goal: Goal, point: PyTree) -> _Survey:
     return _Survey(chart, log_likelihood.astype(dtype), (log_likelihood - penalty).astype(dtype))
 
 
-_compiled_measure = quick_jit(_measure)
+_compiled_measure = quick_jit(measure)
 _compiled_penalty = quick_jit(_penalty)
 
 
@@ -201,7 +205,7 @@ def _conclude(
 ) -> _Progress:
     """Take in a round's result, and decide whether another is needed."""
     xp, summit, readings = namespace(found, survey), state.summit, to_host(goal.pool.readings)
-    score = (survey.score - _prior(goal, found.params)).astype(state.score.dtype)
+    score = (survey.score - prior(goal, found.params)).astype(state.score.dtype)
     # A gain within rounding could be a loss by another order of summation.
     rounding = 4 * np.finfo(score.dtype).eps * xp.maximum(xp.abs(state.best_score), readings)
     finite = xp.isfinite(score)

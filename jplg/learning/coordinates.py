@@ -115,6 +115,9 @@ class Moves(Chart):
         leaves = jax.tree.leaves(self.model)
         return [move.origin([leaves[place] for place in move.places], nudge) for move in self.moves]
 
+    def completed(self, like: PyTree) -> Chart:
+        return Moves(eqx.combine(self.model, like), self.moves, self.free)
+
     def __call__(self, coordinates: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(self.model)
         for move, step in zip(self.moves, coordinates, strict=True):

@@ -18,6 +18,7 @@ from jplg.learning.constraints import Bounded, Constraint
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
 from jplg.learning.screening import count_scored
+from jplg.learning.separate import Separate, Settings, check_sizes, read_records, traced_separately
 from jplg.methods.base import Method
 from jplg.models import Model
 
@@ -39,6 +40,7 @@ def maximize_likelihood(
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     batch_size: int | None = None,
+    pooled: bool = True,
     progress: bool = True,
 ) -> Refined:
     """Fit the parameters of `build(params)`, a model of your own. Units do not matter.
@@ -48,7 +50,7 @@ def maximize_likelihood(
             differentiate. It receives plain arrays. Close over whatever should stay fixed.
         params: Starting values in any pytree. Wrap one in `Positive`, `Bounded` or `PositiveDefinite` to
             constrain it.
-        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps. Batch axes are pooled.
+        y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
         u: Inputs, `(..., T, l)` or a ragged list.
         method: How to filter a nonlinear model.
         penalty: A function from the parameters to nats, subtracted from the log-likelihood.
@@ -56,6 +58,8 @@ def maximize_likelihood(
         max_steps: The most steps to take.
         tolerance: Stop when ten steps gain less than this many nats per reading.
         batch_size: The most episodes to filter at once, as in `refine`.
+        pooled: Whether one model serves all the series. With False each gets its own, every field of the
+            result has the batch axes, and `status` marks the series that could not be fitted.
         progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
 
     Returns:
@@ -81,6 +85,15 @@ def maximize_likelihood(
     if not (isinstance(model, eqx.Module) and hasattr(model, "dim")):
         raise TypeError(f"build must return an LDS, a PLG or a Nonlinear model; got {type(model).__name__}.")
 
+    if not pooled:
+        settings = Settings(
+            method, penalty, 0, transformation, int(max_steps), tolerance, batch_size, progress
+        )
+        if concrete(model, y, u):
+            return _maximize_each(family, start, y, u, settings)
+        options = {name: value for name, value in settings._asdict().items() if name != "shrinkage"}
+        return traced_separately(lambda y, u: maximize_likelihood(build, params, y, u, **options), y, u)
+
     _, pool, _ = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
     goal = Goal(family, pool, penalty, np.float32(0))
     summit = ascend(goal, start, transformation, int(max_steps), tolerance, progress, "fit")
@@ -93,6 +106,30 @@ def maximize_likelihood(
         params=family.subject(summit.point),
         _build=functools.partial(build),  # Hides any arrays inside it from the static field.
         _constraints=family.start,
+    )
+
+
+def _maximize_each(
+    family: "Parametric", start: AnyArray, y: ArrayInput, u: ArrayInput | None, settings: Settings
+) -> Refined:
+    model = family.model(start)
+    records = read_records(y, u, like=model)
+    check_sizes(model, records)
+
+    def repeated(leaf: Any) -> Any:
+        return np.broadcast_to(leaf, (len(records), *leaf.shape)) if eqx.is_array(leaf) else leaf
+
+    fits = Separate(*jax.tree.map(repeated, (family, start)), records, settings)
+    summit, scored, status = fits.fit(start.size, "fit", np.ones(records.channels, bool))
+    params, models = fits.subjects(summit.point)
+    return fits.result(
+        summit._replace(point=models),
+        scored,
+        status,
+        parameter_count=start.size,
+        params=fits.finished(params),
+        _build=functools.partial(family.build),
+        _constraints=fits.finished(jax.tree.map(repeated, family.start)),
     )
 
 

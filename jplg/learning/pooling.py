@@ -18,6 +18,7 @@ from jplg.core.optimize import to_host
 from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
 from jplg.inference.data import Data, read_data
+from jplg.models.regression import given_inputs
 from jplg.models.state_space import LinearModel
 
 
@@ -42,7 +43,7 @@ class Pool(eqx.Module):
         """`log_likelihood`, `filter` or `smooth` on these episodes, without checking them again."""
         if not is_exact(model, self.method):
             return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
-        model = in_precision(model, self.y.dtype)
+        model = given_inputs(in_precision(model, self.y.dtype), self.u)
         if verb == "smooth":
             return engine.smooth(model, self.data)
         return getattr(engine, verb)(model, _completed(self.data) if verb == "filter" else self.data, None)

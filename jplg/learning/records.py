@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, as_numpy, check_count, common_dtype
 from jplg.inference.data import Data, is_ragged
 
@@ -107,6 +108,17 @@ def _split(name: str, series: ArrayInput) -> tuple[list[np.ndarray], tuple[int, 
     return list(array.reshape(-1, *array.shape[-2:])), array.shape[:-2]
 
 
+class Chunk(NamedTuple):
+    """Series padded with NaN, and the row after each one's last reading."""
+
+    y: AnyArray
+    u: AnyArray | None
+    ends: AnyArray
+
+    def data(self) -> Data:
+        return Data(self.y, self.u, ends=self.ends)
+
+
 class Chunks:
     """Runs a function on chosen series. Each group of similar lengths is padded once, and compiles once.
 
@@ -137,7 +149,7 @@ class Chunks:
             self.tables[group] = y, u, size + -size % max(len(self.devices), 1)
 
     def map(self, function: Callable[..., PyTree], series: np.ndarray, *own: PyTree) -> PyTree:
-        """`function(data, *own)` for these series. `own` and the result have a row for each."""
+        """`function(chunk, *own)` for these series. `own` and the result have a row for each."""
         order = np.lexsort((self.records.ends[series], self.group[series]))
         results = []
         with self._mesh():
@@ -149,7 +161,7 @@ class Chunks:
                     place = self.place[series[rows]]
                     # The filling of a last chunk ends at once, so that it costs nothing.
                     ends = np.where(np.arange(width) < count, self.records.ends[series[rows]], 0)
-                    data = Data(y[place], None if u is None else u[place], ends=ends.astype(np.int32))
+                    data = Chunk(y[place], None if u is None else u[place], ends.astype(np.int32))
                     arguments = data, *jax.tree.map(lambda array: array[rows], own)  # noqa: B023
                     results.append((function(*self._placed(arguments)), count))
         back = np.argsort(order)

@@ -3,19 +3,37 @@
 import math
 from collections.abc import Callable
 
+import equinox as eqx
 import numpy as np
 import optax
 
-from jplg.core.checks import ArrayInput, full_precision
+from jplg.core.checks import ArrayInput, concrete, full_precision
 from jplg.core.optimize import read_options
+from jplg.inference.arguments import in_precision
 from jplg.learning.ascent import Goal, ascend
 from jplg.learning.coordinates import FreeLeaves
 from jplg.learning.pooling import pool_data
 from jplg.learning.result import Refined
-from jplg.learning.screening import count_scored, screen
+from jplg.learning.screening import count_scored, free_noise, screen
+from jplg.learning.separate import (
+    Separate,
+    Settings,
+    check_sizes,
+    one_each,
+    read_records,
+    row,
+    to_jax_arrays,
+    traced_separately,
+)
 from jplg.learning.trainable import Selection, count_parameters, free_entries
 from jplg.methods.base import Method
 from jplg.models import Model
+from jplg.models.regression import RegressionLDS
+
+_REGRESSION = (
+    "A RegressionLDS is fitted by jplg.fit(y, u, structure=...) or jplg.maximize_likelihood. To refine its "
+    "arrays for these inputs, pass model.given(u)."
+)
 
 
 @full_precision
@@ -33,12 +51,11 @@ def refine(
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     batch_size: int | None = None,
+    pooled: bool = True,
     progress: bool = True,
 ) -> Refined:
     """Maximise the likelihood, starting from `model`. The result is never worse than the start.
 
-    The log-likelihood is summed over the data's batch axes; for a model per series, `jax.vmap` over a
-    `(K, T, m)` array (not a list).
     Covariances move by their roots, so they stay valid, and steps are scaled by the data, so units do not
     matter. A step on which any trajectory fails is rejected.
 
@@ -60,6 +77,8 @@ def refine(
         tolerance: Stop when ten steps gain less than this many nats per reading.
         batch_size: The most episodes to filter at once. L-BFGS adds up the batches' gradients; an
             `optimizer` makes a step for each batch.
+        pooled: Whether one model serves all the series. With False each gets its own, every field of the
+            result has the batch axes, and `status` marks the series that could not be fitted.
         progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
 
     Returns:
@@ -79,6 +98,13 @@ def refine(
     transformation = read_options(optimizer, max_steps, tolerance)
     if not 0 <= shrinkage < math.inf:
         raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")
+    if not pooled:
+        settings = Settings(
+            method, penalty, shrinkage, transformation, int(max_steps), tolerance, batch_size, progress
+        )
+        return _refine_each(model, y, u, trainable, fixed, settings)
+    if isinstance(model, RegressionLDS):
+        raise TypeError(_REGRESSION)
     model, pool, episodes = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
     free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
     bounded = screen(model, free, pool) if penalty is None and not shrinkage else None
@@ -89,3 +115,28 @@ def refine(
         summit = summit._replace(converged=summit.converged & bounded)
     scored = count_scored(summit.point, pool)
     return Refined(*summit, readings=pool.readings, parameter_count=count, scored_readings=scored, _free=free)
+
+
+def _refine_each(
+    model: Model,
+    y: ArrayInput,
+    u: ArrayInput | None,
+    trainable: Selection,
+    fixed: Selection,
+    settings: Settings,
+) -> Refined:
+    if isinstance(model, RegressionLDS):
+        raise TypeError(_REGRESSION)
+    if not concrete(model, y, u):
+        options = settings._asdict() | {"trainable": trainable, "fixed": fixed}
+        return traced_separately(lambda y, u: refine(model, y, u, **options), y, u)
+    records = read_records(y, u, like=model)
+    check_sizes(model, records)
+    starts = one_each(in_precision(model, records.dtype), records.shape)
+    first = to_jax_arrays(row(starts, 0))
+    free = free_entries(first, trainable, fixed, learn_start=False)
+    count = count_parameters(first, free, records.channels)
+    fits = Separate(FreeLeaves(starts, free), starts, records, settings)
+    summit, scored, status = fits.fit(count, "refine", np.diag(free_noise(first, free, records.channels)))
+    summit = summit._replace(point=eqx.combine(summit.point, starts))
+    return fits.result(summit, scored, status, parameter_count=count, _free=free)

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -66,6 +66,8 @@ class Refined(eqx.Module):
     _free: tuple[Mask, ...] = eqx.field(static=True, default=())
     _build: functools.partial | None = eqx.field(static=True, default=None)
     _constraints: PyTree = None
+    _limits: tuple[tuple[float, ...], ...] = eqx.field(static=True, default=(), kw_only=True)
+    _cov: Array | None = eqx.field(default=None, kw_only=True)
     status: Array | None = eqx.field(default=None, kw_only=True)
 
     @property
@@ -82,7 +84,7 @@ class Refined(eqx.Module):
             self.parameter_count * namespace(count, value).log(count.astype(value.dtype)) - 2 * value
         )
 
-    def series(self, index: int | tuple[int, ...]) -> Self:
+    def series(self, index: int | slice | tuple[int, ...]) -> "Refined":
         """The result for one series of a fit with `pooled=False`."""
         batch = np.shape(self.steps)
         if not batch:
@@ -110,7 +112,7 @@ class Refined(eqx.Module):
         }
 
     def table(self) -> dict[str, np.ndarray]:
-        """Columns with an entry for each series: its status, its scores and its estimates, NaN if it has none."""
+        """Columns with an entry for each series: its status, scores and estimates, NaN if it has none."""
         status = self._status()
         scores = ("converged", "steps", "readings", "log_likelihood", "aic", "bic")
         columns = {"status": np.array([code.name for code in FitStatus])[status]}

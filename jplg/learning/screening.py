@@ -13,24 +13,24 @@ from jplg.learning.trainable import Layout, Mask, as_array
 from jplg.models.markers import Diffuse
 from jplg.models.plg import PLG
 
-_FEWEST_READINGS = 8  # Fewer may well be equal by chance.
+FEWEST_READINGS = 8  # Fewer may well be equal by chance.
 
 
 def screen(model: Any, free: tuple[Mask, ...], pool: Pool) -> Array | None:
     """Refuse a channel that lets a free noise shrink for ever. For traced data, say that there is none."""
     channels = pool.y.shape[-1]
-    entries = _free_noise(model, free, channels)
+    entries = free_noise(model, free, channels)
     if not entries.any():
         return None
     if not readable(pool.y):
         xp, axes = namespace(pool.y), tuple(range(pool.y.ndim - 1))
         varies = xp.nanmax(pool.y, axes) > xp.nanmin(pool.y, axes)
-        return (varies | ~np.diag(entries) | ((~xp.isnan(pool.y)).sum(axes) < _FEWEST_READINGS)).all()
+        return (varies | ~np.diag(entries) | ((~xp.isnan(pool.y)).sum(axes) < FEWEST_READINGS)).all()
     rows = np.asarray(pool.y, float).reshape(-1, channels)
     rounding = np.finfo(pool.y.dtype).eps * np.fmax.reduce(np.abs(rows))
     for channel in np.flatnonzero(np.diag(entries)):
         column = rows[~np.isnan(rows[:, channel]), channel]
-        if len(column) >= _FEWEST_READINGS and np.ptp(column) <= 2 * rounding[channel]:
+        if len(column) >= FEWEST_READINGS and np.ptp(column) <= 2 * rounding[channel]:
             raise ValueError(
                 f"Channel {channel} of y is constant in {pool.y.dtype}, at {column.mean():.6g}, so it has no "
                 "variance to model. Drop that channel, hold its noise fixed, or subtract its offset if it "
@@ -68,7 +68,7 @@ def count_scored(model: Any, pool: Pool) -> Array:
     return to_jax(readings - namespace(skipped).round(skipped))
 
 
-def _free_noise(model: Any, free: tuple[Mask, ...], channels: int) -> np.ndarray:
+def free_noise(model: Any, free: tuple[Mask, ...], channels: int) -> np.ndarray:
     """`(m, m)`: which entries of the readings' noise covariance may change."""
     layout, entries = Layout(model), np.zeros((channels, channels), bool)
     if isinstance(model, PLG):

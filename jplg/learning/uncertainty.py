@@ -12,10 +12,13 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.compiling import quick_jit
+from jplg.core.backend import namespace, to_jax
 from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.optimize import to_host
+from jplg.inference.data import read_series
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite
 from jplg.learning.pooling import Pool, pool_data
-from jplg.learning.result import Refined
+from jplg.learning.result import Refined, entry_name, path_name
 from jplg.learning.trainable import Layout, Mask, as_array
 from jplg.models.plg import PLG
 
@@ -27,7 +30,8 @@ class StandardErrors(eqx.Module):
 
     Attributes:
         estimate: The parameters of `maximize_likelihood`, or the model of `refine`.
-        error: Their standard errors, in the same structure; zero for entries that were held fixed.
+        error: Their standard errors, in the same structure; zero for entries that were held fixed, and NaN
+            for an estimate on its bound, such as a variance of zero. The others' errors hold it there.
         cov: The covariance of the free entries, in the order of `names`.
         names: The free entries. Of a symmetric matrix, only the lower triangle is listed.
     """
@@ -53,7 +57,7 @@ class StandardErrors(eqx.Module):
             return eqx.tree_pformat(self)
         width = max(map(len, self.names))
         rows = zip(self.names, np.asarray(self._values), np.sqrt(np.diag(self.cov)), strict=True)
-        lines = [f"{name:{width}} {value:12.5g} {error:12.3g}" for name, value, error in rows]
+        lines = [f"{name:{width}} {value:12.5g} {describe_error(error):>12}" for name, value, error in rows]
         return "\n".join([f"{'':{width}} {'estimate':>12} {'std. error':>12}", *lines])
 
 
@@ -66,7 +70,8 @@ def standard_errors(
     They are for the parameters as you see them: a variance, not its root. They ignore any penalty.
 
     Args:
-        result: From `maximize_likelihood`, or from `refine` or `em` with enough of the model held fixed.
+        result: From `maximize_likelihood`, from `fit(structure=)`, or from `refine` or `em` with enough of
+            the model held fixed.
         y: The readings that were fitted.
         u: Their inputs.
         kind: `"hessian"` inverts the observed information. `"opg"` inverts the outer products of each step's
@@ -76,7 +81,7 @@ def standard_errors(
 
     Raises:
         ValueError: If the likelihood is flat, or not at a maximum, along some combination of parameters.
-            When traced, the errors are infinite instead.
+            When traced, or with `pooled=False`, the errors are infinite instead.
     """
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}; got {kind!r}.")
@@ -84,9 +89,17 @@ def standard_errors(
         raise TypeError(
             f"result must come from maximize_likelihood, refine or em; got {type(result).__name__}."
         )
+    if np.ndim(result.steps):
+        each = eqx.filter_vmap(lambda *one: standard_errors(*one, kind=kind, method=method))
+        y, u = (None if series is None else read_series("y or u", series)[0] for series in (y, u))
+        batch = np.shape(result.steps)
+        return each(result, *jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), (y, u)))
     entries, limits = _entries(result)
+    known = getattr(result, "errors", None)
+    if known is not None and kind == "hessian":  # The fit of a structure has found them already.
+        return StandardErrors(entries.estimate, known, result._cov, entries.names(), limits, entries.values())
     _, pool, _ = pool_data(result.model, y, u, method, reduce=kind == "hessian")
-    cov, weakest, identified, distance = _covariance(entries, pool, kind)
+    cov, weakest, identified, distance = _covariance(entries, limits, pool, kind)
 
     names = entries.names()
     if concrete(identified) and not identified:
@@ -95,16 +108,20 @@ def standard_errors(
         )
         raise ValueError(
             f"The likelihood has no strict maximum along a combination of {culprits}. Either these are not "
-            "identified, or one is on its bound, or the fit has not converged. Hold one fixed and fit again."
+            "identified, or the fit has not converged. Hold one fixed and fit again."
         )
     if concrete(distance) and distance > 0.25:
         warnings.warn(
             f"The estimate is {distance:.2g} standard errors from a stationary point of this likelihood, so "
-            "these errors are rough. A parameter is on its bound, or the fit had a penalty or other data.",
+            "these errors are rough. The fit stopped early, or had a penalty or other data.",
             stacklevel=3,
         )
-    error = entries.fill(jax.tree.map(jnp.zeros_like, entries.estimate), jnp.sqrt(jnp.diag(cov)))
+    error = entries.fill(known or jax.tree.map(jnp.zeros_like, entries.estimate), jnp.sqrt(jnp.diag(cov)))
     return StandardErrors(entries.estimate, error, cov, names, limits, entries.values())
+
+
+def describe_error(error: Any) -> str:
+    return "on its bound" if np.isnan(error) else "undetermined" if np.isinf(error) else f"{error:.4g}"
 
 
 def normal_quantile(level: float) -> float:
@@ -127,9 +144,23 @@ class _Entries(eqx.Module):
         masks = [as_array(mask, leaf.shape) for mask, leaf in zip(self.free, leaves, strict=True)]
         return [np.tril(mask) if place in self.symmetric else mask for place, mask in enumerate(masks)]
 
-    def values(self) -> Array:
-        pairs = zip(jax.tree.leaves(self.estimate), self.masks(), strict=True)
-        return jnp.concatenate([leaf.ravel()[np.flatnonzero(mask)] for leaf, mask in pairs if mask.any()])
+    def values(self, tree: PyTree = None) -> Array:
+        """The free entries of the estimate, or of a tree like it."""
+        leaves = to_host(jax.tree.leaves(self.estimate if tree is None else tree))
+        parts = [
+            leaf.ravel()[np.flatnonzero(mask)]
+            for leaf, mask in zip(leaves, self.masks(), strict=True)
+            if mask.any()
+        ]
+        return to_jax(namespace(parts).concatenate([np.zeros(0, np.float32), *parts]))
+
+    def pinned(self, on_bound: Array) -> Array:
+        """A variance of zero holds its covariances at zero too."""
+        leaves = jax.tree.leaves(self.fill(jax.tree.map(jnp.zeros_like, self.estimate), on_bound))
+        for place in self.symmetric:
+            zero = jnp.diagonal(leaves[place], axis1=-2, axis2=-1)
+            leaves[place] = zero[..., None] + zero[..., None, :]
+        return self.values(leaves) > 0
 
     def fill(self, tree: PyTree, vector: Array) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
@@ -142,12 +173,9 @@ class _Entries(eqx.Module):
         return jax.tree.unflatten(structure, leaves)
 
     def names(self) -> tuple[str, ...]:
-        paths = [
-            jax.tree_util.keystr(path, simple=True, separator=".")
-            for path, _ in jax.tree.leaves_with_path(self.estimate)
-        ]
+        paths = [path_name(path) for path, _ in jax.tree.leaves_with_path(self.estimate)]
         return tuple(
-            (path or "params") + (str(index.tolist()) if mask.size > 1 else "")
+            entry_name(path, index, mask.shape)
             for path, mask in zip(paths, self.masks(), strict=True)
             for index in np.argwhere(mask)
         )
@@ -155,6 +183,16 @@ class _Entries(eqx.Module):
 
 def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]]:
     """The parameters of a result, and the least and the most that each leaf may be."""
+    if result._limits:
+        leaves, entries = (
+            jax.tree.leaves(result.params),
+            _Entries(result.params, result._build, result._free, ()),
+        )
+        ends = (
+            [np.full(a.shape, end, a.dtype) for a, end in zip(leaves, side, strict=True)]
+            for side in result._limits
+        )
+        return entries, to_jax((next(ends), next(ends)))
     if result._build is None:
         if isinstance(result.model, PLG):
             raise ValueError(
@@ -179,7 +217,9 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
 
 
 @quick_jit
-def _covariance(entries: _Entries, pool: Pool, kind: str) -> tuple[Array, Array, Array, Array]:
+def _covariance(
+    entries: _Entries, limits: tuple[list[Array], list[Array]], pool: Pool, kind: str
+) -> tuple[Array, Array, Array, Array]:
     """The covariance, the least determined direction, whether it is determined, and how far the peak is."""
     centre = entries.values()
     unit = jnp.where(centre == 0, 1, jnp.abs(centre))  # Keeps second derivatives within float32's range.
@@ -192,10 +232,20 @@ def _covariance(entries: _Entries, pool: Pool, kind: str) -> tuple[Array, Array,
     if kind != "hessian":
         steps = jax.jacfwd(lambda step: pool.run("filter", model(step)).step_log_likelihood)
         scores = steps(origin).reshape(-1, len(centre))
-        information, gradient = scores.T @ scores, scores.sum(0)
+        information, gradient = scores.T @ scores, -scores.sum(0)
     if kind != "opg":
         slope = jax.grad(lambda step: -pool.log_likelihood(model(step)))
         information, gradient = jax.jacfwd(lambda step: (slope(step),) * 2, has_aux=True)(origin)
+
+    # An estimate is on its bound if the likelihood still rises there, and the rest of the way gains nothing.
+    lower, upper = (jnp.abs(entries.values(side) - centre) / unit for side in limits)
+    room, pull = jnp.where(gradient > 0, lower, upper), jnp.abs(gradient)
+    bound = entries.pinned((pull > jnp.abs(jnp.diag(information)) * room) & (pull * room < 0.05))
+    either = bound[:, None] | bound[None, :]
+    information, gradient = (
+        jnp.where(either, jnp.eye(len(centre), dtype=centre.dtype), information),
+        jnp.where(bound, 0, gradient),
+    )
 
     size = jnp.sqrt(jnp.abs(jnp.diag(information)))
     size = jnp.where(size > 0, size, 1)
@@ -203,5 +253,8 @@ def _covariance(entries: _Entries, pool: Pool, kind: str) -> tuple[Array, Array,
     identified = curvatures[0] > max(1e-6, 100 * float(jnp.finfo(centre.dtype).eps))
     root = directions / jnp.sqrt(curvatures) / size[:, None]
     distance = jnp.linalg.norm(gradient @ root)
-    root = unit[:, None] * (root @ (scores @ root).T if kind == "sandwich" else root)
-    return jnp.where(identified, root @ root.T, jnp.inf), jnp.abs(directions[:, 0]), identified, distance
+    root = unit[:, None] * (
+        root @ (jnp.where(bound[None, :], 0, scores) @ root).T if kind == "sandwich" else root
+    )
+    cov = jnp.where(either, jnp.nan, jnp.where(identified, root @ root.T, jnp.inf))
+    return cov, jnp.abs(directions[:, 0]), identified, distance

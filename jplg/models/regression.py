@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace, to_jax
-from jplg.core.checks import ArrayInput, readable
+from jplg.core.checks import ArrayInput, as_float, readable
 from jplg.models.lds import AXES, LDS
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.state_space import StateSpace
@@ -55,13 +55,13 @@ class RegressionLDS(LDS):
             "an LDS for those inputs."
         )
 
-    def given(self, u: AnyArray) -> LDS:
+    def given(self, u: ArrayInput) -> LDS:
         """The plain `LDS` for the inputs `u`, `(..., T, l)`. Its `H` is `PerStep`."""
+        u = as_float("u", u)
+        u = u[:, None] if u.ndim == 1 else u
+        if u.ndim < 2 or u.shape[-1] != len(self.coefficients[0]):
+            raise ValueError(f"u must have shape (..., T, {len(self.coefficients[0])}); got {u.shape}.")
         return self._with(lambda H, u: PerStep(_loaded(with_time(H, 2), u, self._places(H))), u)
-
-    def given_row(self, u: AnyArray) -> LDS:
-        """The plain `LDS` for one step's inputs, `(..., l)`."""
-        return self._with(lambda H, u: _loaded(H, u, self._places(H)), u)
 
     def _places(self, H: Any) -> np.ndarray:
         """`(l, m, n)`: where in H each input goes."""
@@ -81,6 +81,16 @@ class RegressionLDS(LDS):
 def given_inputs(model: Any, u: AnyArray | None) -> Any:
     """Any model as the filters take it."""
     return model.given(u) if isinstance(model, RegressionLDS) else model
+
+
+def given_row(model: Any, u_t: ArrayInput | None) -> Any:
+    """Any model as the online steps take it. Only an update needs the inputs, and it checks them itself."""
+    if not isinstance(model, RegressionLDS):
+        return model
+    shape = (len(model.coefficients[0]),)
+    u = None if u_t is None else as_float("u_t", u_t)
+    u = np.zeros(shape) if u is None or (u.shape[-1:] or (1,)) != shape else u.reshape(u.shape or shape)
+    return model._with(lambda H, u: _loaded(H, u, model._places(H)), u)
 
 
 def _loaded(H: AnyArray, u: AnyArray, places: np.ndarray) -> AnyArray:

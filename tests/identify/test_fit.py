@@ -1,10 +1,14 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from known_systems import arguments, gap, plant, random_plant, simulate, with_gaps
 from scipy.linalg import expm
+from scipy.signal import lfilter
 
 import jplg
+from jplg.identify.episodes import Episodes
+from jplg.identify.excitation import warn_of_feedthrough
 
 PLANT = random_plant(0, 2, 1, 1)._replace(D=np.array([[0.7]]), observation_offset=np.array([40.0]))
 Y, U = (part[0] for part in simulate(PLANT, 1, 600))
@@ -40,6 +44,51 @@ def test_the_result_records_the_search(fitted):
     assert abs(fitted.history[-1] - fitted.log_likelihood) < 10
     assert "dimension 2" in str(fitted)
     assert len(str(fitted).splitlines()) < 10
+
+
+def test_the_runners_up_can_be_reached(fitted):
+    assert jax.tree.all(jax.tree.map(np.array_equal, fitted.runner_up(0), fitted.model))
+    rank = next(rank for rank, trial in enumerate(fitted.orders) if trial.method == "autoregression")
+    assert fitted.runner_up(rank).dim == fitted.orders[rank].dim
+    assert gap(fitted.runner_up(rank), PLANT, HELD_OUT, skip=20) < 0.05
+
+
+def test_feedthrough_is_told_from_feedback():
+    with pytest.warns(UserWarning, match="feedthrough=True"):
+        warn_of_feedthrough(Episodes(Y[None], U[None]), 5)
+    for feedback in (None, np.array([[1.0]])):
+        warn_of_feedthrough(Episodes(*simulate(random_plant(1, 3, 1, 1), 1, 600, feedback=feedback)), 5)
+
+
+def test_one_sinusoid_is_too_poor_an_input():
+    u = np.sin(0.3 * np.arange(600)).round(4)
+    y = lfilter([0, 0.2, 0.1], [1, -1.4, 0.55], u) + 0.05 * np.random.default_rng(0).normal(size=600)
+    with pytest.warns(UserWarning, match="Input 0 of u is too poor"):
+        jplg.fit(y[100:], u[100:], dim=2)
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (np.r_[Y, [[9.97e36]]], "code for a missing value"),
+        (1e22 * Y, "cannot hold variances"),
+        (1e-25 * Y, "cannot hold variances"),
+        (Y + 1e7, "Subtract that offset"),
+    ],
+)
+def test_what_float32_cannot_hold_is_named(y, message, float32):
+    with pytest.raises(ValueError, match=message):
+        jplg.fit(y)
+
+
+@pytest.mark.slow
+def test_a_lead_from_one_overflow_does_not_win(reference_data):
+    table = pd.read_csv(reference_data / "cascaded_tanks.csv").query("record == 'estimation'")[
+        ["level", "pump"]
+    ]
+    y, u = np.hsplit(((table - table[:716].mean()) / table[:716].std(ddof=0)).to_numpy(), 2)
+    model = jplg.fit(y[:716], u[:716]).model
+    assert jplg.filter(model, y, u).step_log_likelihood[716:].mean() > 2.330 - 0.05
 
 
 def test_it_is_deterministic_and_free_of_units(fitted):

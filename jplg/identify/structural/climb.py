@@ -30,7 +30,7 @@ class Peaks(NamedTuple):
 
 
 def climb(evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np.ndarray, bar: tqdm) -> Peaks:
-    """The best maximum of each problem from its `(starts, size)` free numbers, of which `even` have no sign."""
+    """The best maximum of each problem from `(starts, size)` free numbers, of which `even` have no sign."""
     _, count, size = starts.shape
     steps = 200 + 10 * size
     wave = max(_MOST_AT_ONCE // (min(count, MOST_STARTS) * (steps + 2 * min(40, 2 * size + 4) * size)), 1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,13 +15,23 @@ from jplg.identify.structural.result import StructuralFit
 from jplg.identify.structural.space import Space, inspector, last_state, scorer
 from jplg.learning.records import Chunks, Records
 from jplg.learning.result import FitStatus
+from jplg.learning.separate import read_records
 from jplg.models.lds import AXES, LDS
 from jplg.models.regression import RegressionLDS
+from jplg.models.structural.parameters import Domain
 from jplg.models.structural.regression import Regression
 from jplg.models.structural.sketch import Sketch
 from jplg.models.structural.structure import Assembly, Setting, Structure
 
 _ON_BOUND = 0.03  # A variance this many standard errors of its root from zero is taken to be zero.
+
+
+class _Estimates(NamedTuple):
+    """Each array has K first."""
+
+    params: dict[str, np.ndarray]
+    errors: dict[str, np.ndarray]
+    cov: np.ndarray  # Of the free entries, with their names in alphabetical order.
 
 
 class _Problems:
@@ -59,12 +69,7 @@ def estimate(
             "fit cannot be traced. Under jit, vmap or grad, build the model with structure.model(params), "
             "and use jplg.log_likelihood or jplg.maximize_likelihood."
         )
-    records = Records(y, u)
-    if not pooled and not records.shape:
-        raise ValueError(
-            f"pooled=False needs a batch, (K, T, m), or a list of (T, m) arrays; y is one series of shape "
-            f"{records.y[0].shape}. For K series of one channel, pass y[..., None]."
-        )
+    records = Records(y, u) if pooled else read_records(y, u)
     if pooled and records.invalid.any():
         where = f" in series {records.invalid.argmax()}" * bool(records.shape)
         raise ValueError(f"y has an infinite reading{where}, or u is not finite up to the last reading.")
@@ -88,8 +93,8 @@ def estimate(
         )
         if pooled and status[0] == FitStatus.FAILED:
             raise ValueError(_refusal(FitStatus.FAILED, space, problems, scored[0]))
-        params, errors = _estimates(space, problems, peaks, unit, status)
-    return _result(space, problems, peaks, params, errors, scored, status)
+        estimates = _estimates(space, problems, peaks, unit, status)
+    return _result(space, problems, peaks, estimates, scored, status)
 
 
 def _begin(space: Space, problems: _Problems) -> tuple[np.ndarray, ...]:
@@ -120,8 +125,8 @@ def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) 
     readings = problems.records.readings.sum()
     if status == FitStatus.CONSTANT:
         return (
-            f"A channel of y is constant in {problems.records.dtype}, or follows the structure exactly, so its "
-            "likelihood has no maximum. Drop it, give the variances, or subtract its offset if it does vary."
+            f"A channel of y is constant in {problems.records.dtype}, or follows the structure exactly, so "
+            "its likelihood has no maximum. Drop it, give the variances, or subtract its offset."
         )
     if status == FitStatus.TOO_SHORT and (scored or readings <= space.model(*np.ones((2, space.size))).dim):
         return (
@@ -164,12 +169,12 @@ def _search(
 
 def _estimates(
     space: Space, problems: _Problems, peaks: Peaks, unit: np.ndarray, status: np.ndarray
-) -> tuple[dict, dict]:
-    """The parameters and their standard errors, `(K, ...)` in their public shapes."""
-    (count, size), unfitted = unit.shape, status >= FitStatus.CONSTANT
+) -> _Estimates:
+    count, unfitted = len(unit), status >= FitStatus.CONSTANT
     # With no noise at all, the model of a series that was not fitted fails in the verbs too, and says so.
     values = space.values(np.where(unfitted[:, None] & space.variances, 0, peaks.free), unit)
-    deviations = _standard_errors(space, peaks, unit)
+    cov = _covariance(space, peaks, unit)
+    deviations = np.sqrt(np.diagonal(cov, axis1=1, axis2=2))
     params, errors = {}, {}
     for name, parameter in space.assembly.parameters.items():
         free = np.isnan(space.given[name])
@@ -188,14 +193,15 @@ def _estimates(
         unknown = ~np.isfinite(variance + mean) | unfitted[:, None]
         params[f"{name}.coefficients"] = np.where(unknown, 0, mean)[:, states]
         errors[f"{name}.coefficients"] = np.where(unknown, np.inf, np.sqrt(variance))[:, states]
-    return params, errors
+    order = np.concatenate([space.places[name] for name in sorted(space.places)])
+    return _Estimates(params, errors, cov[:, order[:, None], order])
 
 
-def _standard_errors(space: Space, peaks: Peaks, unit: np.ndarray) -> np.ndarray:
+def _covariance(space: Space, peaks: Peaks, unit: np.ndarray) -> np.ndarray:
     """By the delta method. NaN for an estimate on its bound, and infinite for one that is not identified."""
     count, size = unit.shape
     if not size:
-        return unit
+        return peaks.information
     scale = np.sqrt(np.maximum(np.abs(np.diagonal(peaks.information, axis1=1, axis2=2)), 1e-6))
     curvatures, directions = np.linalg.eigh(peaks.information / scale[:, None] / scale[..., None])
     flat = curvatures < 1e-5
@@ -210,20 +216,20 @@ def _standard_errors(space: Space, peaks: Peaks, unit: np.ndarray) -> np.ndarray
     up, centre, down = moved(step), moved(0), moved(-step)
     slope, bend = (up - down) / (2 * step), (up - 2 * centre + down) / step**2
     effects = slope.mT @ directions
-    errors = np.sqrt((effects**2 / np.where(flat, np.inf, curvatures)[:, None]).sum(-1))
+    cov = effects / np.where(flat, np.inf, curvatures)[:, None] @ effects.mT
     lost = (effects**2 * flat[:, None]).sum(-1) > 1e-3 * (effects**2).sum(-1)
     # At a limit that a domain reaches, the value turns back: its slope vanishes beside its bend.
     slope, bend = (np.abs(np.diagonal(array, axis1=1, axis2=2)) for array in (slope, bend))
     on_bound = slope < _ON_BOUND * bend * np.minimum(1 / scale, 1)
-    return np.where(on_bound, np.nan, np.where(lost, np.inf, errors))
+    cov = np.where(lost[:, None] | lost[..., None], np.inf, cov)
+    return np.where(on_bound[:, None] | on_bound[..., None], np.nan, cov)
 
 
 def _result(
     space: Space,
     problems: _Problems,
     peaks: Peaks,
-    params: dict,
-    errors: dict,
+    estimates: _Estimates,
     scored: np.ndarray,
     status: np.ndarray,
 ) -> StructuralFit:
@@ -235,7 +241,7 @@ def _result(
         return array.astype(dtype) if array.dtype.kind == "f" else array
 
     with np.errstate(over="ignore", under="ignore"):
-        exact, (params, errors) = params, jax.tree.map(finished, (params, errors))
+        exact, (params, errors, cov) = estimates.params, jax.tree.map(finished, estimates)
     for name, value in params.items():
         if not np.isfinite(value).all() or (
             "variance" in name and 0 < exact[name].max() < np.finfo(dtype).tiny
@@ -244,7 +250,8 @@ def _result(
                 f"{name} is estimated at {np.abs(exact[name]).max():.3g}, which {dtype} cannot hold. Rescale "
                 'y, or call jax.config.update("jax_enable_x64", True).'
             )
-    model = assembly.model(params)
+    model, names = assembly.model(params), sorted(params)
+    domains = [assembly.parameters[name].domain if name in space.given else Domain() for name in names]
     return StructuralFit(
         model=_batched(model, shape),
         **to_jax(
@@ -258,11 +265,16 @@ def _result(
                 "status": finished(status.astype(np.int32)),
                 "params": params,
                 "errors": errors,
+                "_cov": cov,
             }
         ),
         parameter_count=space.size
         + (records.channels * records.inputs if isinstance(model, RegressionLDS) else 0),
         _space=space,
+        _free=tuple(
+            name in space.given and tuple(np.isnan(space.given[name]).ravel().tolist()) for name in names
+        ),
+        _limits=tuple(zip(*(domain.limits for domain in domains), strict=True)),
         _build=functools.partial(assembly.model),
     )
 

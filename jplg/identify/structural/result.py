@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jplg.core.checks import concrete
 from jplg.learning.result import Refined, entry_name
+from jplg.learning.uncertainty import describe_error
 from jplg.models.structural.structure import Structure
 
 
@@ -54,13 +55,5 @@ class StructuralFit(Refined):
             width, errors = max(map(len, estimates)), self._entries(self.errors)
             lines.append(f"{'':{width}} {'estimate':>12} {'std. error':>14}")
             for name, value in estimates.items():
-                error = errors[name]
-                text = (
-                    "on its bound"
-                    if np.isnan(error)
-                    else "not identified"
-                    if np.isinf(error)
-                    else f"{error:.4g}"
-                )
-                lines.append(f"{name:{width}} {value:12.6g} {text:>14}")
+                lines.append(f"{name:{width}} {value:12.6g} {describe_error(errors[name]):>14}")
         return "\n".join(lines)

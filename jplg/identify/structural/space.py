@@ -12,8 +12,8 @@ from jaxtyping import Array
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import full_precision
-from jplg.inference.data import Data
 from jplg.inference.fast import select
+from jplg.learning.records import Chunk
 from jplg.models.lds import LDS
 from jplg.models.regression import given_inputs
 from jplg.models.structural.parameters import Variance
@@ -88,7 +88,7 @@ class Space:
         return np.concatenate([np.zeros((*batch, 0)), *parts], -1)
 
     def starts(self, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
-        """Free numbers `(K, starts, size)`: the usual ones, and then with one parameter changed; and units."""
+        """Free numbers `(K, starts, size)`: the usual ones, then with one parameter changed; and units."""
         starts, batch = self.assembly.starts(sketch), (len(sketch.y),)
         names = [name for name in self.given if len(self.places[name])]
 
@@ -105,20 +105,20 @@ class Space:
         return self.assembly.build(self.values(free, unit), free.dtype)
 
 
-def _run(verb: str, space: Space, data: Data, free: Array, unit: Array, *options: bool) -> Any:
-    return select.run(verb, given_inputs(space.model(free, unit), data.u), data, None, None, *options)
+def _run(verb: str, space: Space, data: Chunk, free: Array, unit: Array, *options: bool) -> Any:
+    return select.run(verb, given_inputs(space.model(free, unit), data.u), data.data(), None, None, *options)
 
 
 @functools.partial(quick_jit, repeated=True)
 @full_precision
-def _score(space: Space, data: Data, free: Array, unit: Array) -> tuple[Array, Array]:
+def _score(space: Space, data: Chunk, free: Array, unit: Array) -> tuple[Array, Array]:
     value, back = jax.vjp(lambda free: _run("log_likelihood", space, data, free, unit), free)
     return value, back(jnp.ones_like(value))[0]
 
 
 @quick_jit
 @full_precision
-def _inspect(space: Space, data: Data, free: Array, unit: Array) -> tuple[Array, Array]:
+def _inspect(space: Space, data: Chunk, free: Array, unit: Array) -> tuple[Array, Array]:
     residual = _run("filter", space, data, free, unit, False).standardized_residual
     scored = ~jnp.isnan(residual)
     return scored.sum(-2), (jnp.where(scored, residual, 0) ** 2).sum(-2)
@@ -126,7 +126,7 @@ def _inspect(space: Space, data: Data, free: Array, unit: Array) -> tuple[Array,
 
 @quick_jit
 @full_precision
-def _last_state(space: Space, data: Data, free: Array, unit: Array) -> tuple[Array, Array]:
+def _last_state(space: Space, data: Chunk, free: Array, unit: Array) -> tuple[Array, Array]:
     belief = _run("filter", space, data, free, unit, False).belief
     return belief.mean, jnp.broadcast_to(jnp.diagonal(belief.cov, axis1=-2, axis2=-1), belief.mean.shape)
 

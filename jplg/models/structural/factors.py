@@ -26,7 +26,7 @@ def _read_weights(aggregate: Any) -> tuple[tuple[int, tuple[float, ...]], ...]:
 
 
 class Factors(Part):
-    """A few hidden series that move all the channels: `y[t] = loadings @ f[t]`, where `f` is a stationary VAR.
+    """A few hidden series that move all the channels: `y[t] = loadings @ f[t]`, with `f` a stationary VAR.
 
     To identify them, the factors' shocks are independent with unit variance, and channel `i` loads on the
     first `i + 1` factors only. A channel read less often than the others has NaN between its readings.

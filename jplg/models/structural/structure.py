@@ -186,7 +186,7 @@ class Constant(Part):
 
 
 class Assembly:
-    """A structure for data of a given size: its parts by name, with the noise and the mean that it implies."""
+    """A structure for data of a given size: its parts by name, with the noise and mean that it implies."""
 
     def __init__(self, structure: Structure, setting: Setting):
         if not isinstance(structure, Structure):

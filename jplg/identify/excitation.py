@@ -1,0 +1,52 @@
+"""Warnings about what the inputs of a record can teach."""
+
+import warnings
+
+import numpy as np
+
+from jplg.identify.autoregression import history
+from jplg.identify.episodes import Episodes, compress, flatten, least_squares
+
+_NOTICEABLE = 0.02  # Nats per reading.
+_CLIFF = 100  # A fall by this factor between singular values marks the rank.
+_MOST_ORDERS = 12
+
+
+def warn_of_feedthrough(filled: Episodes, lags: int) -> None:
+    """Warn if `u[t]` tells about `y[t]` what the past does not, unless feedback explains that better."""
+    windows, (m, l) = filled.windows(lags + 1), (filled.channels, filled.inputs)
+    past, count = history(windows)[:, 1:], len(windows.y)
+    table = np.hstack([windows.y[:, -1], windows.u[:, -1], flatten(past[..., m:]), flatten(past[..., :m])])
+    y, u, past_u, past_y = np.split(compress(table - table.mean(0)), np.cumsum([m, l, lags * l]), axis=1)
+
+    def misfit(target: np.ndarray, *known: np.ndarray) -> float:
+        """Nats a step. The floor keeps an input that its past determines from counting as infinitely good."""
+        rest = target - np.hstack(known) @ least_squares(np.hstack(known), target).T
+        return float(np.linalg.slogdet(rest.T @ rest / count + 1e-12 * np.eye(rest.shape[1]))[1]) / 2
+
+    gain = misfit(y, past_y, past_u) - misfit(y, past_y, past_u, u)
+    gain_by_feedback = misfit(u, past_u) - misfit(u, past_u, y)
+    chance = m * l * np.log(count) / max(count - table.shape[1], 1)
+    if gain > _NOTICEABLE * m + chance and gain_by_feedback < gain + chance:
+        warnings.warn(
+            f"u[t] shows in y[t] already: feedthrough=True would gain about {gain / m:.2f} nats a reading. "
+            "Pass it, unless a controller computed u[t] from y[t].",
+            stacklevel=3,
+        )
+
+
+def warn_of_poor_inputs(episodes: Episodes, dim: int) -> None:
+    """A transfer function of order n needs an input of order 2n, such as n sinusoids."""
+    needed = int(np.clip(2 * -(-dim // episodes.channels), 3, _MOST_ORDERS))
+    running = np.where(episodes.running[..., None], 0.0, np.nan)
+    windows = Episodes(running, episodes.u).windows(needed).u
+    for index in range(episodes.inputs if len(windows) > 2 * needed else 0):
+        sizes = np.linalg.svd(compress(windows[..., index] - windows[..., index].mean(0)), compute_uv=False)
+        cliffs = np.flatnonzero(sizes[:-1] > _CLIFF * sizes[1:])
+        if len(cliffs):
+            warnings.warn(
+                f"Input {index} of u is too poor: it excites only {cliffs[0] + 1} directions, as a few "
+                f"sinusoids do, and a model of dimension {dim} needs {needed}. It may predict such records, "
+                "but its gain at other frequencies is a guess. Record steps, or a richer input.",
+                stacklevel=3,
+            )

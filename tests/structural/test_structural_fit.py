@@ -1,0 +1,259 @@
+"""`fit(structure=)`, its components and its tables."""
+
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from statsmodels.tsa.statespace.tests.results import results_structural
+
+import jplg
+from jplg.frames import from_frame, to_frame
+from jplg.structural import ARIMA, Constant, Cycle, Factors, Level, Noise, Regression, Season, Trend
+
+NILE = jplg.datasets.nile().y
+
+
+@pytest.fixture(scope="module")
+def nile():
+    return jplg.fit(NILE, structure=Level())
+
+
+def quietly(fit):
+    with warnings.catch_warnings(action="ignore"):
+        return fit()
+
+
+def test_the_nile_has_durbin_and_koopmans_variances(nile):
+    assert nile.converged and nile.status == jplg.FitStatus.OK
+    found = [nile.params["level.variance"], nile.params["noise.variance"]]
+    np.testing.assert_allclose(found, [1469.1, 15099], rtol=2e-4)
+    assert nile.bic == pytest.approx(2 * 632.545625 + 2 * np.log(99))
+    assert nile.history[-1] == nile.log_likelihood and len(nile.history) == nile.steps + 1
+
+    peer = sm.tsa.UnobservedComponents(NILE, "llevel", use_exact_diffuse=True)
+    expected = peer.smooth(found[::-1], cov_type="approx").bse[::-1]
+    np.testing.assert_allclose(
+        [nile.errors["level.variance"], nile.errors["noise.variance"]], expected, rtol=1e-3
+    )
+    np.testing.assert_allclose(np.diag(jplg.standard_errors(nile, NILE).cov), expected**2, rtol=2e-3)
+    assert "level.variance" in repr(nile) and "1280" in repr(nile) and "BIC 1274.28" in repr(nile)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-25, 0), (1e22, 0), (1, 1e9)])
+def test_units_do_not_matter(nile, scale, offset):
+    result = jplg.fit(scale * NILE + offset, structure=Level())
+    assert result.converged
+    np.testing.assert_allclose(
+        result.params["level.variance"], scale**2 * nile.params["level.variance"], rtol=1e-3
+    )
+
+
+def test_float32_gets_the_same_estimate_or_an_error(nile, float32):
+    result = jplg.fit(NILE, structure=Level())
+    assert result.model.Q.dtype == result.log_likelihood.dtype == np.float32
+    np.testing.assert_allclose(result.model.Q, nile.model.Q, rtol=1e-6)
+    with pytest.raises(ValueError, match="float32 cannot hold"):
+        jplg.fit(1e22 * NILE, structure=Level())
+
+
+def test_a_variance_of_zero_is_on_its_bound():
+    y = np.diff(np.random.default_rng(0).normal(size=101))
+    result = jplg.fit(y, structure=Level())
+    assert result.converged and result.params["level.variance"] < 1e-9 and "on its bound" in repr(result)
+    np.testing.assert_allclose(result.params["noise.variance"], y.var(ddof=1), rtol=1e-3)
+    np.testing.assert_allclose(result.errors["noise.variance"], y.var(ddof=1) * np.sqrt(2 / 99), rtol=1e-3)
+
+
+def test_components_add_up_and_match_statsmodels(nile):
+    y = np.where(np.arange(100)[:, None] % 7 == 3, np.nan, NILE)
+    parts, variances = (
+        jplg.components(nile, y),
+        [nile.params["noise.variance"], nile.params["level.variance"]],
+    )
+    peer = sm.tsa.UnobservedComponents(y, "llevel", use_exact_diffuse=True).smooth(variances, cov_type="none")
+    np.testing.assert_allclose(parts["level"].mean[:, 0], peer.level.smoothed)
+    np.testing.assert_allclose(parts["level"].cov[:, 0, 0], peer.level.smoothed_cov)
+    np.testing.assert_allclose(parts["noise"].mean.T, peer.smoothed_measurement_disturbance, atol=1e-8)
+    np.testing.assert_allclose(parts["noise"].cov.T, peer.smoothed_measurement_disturbance_cov)
+
+    batch = from_frame(pd.DataFrame({"year": range(1871, 1971), "flow": y[:, 0]}), time="year")
+    assert list(to_frame(parts, batch)) == ["year", "level", "level_std", "noise", "noise_std"]
+    axes = jplg.plot.components(parts, y, times=batch.times)
+    assert [panel.get_ylabel() for panel in axes] == ["level", "noise"]
+    np.testing.assert_allclose(axes[0].lines[1].get_xydata(), np.c_[1871:1971, peer.level.smoothed])
+
+
+def test_each_series_is_fitted_alone_and_bad_ones_are_marked(nile, tmp_path):
+    items = {
+        "a": NILE,
+        "b": 3 * NILE[:90],
+        "c": np.full((50, 1), 7.0),
+        "d": NILE[:3],
+        "e": np.r_[NILE[:40], [[np.inf]]],
+    }
+    result = jplg.fit(list(items.values()), structure=Level(), pooled=False)
+    assert [jplg.FitStatus(code).name for code in result.status] == [
+        "OK",
+        "OK",
+        "CONSTANT",
+        "TOO_SHORT",
+        "FAILED",
+    ]
+    assert result.converged.tolist() == [True, True, False, False, False]
+    assert all(len(leaf) == 5 for leaf in jax.tree.leaves(result))
+    np.testing.assert_allclose(result.series(0).model.Q, nile.model.Q, rtol=1e-6)
+    np.testing.assert_allclose(result.bic[1], jplg.fit(items["b"], structure=Level()).bic)
+    assert "2 converged, 1 constant, 1 too short, 1 failed" in repr(result)
+
+    items["e"] = NILE[:40]
+    table = pd.concat(pd.DataFrame({"id": key, "t": range(len(y)), "y": y[:, 0]}) for key, y in items.items())
+    batch = from_frame(table, id="id", time="t")
+    rows = to_frame(result, batch).set_index("id")
+    assert rows.loc["a", "level.variance_std"] == result.errors["level.variance"][0]
+    assert rows.loc["c", "status"] == "CONSTANT" and np.isnan(rows.loc["c", "level.variance"])
+
+    jplg.save(tmp_path / "models", result.model)
+    ahead = jplg.forecast(jplg.load(tmp_path / "models"), batch.y, steps=2)
+    assert (ahead.status != 0).tolist() == [False, False, True, True, True]
+    np.testing.assert_allclose(ahead.mean[0, 0], 798.37, atol=0.01)
+
+
+def test_pooled_series_share_their_parameters(nile):
+    result = jplg.fit([NILE, NILE + 500], structure=Level())
+    np.testing.assert_allclose(result.log_likelihood, 2 * nile.log_likelihood)
+    np.testing.assert_allclose(
+        result.errors["noise.variance"], nile.errors["noise.variance"] / 2**0.5, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("y", "options", "message"),
+    [
+        (np.ones(100), {}, "constant"),
+        (NILE[:3], {}, "too little data"),
+        (NILE, {"pooled": False}, "needs a batch"),
+        (NILE.T, {}, "more channels than steps"),
+        (NILE, {"dim": 2}, "leave out dim"),
+        (NILE, {"u": NILE}, "no Regression"),
+        (NILE, {"structure": None, "pooled": False}, "needs a structure"),
+    ],
+)
+def test_bad_input_is_named(y, options, message):
+    with pytest.raises(ValueError, match=message):
+        jplg.fit(y, **{"structure": Level()} | options)
+
+
+@pytest.mark.slow
+def test_the_airline_model_has_statas_figures():
+    y = np.log(jplg.datasets.air().y)
+    result = jplg.fit(y, structure=ARIMA((0, 1, 1), seasonal=(0, 1, 1, 12)))
+    found = [result.params["arima.ma"][0], result.params["arima.seasonal_ma"][0]]
+    np.testing.assert_allclose(found, [-0.401832, -0.556934], atol=1e-4)
+    np.testing.assert_allclose([result.log_likelihood, result.bic], [244.69651, -474.7674], atol=1e-3)
+    assert list(result.params) == ["arima.ma", "arima.seasonal_ma", "arima.variance"]
+
+
+@pytest.mark.slow
+def test_the_seat_belt_law_has_its_published_effect(reference_data):
+    table = pd.read_csv(reference_data / "seatbelts.csv")
+    y, u = np.log(table["drivers"]), np.c_[np.log(table["PetrolPrice"]), table["law"]]
+    result = jplg.fit(y, u, structure=Level() + Season(12, harmonics=6) + Regression())
+    np.testing.assert_allclose(result.params["noise.variance"], 0.003784, rtol=2e-3)
+    np.testing.assert_allclose(result.params["level.variance"], 0.000268, rtol=2e-3)
+    law = [result.params["regression.coefficients"][1], result.errors["regression.coefficients"][1]]
+    np.testing.assert_allclose(law, [-0.237737, 0.04631], atol=3e-5)
+
+    kept, repealed = (jplg.forecast(result.model, y, np.r_[u, [[-2.2, law]]], steps=1) for law in (1, 0))
+    np.testing.assert_allclose(kept.mean - repealed.mean, law[0])
+    np.testing.assert_allclose(sum(part.mean for part in jplg.components(result, y, u).values())[:, 0], y)
+
+
+# The structure, and its estimates in the stored order.
+STORED = {
+    "irregular": (Noise() + Constant(0), ["noise.variance"]),
+    "deterministic_constant": (Level(0), ["noise.variance"]),
+    "local_level": (Level(), ["noise.variance", "level.variance"]),
+    "random_walk_with_drift": (Trend(slope_variance=0) + Noise(0), ["trend.level_variance"]),
+    "local_linear_trend": (Trend(), ["noise.variance", "trend.level_variance", "trend.slope_variance"]),
+    "smooth_trend": (Trend(level_variance=0), ["noise.variance", "trend.slope_variance"]),
+    "rtrend_ar1": (
+        Trend(level_variance=0) + ARIMA((1, 0, 0)) + Noise(0),
+        ["trend.slope_variance", "arima.variance", "arima.ar"],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STORED)
+def test_unemployment_has_the_results_that_statsmodels_stores_from_kfas(name):
+    (structure, names), stored = STORED[name], getattr(results_structural, name)
+    y = sm.datasets.macrodata.load_pandas().data["unemp"]
+    result = jplg.fit(y, structure=structure)
+    theirs = jplg.log_likelihood(structure.model(dict(zip(names, stored["params"], strict=True))), y)
+    np.testing.assert_allclose(theirs, stored["llf"], atol=1e-3)
+    assert result.converged and theirs - 1e-6 <= result.log_likelihood
+
+
+@pytest.mark.slow
+def test_regression_with_arma_errors_and_gaps_matches_sarimax():
+    rng = np.random.default_rng(0)
+    u = rng.normal(size=(150, 2)) * [1e3, 1]
+    y = (
+        50
+        + u @ [2e-3, -1]
+        + sm.tsa.ArmaProcess([1, -0.5, 0, 0.3], [1, 0.5]).generate_sample(150, distrvs=rng.normal)
+    )
+    y[rng.random(150) < 0.1] = np.nan
+    result = jplg.fit(y, u, structure=ARIMA((3, 0, 1), ar=[np.nan, 0, np.nan]) + Regression())
+    found = result.estimates()
+    found = [
+        found.pop(name) for name in ("constant.value", *(f"regression.coefficients[{i}]" for i in (0, 1)))
+    ] + [*found.values()]
+    peer = sm.tsa.SARIMAX(y, sm.add_constant(u), order=([1, 0, 1], 0, 1))
+    np.testing.assert_allclose(result.log_likelihood, peer.loglike(np.array(found)))
+    assert (
+        type(result.model) is jplg.LDS and result.params["arima.ar"][1] == result.errors["arima.ar"][1] == 0
+    )
+    assert quietly(lambda: peer.fit(found, disp=False)).llf < result.log_likelihood + 1e-4
+
+
+@pytest.mark.slow
+def test_a_cycle_and_a_drifting_coefficient_are_found():
+    rng = np.random.default_rng(0)
+    u, coefficient = rng.normal(size=300), 1 + 0.1 * rng.normal(size=300).cumsum()
+    y = coefficient * u + 2 * np.sin(2 * np.pi * np.arange(300) / 17) + 0.3 * rng.normal(size=300)
+    result = jplg.fit(y, u, structure=Cycle() + Regression(drift=True))
+    np.testing.assert_allclose(result.params["cycle.period"], 17, rtol=0.01)
+    path = jplg.components(result, y, u)["regression"]
+    assert np.mean(np.abs(path.state_mean[:, 0] - coefficient) < 2 * np.sqrt(path.state_cov[:, 0, 0])) > 0.9
+
+
+@pytest.mark.slow
+def test_a_quarter_is_nowcast_as_by_statsmodels():
+    """Its example: the New York Fed's monthly indicators and quarterly GDP, as they stood in June 2016."""
+    from statsmodels.tsa.statespace.tests import test_dynamic_factor_mq_frbny_nowcast as example
+
+    monthly, quarterly = quietly(lambda: example.get_data(example.us_data))
+    monthly = monthly.iloc[-200:, :4]
+    peer = quietly(lambda: sm.tsa.DynamicFactorMQ(monthly, endog_quarterly=quarterly.iloc[-66:, :1]))
+    fitted, y = quietly(lambda: peer.fit(maxiter=200, disp=False)), peer.endog
+    loadings, transition, root, ar, variance = np.split(np.asarray(fitted.params), [5, 6, 7, 12])
+    given = {
+        "factors.loadings": loadings[:, None] * root,
+        "factors.transition": transition,
+        "factors.idiosyncratic_ar": ar,
+        "factors.idiosyncratic_variance": variance,
+    }
+    structure = Factors(1, idiosyncratic=True, quarterly=[4]) + Constant(0)
+    expected = peer.smooth(fitted.params, cov_type="none")
+    smoothed = jplg.smooth(structure.model(given, channels=5), y)
+    assert np.isnan(y[-1, 4])
+    np.testing.assert_allclose(smoothed.log_likelihood, expected.llf)
+    np.testing.assert_allclose(
+        smoothed.observation_mean[-1], expected.smoother_results.smoothed_forecasts[:, -1], atol=1e-6
+    )
+    result = jplg.fit(y, structure=structure)
+    assert result.converged and result.log_likelihood >= expected.llf
