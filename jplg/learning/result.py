@@ -81,7 +81,7 @@ class Refined(eqx.Module):
         count = self.readings if self.scored_readings is None else self.scored_readings
         count, value = to_host((count, self.log_likelihood))
         return to_jax(
-            self.parameter_count * namespace(count, value).log(count.astype(value.dtype)) - 2 * value
+            self.parameter_count * namespace(count, value).log(count.astype(value.dtype).clip(1)) - 2 * value
         )
 
     def series(self, index: int | slice | tuple[int, ...]) -> "Refined":

@@ -58,9 +58,9 @@ def read_records(y: ArrayInput, u: ArrayInput | None, like: PyTree = None) -> Re
 def check_sizes(model: Any, records: Records) -> None:
     sizes = check_model(model)
     check_presence(records.u, sizes.inputs)
-    check_width("y", records.y[0], sizes.channels, "channel")
+    check_width("y", to_jax(records.y[0]), sizes.channels, "channel")
     if records.u is not None:
-        check_width("u", records.u[0], sizes.inputs, "input")
+        check_width("u", to_jax(records.u[0]), sizes.inputs, "input")
 
 
 def traced_separately(fit: Callable[..., Refined], y: ArrayInput, u: ArrayInput | None) -> Refined:

@@ -26,9 +26,10 @@ def reading_cov(model, steps=30):
     A, H, Q, R = (np.asarray(array) for array in model)
     paths = np.concatenate([H @ np.linalg.matrix_power(A, t) for t in range(steps)])
     shifted = [np.pad(paths, [(t * len(H), 0), (0, 0)])[: len(paths)] for t in range(1, steps)]
-    return sum(path @ Q @ path.T for path in shifted) + np.kron(np.eye(steps), R), paths @ np.linalg.pinv(
-        paths
-    )
+    span = paths @ np.linalg.pinv(
+        paths, rtol=1e-10
+    )  # statsmodels keeps a sine that is zero but for rounding.
+    return sum(path @ Q @ path.T for path in shifted) + np.kron(np.eye(steps), R), span
 
 
 def ours(structure, **sizes):
@@ -145,14 +146,14 @@ def test_seasons_share_no_harmonic():
 
 @given(st.lists(st.floats(-30, 30), min_size=1, max_size=2), st.booleans())
 def test_any_free_numbers_give_roots_outside_the_circle(free, moving_average):
-    coefficients = Polynomial(moving_average).value(np.array(free), 1)
+    coefficients = Polynomial(moving_average).value(np.array(free), np.ones(1))
     assert np.abs(np.roots([1, *(coefficients if moving_average else -coefficients)])).max() < 1
 
 
 def test_a_polynomial_gives_back_its_free_numbers():
     free = np.random.default_rng(0).uniform(-1, 1, (3, 5))
     for domain in (Polynomial(True), Polynomial(False)):
-        np.testing.assert_allclose(domain.free(domain.value(free, 1), 1), free, atol=1e-4)
+        np.testing.assert_allclose(domain.free(domain.value(free, np.ones(1)), np.ones(1)), free, atol=1e-4)
 
 
 def test_parts_take_traced_parameters():

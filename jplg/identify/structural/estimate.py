@@ -84,7 +84,7 @@ def estimate(
     with jax.enable_x64(True), np.errstate(all="ignore"):
         starts, unit, scored, status = _begin(space, problems)
         if pooled and status[0]:
-            raise ValueError(_refusal(FitStatus(status[0]), space, problems, scored[0]))
+            raise ValueError(_refusal(FitStatus(status[0]), space, problems, int(scored[0])))
         with progress_bar(int((status == 0).sum()), "fit", progress) as bar:
             peaks = _search(space, problems, starts, unit, status, bar)
         status = np.where(status, status, np.where(peaks.converged, FitStatus.OK, FitStatus.NOT_CONVERGED))
@@ -92,7 +92,7 @@ def estimate(
             (status < FitStatus.CONSTANT) & ~np.isfinite(peaks.log_likelihood), FitStatus.FAILED, status
         )
         if pooled and status[0] == FitStatus.FAILED:
-            raise ValueError(_refusal(FitStatus.FAILED, space, problems, scored[0]))
+            raise ValueError(_refusal(FitStatus.FAILED, space, problems, int(scored[0])))
         estimates = _estimates(space, problems, peaks, unit, status)
     return _result(space, problems, peaks, estimates, scored, status)
 

@@ -107,7 +107,7 @@ class Factors(Part):
         A = [placed(np.eye(common, k=-k), (n, n), 0, 0), placed(values["transition"], (n, n), 0, 0)]
         Q = [placed(values.get("shock_cov", np.eye(k)), (n, n), 0, 0)]
         if spans:
-            firsts = common + np.cumsum([0, *spans[:-1]])
+            firsts = np.cumsum([common, *spans[:-1]]).tolist()
             for channel, (first, span) in enumerate(zip(firsts, spans, strict=True)):
                 A[0] = A[0] + placed(np.eye(span, k=-1), (n, n), first, first)
                 H.append(placed(weights[channel : channel + 1, :span], (m, n), channel, first))
