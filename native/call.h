@@ -1,0 +1,127 @@
+// What the kernel is asked to do. This is all that the entry points and the arithmetic share.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace jplg {
+
+// Raised whenever the slots or their meaning change, so that a stale build is refused.
+constexpr int kInterfaceVersion = 1;
+
+enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth };
+
+// The arrays of a call, in the order of `SLOTS` in jplg/_native/slots.py. Most are optional.
+enum Slot : std::uint8_t {
+  // What the covariances depend on. The noise comes as covariances, or as one root of (v, w).
+  kA,
+  kH,
+  kQ,
+  kR,
+  kRVariances,
+  kCrossCov,
+  kNoiseRoot,
+  kInitialCov,
+  kInitialRoot,
+  kDirections,
+  kInitialScale,
+  kReadoutMatrix,
+  kReadoutCov,
+  // What only the means depend on.
+  kInitialMean,
+  kB,
+  kD,
+  kStateOffset,
+  kObservationOffset,
+  kReadoutOffset,
+  kY,
+  kU,
+  kLengths,
+  kInitialStatus,
+  // Results.
+  kLogLikelihood,
+  kStatus,
+  kMean,
+  kCov,
+  kPredictedMean,
+  kPredictedCov,
+  kObservationMean,
+  kObservationCov,
+  kStepLogLikelihood,
+  kInnovation,
+  kResidual,
+  kLagOneCov,
+  kFinalMean,
+  kFinalRoot,
+  kFinalDirections,
+  kFinalScale,
+  // Each trajectory's derivatives of its log-likelihood.
+  kByA,
+  kByH,
+  kByQ,
+  kByR,
+  kByRVariances,
+  kByCrossCov,
+  kByInitialCov,
+  kByInitialMean,
+  kByB,
+  kByD,
+  kByStateOffset,
+  kByObservationOffset,
+  kByY,
+  kByU,
+  kSlots
+};
+
+// The codes of jplg.Status.
+enum Status : std::uint8_t {
+  kOk = 0,
+  kInvalidModel = 1,
+  kInvalidData = 2,
+  kSingular = 3,
+  kNotFinite = 4,
+  kUnresolved = 6
+};
+
+// A C-ordered array of shape (*batch, steps, rows, cols). Batch axes and steps of length one broadcast.
+struct Array {
+  void* data = nullptr;
+  const std::int64_t* batch = nullptr;
+  std::int64_t steps = 0;
+  int rows = 0;
+  int cols = 0;
+  bool given = false;
+
+  explicit operator bool() const { return given; }
+  [[nodiscard]] bool varies() const { return steps > 1; }
+};
+
+// Threads other than the caller's.
+struct Helpers {
+  int count = 0;
+  std::function<void(std::function<void()>)> start;
+};
+
+struct Call {
+  Verb verb = Verb::kLogLikelihood;
+  int batch_rank = 0;
+  std::array<Array, kSlots> arrays;
+  Helpers helpers;
+
+  const Array& operator[](Slot slot) const { return arrays[slot]; }
+};
+
+// One build of run.cc for each instruction set and precision.
+#define JPLG_DECLARE(build) \
+  namespace build {         \
+  void run(const Call&);    \
+  }
+JPLG_DECLARE(baseline_float)
+JPLG_DECLARE(baseline_double)
+JPLG_DECLARE(avx2_float)
+JPLG_DECLARE(avx2_double)
+#undef JPLG_DECLARE
+
+}  // namespace jplg

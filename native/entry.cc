@@ -1,0 +1,119 @@
+// The library's entry points: one for XLA, and one for a direct call that needs no compiling.
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <new>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "call.h"
+#include "xla/ffi/api/ffi.h"
+
+#define JPLG_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jplg {
+namespace {
+
+namespace ffi = xla::ffi;
+
+enum InstructionSet : std::uint8_t { kBaseline, kAvx2 };
+
+int best_instruction_set() {
+#ifdef JPLG_HAS_AVX2
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2;
+#endif
+  return kBaseline;
+}
+
+std::atomic<int> instruction_set{best_instruction_set()};
+std::atomic<std::int64_t> calls{0};
+
+// Returns false if memory or threads ran out.
+bool run(const Call& call, bool wide) {
+  ++calls;
+  auto* build = wide ? baseline_double::run : baseline_float::run;
+#ifdef JPLG_HAS_AVX2
+  if (instruction_set == kAvx2) build = wide ? avx2_double::run : avx2_float::run;
+#endif
+  try {
+    build(call);
+  } catch (const std::exception&) {
+    return false;
+  }
+  return true;
+}
+
+Array array_of(void* data, const std::int64_t* shape, int batch_rank) {
+  const std::int64_t* core = shape + batch_rank;
+  return {data, shape, core[0], static_cast<int>(core[1]), static_cast<int>(core[2]), true};
+}
+
+// `slots` has a bit for each array that is there. They come in order, first the arguments and then the results.
+ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t verb,
+                       std::int64_t slots) {
+  Call call;
+  call.verb = static_cast<Verb>(verb);
+  bool wide = false;
+  std::size_t next = 0;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if ((slots >> slot & 1) == 0) continue;
+    const ffi::AnyBuffer buffer = next < arguments.size() ? arguments.get<ffi::AnyBuffer>(next).value()
+                                                          : *results.get<ffi::AnyBuffer>(next - arguments.size()).value();
+    ++next;
+    call.batch_rank = static_cast<int>(buffer.dimensions().size()) - 3;
+    call.arrays[slot] = array_of(buffer.untyped_data(), buffer.dimensions().begin(), call.batch_rank);
+    wide = wide || buffer.element_type() == ffi::F64;
+  }
+  call.helpers = {static_cast<int>(pool.num_threads()) - 1, [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+  return run(call, wide) ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory.");
+}
+
+}  // namespace
+
+static_assert(kSlots < 64);
+
+JPLG_EXPORT XLA_FFI_Error* jplg_xla(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attr<std::int32_t>("verb")
+                                   .Attr<std::int64_t>("slots")
+                                   .To(run_for_xla)
+                                   .release();
+  return handler->Call(frame);
+}
+
+// `table` holds the verb, whether the numbers are doubles, the batch's rank and the number of threads, and then
+// for each array its slot, its address and its shape. Returns false if memory ran out.
+JPLG_EXPORT bool jplg_direct(const std::int64_t* table, std::int64_t size) {
+  Call call;
+  call.verb = static_cast<Verb>(table[0]);
+  call.batch_rank = static_cast<int>(table[2]);
+  for (const std::int64_t* entry = table + 4; entry < table + size; entry += call.batch_rank + 5) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    call.arrays[entry[0]] = array_of(reinterpret_cast<void*>(entry[1]), entry + 2, call.batch_rank);
+  }
+  std::vector<std::thread> threads;
+  call.helpers = {static_cast<int>(table[3]) - 1, [&threads](std::function<void()> work) {
+                    try {
+                      threads.emplace_back(std::move(work));
+                    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the others do its share.
+                    }
+                  }};
+  const bool done = run(call, table[1] != 0);
+  for (std::thread& thread : threads) thread.join();
+  return done;
+}
+
+JPLG_EXPORT int jplg_interface_version() { return kInterfaceVersion; }
+
+// How many calls have been served, which lets a test see that the kernel ran.
+JPLG_EXPORT std::int64_t jplg_calls() { return calls; }
+
+// Uses the best instruction set that is no newer than `newest`, and says which that is.
+JPLG_EXPORT int jplg_choose_instruction_set(int newest) { return instruction_set = std::min(newest, best_instruction_set()); }
+
+}  // namespace jplg

@@ -1,0 +1,294 @@
+// The filter's two passes over a stretch of time: first the covariances, and then the means.
+//
+// Their numbers may differ in kind: trajectories that share a model and its gaps have one pass of covariances
+// in `Real`, and means in `Lanes`. Throughout, C is the covariances' kind of number and V the means'.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "step.h"
+
+namespace jplg::JPLG_BUILD {
+
+// Tells when a recursion has stopped moving. One small move does not show that, since it may converge slowly:
+// it must stay put for an eighth of the time that it has run.
+template <class V>
+class Settling {
+ public:
+  explicit Settling(Matrix<V> memory = {}) : earlier_(memory) {}
+
+  void restart() { age_ = since_ = 0; }
+  [[nodiscard]] bool settled() const { return since_ > 0 && age_ - since_ >= 4 + since_ / 8; }
+
+  // `rounding(i, j)` bounds the move of an entry that counts as none.
+  template <class Rounding>
+  JPLG_INLINE void watch(const Matrix<V>& now, Rounding rounding) {
+    ++age_;
+    for (int i = 0; i < now.rows && since_ > 0; ++i) {
+      Mask<V> still = true;
+      const auto bound = rounding(i);
+      for (int j = 0; j <= i; ++j) still = still && abs(now(i, j) - earlier_(i, j)) <= bound(j);
+      if (!all(still)) since_ = 0;
+    }
+    if (since_ == 0 && age_ % 4 == 0) {
+      copy(earlier_, now);
+      since_ = age_;
+    }
+  }
+
+  void watch_root(const Matrix<V>& root) {
+    watch(root, [&](int i) { return [bound = V(16 * kEpsilon) * largest_in_row(root, i)](int) { return bound; }; });
+  }
+
+  [[nodiscard]] Settling copied(Arena& arena) const {
+    Settling other = *this;
+    other.earlier_ = arena.copy_of(earlier_);
+    return other;
+  }
+
+ private:
+  Matrix<V> earlier_;
+  Index age_ = 0, since_ = 0;
+};
+
+// The steps from `begin` to `end`, with one entry for each stage. Settled steps repeat an entry.
+template <class C>
+struct Stretch {
+  Index begin = 0, end = 0;
+  int stages = 1;
+  std::vector<const Step<C>*> steps;
+
+  [[nodiscard]] JPLG_INLINE Index position(Index t, int stage = 0) const { return (t - begin) * stages + stage; }
+  [[nodiscard]] JPLG_INLINE const Step<C>* const* at(Index t) const { return &steps[position(t)]; }
+};
+
+template <class C>
+class Covariances {
+ public:
+  // All that is needed to resume.
+  struct State {
+    Index t;
+    Spread<C> spread;
+    Matrix<C> scale;
+    Settling<C> settling;
+
+    [[nodiscard]] State copied(Arena& arena) const {
+      return {t, {arena.copy_of(spread.root), arena.copy_of(spread.directions)}, arena.copy_of(scale), settling.copied(arena)};
+    }
+  };
+
+  JPLG_NOINLINE Covariances(const Group<C>& group, const Readings<C>& readings, Arena& arena)
+      : job_(group.job), readings_(readings), system_(group, arena) {
+    const int n = job_.n;
+    root_ = arena.matrix<C>(n, n);
+    directions_ = arena.zeros<C>(n, job_.diffuse);
+    group.read(directions_, kDirections);
+    state = {0, {root_, is_zero(directions_) ? Matrix<C>{} : directions_}, arena.zeros<C>(job_.m, 1), Settling<C>(arena.zeros<C>(n, n))};
+
+    const Scope scope(arena);
+    const Slot slot = job_[kInitialCov] ? kInitialCov : kInitialRoot;
+    const Matrix<C> given = arena.zeros<C>(n, job_[slot].cols);
+    group.read(given, slot);
+    if (slot == kInitialCov) {
+      failure = select(semidefinite_root(root_, given, arena), C(kOk), C(kInvalidModel));
+    } else if (job_[kInitialScale]) {  // A belief, whose root is triangular.
+      copy(root_, given);
+    } else {
+      lower_root(root_, given, arena);
+    }
+    const Stage<C>* stages = system_.at(0, arena);
+    for (int k = 0; k < n; ++k) {
+      C size = 0;
+      for (int j = 0; j <= k; ++j) size += abs(root_(k, j));
+      for (int i = 0; i < job_.m; ++i) state.scale[i] += abs(stages[i / job_.per_stage].H(i % job_.per_stage, k)) * size;
+    }
+    group.read(state.scale, kInitialScale);
+    for (int s = 0; s < job_.stages; ++s) fail(failure, true, stages[s].failure);
+  }
+
+  // Runs on to `end`, or until the steps fill `bytes` of the arena.
+  JPLG_NOINLINE void run(Stretch<C>& stretch, Index end, std::size_t bytes, Arena& arena, Arena& scratch) {
+    const int stages = stretch.stages = job_.stages;
+    const Track track = tracked();
+    const std::size_t limit = arena.used() + bytes;
+    std::vector<const Step<C>*>& steps = stretch.steps;
+    steps.clear();
+    Index t = stretch.begin = state.t;
+    Spread<C> spread{arena.copy_of(state.spread.root), arena.copy_of(state.spread.directions)};
+    for (; t < end && (t == stretch.begin || arena.used() < limit); ++t) {
+      if (t == 0 || !same_gaps(t)) state.settling.restart();
+      const bool settled = state.settling.settled();
+      if (settled && t > stretch.begin) {
+        for (int s = 0; s < stages; ++s) steps.push_back(steps[steps.size() - stages]);
+        continue;
+      }
+      const Stage<C>* stage = system_.at(t, arena);
+      for (int s = 0; s < stages; ++s, ++stage) {
+        C* scale = &state.scale[stage->first_channel];
+        steps.push_back(take_step(*stage, spread, readings_.at(t) + stage->first_channel, scale, track,
+                                  job_.call.verb == Verb::kSmooth, arena, scratch));
+        spread = steps.back()->after;
+        for (int j = 0; j < stage->m; ++j) scale[j] = steps.back()->scale[j];
+      }
+      if (!settled && !system_.varies && !spread.directions) state.settling.watch_root(spread.root);
+    }
+    state.t = stretch.end = t;
+    copy(root_, spread.root);
+    if (spread.directions) copy(directions_, spread.directions);
+    state.spread = {root_, spread.directions ? directions_ : Matrix<C>{}};
+  }
+
+  State state;
+  C failure = kOk;
+
+ private:
+  [[nodiscard]] Track tracked() const {
+    if (job_.call.verb == Verb::kSmooth) return Track::kCoordinates;
+    return job_[kMean] && !job_[kReadoutMatrix] ? Track::kState : Track::kNothing;
+  }
+
+  [[nodiscard]] JPLG_INLINE bool same_gaps(Index t) const {
+    const C* now = readings_.at(t);
+    const C* before = readings_.at(t - 1);
+    Mask<C> changed = false;
+    for (int j = 0; j < job_.m; ++j) {
+      changed = changed || (is_seen(now[j]) && !is_seen(before[j])) || (!is_seen(now[j]) && is_seen(before[j]));
+    }
+    return !any(changed);
+  }
+
+  const Job& job_;
+  const Readings<C>& readings_;
+  System<C> system_;
+  Matrix<C> root_, directions_;
+};
+
+// What the pass of the means leaves, in one column for each entry of a stretch. `means` has one more.
+template <class V>
+struct Trail {
+  Matrix<V> means, innovations, residuals;
+  V* scores;  // For each step, its log density, or minus infinity after a failure.
+};
+
+template <class V>
+class Means {
+ public:
+  struct State {
+    Matrix<V> mean;
+    V total, rounding, status;
+
+    [[nodiscard]] State copied(Arena& arena) const { return {arena.copy_of(mean), total, rounding, status}; }
+  };
+
+  JPLG_NOINLINE Means(const Group<V>& group, const Readings<V>& readings, const V& failure, Arena& arena)
+      : group(group), readings(readings), shifts(group, arena), state{arena.zeros<V>(group.job.n, 1), 0, 0, 0} {
+    const Job& job = group.job;
+    group.read(state.mean, kInitialMean);
+    for (int k = 0; k < kWidth<V>; ++k) {
+      lane(state.status, k) = static_cast<Real>(job[kInitialStatus] ? job.batch.integer(kInitialStatus, group.members[k].index) : 0);
+    }
+    fail(state.status, true, failure);
+  }
+
+  // Without `keep`, the trail has only the last step.
+  template <class C>
+  JPLG_NOINLINE Trail<V> run(const Stretch<C>& stretch, bool keep, Arena& arena) {
+    const Job& job = group.job;
+    const int n = job.n;
+    const Index end = std::min(stretch.end, group.steps);
+    const auto entries = static_cast<int>(keep ? stretch.position(end) : 1);
+    const Trail<V> trail{arena.matrix<V>(n, entries + 1), arena.matrix<V>(job.per_stage, entries),
+                         arena.matrix<V>(job.per_stage, entries), arena.take<V>(entries)};
+    copy(trail.means.col(0), state.mean);
+    V* x = trail.means.data;
+    V* next = x + trail.means.across;
+    V* innovation = trail.innovations.data;
+    V* residual = trail.residuals.data;
+    V total = state.total;
+    V rounding = state.rounding;
+    V status = state.status;
+    Mask<V> own = true;
+    for (Index t = stretch.begin, change = t; t < end; ++t) {
+      if (t == change) {
+        own = group.owns(t);
+        change = group.next_end(t);
+      }
+      shifts.move_to(t);
+      V score = 0;
+      V failure = 0;
+      for (int s = 0; s < stretch.stages; ++s) {
+        const Step<C>& step = *stretch.at(t)[s];
+        const Stage<C>& stage = *step.stage;
+        const V* y = readings.at(t) + stage.first_channel;
+        const V* shift = &shifts.readings[stage.first_channel];
+        apply(innovation, stage.H, x);
+        apply(next, stage.A, x);
+        for (int j = 0; j < stage.m; ++j) innovation[j] = select(is_seen(y[j]), y[j] - (innovation[j] + shift[j]), V(0));
+        apply(residual, step.whitener, innovation);
+        for (int i = 0; i < n && s + 1 == stretch.stages; i += kPackRows<V>) as<Pack<V>>(next[i]) += as<Pack<V>>(shifts.state[i]);
+        apply<Into::kAdd>(next, step.gain, innovation);
+        V squares = 0;
+        for (int j = 0; j < stage.m; ++j) squares += residual[j] * residual[j];
+        score += step.log_scale - V(0.5) * squares;
+        failure = select(failure == V(0), V(step.failure), failure);
+        std::swap(x, next);
+        if (keep) {
+          next = x + trail.means.across;
+          innovation += trail.innovations.across;
+          residual += trail.residuals.across;
+        }
+      }
+      V everything = score;
+      for (int i = 0; i < n; ++i) everything += x[i];
+      fail(failure, !is_finite(everything), V(kNotFinite));
+      fail(status, own, failure);
+      const Mask<V> healthy = status == V(0);
+      if (keep) trail.scores[t - stretch.begin] = select(own, select(healthy, score, V(-kInfinity)), V(0));
+      // Kahan's summation: over a million steps in float32, a plain total would be thousands of nats out.
+      const V term = select(own && healthy, score, V(0)) - rounding;
+      rounding = (total + term) - total - term;
+      total += term;
+    }
+    copy(state.mean, Matrix<V>{x, n, 1, 1, 0});
+    state = {state.mean, total, rounding, status};
+    return trail;
+  }
+
+  // Writes each trajectory's log-likelihood and status.
+  JPLG_NOINLINE void finish() {
+    const Job& job = group.job;
+    for (int k = 0; k < group.count; ++k) {
+      Real& status = lane(state.status, k);
+      status = blame(k, status);
+      job.batch.integer(kStatus, group.members[k].index) = static_cast<std::int32_t>(status);
+      *group.start(kLogLikelihood, k) = status == kOk ? lane(state.total, k) : -kInfinity;
+    }
+  }
+
+  const Group<V>& group;
+  const Readings<V>& readings;
+  Shifts<V> shifts;
+  State state;
+
+ private:
+  // A number that is not finite shows as an overflow, or not at all if it is in a step that went unused.
+  [[nodiscard]] Real blame(int k, Real status) {
+    const Job& job = group.job;
+    const auto holds = [&](Slot slot, auto wrong) {
+      const Real* first = group.input(slot, k);
+      return std::any_of(first, first + job[slot].steps * job[slot].rows * job[slot].cols, wrong);
+    };
+    if (status != kOk && holds(kY, [](Real x) { return std::isinf(x); })) return kInvalidData;
+    if (job[kInitialStatus] && job.batch.integer(kInitialStatus, group.members[k].index) != kOk) return status;
+    for (const Slot slot : {kA, kH, kNoiseRoot, kInitialRoot, kInitialMean, kB, kD, kStateOffset, kObservationOffset}) {
+      if (!job[slot] || (slot == kInitialRoot || slot == kInitialMean ? job[kInitialScale].given : false)) continue;
+      const bool passed = k > 0 && lane(state.status, k - 1) == kOk && group.start(slot, k) == group.start(slot, k - 1);
+      const bool suspect = status != kOk || (job[slot].varies() && !passed) || group.members[k].length == 0;
+      if (suspect && holds(slot, [](Real x) { return !std::isfinite(x); })) return kInvalidModel;
+    }
+    return status;
+  }
+};
+
+}  // namespace jplg::JPLG_BUILD

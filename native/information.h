@@ -1,0 +1,261 @@
+// The part of the log-likelihood's gradient that does not depend on the readings' values.
+//
+// Going backwards, r and N are the score and the information of the later readings about the predicted state.
+// With ρ and Ω the same for the vector (y[t], x[t+1]), the derivatives at a step are ρ by its mean,
+// (ρρᵀ - Ω) / 2 by its covariance, and ρ x̂ᵀ - Ω [H; A] P by the matrix [H; A], where x̂ is the smoothed state
+// and P = U Uᵀ the predicted covariance. This file has the terms in Ω, and scores.h those in ρ.
+//
+// Where a vague prior collapses, N is tiny along the directions in which P is huge, and their product is lost to
+// rounding. So from there back to the start, M = N U is carried too, through the forward pass's rotations.
+#pragma once
+
+#include "forward.h"
+
+namespace jplg::JPLG_BUILD {
+
+// Terms of the derivatives, added up over some steps. A stage's rows are its readings', padded, then the state's.
+template <class V>
+struct Sums {
+  Sums(const Job& job, int top, Arena& arena) : stages(arena.take<Stage>(job.stages)) {
+    const int rows = top + job.n;
+    for (int s = 0; s < job.stages; ++s) {
+      stages[s].matrix = job[kByA] || job[kByH] ? arena.zeros<V>(rows, job.n) : Matrix<V>{};
+      stages[s].by_readings = arena.zeros<V>(rows, job.per_stage);
+    }
+    if (job[kByQ]) Q = arena.zeros<V>(job.n, job.n);
+    if (job[kByR] && job.stages > 1) R = arena.zeros<V>(job.m, job.m);
+  }
+
+  struct Stage {
+    Matrix<V> matrix, by_readings;
+  };
+  Stage* stages;
+  Matrix<V> Q;
+  Matrix<V> R;  // Below the diagonal, between the readings of different stages.
+};
+
+// What the means' way back needs of the steps that are careful or diffuse.
+template <class C>
+struct Unusual {
+  const Step<C>* tracked = nullptr;
+  bool careful = false;
+  // With Λ the map from the innovation to the diffuse coordinates that it fixes: Cov[(y, x'), y] Λᵀ, and Ω times it.
+  Matrix<C> spread, informed;
+};
+
+template <class C>
+struct Informed {
+  struct Interval {
+    Index begin, end;
+    Sums<C> sums;
+  };
+  std::vector<Interval> intervals;  // The latest first.
+  std::vector<Unusual<C>> unusual;  // For each entry of the stretch, up to the last that is.
+  Matrix<C> N;                      // At the stretch's beginning.
+};
+
+template <class C>
+class Information {
+ public:
+  using Result = Informed<C>;
+
+  Information(const Group<C>& group, const Readings<C>& readings, Arena& arena)
+      : group_(group),
+        job_(group.job),
+        readings_(readings),
+        top_(padded<C>(job_.per_stage)),
+        by_matrices_(job_[kByA] || job_[kByH]),
+        N_(arena.zeros<C>(job_.n, job_.n)),
+        M_(arena.zeros<C>(job_.n, job_.n)),
+        settling_(arena.zeros<C>(job_.n, job_.n)) {}
+
+  JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
+    found.intervals.clear();
+    found.unusual.clear();
+    // Short sums keep their digits in float32.
+    const Index longest = job_.any_varies(kByA, kByObservationOffset) ? 1 : 1024;
+    for (Index end = stretch.end, begin = end; end > stretch.begin; end = begin) {
+      begin = std::max(stretch.begin, end - longest);
+      for (const Member& member : group_.members) begin = member.length < end ? std::max(begin, member.length) : begin;
+      if (group_.ends_at(end)) forget(!group_.owns(end));
+      const Sums<C> sums(job_, top_, arena);
+      found.intervals.push_back({begin, end, sums});
+      for (Index t = end - 1; t >= begin; --t) {
+        const Step<C>* const* steps = stretch.at(t);
+        if (careful_ || t + 1 == stretch.end || *steps != *stretch.at(t + 1)) settling_.restart();
+        Real repeats = 1;
+        for (; settling_.settled() && t > begin && *stretch.at(t - 1) == *steps; --t) ++repeats;
+        const Scope scope(scratch);
+        later_readings_ = sums.R ? scratch.zeros<C>(job_.m, job_.n) : Matrix<C>{};
+        for (int s = job_.stages - 1; s >= 0; --s) {
+          const Unusual<C> unusual = prepare(*steps[s], t, arena, scratch);
+          const auto at = static_cast<std::size_t>(stretch.position(t, s));
+          if (unusual.tracked != nullptr && found.unusual.empty()) found.unusual.resize(at + 1);
+          if (unusual.tracked != nullptr) found.unusual[at] = unusual;
+          step_back(*steps[s], unusual, sums, s, repeats, scratch);
+        }
+        settling_.watch(N_, [&](int i) { return [&, i](int j) { return C(16 * kEpsilon) * sqrt(abs(N_(i, i) * N_(j, j))); }; });
+      }
+    }
+    found.N = arena.copy_of(N_);
+  }
+
+ private:
+  void forget(const Mask<C>& where) {
+    each_entry(N_, [&](int i, int j) {
+      N_(i, j) = select(where, C(0), N_(i, j));
+      M_(i, j) = select(where, C(0), M_(i, j));
+    });
+    settling_.restart();
+  }
+
+  // Whether N times the step's covariance would lose more than a quarter of its digits.
+  [[nodiscard]] bool cancels(const Matrix<C>& root, const Mask<C>& own) const {
+    constexpr Real kLimit = sizeof(Real) == 8 ? 8192 : 54;
+    Mask<C> large = false;
+    for (int i = 0; i < job_.n; ++i) {
+      C variance = 0;
+      for (int j = 0; j <= i; ++j) variance += root(i, j) * root(i, j);
+      large = large || N_(i, i) * variance > C(kLimit);
+    }
+    return any(large) && any(large && own);
+  }
+
+  Unusual<C> prepare(const Step<C>& step, Index t, Arena& arena, Arena& scratch) {
+    Unusual<C> unusual;
+    if (!by_matrices_) return unusual;
+    if (!careful_ && cancels(step.before.root, true) && cancels(step.before.root, group_.owns(t))) {
+      careful_ = true;
+      multiply(M_, N_, step.after.root, Into::kSet, Shape::kLower);
+    }
+    unusual.careful = careful_;
+    if (!careful_ && !step.before.directions) return unusual;
+    const Stage<C>& stage = *step.stage;
+    unusual.tracked = take_step(stage, step.before, readings_.at(t) + stage.first_channel, step.scale, Track::kCoordinates,
+                                false, arena, scratch);
+    if (step.before.directions) prepare_diffuse(step, unusual, arena, scratch);
+    return unusual;
+  }
+
+  void prepare_diffuse(const Step<C>& step, Unusual<C>& unusual, Arena& arena, Arena& scratch) const {
+    const Scope scope(scratch);
+    const Stage<C>& stage = *step.stage;
+    const int n = job_.n;
+    const int q = job_.diffuse;
+    const int m = stage.m;
+    const Matrix<C> mixing = unusual.tracked->mixing;
+    const Matrix<C> minus_fixes = mixing.some_rows(mixing.rows - q, q).t();
+    const auto times = [&](const auto& left, const Matrix<C>& right, int rows) {
+      const Matrix<C> out = scratch.matrix<C>(rows, right.cols);
+      multiply(out, left, right);
+      return out;
+    };
+    const Matrix<C>& U = step.before.root;
+    const Matrix<C> state = times(U, times(times(stage.H, U, m).t(), minus_fixes, n), n);
+    const Matrix<C> noise = times(stage.reading_noise().t(), minus_fixes, m);
+    const Matrix<C> spread = unusual.spread = arena.zeros<C>(top_ + n, q);
+    const Matrix<C> of_readings = spread.some_rows(0, m);
+    const Matrix<C> of_state = spread.some_rows(top_, n);
+    multiply(of_readings, stage.H, state);
+    multiply(of_readings, stage.reading_noise(), noise, Into::kAdd);
+    multiply(of_state, stage.A, state);
+    multiply(of_state, stage.noise.some_rows(padded<C>(m), n).some_cols(0, m), noise, Into::kAdd);
+    each_entry(spread, [&](int i, int j) { spread(i, j) = -spread(i, j); });
+
+    const Matrix<C> informed = unusual.informed = arena.zeros<C>(top_ + n, q);
+    const Matrix<C> unexplained = scratch.copy_of(of_state);
+    multiply(unexplained, step.gain, of_readings, Into::kSubtract);
+    multiply(informed.some_rows(top_, n), N_, unexplained);
+    multiply(informed.some_rows(0, m), step.whitener.t(), times(step.whitener, of_readings, m));
+    multiply(informed.some_rows(0, m), step.gain.t(), informed.some_rows(top_, n), Into::kSubtract);
+  }
+
+  // out += weight from.
+  static JPLG_NOINLINE void add(const Matrix<C> out, const Matrix<C> from, Real weight) {
+    for (int j = 0; j < from.cols; ++j) {
+      for (int i = 0; i < from.rows; i += kPackRows<C>) as<Pack<C>>(out(i, j)) += as<Pack<C>>(from(i, j)) * weight;
+    }
+  }
+
+  // out = left A.
+  static void times_dynamics(const Matrix<C>& out, const Matrix<C>& left, const Stage<C>& stage) {
+    if (stage.A_transposed.sparse()) return multiply_sparse(out.t(), stage.A_transposed, left.t(), Shape::kFull);
+    multiply(out, left, stage.A.dense);
+  }
+
+  JPLG_NOINLINE void step_back(const Step<C>& step, const Unusual<C>& unusual, const Sums<C>& sums, int s, Real repeats,
+                               Arena& scratch) {
+    const Scope scope(scratch);
+    const Stage<C>& stage = *step.stage;
+    const int n = job_.n;
+    const int m = stage.m;
+    const auto transposed = [&](const Matrix<C>& matrix) { return kInLanes<C> ? matrix.t() : scratch.copy_of(matrix.t()); };
+    const Matrix<C> K_t = transposed(step.gain);
+    const Matrix<C> W_t = transposed(step.whitener);
+    const auto joint = [&](int cols) { return padded<C>(m) < top_ ? scratch.zeros<C>(top_ + n, cols) : scratch.matrix<C>(top_ + n, cols); };
+
+    // The columns of Ω for the readings are [WᵀW + KᵀNK; -NK].
+    const Matrix<C> by_readings = joint(m);
+    const Matrix<C> minus_NK = by_readings.some_rows(top_, n);
+    clear(minus_NK);
+    multiply(minus_NK, N_, step.gain, Into::kSubtract);
+    multiply(by_readings.some_rows(0, m), W_t, step.whitener);
+    multiply(by_readings.some_rows(0, m), K_t, minus_NK, Into::kSubtract);
+    add(sums.stages[s].by_readings, by_readings, repeats);
+    if (sums.Q && s + 1 == job_.stages) add(sums.Q, N_, repeats);
+
+    // Ω [H; A] = [WᵀWH - KᵀNL; NL], where L = A - KH.
+    const Matrix<C> informed = joint(n);
+    const Matrix<C> NL = informed.some_rows(top_, n);
+    const Matrix<C> WH = scratch.matrix<C>(m, n);
+    times_dynamics(NL, N_, stage);
+    multiply(NL, minus_NK, stage.H, Into::kAdd);
+    multiply(WH, step.whitener, stage.H);
+    multiply(informed.some_rows(0, m), W_t, WH);
+    multiply(informed.some_rows(0, m), K_t, NL, Into::kSubtract);
+    const auto pull_back = [&](const Matrix<C>& out, const Matrix<C>& from) {
+      multiply(out, stage.A_transposed, from.some_rows(top_, n));
+      multiply(out, stage.H_transposed, from.some_rows(0, m), Into::kAdd);
+    };
+    pull_back(N_, informed);
+    if (sums.R) pair_with_later_readings(step, informed.some_rows(0, m), sums.R, repeats, scratch);
+    if (!by_matrices_) return;
+
+    const Matrix<C>& U = step.before.root;
+    const Matrix<C> rooted = joint(n);
+    if (unusual.careful) {
+      multiply(rooted.some_rows(top_, n), M_, unusual.tracked->rotation.some_rows(0, n).t());
+      multiply(rooted.some_rows(0, m), W_t, unusual.tracked->by_residual.some_rows(0, n).t());
+      multiply(rooted.some_rows(0, m), K_t, rooted.some_rows(top_, n), Into::kSubtract);
+      pull_back(M_, rooted);
+    } else {
+      multiply(rooted, informed, U, Into::kSet, Shape::kLower);
+    }
+    if (repeats > 1) add(rooted, rooted, repeats - 1);
+    multiply(sums.stages[s].matrix, rooted, U.t(), Into::kAdd, Shape::kUpper);
+  }
+
+  // `later_readings_` is the block of Ω between the readings of later stages and the state.
+  void pair_with_later_readings(const Step<C>& step, const Matrix<C>& own, const Matrix<C>& R, Real repeats, Arena& scratch) const {
+    const Stage<C>& stage = *step.stage;
+    const int first = stage.first_channel / kPackRows<C> * kPackRows<C>;
+    const Matrix<C> later = later_readings_.some_rows(first, job_.m - first);
+    const Matrix<C> with_gain = scratch.matrix<C>(later.rows, stage.m);
+    multiply(with_gain, later, step.gain);
+    add(R.some_rows(first, later.rows).some_cols(stage.first_channel, stage.m), with_gain, -repeats);
+    multiply(later, with_gain, stage.H, Into::kSubtract);
+    each_entry(own, [&](int i, int j) { later_readings_(stage.first_channel + i, j) = own(i, j); });
+  }
+
+  const Group<C>& group_;
+  const Job& job_;
+  const Readings<C>& readings_;
+  const int top_;
+  const bool by_matrices_;
+  const Matrix<C> N_, M_;
+  Matrix<C> later_readings_;
+  Settling<C> settling_;
+  bool careful_ = false;
+};
+
+}  // namespace jplg::JPLG_BUILD

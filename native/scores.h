@@ -1,0 +1,230 @@
+// Each trajectory's gradient of its log-likelihood: the terms in ρ, to which information.h adds the rest.
+#pragma once
+
+#include "information.h"
+
+namespace jplg::JPLG_BUILD {
+
+template <class C, class V>
+class Scores {
+ public:
+  using Spreads = Information<C>;
+
+  JPLG_NOINLINE Scores(Means<V>& means, Arena& arena)
+      : means_(means),
+        group_(means.group),
+        job_(group_.job),
+        n_(job_.n),
+        top_(padded<C>(job_.per_stage)),
+        by_matrices_(job_[kByA] || job_[kByH]),
+        r_(arena.zeros<V>(n_, 1)),
+        z_(arena.zeros<V>(n_, 1)),
+        by_directions_(arena.zeros<V>(n_, job_.diffuse)) {
+    // A failed trajectory's derivatives are zero, so the statuses come first.
+    means.finish();
+    status_ = means.state.status;
+    for (int slot = kByA; slot < kSlots; ++slot) {
+      const Array& array = job_.call.arrays[slot];
+      for (int k = 0; k < group_.count && array; ++k) {
+        std::fill_n(group_.start(static_cast<Slot>(slot), k), array.steps * array.rows * array.cols, 0);
+      }
+    }
+  }
+
+  JPLG_NOINLINE void run(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail, Arena& scratch) {
+    for (const auto& interval : informed.intervals) {
+      const Scope scope(scratch);
+      if (group_.ends_at(interval.end)) forget(!group_.owns(interval.end));
+      const Totals totals{{job_, top_, scratch}, scratch.zeros<V>(job_.m, job_.inputs + 1), scratch.zeros<V>(n_, job_.inputs + 1)};
+      for (Index end = interval.end; end > interval.begin; end -= kChunk) {
+        run_chunk(stretch, informed, trail, std::max(interval.begin, end - kChunk), end, totals, scratch);
+      }
+      write(interval.begin, totals, interval.sums);
+    }
+    if (stretch.begin > 0) return;
+    add_to(kByInitialMean, 0, [&](int i, int) { return r_[i]; });
+    add_to(kByInitialCov, 0, [&](int i, int j) { return V(0.5) * (r_[i] * r_[j] - C(0.5) * (informed.N(i, j) + informed.N(j, i))); });
+  }
+
+  void finish() {}
+
+ private:
+  // Steps whose outer products are added up by one matrix product.
+  static constexpr int kChunk = 16;
+
+  struct Totals {
+    Sums<V> sums;
+    Matrix<V> readings, state;  // By the inputs' matrices, and then by the offset.
+  };
+
+  void forget(const Mask<V>& where) {
+    for (const Matrix<V>& part : {r_, z_, by_directions_}) {
+      each_entry(part, [&](int i, int j) { part(i, j) = select(where, V(0), part(i, j)); });
+    }
+  }
+
+  JPLG_NOINLINE void run_chunk(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail, Index begin,
+                               Index end, const Totals& totals, Arena& scratch) {
+    const Scope scope(scratch);
+    const auto count = static_cast<int>(end - begin);
+    const int stages = job_.stages;
+    // One column for each step, stage after stage.
+    const Matrix<V> rho = stages > 1 || top_ > padded<V>(job_.m) ? scratch.zeros<V>(top_ + n_, count * stages) : scratch.matrix<V>(top_ + n_, count);
+    const Matrix<V> smoothed = scratch.matrix<V>(n_, count * stages);
+    const Matrix<V> of_readings = stages > 1 ? scratch.zeros<V>(job_.m, count) : rho.some_rows(0, job_.m);
+    const Matrix<V> of_state = rho.some_rows(top_, n_).some_cols((stages - 1) * count, count);
+    V* work = scratch.matrix<V>(n_, 1).data;
+    for (int c = count - 1; c >= 0; --c) {
+      for (int s = stages - 1; s >= 0; --s) {
+        const auto at = static_cast<int>(stretch.position(begin + c, s));
+        const Step<C>& step = *stretch.steps[at];
+        const Stage<C>& stage = *step.stage;
+        V* reading = &rho(0, s * count + c);
+        V* later = reading + top_;
+        for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(later[i]) = as<Pack<V>>(r_[i]);
+        apply(reading, step.whitener.t(), &trail.residuals(0, at));
+        apply<Into::kSubtract>(reading, step.gain.t(), later);
+        apply(r_.data, stage.A_transposed, later);
+        apply<Into::kAdd>(r_.data, stage.H_transposed, reading);
+        for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
+        if (!by_matrices_) continue;
+
+        const Unusual<C>* unusual = static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
+        if (unusual != nullptr && unusual->careful) {
+          step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
+        } else {
+          apply(z_.data, step.before.root.t(), r_.data);
+        }
+        V* state = &smoothed(0, s * count + c);
+        for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(state[i]) = as<Pack<V>>(trail.means(i, at));
+        apply<Into::kAdd>(state, step.before.root, z_.data);
+        if (step.before.directions && unusual != nullptr) {
+          add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix, scratch);
+        }
+      }
+    }
+    for (int s = 0; s < stages; ++s) {
+      const Matrix<V> own = rho.some_cols(s * count, count);
+      const int m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
+      const auto& sums = totals.sums.stages[s];
+      if (by_matrices_) multiply(sums.matrix, own, smoothed.some_cols(s * count, count).t(), Into::kAdd);
+      multiply(sums.by_readings.some_rows(0, job_[kByCrossCov] ? own.rows : m).some_cols(0, m), own, own.some_rows(0, m).t(), Into::kAdd);
+    }
+    if (totals.sums.Q) multiply(totals.sums.Q, of_state, of_state.t(), Into::kAdd);
+    if (totals.sums.R) multiply(totals.sums.R, of_readings, of_readings.t(), Into::kAdd);
+    add_by_shifts(begin, of_readings, of_state, totals, scratch);
+  }
+
+  // z = Uᵀr, from the next step's z.
+  JPLG_NOINLINE void step_carefully(const Step<C>& step, const Step<C>& tracked, const Matrix<V>& residual, V* later, V* work) {
+    const Matrix<V> next{work, n_, 1, 1, 0};
+    if (careful_) {
+      copy(next, z_);
+    } else {
+      multiply(next, step.after.root.t(), Matrix<V>{later, n_, 1, 1, 0});
+    }
+    careful_ = true;
+    multiply(z_, tracked.by_residual.some_rows(0, n_), residual);
+    multiply(z_, tracked.rotation.some_rows(0, n_), next, Into::kAdd);
+  }
+
+  // The matrices also act through the diffuse directions, which decide what the spent readings fix.
+  JPLG_NOINLINE void add_diffuse(const Step<C>& step, const Unusual<C>& unusual, const Matrix<V>& rho,
+                                 const Matrix<V>& innovation, const Matrix<V>& sum, Arena& scratch) {
+    const Scope scope(scratch);
+    const int q = job_.diffuse;
+    const int m = step.stage->m;
+    const auto widened = [&](const Matrix<C>& from) {
+      const Matrix<V> out = scratch.zeros<V>(from.rows, from.cols);
+      each_entry(from, [&](int i, int j) { out(i, j) = from(i, j); });
+      return out;
+    };
+    const Matrix<C> mixing = unusual.tracked->mixing;
+    const Matrix<V> fixed = scratch.zeros<V>(q, 1);
+    multiply(fixed, widened(mixing.some_rows(mixing.rows - q, q)), innovation, Into::kSubtract);
+    multiply(fixed, unusual.spread.some_rows(0, m).t(), rho, Into::kSubtract);
+    multiply(fixed, unusual.spread.some_rows(top_, n_).t(), rho.some_rows(top_, n_), Into::kSubtract);
+
+    // The derivative by [H; A] directions.
+    const Matrix<V> by_carried = widened(unusual.informed);
+    const Matrix<V> passed = scratch.matrix<V>(n_, q);
+    multiply(by_carried, rho, fixed.t(), Into::kAdd);
+    multiply(passed, by_directions_, widened(unusual.tracked->directions.some_rows(n_, q)).t());
+    multiply(by_carried.some_rows(0, m), mixing.some_rows(padded<C>(m), n_).t(), passed, Into::kAdd);
+    each_entry(passed, [&](int i, int j) { by_carried(top_ + i, j) += passed(i, j); });
+    multiply(sum, by_carried, widened(step.before.directions).t(), Into::kAdd);
+    multiply(by_directions_, step.stage->A_transposed, by_carried.some_rows(top_, n_));
+    multiply(by_directions_, step.stage->H_transposed, by_carried.some_rows(0, m), Into::kAdd);
+  }
+
+  void add_by_shifts(Index begin, const Matrix<V>& of_readings, const Matrix<V>& of_state, const Totals& totals, Arena& scratch) {
+    const int inputs = job_.inputs;
+    const Matrix<V> drives = scratch.zeros<V>(inputs + 1, of_state.cols);
+    const Matrix<V> by_u = scratch.zeros<V>(inputs, 1);
+    for (int c = 0; c < of_state.cols; ++c) {
+      if (inputs > 0) group_.read(drives.col(c).some_rows(0, inputs), kU, begin + c);
+      drives(inputs, c) = 1;
+      if (job_[kByY]) add_to(kByY, begin + c, [&](int i, int) { return -of_readings(i, c); });
+      if (!job_[kByU]) continue;
+      means_.shifts.move_to(begin + c);
+      multiply(by_u, means_.shifts.D.t(), of_readings.col(c));
+      multiply(by_u, means_.shifts.B.t(), of_state.col(c), Into::kAdd);
+      add_to(kByU, begin + c, [&](int i, int) { return by_u[i]; });
+    }
+    if (job_[kByD] || job_[kByObservationOffset]) multiply(totals.readings, of_readings, drives.t(), Into::kAdd);
+    if (job_[kByB] || job_[kByStateOffset]) multiply(totals.state, of_state, drives.t(), Into::kAdd);
+  }
+
+  JPLG_NOINLINE void write(Index t, const Totals& totals, const Sums<C>& less) const {
+    const Sums<V>& sums = totals.sums;
+    const int last = job_.stages - 1;
+    const int size = job_.per_stage;
+    const auto matrix = [&](int s, int i, int j) { return sums.stages[s].matrix(i, j) - less.stages[s].matrix(i, j); };
+    const auto noise = [&](int s, int i, int j) { return sums.stages[s].by_readings(i, j) - less.stages[s].by_readings(i, j); };
+    add_to(kByA, t, [&](int i, int j) { return matrix(last, top_ + i, j); });
+    add_to(kByH, t, [&](int i, int j) { return matrix(i / size, i % size, j); });
+    add_to(kByQ, t, [&](int i, int j) { return V(0.5) * (sums.Q(i, j) - C(0.5) * (less.Q(i, j) + less.Q(j, i))); });
+    add_to(kByCrossCov, t, [&](int i, int j) { return noise(last, top_ + i, j); });
+    add_to(kByRVariances, t, [&](int i, int) { return V(0.5) * noise(i / size, i % size, i % size); });
+    add_to(kByR, t, [&](int i, int j) {
+      if (i < j) std::swap(i, j);
+      return V(0.5) * (i / size == j / size ? noise(i / size, i % size, j % size) : sums.R(i, j) - less.R(i, j));
+    });
+    add_to(kByD, t, [&](int i, int j) { return totals.readings(i, j); });
+    add_to(kByB, t, [&](int i, int j) { return totals.state(i, j); });
+    add_to(kByObservationOffset, t, [&](int i, int) { return totals.readings(i, job_.inputs); });
+    add_to(kByStateOffset, t, [&](int i, int) { return totals.state(i, job_.inputs); });
+  }
+
+  // Adds `entry(i, j)` to the result of each healthy trajectory that has not ended by step `t`.
+  template <class Entry>
+  JPLG_INLINE void add_to(Slot slot, Index t, Entry entry) const {
+    const Array& array = job_[slot];
+    if (!array) return;
+    std::array<Real*, kWidth<V>> results{};
+    for (int k = 0; k < group_.count; ++k) {
+      if (t >= group_.members[k].length || lane(status_, k) != kOk) continue;
+      results[k] = group_.start(slot, k) + (array.varies() ? t * array.rows * array.cols : 0);
+    }
+    for (int i = 0, at = 0; i < array.rows; ++i) {
+      for (int j = 0; j < array.cols; ++j, ++at) add_lanes(results, at, entry(i, j));
+    }
+  }
+
+  static JPLG_NOINLINE void add_lanes(const std::array<Real*, kWidth<V>>& results, int at, const V& value) {
+    for (int k = 0; k < kWidth<V>; ++k) {
+      if (results[k] != nullptr) results[k][at] += lane(value, k);
+    }
+  }
+
+  Means<V>& means_;
+  const Group<V>& group_;
+  const Job& job_;
+  const int n_, top_;
+  const bool by_matrices_;
+  const Matrix<V> r_, z_, by_directions_;
+  V status_;
+  bool careful_ = false;
+};
+
+}  // namespace jplg::JPLG_BUILD

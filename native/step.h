@@ -1,0 +1,177 @@
+// The square-root Kalman step, for the covariances. They do not depend on the readings' values.
+//
+// One rotation of the columns gives all that is needed, where the state's covariance is root rootᵀ:
+//
+//     [noise, [H; A] root]  ->  [[innovation root, 0        ],
+//                                [G,               next root]]
+#pragma once
+
+#include "diffuse.h"
+
+namespace jplg::JPLG_BUILD {
+
+// A state is mean + root z + directions d, where z is standard normal and d has infinite variance.
+template <class V>
+struct Spread {
+  Matrix<V> root;
+  Matrix<V> directions;  // Null once none is left.
+};
+
+// What more goes through the rotation, in rows under the next state.
+enum class Track : std::uint8_t {
+  kNothing,
+  kState,        // The present state, which comes out filtered.
+  kCoordinates,  // Its z and d, which come out in terms of the next state's. Before them, to smooth gaps
+                 // whose noise is coupled, come the readings again.
+};
+
+template <class V>
+struct Step {
+  const Stage<V>* stage;
+  Spread<V> before, after;
+  // For the innovation e, with zeros in the gaps: the residual is whitener e, and the next mean moves by gain e.
+  Matrix<V> whitener, gain;
+  V log_scale;  // The log density of the readings at zero innovation.
+  V failure;
+  V spent;  // How many readings went to fix diffuse directions.
+  // For each channel, the largest deviation that its innovation has had, beside which one may be rounding.
+  V* scale;
+
+  // The tracked rows move by tracked_gain e, and leave rotation z' + directions d' + leftover noise.
+  Matrix<V> tracked_gain, rotation, directions, leftover;
+  int coordinates;        // The first tracked row that is not a reading.
+  Matrix<V> by_residual;  // Their covariance with the residual.
+  Matrix<V> mixing;       // Under a diffuse start, each row's multiples of the readings after elimination.
+};
+
+// `scale` is that of the stage's last step. The result is in `arena`.
+template <class V>
+JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& before, const V* readings,
+                                       const V* scale, Track track, bool smooths, Arena& arena, Arena& scratch) {
+  const Scope scope(scratch);
+  const int n = before.root.rows;
+  const int m = stage.m;
+  const int q = before.directions.cols;
+  const int top = padded<V>(m);
+  const int bottom = top + padded<V>(n);
+  const int repeated = smooths && stage.coupled ? top : 0;
+  const int tracked = track == Track::kNothing ? 0 : track == Track::kState ? n : repeated + n + q;
+  const int rows = tracked > 0 ? bottom + tracked : top + n;
+  Arena& work = tracked > 0 ? arena : scratch;
+
+  auto& step = *arena.take<Step<V>>(1);
+  step.stage = &stage;
+  step.before = before;
+  step.spent = 0;
+  step.coordinates = repeated;
+  step.mixing = step.directions = step.after.directions = {};
+  auto* scored = scratch.take<Mask<V>>(m);
+  bool gaps = false;
+  for (int j = 0; j < m; ++j) {
+    scored[j] = is_seen(readings[j]);
+    gaps = gaps || !all(scored[j]);
+  }
+
+  Matrix<V> body = work.template matrix<V>(rows, n + m).some_cols(0, n);
+  multiply(body.some_rows(0, m), stage.H, before.root, Into::kSet, Shape::kLower);
+  multiply(body.some_rows(top, n), stage.A, before.root, Shape::kLower);
+  const Matrix<V> extra = body.some_rows(bottom, tracked);
+  if (track == Track::kState) copy(extra, before.root);
+  if (track == Track::kCoordinates) set_identity(extra.some_rows(repeated, n + q));
+  if (repeated > 0) copy(extra.some_rows(0, m), body.some_rows(0, m));
+
+  Matrix<V> head = stage.noise.some_rows(0, rows).some_cols(0, m);
+  bool eliminated = false;
+  if (q > 0) {
+    const Matrix<V> directions = arena.zeros<V>(rows, q);
+    Operator<V> H;
+    H.dense = stage.H;
+    carry(directions.some_rows(0, m), H, before.directions, scratch);
+    carry(directions.some_rows(top, n), stage.A, before.directions, scratch);
+    if (tracked > 0) step.directions = directions.some_rows(bottom, tracked);
+    if (track == Track::kState) copy(step.directions, before.directions);
+    if (repeated > 0) copy(step.directions.some_rows(0, m), directions.some_rows(0, m));
+    for (int k = 0; k < q && track == Track::kCoordinates; ++k) step.directions(repeated + n + k, k) = 1;
+    // Substitution mixes the readings' noise into every row, so that noise joins the body.
+    const Matrix<V> wide = body.some_cols(0, n + m);
+    copy(wide.some_cols(n, m), head);
+    step.mixing = work.template matrix<V>(rows, m);
+    set_identity(step.mixing);
+    for (int j = 0; j < m; ++j) {
+      const Mask<V> spent = eliminate<V>(j, scored[j], directions, {wide, step.mixing}, scratch);
+      scored[j] = scored[j] && !spent;
+      step.spent += select(spent, V(1), V(0));
+    }
+    eliminated = any(step.spent > V(0));
+    if (eliminated) {
+      body = wide;
+      head = scratch.zeros<V>(rows, m);
+    }
+    if (!is_zero(directions.some_rows(top, n))) step.after.directions = directions.some_rows(top, n);
+  }
+  // A missing reading is skipped. Its column of noise may still drive later rows, so it is kept for them.
+  for (int j = 0; j < m && gaps && stage.coupled && !eliminated; ++j) {
+    if (all(scored[j])) continue;
+    for (int i = 0; i < rows; ++i) body(i, body.cols) = select(scored[j], V(0), head(i, j));
+    ++body.cols;
+  }
+
+  const bool banded = stage.banded && !eliminated;
+  V* row = scratch.take<V>(2 * body.cols);
+  const auto pivot = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row, int j, Mask<V> active) {
+    const Matrix<V> rest = body.some_rows(first_row, lower.rows);
+    if (!banded) return reflect<V>({&lower(0, j), &noise(0, j), rest, j, active}, row);
+    const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));
+    if (rotate<V>({&lower(0, j), &noise(0, j), rest, j, active}, empty, row)) body = body.some_cols(1, body.cols - 1);
+  };
+  const Matrix<V> columns = work.template matrix<V>(rows, m);
+  for (int j = 0; j < m; ++j) {
+    if (any(scored[j])) {
+      pivot(columns, head, 0, j, scored[j]);
+    } else {
+      clear(columns.col(j));
+    }
+  }
+  if (tracked > 0) step.leftover = body.some_rows(bottom, tracked);
+  const Matrix<V> next = arena.zeros<V>(track == Track::kCoordinates ? rows - top : n, n);
+  const Matrix<V> process = stage.noise.some_rows(top, next.rows).some_cols(m, n);
+  for (int j = 0; j < n; ++j) pivot(next, process, top, j, true);
+  step.after.root = next.some_rows(0, n);
+
+  constexpr Real kRootTwoPi = 2.5066282746310002;
+  LogProduct<V> deviations;
+  V diagonal = 0;
+  step.failure = stage.failure;
+  step.scale = arena.take<V>(m);
+  for (int j = 0; j < m; ++j) {
+    V size = 0;
+    for (int k = 0; k <= j; ++k) size += abs(columns(j, k));
+    step.scale[j] = max(scale[j], select(scored[j], size, V(0)));
+    const Mask<V> certain = head(j, j) == V(0) && columns(j, j) <= V(16 * kEpsilon) * step.scale[j];
+    fail(step.failure, scored[j] && certain, V(kSingular));
+    deviations.times(select(scored[j], columns(j, j) * V(kRootTwoPi), V(1)));
+    diagonal += columns(j, j);
+  }
+  for (int j = 0; j < n; ++j) diagonal += next(j, j);
+  fail(step.failure, !is_finite(diagonal), V(kNotFinite));
+  step.log_scale = -deviations.value();
+
+  step.whitener = arena.matrix<V>(m, m);
+  invert_lower(step.whitener, columns.some_rows(0, m), scored);
+  const Matrix<V> gain = arena.matrix<V>(rows - top, m);
+  if (eliminated) multiply(step.whitener, scratch.copy_of(step.whitener), step.mixing.some_rows(0, m));
+  multiply(gain, columns.some_rows(top, gain.rows), step.whitener, Into::kSet, eliminated ? Shape::kFull : Shape::kLower);
+  if (eliminated) each_entry(gain, [&](int i, int j) { gain(i, j) -= step.mixing(top + i, j); });
+  step.gain = gain.some_rows(0, n);
+  if (tracked > 0) {
+    step.tracked_gain = gain.some_rows(bottom - top, tracked);
+    step.by_residual = columns.some_rows(bottom, tracked);
+  }
+  if (track == Track::kCoordinates) {
+    step.rotation = next.some_rows(bottom - top, tracked);
+    step.leftover = body.some_rows(bottom, tracked);
+  }
+  return &step;
+}
+
+}  // namespace jplg::JPLG_BUILD

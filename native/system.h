@@ -1,0 +1,249 @@
+// The model at one step, read from the caller's arrays and factored.
+#pragma once
+
+#include "batch.h"
+#include "triangular.h"
+
+namespace jplg::JPLG_BUILD {
+
+// A square matrix, with a list of its nonzero entries if they are few.
+template <class V>
+struct Operator {
+  Operator() = default;
+  JPLG_NOINLINE Operator(const Matrix<V> matrix, Arena& arena) : dense(matrix) {
+    const int n = matrix.rows;
+    if (n < 8) return;
+    int nonzero = 0;
+    each_entry(matrix, [&](int i, int j) { nonzero += static_cast<int>(any(matrix(i, j) != V(0))); });
+    if (nonzero * (kInLanes<V> ? 3 : 2 * kRegisterWidth) > n * n + 16 * n) return;
+    starts = arena.take<int>(n + 1);
+    columns = arena.take<int>(nonzero);
+    values = arena.take<V>(nonzero);
+    int count = 0;
+    for (int i = 0; i < n; ++i) {
+      starts[i] = count;
+      for (int j = 0; j < n; ++j) {
+        if (!any(matrix(i, j) != V(0))) continue;
+        columns[count] = j;
+        values[count++] = matrix(i, j);
+      }
+    }
+    starts[n] = count;
+  }
+
+  [[nodiscard]] bool sparse() const { return starts != nullptr; }
+  [[nodiscard]] int last_column(int i) const { return starts[i] == starts[i + 1] ? -1 : columns[starts[i + 1] - 1]; }
+
+  Matrix<V> dense;
+  int* starts = nullptr;
+  int* columns = nullptr;
+  V* values = nullptr;
+};
+
+// out = left right. If `left` is sparse, `out` may be a transposed view, and its padding is not written.
+template <class L, class V>
+JPLG_NOINLINE void multiply_sparse(const Matrix<V> out, const Operator<L>& left, const Matrix<V> right, Shape shape) {
+  if (shape == Shape::kLower) clear(out);
+  for (int i = 0; i < out.rows; ++i) {
+    const int width = shape == Shape::kLower ? left.last_column(i) + 1 : out.cols;
+    const int begin = left.starts[i];
+    const int end = left.starts[i + 1];
+    int j = 0;
+    for (; j + 4 <= width; j += 4) {
+      V sums[4] = {0, 0, 0, 0};  // NOLINT(modernize-avoid-c-arrays)
+      for (int k = begin; k < end; ++k) {
+        JPLG_UNROLL for (int c = 0; c < 4; ++c) sums[c] += left.values[k] * right(left.columns[k], j + c);
+      }
+      JPLG_UNROLL for (int c = 0; c < 4; ++c) out(i, j + c) = sums[c];
+    }
+    for (; j < width; ++j) {
+      V sum = 0;
+      for (int k = begin; k < end; ++k) sum += left.values[k] * right(left.columns[k], j);
+      out(i, j) = sum;
+    }
+  }
+}
+
+template <class L, class V>
+JPLG_INLINE void multiply(const Matrix<V>& out, const Operator<L>& left, const Matrix<V>& right,
+                          Shape shape = Shape::kFull) {
+  if (left.sparse()) return multiply_sparse(out, left, right, shape);
+  multiply(out, left.dense, right, Into::kSet, shape);
+}
+
+template <class L, class V>
+JPLG_INLINE void apply(V* out, const Operator<L>& left, V* vector) {
+  const int n = left.dense.rows;
+  if (left.sparse()) return multiply_sparse<L, V>({out, n, 1, 1, 0}, left, {vector, n, 1, 1, 0}, Shape::kFull);
+  apply(out, left.dense, vector);
+}
+
+// (some readings, next state) = [H; A] x + noise z, for a standard normal z.
+template <class V>
+struct Stage {
+  int first_channel, m;
+  Matrix<V> H, H_transposed;
+  Operator<V> A, A_transposed;
+  // Lower triangular. The readings' rows are padded, and more rows follow for whatever a step tracks.
+  Matrix<V> noise;
+  // Whether a reading's noise reaches any other row.
+  bool coupled;
+  // Whether plane rotations keep more zeros than they cost.
+  bool banded;
+  V failure;
+
+  [[nodiscard]] Matrix<V> reading_noise() const { return noise.some_rows(0, m).some_cols(0, m); }
+};
+
+// Reads the stages of a step. Only what varies in time is read again.
+template <class V>
+class System {
+ public:
+  System(const Group<V>& group, Arena& lasting) : group_(group), job_(group.job) {
+    first_ = lasting.take<Stage<V>>(job_.stages);
+    for (int s = 0; s < job_.stages; ++s) {
+      first_[s] = {};
+      first_[s].first_channel = s * job_.per_stage;
+      first_[s].m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
+      read(first_[s], 0, true, lasting);
+    }
+  }
+
+  [[nodiscard]] JPLG_INLINE const Stage<V>* at(Index t, Arena& arena) const {
+    if (!varies || t == 0) return first_;
+    auto* stages = arena.take<Stage<V>>(job_.stages);
+    std::copy_n(first_, job_.stages, stages);
+    for (int s = 0; s < job_.stages; ++s) read(stages[s], t, false, arena);
+    return stages;
+  }
+
+ private:
+  JPLG_NOINLINE void read(Stage<V>& stage, Index t, bool everything, Arena& arena) const {
+    const int n = job_.n;
+    const bool advances = stage.first_channel + stage.m == job_.m;
+    const bool backwards = job_.call.verb == Verb::kScores;
+    if (everything || job_[kH].varies()) {
+      stage.H = arena.zeros<V>(stage.m, n);
+      group_.read(stage.H, kH, t, stage.first_channel);
+      if (backwards) stage.H_transposed = arena.copy_of(stage.H.t());
+    }
+    if (everything || (advances && job_[kA].varies())) {
+      const Matrix<V> A = arena.matrix<V>(n, n);
+      set_identity(A);
+      if (advances) group_.read(A, kA, t);
+      stage.A = {A, arena};
+      if (backwards) stage.A_transposed = {arena.copy_of(A.t()), arena};
+      int wide_rows = stage.m;
+      for (int i = 0; i < n && stage.A.sparse(); ++i) wide_rows += static_cast<int>(stage.A.last_column(i) > i + 1);
+      stage.banded = stage.A.sparse() && 6 * wide_rows <= n;
+    }
+    if (everything || job_.any_varies(kQ, kNoiseRoot)) read_noise(stage, t, advances, arena);
+  }
+
+  void read_noise(Stage<V>& stage, Index t, bool advances, Arena& arena) const {
+    const int n = job_.n;
+    const int m = stage.m;
+    const int top = padded<V>(m);
+    const bool smooths = job_.call.verb == Verb::kSmooth;
+    const int tracked = job_.call.verb == Verb::kLogLikelihood ? 0 : (smooths ? top : 0) + n + job_.diffuse;
+    stage.noise = arena.zeros<V>(top + padded<V>(n) + tracked, m + n);
+    const Matrix<V> readings = stage.noise.some_rows(0, m);
+    const Matrix<V> states = stage.noise.some_rows(top, n);
+    const Scope scope(arena);
+    Mask<V> valid = true;
+    if (job_[kNoiseRoot] || job_[kCrossCov]) {
+      const Matrix<V> root = arena.matrix<V>(m + n, m + n);
+      valid = read_joint_noise(root, t, arena);
+      copy(readings, root.some_rows(0, m));
+      each_entry(states, [&](int i, int j) { states(i, j) = root(m + i, j); });
+      for (int i = m; i < top; ++i) each_entry(readings.some_rows(i, 1), [&](int, int j) { stage.noise(i, j) = 0; });
+    } else {
+      const Matrix<V> R = arena.zeros<V>(m, m);
+      read_sensor_noise(R, t, stage.first_channel);
+      valid = semidefinite_root(readings.some_cols(0, m), R, arena);
+      if (advances) {
+        const Matrix<V> Q = arena.zeros<V>(n, n);
+        group_.read(Q, kQ, t);
+        valid = valid && semidefinite_root(states.some_cols(m, n), Q, arena);
+      }
+    }
+    stage.failure = select(valid, V(kOk), V(kInvalidModel));
+    stage.coupled = !is_zero(states.some_cols(0, m));
+    for (int j = 0; j + 1 < m; ++j) stage.coupled = stage.coupled || !is_zero(readings.col(j).some_rows(j + 1, m - j - 1));
+    if (smooths && stage.coupled) copy(stage.noise.some_rows(top + padded<V>(n), m), readings);
+  }
+
+  void read_sensor_noise(const Matrix<V>& R, Index t, int first) const {
+    group_.read(R, kR, t, first, first);
+    group_.read({R.data, R.rows, 1, R.across + 1, 0}, kRVariances, t, first);
+  }
+
+  Mask<V> read_joint_noise(const Matrix<V>& root, Index t, Arena& arena) const {
+    const int n = job_.n;
+    const int m = job_.m;
+    const Matrix<V> given = arena.zeros<V>(m + n, job_[kNoiseRoot] ? job_[kNoiseRoot].cols : m + n);
+    if (job_[kNoiseRoot]) {
+      group_.read(given, kNoiseRoot, t);
+      lower_root(root, given, arena);
+      return true;
+    }
+    read_sensor_noise(given.some_rows(0, m).some_cols(0, m), t, 0);
+    group_.read(given.some_rows(m, n).some_cols(0, m), kCrossCov, t);
+    group_.read(given.some_rows(0, m).some_cols(m, n).t(), kCrossCov, t);
+    group_.read(given.some_rows(m, n).some_cols(m, n), kQ, t);
+    return semidefinite_root(root, given, arena);
+  }
+
+  const Group<V>& group_;
+  const Job& job_;
+  Stage<V>* first_;
+
+ public:
+  const bool varies = job_.any_varies(kA, kNoiseRoot);
+};
+
+// What the inputs and offsets add to the readings and to the next state.
+template <class V>
+class Shifts {
+ public:
+  Shifts(const Group<V>& group, Arena& arena)
+      : readings(arena.zeros<V>(group.job.m, 1)),
+        state(arena.zeros<V>(group.job.n, 1)),
+        u(arena.zeros<V>(group.job.inputs, 1)),
+        D(arena.zeros<V>(group.job.m, group.job.inputs)),
+        B(arena.zeros<V>(group.job.n, group.job.inputs)),
+        group_(group),
+        reading_offset_(arena.zeros<V>(group.job.m, 1)),
+        state_offset_(arena.zeros<V>(group.job.n, 1)),
+        varies_(group.job.inputs > 0 || group.job.any_varies(kB, kObservationOffset)) {
+    read(0, true);
+  }
+
+  JPLG_INLINE void move_to(Index t) {
+    if (varies_) read(t, false);
+  }
+
+  const Matrix<V> readings, state, u, D, B;
+
+ private:
+  JPLG_NOINLINE void read(Index t, bool everything) {
+    const auto refresh = [&](const Matrix<V>& out, Slot slot) {
+      if (everything || group_.job[slot].varies()) group_.read(out, slot, t);
+    };
+    refresh(D, kD);
+    refresh(B, kB);
+    refresh(reading_offset_, kObservationOffset);
+    refresh(state_offset_, kStateOffset);
+    refresh(u, kU);
+    copy(readings, reading_offset_);
+    copy(state, state_offset_);
+    if (group_.job[kD]) apply<Into::kAdd>(readings.data, D, u.data);
+    if (group_.job[kB]) apply<Into::kAdd>(state.data, B, u.data);
+  }
+
+  const Group<V>& group_;
+  const Matrix<V> reading_offset_, state_offset_;
+  const bool varies_;
+};
+
+}  // namespace jplg::JPLG_BUILD

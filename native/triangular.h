@@ -1,0 +1,226 @@
+// Triangular factors: by reflections, by plane rotations, and of a covariance that may be singular.
+#pragma once
+
+#include "matrix.h"
+
+namespace jplg::JPLG_BUILD {
+
+// Below this variance some squares have underflowed, and a rotation would not be orthogonal.
+constexpr Real kSmallestVariance = std::numeric_limits<Real>::min() / kEpsilon;
+
+// One step of turning [head, body] into [lower, 0]: it moves row `pivot` of `body` into one column.
+// Rows above the pivot are left with meaningless numbers in `body`, and with zeros in `lower`.
+template <class V>
+struct Pivot {
+  V* lower;
+  V* head;
+  Matrix<V> body;
+  int row;
+  Mask<V> active;  // Where it is not, `body` stays as it is and `lower` is zero.
+};
+
+// The rows of a pack from the pivot on. In lanes no loop reaches a row above it.
+JPLG_INLINE Lanes from_row(const Lanes& pack, int /*first*/) { return pack; }
+JPLG_INLINE Register from_row(const Register& pack, int first) {
+  RegisterBits index;
+  JPLG_UNROLL for (int i = 0; i < kRegisterWidth; ++i) index[i] = i;
+  return select(index >= first, pack, Register{});
+}
+
+// Calls `tile(packs, first_row)` on the packs below the pivot, several at a time.
+template <class V, class Tile>
+JPLG_INLINE void packs_below(const Pivot<V>& pivot, Tile tile) {
+  constexpr int kStep = kPackRows<V>;
+  const int rows = pivot.body.rows;
+  int i = kInLanes<V> ? pivot.row + 1 : pivot.row / kStep * kStep;
+  for (; i + 3 * kStep < rows; i += 4 * kStep) tile(std::integral_constant<int, 4>(), i);
+  if (i + 2 * kStep < rows) return tile(std::integral_constant<int, 3>(), i);
+  if (i + kStep < rows) return tile(std::integral_constant<int, 2>(), i);
+  if (i < rows) tile(std::integral_constant<int, 1>(), i);
+}
+
+// By a Householder reflection. `row` has room for a row of the body.
+template <class V>
+JPLG_INLINE void reflect(const Pivot<V> pivot, V* __restrict row) {
+  using P = Pack<V>;
+  constexpr int kStep = kPackRows<V>;
+  const int width = pivot.body.cols;
+  const std::ptrdiff_t across = pivot.body.across;
+  const V head = pivot.head[pivot.row];
+  V variance = head * head;
+  V other = 0;
+  for (int k = 0; k < width; ++k) {
+    const V entry = pivot.body.data[pivot.row + k * across];
+    row[k] = entry;
+    const V sum = variance + entry * entry;
+    variance = other;
+    other = sum;
+  }
+  variance += other;
+  const Mask<V> live = pivot.active && !(variance < V(kSmallestVariance));
+  const V deviation = sqrt(variance);
+  const V weight = select(live, V(1) / (variance + deviation * head), V(0));
+  const V inverse = weight * (deviation + head);
+  const V kept = select(live, head * inverse, select(pivot.active, V(1), V(0)));
+
+  packs_below(pivot, [&](auto packs, int i) __attribute__((always_inline)) {
+    constexpr int kCount = decltype(packs)::value;
+    P products[kCount] = {};  // NOLINT(modernize-avoid-c-arrays)
+    V* entry = pivot.body.data + i;
+    for (int k = 0; k < width; ++k, entry += across) {
+      JPLG_UNROLL for (int r = 0; r < kCount; ++r) products[r] += as<P>(entry[r * kStep]) * row[k];
+    }
+    JPLG_UNROLL for (int r = 0; r < kCount; ++r) {
+      const P old = as<P>(pivot.head[i + r * kStep]);
+      const P moved = products[r] * inverse + old * kept;
+      as<P>(pivot.lower[i + r * kStep]) = r == 0 ? from_row(moved, pivot.row - i) : moved;
+      products[r] = products[r] * weight + old * inverse;
+    }
+    entry = pivot.body.data + i;
+    for (int k = 0; k < width; ++k, entry += across) {
+      const V factor = row[k];
+      JPLG_UNROLL for (int r = 0; r < kCount; ++r) as<P>(entry[r * kStep]) -= products[r] * factor;
+    }
+  });
+  if constexpr (kInLanes<V>) pivot.lower[pivot.row] = select(live, deviation, head * kept);
+}
+
+// By rotating neighbouring columns, from the right. That widens each later row by one entry at most, where a
+// reflection would fill it. `turns` has room for two rows of the body. Returns whether the body's first
+// column has been emptied, as it is when the head has nothing to put there.
+template <class V>
+JPLG_INLINE bool rotate(const Pivot<V> pivot, bool empty_head, V* __restrict turns) {
+  using P = Pack<V>;
+  constexpr int kStep = kPackRows<V>;
+  const Matrix<V>& body = pivot.body;
+  int width = body.cols;
+  while (width > 0 && !any(body(pivot.row, width - 1) != V(0))) --width;
+  const auto entry_at = [&](int k) { return k < 0 ? pivot.head[pivot.row] : body(pivot.row, k); };
+  V length = select(pivot.active, entry_at(width - 1), V(0));
+  V variance = length * length;
+  for (int k = width - 1; k >= 0; --k) {
+    const V entry = select(pivot.active, entry_at(k - 1), V(0));
+    variance += entry * entry;
+    const Mask<V> live = !(variance < V(kSmallestVariance));
+    const V longer = sqrt(variance);
+    const V inverse = V(1) / longer;
+    turns[2 * k] = select(live, entry * inverse, V(1));
+    turns[2 * k + 1] = select(live, length * inverse, V(0));
+    length = select(live, longer, entry);
+  }
+  const V kept = select(pivot.active, V(1), V(0));
+
+  packs_below(pivot, [&](auto packs, int i) __attribute__((always_inline)) {
+    constexpr int kCount = decltype(packs)::value;
+    const auto column = [&](int k) { return k < 0 ? pivot.head + i : body.data + i + k * body.across; };
+    P carried[kCount];  // NOLINT(modernize-avoid-c-arrays)
+    V* right = column(width - 1);
+    JPLG_UNROLL for (int r = 0; r < kCount; ++r) carried[r] = as<P>(right[r * kStep]);
+    for (int k = width - 1; k >= 0; --k) {
+      V* left = column(k - 1);
+      const V cosine = turns[2 * k];
+      const V sine = turns[2 * k + 1];
+      JPLG_UNROLL for (int r = 0; r < kCount; ++r) {
+        const P old = as<P>(left[r * kStep]);
+        as<P>(right[r * kStep]) = carried[r] * cosine - old * sine;
+        carried[r] = old * cosine + carried[r] * sine;
+      }
+      right = left;
+    }
+    JPLG_UNROLL for (int r = 0; r < kCount; ++r) {
+      const P moved = carried[r] * kept;
+      as<P>(pivot.lower[i + r * kStep]) = r == 0 ? from_row(moved, pivot.row - i) : moved;
+    }
+  });
+  if constexpr (kInLanes<V>) pivot.lower[pivot.row] = length;
+  return empty_head && width > 0 && all(!(variance < V(kSmallestVariance)));
+}
+
+// The lower-triangular `out` with the same out outᵀ as `root`, which is overwritten.
+template <class V>
+JPLG_NOINLINE void triangularize(const Matrix<V> out, const Matrix<V> root, Arena& arena) {
+  const Scope scope(arena);
+  V* zero = arena.zeros<V>(root.rows, 1).data;
+  V* row = arena.take<V>(root.cols);
+  clear(out);
+  for (int j = 0; j < root.rows; ++j) reflect<V>({&out(0, j), zero, root, j, true}, row);
+}
+
+// The same, but a row that depends on earlier ones gets a pivot of exactly zero: that marks a noiseless sensor.
+template <class V>
+void lower_root(const Matrix<V> out, const Matrix<V> root, Arena& arena) {
+  triangularize(out, root, arena);
+  const V rounding = static_cast<Real>(4 * out.rows) * kEpsilon;
+  for (int i = 0; i < out.rows; ++i) out(i, i) = select(out(i, i) <= rounding * largest_in_row(out, i), V(0), out(i, i));
+}
+
+// Factors `cov`, which is overwritten, and says whether it was symmetric positive semidefinite. This is
+// Cholesky with pivoting on the correlation matrix, so that units do not matter.
+template <class V>
+JPLG_NOINLINE Mask<V> semidefinite_root(const Matrix<V> out, const Matrix<V> cov, Arena& arena) {
+  constexpr Real kTolerance = sizeof(Real) == 8 ? 1e-6 : 1e-4;
+  const Scope scope(arena);
+  const int size = cov.rows;
+  const Matrix<V> scale = arena.zeros<V>(size, 1);
+  const Matrix<V> inverse = arena.zeros<V>(size, 1);
+  for (int i = 0; i < size; ++i) {
+    scale[i] = sqrt(max(cov(i, i), V(0)));
+    inverse[i] = select(scale[i] > V(0), V(1) / scale[i], V(0));
+  }
+  Mask<V> valid = true;
+  Mask<V> diagonal = true;
+  each_entry(cov, [&](int i, int j) {
+    const Mask<V> zero = cov(i, j) == V(0);
+    valid = valid && is_finite(cov(i, j)) && (zero || (scale[i] > V(0) && scale[j] > V(0)));
+    diagonal = diagonal && (zero || Mask<V>(i == j));
+    cov(i, j) = cov(i, j) * inverse[i] * inverse[j];
+  });
+  if (all(diagonal)) {
+    clear(out);
+    for (int i = 0; i < size; ++i) out(i, i) = select(valid, scale[i], V(0));
+    return valid;
+  }
+  const V rounding = static_cast<Real>(size) * kEpsilon;
+  const Matrix<V> columns = arena.matrix<V>(size, size);
+  const Matrix<V> chosen = inverse;
+  for (int j = 0; j < size; ++j) {
+    V largest = rounding;
+    V best = -1;
+    for (int i = 0; i < size; ++i) {
+      best = select(cov(i, i) > largest, V(static_cast<Real>(i)), best);
+      largest = max(largest, cov(i, i));
+    }
+    const V factor = V(1) / sqrt(largest);
+    for (int i = 0; i < size; ++i) chosen[i] = select(best == V(static_cast<Real>(i)), factor, V(0));
+    const Matrix<V> column = columns.col(j);
+    multiply(column, cov, chosen);
+    for (int i = 0; i < size; ++i) {
+      // An entry beyond its row's remaining deviation is rounding noise divided by a small pivot.
+      const V bound = sqrt(max(cov(i, i), V(0)) + rounding);
+      column[i] = min(max(column[i], -bound), bound);
+    }
+    multiply(cov, column, column.t(), Into::kSubtract);
+  }
+  each_entry(cov, [&](int i, int j) { valid = valid && abs(cov(i, j)) <= V(kTolerance); });
+  lower_root(out, columns, arena);
+  each_entry(out, [&](int i, int j) { out(i, j) = select(valid, out(i, j) * scale[i], V(0)); });
+  return valid;
+}
+
+// The inverse of the active rows and columns of a lower triangle, and zero elsewhere.
+template <class V>
+JPLG_INLINE void invert_lower(const Matrix<V> out, const Matrix<V> lower, const Mask<V>* active) {
+  clear(out);
+  for (int j = out.rows - 1; j >= 0; --j) {
+    const V reciprocal = select(active[j], V(1) / lower(j, j), V(0));
+    const int first = (j + 1) / kPackRows<V> * kPackRows<V>;
+    const int later = out.rows - j - 1;
+    if (later > 0) {
+      apply(&out(first, j), out.some_rows(first, out.rows - first).some_cols(j + 1, later), &lower(j + 1, j));
+      for (int i = j + 1; i < out.rows; ++i) out(i, j) = -reciprocal * out(i, j);
+    }
+    out(j, j) = reciprocal;
+  }
+}
+
+}  // namespace jplg::JPLG_BUILD

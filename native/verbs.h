@@ -1,0 +1,150 @@
+// Running a verb on one group of trajectories.
+#pragma once
+
+#include <cmath>
+#include <optional>
+
+#include "filtered.h"
+#include "scores.h"
+#include "smoother.h"
+
+namespace jplg::JPLG_BUILD {
+
+// The most that a thread stores of a forward pass for the way back. Beyond it, stretches are run twice.
+constexpr std::size_t kStoredBytes = std::size_t{48} << 20;
+
+struct Memory {
+  Arena lasting;  // For the life of a group.
+  Arena stretch;  // For that of a stretch.
+  Arena scratch;
+};
+
+// Roughly what one step stores for the way back, if it has not settled.
+template <class C>
+std::size_t bytes_a_step(const Job& job) {
+  const std::size_t size = padded<C>(job.n) + padded<C>(job.per_stage);
+  return job.stages * size * size * sizeof(C);
+}
+
+template <class V>
+JPLG_NOINLINE void run_forward(const Group<V>& group, Memory& memory) {
+  const Readings<V> readings(group, memory.lasting);
+  Covariances<V> covariances(group, readings, memory.lasting);
+  Means<V> means(group, readings, covariances.failure, memory.lasting);
+  std::optional<FilterReport<V, V>> report;
+  if (!group.job.scores_only()) report.emplace(means, group, memory.lasting);
+  Stretch<V> stretch;
+  while (covariances.state.t < group.steps) {
+    // Short stretches stay in the cache.
+    const Scope scope(memory.stretch);
+    const std::size_t bytes = std::max<std::size_t>(16 << 10, 4 * bytes_a_step<V>(group.job));
+    covariances.run(stretch, std::min(group.steps, covariances.state.t + 512), bytes, memory.stretch, memory.scratch);
+    const Trail<V> trail = means.run(stretch, report.has_value(), memory.stretch);
+    if (report) report->write(stretch, trail, memory.scratch);
+  }
+  means.finish();
+}
+
+// `Back` is `Scores` or `SmoothedMeans`.
+template <template <class, class> class Back, class V>
+JPLG_NOINLINE void run_both_ways(const Group<V>& group, Memory& memory) {
+  using Spreads = typename Back<V, V>::Spreads;
+  struct Checkpoint {
+    typename Covariances<V>::State covariances;
+    typename Means<V>::State means;
+    Index end;
+  };
+  const Job& job = group.job;
+  const Readings<V> readings(group, memory.lasting);
+  Covariances<V> covariances(group, readings, memory.lasting);
+  Means<V> means(group, readings, covariances.failure, memory.lasting);
+  // With stretches of √T steps or more, the checkpoints take no more room than one of them.
+  const auto root = static_cast<std::size_t>(std::sqrt(static_cast<double>(group.steps)));
+  const std::size_t bytes = std::max(kStoredBytes, root * bytes_a_step<V>(job));
+  const auto longest = static_cast<Index>(std::max(root, kStoredBytes / (job.stages * sizeof(V) * (job.n + 2 * job.per_stage + 16))));
+
+  const Scope scope(memory.stretch);
+  const Arena::Mark empty = memory.stretch.mark();
+  std::vector<Checkpoint> checkpoints;
+  Stretch<V> stretch;
+  Trail<V> trail{};
+  const auto forward = [&](Index end) {
+    memory.stretch.release(empty);
+    covariances.run(stretch, end, bytes, memory.stretch, memory.scratch);
+    trail = means.run(stretch, true, memory.stretch);
+  };
+  while (covariances.state.t < group.steps) {
+    checkpoints.push_back({covariances.state.copied(memory.lasting), means.state.copied(memory.lasting), 0});
+    forward(std::min(group.steps, covariances.state.t + longest));
+    checkpoints.back().end = stretch.end;
+  }
+
+  Spreads spreads(group, readings, memory.lasting);
+  Back<V, V> back(means, memory.lasting);
+  const typename Means<V>::State last = means.state;
+  typename Spreads::Result found;
+  for (auto checkpoint = checkpoints.rbegin(); checkpoint != checkpoints.rend(); ++checkpoint) {
+    if (checkpoint != checkpoints.rbegin()) {
+      covariances.state = checkpoint->covariances;
+      means.state = checkpoint->means;
+      forward(checkpoint->end);
+    }
+    spreads.run(stretch, found, memory.stretch, memory.scratch);
+    back.run(stretch, found, trail, memory.scratch);
+  }
+  means.state = last;
+  back.finish();
+}
+
+// Trajectories that each have covariances of their own.
+template <class V>
+void run_separate(const Group<V>& group, Memory& memory) {
+  const Scope scope(memory.lasting);
+  const Verb verb = group.job.call.verb;
+  if (verb == Verb::kScores) return run_both_ways<Scores>(group, memory);
+  if (verb == Verb::kSmooth) return run_both_ways<SmoothedMeans>(group, memory);
+  run_forward(group, memory);
+}
+
+// The covariances of one trajectory, for all those that have its model and its gaps.
+class Shared {
+ public:
+  JPLG_NOINLINE Shared(const Job& job, const Member& leader, Arena& scratch)
+      : leader_(job, &leader, 1), readings_(leader_, arena_) {
+    Covariances<Real> covariances(leader_, readings_, arena_);
+    failure_ = covariances.failure;
+    covariances.run(stretch_, leader_.steps, kStoredBytes, arena_, scratch);
+    if (!fits()) return;
+    if (job.call.verb == Verb::kScores) Information<Real>(leader_, readings_, arena_).run(stretch_, informed_, arena_, scratch);
+    if (job.call.verb == Verb::kSmooth) SmoothedCovariances<Real>(leader_, readings_, arena_).run(stretch_, smoothed_, arena_, scratch);
+  }
+
+  [[nodiscard]] bool fits() const { return stretch_.end == leader_.steps; }
+
+  JPLG_NOINLINE void run(const Group<Lanes>& group, Memory& memory) const {
+    const Scope scope(memory.lasting);
+    const Verb verb = group.job.call.verb;
+    const Readings<Lanes> readings(group, memory.lasting);
+    Means<Lanes> means(group, readings, failure_, memory.lasting);
+    const Trail<Lanes> trail = means.run(stretch_, verb != Verb::kLogLikelihood, memory.lasting);
+    if (verb == Verb::kScores) return Scores<Real, Lanes>(means, memory.lasting).run(stretch_, informed_, trail, memory.scratch);
+    if (verb == Verb::kSmooth) {
+      SmoothedMeans<Real, Lanes> back(means, memory.lasting);
+      back.run(stretch_, smoothed_, trail, memory.scratch);
+      return back.finish();
+    }
+    if (verb != Verb::kLogLikelihood) FilterReport<Real, Lanes>(means, leader_, memory.lasting).write(stretch_, trail, memory.scratch);
+    means.finish();
+  }
+
+ private:
+  Arena arena_;
+  Group<Real> leader_;
+  Readings<Real> readings_;
+  Real failure_;
+  Stretch<Real> stretch_;
+  Informed<Real> informed_;
+  SmoothedCovariances<Real>::Result smoothed_;
+};
+
+}  // namespace jplg::JPLG_BUILD
