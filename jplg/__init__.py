@@ -25,6 +25,7 @@ from jplg.identify.iv import Order, choose_order, iv
 from jplg.identify.structural.components import Component, components
 from jplg.identify.structural.result import StructuralFit
 from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.fast.asking import which_path
 from jplg.inference.fast.switch import using
 from jplg.inference.online import initial_belief, predict, update
 from jplg.inference.propagation import expected_utility, moments, propagate
@@ -164,4 +165,5 @@ __all__ = [
     "structural",
     "update",
     "using",
+    "which_path",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jplg._jax.tracing import concrete
+from jplg._jax.tracing import concrete, eager
 
 
 def quick_jit(function: Callable[..., Any], *, repeated: bool = False) -> Callable[..., Any]:
@@ -27,8 +27,8 @@ def quick_jit(function: Callable[..., Any], *, repeated: bool = False) -> Callab
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # Only the outermost `jit` may have options. Inside one, even placing a constant gives a tracer.
-        if jax.default_backend() != "cpu" or not concrete(args, kwargs, jax.device_put(0)):
+        # Only the outermost `jit` may have options.
+        if jax.default_backend() != "cpu" or not (eager() and concrete(args, kwargs)):
             return plain(*args, **kwargs)
         return quick()(*args, **kwargs)
 

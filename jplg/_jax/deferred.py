@@ -23,11 +23,13 @@ class Target(NamedTuple):
         platform: "cpu", "cuda", "rocm", "tpu" and so on.
         exported: Whether the program is for `jax.export`, and so may call no code of this process.
         derivatives: "forward" or "reverse" for each derivative that is being taken, the innermost first.
+        partitioned: Whether the compiler spreads the program over devices, which it cannot do to foreign code.
     """
 
     platform: str
     exported: bool = False
     derivatives: tuple[str, ...] = ()
+    partitioned: bool = False
 
     def under(self, mode: str) -> "Target":
         return self._replace(derivatives=(mode, *self.derivatives))
@@ -102,7 +104,9 @@ def _abstract(*operands: Any, types: Any, **_: Any) -> list[Any]:
 
 def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
     platforms = context.platforms or context.module_context.platforms
-    target = Target(platforms[0], context.module_context.lowering_parameters.for_export)
+    # Inside `shard_map` the context has no count of devices, and each runs a program of its own.
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    target = Target(platforms[0], context.module_context.lowering_parameters.for_export, (), devices > 1)
     # Inside `shard_map` the function sees plain arrays, so that its loops need not mark what varies.
     plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
     rule = mlir.lower_fun(lambda *arrays: _evaluate(target, *arrays, **parameters))

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state, jaxpr_as_fun
 
 Tree = TypeVar("Tree")
 
@@ -15,6 +15,15 @@ Tree = TypeVar("Tree")
 def concrete(*trees: Any) -> bool:
     """Whether the values are known, which they are not under `jit`, `vmap` or `grad`."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+with jax.ensure_compile_time_eval():
+    _EAGER = get_opaque_trace_state()
+
+
+def eager() -> bool:
+    """Whether operations run as they are called, and are not being traced."""
+    return get_opaque_trace_state() == _EAGER
 
 
 def varying_alike(tree: Tree, *others: Any) -> Tree:

@@ -6,6 +6,7 @@ where XLA would compile for seconds. Such code takes `xp = namespace(array)` and
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,6 +18,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.compiling import quick_jit
+from jplg._jax.tracing import concrete
 from jplg.core.checks import full_precision, readable
 
 if TYPE_CHECKING:
@@ -51,6 +53,24 @@ def numpy_or_jit(function: Callable[..., T]) -> Callable[..., T]:
             return compiled(*arguments)
         with np.errstate(all="ignore"):  # As in JAX, a failure shows as NaN, which the caller tests for.
             return function(*jax.tree.map(lambda x: np.asarray(x) if eqx.is_array(x) else x, arguments))
+
+    return call
+
+
+def once_per_model(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remember a function of a module for as long as that lives, if its arrays are known and cannot change."""
+    memory: dict[tuple[int, bool], T] = {}
+
+    @functools.wraps(function)
+    def call(model: Any) -> T:
+        key = (id(model), jax.enable_x64.value)
+        if key in memory:
+            return memory[key]
+        found = function(model)
+        if all(isinstance(leaf, jax.Array) and concrete(leaf) for leaf in jax.tree.leaves(model)):
+            memory[key] = found
+            weakref.finalize(model, memory.pop, key, None)
+        return found
 
     return call
 

@@ -1,15 +1,22 @@
-"""The discrete Lyapunov equation, by doubling. It takes only products, so units cannot matter."""
+"""The discrete Lyapunov equation, by doubling. It takes only products, so units cannot matter.
+
+Squaring a matrix with clustered eigenvalues loses many digits, so the powers are held to twice the precision.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jplg.core.backend import (
-    AnyArray,
-)
+from jplg.core.backend import AnyArray, namespace, while_loop
 from jplg.core.checks import ArrayInput, full_precision
+from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
+from jplg.core.precise import Pair, precise_product
+from jplg.core.triangular import lower_root
 
 
 @full_precision
@@ -51,8 +58,44 @@ def lyapunov(
 
 def is_stable(A: Float[Array, "*batch n n"]) -> Bool[Array, "*batch"]:
     """Whether the powers of A die out. Eigenvalues within rounding of the unit circle count as on it."""
-    power = lax.fori_loop(0, doublings(A), lambda _, power: power @ power, lax.stop_gradient(A))
-    return jnp.all(power == 0, axis=(-2, -1))
+    return _doubled(lax.stop_gradient(A), lambda *_: None, None)[1]
+
+
+def stationary_root(
+    A: Float[AnyArray, "*batch n n"], root: Float[AnyArray, "*batch n n"]
+) -> tuple[Float[AnyArray, "*batch n n"], Bool[AnyArray, "*batch"]]:
+    """A factor of the solution for `Q = root rootᵀ`, without derivatives, and whether A is stable.
+
+    A slow autoregression's covariance is too ill-conditioned to be factored after it has been rounded.
+    """
+    xp = namespace(A, root)
+
+    def widened(power: Pair, root: AnyArray) -> AnyArray:
+        wide = xp.concatenate([root, precise_product(power, (root, 0 * root))[0]], -1)
+        return np.linalg.qr(wide.mT, "r").mT if xp is np else from_lanes(lower_root(to_lanes(wide, 2)), 2)
+
+    found, stable = _doubled(A, widened, root)
+    return xp.where(stable[..., None, None], found, root), stable
+
+
+def _doubled(A: AnyArray, extend: Any, total: Any) -> tuple[Any, Bool[AnyArray, "..."]]:
+    """Apply `extend(power, total)` for the powers A, A², A⁴..., and say whether they died out.
+
+    It stops when they underflow or overflow, which needs no tolerance.
+    """
+    xp = namespace(A)
+
+    def unfinished(state: tuple[Any, Pair, Any]) -> AnyArray:
+        count, (power, _), _ = state
+        size = abs(power).max((-2, -1))
+        return (count < doublings(A)) & ((size > 0) & xp.isfinite(power).all((-2, -1))).any()
+
+    def double(state: tuple[Any, Pair, Any]) -> tuple[Any, Pair, Any]:
+        count, power, total = state
+        return count + 1, precise_product(power, power), extend(power, total)
+
+    _, (power, _), total = while_loop(unfinished, double, (np.int32(0), (A, 0 * A), total))
+    return total, (power == 0).all((-2, -1))
 
 
 def doublings(A: Float[AnyArray, "..."]) -> int:
@@ -75,19 +118,10 @@ def solve_stable(A: Float[Array, "... n n"], Q: Float[Array, "... n n"]) -> Floa
 
 
 def _refined_sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """Squaring loses digits when A is far from normal; a second pass, on the residual, wins them back."""
+    """The terms cancel when A is far from normal; a second pass, on the residual, wins digits back."""
     return lax.fori_loop(0, 2, lambda _, X: X + _sum(A, A @ X @ A.T - X + Q), jnp.zeros_like(Q))
 
 
 def _sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The sum of `A^k Q A^k.T` over all k. It stops when the power underflows, which needs no tolerance."""
-
-    def unfinished(state: tuple[Array, Array, Array]) -> Array:
-        count, power, _ = state
-        return (count < doublings(A)) & jnp.any(power != 0)
-
-    def double(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, power, X = state
-        return count + 1, power @ power, X + power @ X @ power.T
-
-    return lax.while_loop(unfinished, double, (jnp.int32(0), A, Q))[2]
+    """The sum of `A^k Q A^k.T` over all k."""
+    return _doubled(A, lambda power, X: X + power[0] @ X @ power[0].T, Q)[0]

@@ -1,8 +1,7 @@
 """Padding ragged lists to a few standard lengths, so that similar lists share a compilation."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,19 +9,20 @@ import numpy as np
 
 from jplg.core.checks import concrete
 from jplg.inference.data import Data
+from jplg.inference.fast import select
 from jplg.inference.results import Estimates, Forecast
 from jplg.models.markers import PerStep
 
-Result = TypeVar("Result")
 
-
-def in_bucket(verb: Callable[..., Result], model: Any, data: Data, *rest: Any) -> Result:
+def in_bucket(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
     """Run a verb on the data with gaps appended, and cut those from its result."""
+    if data.lengths is None or method is not None or select.is_direct(verb, model, data, start, method):
+        return select.run(verb, model, data, start, method, *options)
     steps = data.y.shape[-2]
     varies = any(isinstance(a, PerStep) for a in jax.tree.leaves(model, lambda a: isinstance(a, PerStep)))
     extra = -steps % max(8, 2 ** (steps.bit_length() - 3))
-    if data.lengths is None or not extra or varies or not concrete(model, data):
-        return verb(model, data, *rest)
+    if not extra or varies or not concrete(model, data):
+        return select.run(verb, model, data, start, method, *options)
 
     def longer(series: Any, value: Any) -> Any:
         if series is None:
@@ -33,7 +33,7 @@ def in_bucket(verb: Callable[..., Result], model: Any, data: Data, *rest: Any) -
     padded = dataclasses.replace(
         data, y=longer(data.y, np.nan), u=longer(data.u, 0), seen=longer(data.seen, False)
     )
-    result = verb(model, padded, *rest)
+    result = select.run(verb, model, padded, start, method, *options)
     if not isinstance(result, Estimates) or isinstance(result, Forecast):
         return result
     time = result.status.ndim

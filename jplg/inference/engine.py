@@ -109,7 +109,7 @@ def smooth(
 ) -> Smoothed:
     scheme, model = scheme_of(model, method, smooths=True)
     if method is None and model.readout is not None:
-        return keeping(_smooth_skyline(model, data, start), covariances)
+        return keeping(window.smooth_skyline(smooth, _resumed(model, start), data), covariances)
     (posterior, total, report, paths), status = run(scheme.smooth, *scheme.pose(model, data, start))
     status = blame_data(status, data.y)
     missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
@@ -133,39 +133,22 @@ def smooth(
     return keeping(result, covariances)
 
 
-def _smooth_skyline(space: Any, data: Data, start: Any) -> Smoothed:
+def _resumed(space: Any, start: Any) -> Any:
+    """The model with a belief as its start."""
     if start is not None:
         n, status = start.state.shape[-1], first(start.status, flag(start._observed, Status.INVALID_DATA))
         spread = jax.tree.map(lambda a: a[..., :n, :n], start._spread)
         status = status if space.status is None else first(space.status, status)
         space = dataclasses.replace(space, initial_mean=start.state, initial=spread, status=status)
-    wide, places = window.windowed(space)
-    delay, steps = window.delay(space.readout.skyline), data.y.shape[-2]
-    result = smooth(wide, _with_gap(data, delay, window.extend(data.u, delay, 0)))
-    block = (..., slice(delay, None), places[:, None], places)
-    return dataclasses.replace(
-        result,
-        mean=result.mean[..., delay:, places] - window.later_actions(space, data.u),
-        lengths=data.lengths,
-        _cov=result._cov[block],
-        _lag_one_cov=result._lag_one_cov[block],
-        observation_mean=result.observation_mean[..., :steps, :],
-        _observation_cov=result._observation_cov[..., :steps, :, :],
-    )
-
-
-def _with_gap(data: Data, rows: int, u: Array | None) -> Data:
-    """The data followed by rows with no readings, which count as each trajectory's own."""
-    y, seen = window.extend(data.y, rows, jnp.nan), window.extend(data.seen, rows, False)
-    return dataclasses.replace(
-        data, y=y, u=u, seen=seen, lengths=None if data.lengths is None else data.lengths + rows
-    )
+    return space
 
 
 @functools.partial(jax.jit, static_argnames="steps")
 @full_precision
 def forecast(model: Any, data: Data, start: Any, steps: int, method: Any = None) -> Forecast:
-    return forecast_from(filter(model, _with_gap(data, steps, data.u), start, True, method), data, steps)
+    return forecast_from(
+        filter(model, window.with_gap(data, steps, data.u), start, True, method), data, steps
+    )
 
 
 @jax.jit

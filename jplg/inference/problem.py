@@ -74,11 +74,15 @@ class Window(NamedTuple):
 
     def overrun(self, given: Any) -> Int[Array, "..."]:
         """A failure where the model's `PerStep` arrays, which have `given` steps, end too soon."""
-        if given is None or given == self.steps:
+        check_steps(given, self.steps, resumed=self.first is not None)
+        if given is None or given == self.steps or self.first is None:
             return jnp.int32(Status.OK)
-        if self.first is None or given < self.steps:
-            raise ValueError(
-                f"The model's PerStep arrays must have {self.steps} steps, one for each row in time; "
-                f"got {given}."
-            )
         return flag(self.first + self.steps > given, Status.INVALID_MODEL)
+
+
+def check_steps(given: Any, steps: Any, resumed: bool) -> None:
+    """Refuse `PerStep` arrays of the wrong length. A run that resumes from a belief takes some of their rows."""
+    if given is not None and given != steps and (not resumed or given < steps):
+        raise ValueError(
+            f"The model's PerStep arrays must have {steps} steps, one for each row in time; got {given}."
+        )

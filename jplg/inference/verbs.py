@@ -4,7 +4,6 @@ In each, `y` is `(..., T, m)` with NaN for a missing reading, `(T,)` for one cha
 arrays; `u` is alike. Leading axes of the data and of the model's arrays are batch axes, and broadcast.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -25,7 +24,6 @@ from jplg.inference.arguments import (
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.buckets import in_bucket
 from jplg.inference.data import Data, read_inputs
-from jplg.inference.fast import select
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.inference.rounding import warn_if_state_is_coarse
 from jplg.methods.base import Method
@@ -35,9 +33,7 @@ from jplg.models.regression import given_inputs
 
 
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
-    run = functools.partial(select.run, verb)
-    run = functools.partial(in_bucket, run) if method is None else run
-    result = run(model, data, start, method, *options)
+    result = in_bucket(verb, model, data, start, method, *options)
     if isinstance(model, Nonlinear) and data.y.dtype == np.float32:
         warn_if_state_is_coarse(model, start, result)
     return result
@@ -139,12 +135,7 @@ def forecast(
     `u` and any `PerStep` arrays cover `T + steps` rows. The other arguments are those of `log_likelihood`.
     """
     steps, method = check_count("steps", steps), approximation(model, method)
-    problem = prepare(model, y, u, start, steps, method)
-    return (
-        in_bucket(engine.forecast, *problem, steps)
-        if method is None
-        else engine.forecast(*problem, steps, method)
-    )
+    return _run("forecast", *prepare(model, y, u, start, steps, method), method, steps)
 
 
 @full_precision

@@ -1,13 +1,17 @@
 """A PLG's state as a random vector: the observations that its skyline names, with later actions at zero."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jplg.core.factored import Factored
+from jplg.inference.data import Data
+from jplg.inference.results import Smoothed
 from jplg.models.state_space import StateSpace
 
 Skyline = tuple[tuple[int, int], ...]
@@ -16,6 +20,32 @@ Skyline = tuple[tuple[int, int], ...]
 def delay(skyline: Skyline) -> int:
     """The state at step t is read from the window at step t + delay."""
     return max(lead for lead, _ in skyline) + 1
+
+
+def smooth_skyline(smooth: Callable[[StateSpace, Data], Smoothed], space: Any, data: Data) -> Smoothed:
+    """Smooth a PLG's state, given a smoother of ordinary states."""
+    wide, places = windowed(space)
+    wait, steps = delay(space.readout.skyline), data.y.shape[-2]
+    result = smooth(wide, with_gap(data, wait, extend(data.u, wait, 0)))
+    covs = (result._cov, result._lag_one_cov)
+    cov, lag_one_cov = jax.tree.map(lambda cov: cov[..., wait:, places[:, None], places], covs)
+    return dataclasses.replace(
+        result,
+        mean=result.mean[..., wait:, places] - later_actions(space, data.u),
+        lengths=data.lengths,
+        _cov=cov,
+        _lag_one_cov=lag_one_cov,
+        observation_mean=result.observation_mean[..., :steps, :],
+        _observation_cov=jax.tree.map(lambda cov: cov[..., :steps, :, :], result._observation_cov),
+    )
+
+
+def with_gap(data: Data, rows: int, u: Array | None) -> Data:
+    """The data followed by rows with no readings, which count as each trajectory's own."""
+    y, seen = extend(data.y, rows, jnp.nan), extend(data.seen, rows, False)
+    return dataclasses.replace(
+        data, y=y, u=u, seen=seen, lengths=None if data.lengths is None else data.lengths + rows
+    )
 
 
 def windowed(space: Any) -> tuple[StateSpace, np.ndarray]:

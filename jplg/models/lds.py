@@ -5,11 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jplg.core.checks import ArrayInput, check_covariance, check_finite, readable
+from jplg._jax.vanishing import change
+from jplg.core.backend import AnyArray, namespace
+from jplg.core.checks import ArrayInput, check_covariance, check_finite, full_precision, readable
 from jplg.core.factored import Factored, factor_frozen
-from jplg.core.lyapunov import lyapunov
+from jplg.core.lyapunov import solve_stable, stationary_root
 from jplg.core.status import Status, first, flag
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.markers import Diffuse, PerStep, Stationary, values, with_time
@@ -111,10 +114,12 @@ class LDS(LinearModel):
         varies = any(isinstance(a, PerStep) for a in (self.Q, self.R, self.cross_cov))
         joint = self._joint_noise(jnp)
         noise, valid = factor_frozen(joint if varies else joint[..., 0, :, :])
-        initial, status = self._start()
-        diffuse = None
-        if isinstance(self.initial_cov, Diffuse):
-            diffuse = jnp.eye(self.dim, dtype=joint.dtype)[:, np.array(self.initial_cov.split(self.dim)[0])]
+        if self.starts_stationary:
+            initial, status = self.stationary_start()
+        else:
+            initial, proper = factor_frozen(self.finite_initial_cov())
+            status = flag(~proper, Status.INVALID_MODEL)
+        diffuse = jnp.asarray(self.diffuse_directions()) if isinstance(self.initial_cov, Diffuse) else None
         return StateSpace(
             A=self.A,
             H=self.H,
@@ -148,21 +153,35 @@ class LDS(LinearModel):
             return np.array(self.initial_cov.split(self.dim)[1], int), self.initial_cov.rest
         return np.arange(self.dim), self.initial_cov
 
-    def _start(self) -> tuple[Factored, Int[Array, "..."]]:
-        """The finite part of the first state's covariance."""
-        states, cov = self._finite_start()
-        A, Q = (with_time(a, 2)[..., 0, :, :] for a in (self.A, self.Q))
-        unstable = jnp.array(False)
-        if isinstance(cov, Stationary):
-            block = (..., states[:, None], states)
-            cov, stable = lyapunov(A[block], Q[block])
-            driven = jnp.delete(A[..., states, :], states, -1, assume_unique_indices=True) != 0
-            unstable = ~stable | driven.any((-2, -1))
-        if len(states) < self.dim:
-            select = jnp.eye(self.dim, dtype=A.dtype)[:, states]
-            cov = select @ select.T if cov is None else select @ cov @ select.T
-        initial, valid = factor_frozen(cov)
-        return initial, first(flag(unstable, Status.UNSTABLE), flag(~valid, Status.INVALID_MODEL))
+    @property
+    def starts_stationary(self) -> bool:
+        """Whether any states start from their stationary covariance."""
+        return isinstance(self._finite_start()[1], Stationary)
+
+    def diffuse_directions(self) -> Float[np.ndarray, "n q"]:
+        """A column of the identity for each diffuse state."""
+        return np.delete(np.eye(self.dim, dtype=self.initial_mean.dtype), self._finite_start()[0], 1)
+
+    def finite_initial_cov(self) -> Float[AnyArray, "... n n"]:
+        """The first state's covariance, if it is given, with the identity or zeros for diffuse states."""
+        cov = self._finite_start()[1]
+        return np.eye(self.dim, dtype=self.initial_mean.dtype) if cov is None else self._embedded(cov)
+
+    def stationary_start(self) -> tuple[Factored, Int[AnyArray, "..."]]:
+        """The finite part of the first state's covariance, if that is stationary, and a status."""
+        states = self._finite_start()[0]
+        A, Q = (with_time(a, 2)[..., 0, :, :][..., states, :] for a in (self.A, self.Q))
+        root, slack, status = _stationary(A[..., states], Q[..., states])
+        xp, others = namespace(A), np.setdiff1d(np.arange(self.dim), states)
+        driven = (A[..., others] != 0).any((-2, -1))
+        status = xp.where(driven, np.int32(Status.UNSTABLE), status)
+        return Factored(self._embedded(root), self._embedded(slack), lower=True), status
+
+    def _embedded(self, block: AnyArray) -> AnyArray:
+        """A matrix of the states that are not diffuse, among zeros for those that are."""
+        states = self._finite_start()[0]
+        select = np.eye(self.dim, dtype=block.dtype)[:, states]
+        return block if len(states) == self.dim else select @ block @ select.T
 
     def _check_start(self) -> None:
         states, cov = self._finite_start()
@@ -191,3 +210,28 @@ class LDS(LinearModel):
                     "initial_cov=Stationary() needs stable dynamics, with every eigenvalue of A inside the "
                     f"unit circle; the largest has modulus {radius:.6g}. Use Diffuse() for unstable states."
                 )
+
+
+def _stationary(A: AnyArray, Q: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """A lower-triangular root of the stationary covariance, its slack, and a status."""
+    xp = namespace(A, Q)
+    A, Q = xp.broadcast_arrays(A, Q)
+    if xp is jnp:
+        return _traced_stationary(A, Q)
+    # The model has been checked, so Q is a covariance.
+    deviation = np.sqrt(np.diagonal(Q, axis1=-2, axis2=-1), dtype=float)[..., None]
+    variances, axes = np.linalg.eigh(Q / np.where(deviation * deviation.mT > 0, deviation * deviation.mT, 1))
+    variances[variances < Q.shape[-1] * np.finfo(Q.dtype).eps] = 0
+    with np.errstate(all="ignore"):
+        root, stable = stationary_root(A.astype(float), deviation * axes * np.sqrt(variances)[..., None, :])
+    return root.astype(A.dtype), np.zeros_like(A), np.where(stable, 0, Status.UNSTABLE).astype(np.int32)
+
+
+@jax.jit
+@full_precision
+def _traced_stationary(A: Array, Q: Array) -> tuple[Array, Array, Array]:
+    noise, valid = factor_frozen(Q)
+    root, stable = stationary_root(lax.stop_gradient(A), noise.root)
+    cov = solve_stable(jnp.where(stable[..., None, None], A, 0), (Q + Q.mT) / 2)
+    status = first(flag(~stable, Status.UNSTABLE), flag(~valid, Status.INVALID_MODEL))
+    return lax.stop_gradient(root), change((cov + cov.mT) / 2), status

@@ -11,11 +11,12 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jplg._jax.deferred import Target, deferred
-from jplg._jax.tracing import concrete
+from jplg._jax.tracing import concrete, eager
 from jplg.inference import engine
 from jplg.inference.arguments import check_model
 from jplg.inference.data import Data
 from jplg.inference.fast import accelerator
+from jplg.inference.fast.native import calling as native
 from jplg.inference.fast.posing import traced
 from jplg.inference.fast.switch import chosen, using
 
@@ -25,27 +26,39 @@ Readings = Data | tuple[Array | None, Array | None]
 
 def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platform: str) -> str:
     """The name of the path that a verb takes on a platform."""
-    if chosen() == "scan" or (platform == "cpu" and chosen() == "auto"):
+    if chosen() == "scan":
         return "scan"
-    if any(jax.typeof(a).sharding.mesh.explicit_axes for a in jax.tree.leaves((model, data, start))):
+    leaves = jax.tree.leaves((model, data, start))
+    if platform == "cpu" and chosen() != "accelerator":
+        return "native" if native.serves(model, start, method, leaves) else "scan"
+    if any(jax.typeof(a).sharding.mesh.explicit_axes for a in leaves):
         return "scan"
     return accelerator.serves(verb, model, _as_data(model, data), start, method) or "scan"
 
 
-def run(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: bool) -> Any:
+def run(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
     """Run a verb. Under a trace the platform is not known yet, so the choice waits until compilation."""
-    # Inside `jit`, even placing a constant gives a tracer.
-    known = (
-        chosen() == "auto"
-        and jax.default_backend() == "cpu"
-        and concrete(model, data, start, jax.device_put(0))
-    )
-    if known or pick(verb, model, data, start, method, "accelerator") == "scan":
-        return scan(verb, model, data, start, method, *options)
-    return _on_any_platform(verb, options, model, data, start, method)
+    problem = (model, data, start, method)
+    known = _is_known(problem)
+    if pick(verb, *problem, "cpu") == "native":
+        if known:
+            return native.directly(verb, model, data, start, *options)
+        return _natively_where_possible(verb, options, model, data, start)
+    if known or verb == "forecast" or pick(verb, *problem, "accelerator") == "scan":
+        return scan(verb, *problem, *options)
+    return _on_any_platform(verb, options, *problem)
 
 
-def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: bool) -> Any:
+def is_direct(verb: str, *problem: Any) -> bool:
+    """Whether the verb runs without compiling anything."""
+    return _is_known(problem) and pick(verb, *problem, platform="cpu") == "native"  # type: ignore[misc]
+
+
+def _is_known(problem: tuple[Any, ...]) -> bool:
+    return eager() and chosen() != "accelerator" and jax.default_backend() == "cpu" and concrete(problem)
+
+
+def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
     """The definition of a verb. `options` holds `covariances`, for those that take it."""
     if isinstance(data, Data):
         problem = (model, data) if verb == "smooth" else (model, data, start)
@@ -56,17 +69,36 @@ def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *option
 def for_target(verb: str, options: tuple[bool, ...], shapes: PyTree, target: Target, *problem: Any) -> PyTree:
     """The result, in the given shapes, of `(model, data, start, method)` inside a deferred call."""
     offered = [(), ("reverse",)] if verb == "log_likelihood" else [()]
-    if target.derivatives in offered and pick(verb, *problem, target.platform) != "scan":
+    if target.derivatives in offered and pick(verb, *problem, target.platform) not in ("scan", "native"):
         model, data, start, method = problem
         found = getattr(accelerator, verb)(model, _as_data(model, data), start, *options, method)
     else:
         found = scan(verb, *problem, *options)
+    return _in_shapes(found, shapes)
+
+
+def _in_shapes(found: PyTree, shapes: PyTree) -> PyTree:
+    """Paths differ in which covariances they store once for the whole batch."""
 
     def fitted(array: Array, shape: Any) -> Array:
-        """Paths differ in which covariances they store once for the whole batch."""
-        return jnp.broadcast_to(array[(..., *map(slice, shape.shape))], shape.shape)
+        array = array[(None,) * (shape.ndim - array.ndim) + (0,) * (array.ndim - shape.ndim)]
+        return jnp.broadcast_to(array[tuple(map(slice, shape.shape))], shape.shape)
 
     return jax.tree.map(fitted, found, shapes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _natively_where_possible(verb: str, options: tuple[Any, ...], *problem: Any) -> Any:
+    """Neither the scan nor the accelerator's path is traced unless the program turns out to need it."""
+    choice, shapes = chosen(), jax.eval_shape(functools.partial(native.traced, verb, options), *problem)
+
+    def otherwise(target: Target, *problem: Any) -> PyTree:
+        with using(choice):
+            if verb != "forecast":
+                return for_target(verb, options, shapes, target, *problem, None)
+            return _in_shapes(scan(verb, *problem, None, *options), shapes)
+
+    return native.deferring(verb, options, problem, shapes, otherwise)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -5,7 +5,9 @@ from typing import Literal, get_args
 
 import jax
 
-Choice = Literal["auto", "scan", "accelerator"]
+from jplg._native import library
+
+Choice = Literal["auto", "scan", "accelerator", "native"]
 
 # JAX's caches are keyed on it, so a function that is already compiled obeys it too.
 _choice = jax.make_user_context("auto")
@@ -16,7 +18,8 @@ def using(path: Choice) -> AbstractContextManager[None]:
 
     Args:
         path: "scan" for the pure JAX scan that defines the answers; "accelerator" for what a GPU or TPU
-            would run, on any platform; or "auto" for the library's choice.
+            would run, on any platform; "native" for the CPU kernel, and an error if that was not built; or
+            "auto" for the library's choice. What a path does not serve runs on the scan.
 
     Returns:
         A context manager.
@@ -29,6 +32,8 @@ def using(path: Choice) -> AbstractContextManager[None]:
     """
     if path not in get_args(Choice):
         raise ValueError(f"path must be one of {', '.join(map(repr, get_args(Choice)))}; got {path!r}.")
+    if path == "native" and library.load() is None:
+        raise RuntimeError("The native kernel was not built. Install jplg again, with GCC or Clang at hand.")
     return _choice(path)
 
 

@@ -1,0 +1,1 @@
+"""The compiled CPU kernel, whose source is in the folder `native`."""

@@ -1,0 +1,113 @@
+"""Loading the kernel, and calling it: directly on NumPy arrays, or from a program that XLA compiles."""
+
+import array
+import ctypes
+import functools
+import importlib.util
+import logging
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jplg._native.slots import SLOTS, VERBS, VERSION
+
+INSTRUCTION_SETS = ("baseline", "avx2")
+
+Shape = tuple[int, ...]
+
+_TARGET = "jplg_linear_filter"
+_ALIGNMENT = 64  # JAX takes over memory that is aligned so, without copying it.
+
+
+@functools.cache
+def load() -> ctypes.CDLL | None:
+    """The kernel, or None with a notice if it was not built. It lies beside the package, where a clone finds it."""
+    found = importlib.util.find_spec("_jplg_kernel")
+    try:
+        if found is None or found.origin is None:
+            raise OSError("it was not built, which needs GCC or Clang")
+        library = ctypes.CDLL(found.origin)
+        if library.jplg_interface_version() != VERSION:
+            raise OSError("it was built from another version of jplg")
+    except OSError as error:
+        logging.getLogger("jplg").warning(
+            "jplg's native kernel is not in use: %s. Linear models run on the JAX scan, which gives the same "
+            "answers more slowly. Install jplg again to build it.",
+            error,
+        )
+        return None
+    library.jplg_direct.argtypes, library.jplg_direct.restype = (
+        (ctypes.c_void_p, ctypes.c_int64),
+        ctypes.c_bool,
+    )
+    library.jplg_calls.restype = ctypes.c_int64
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jplg_xla), platform="cpu")
+    return library
+
+
+def _loaded() -> ctypes.CDLL:
+    library = load()
+    assert library is not None
+    return library
+
+
+def calls() -> int:
+    """How many calls the kernel has served."""
+    return 0 if load() is None else _loaded().jplg_calls()
+
+
+def choose_instruction_set(newest: str) -> str:
+    """Use the best instruction set that is no newer than this one, and say which that is."""
+    return INSTRUCTION_SETS[_loaded().jplg_choose_instruction_set(INSTRUCTION_SETS.index(newest))]
+
+
+def call(verb: str, arguments: Mapping[str, Any], results: Mapping[str, Shape]) -> dict[str, Any]:
+    """Run the kernel. Every shape is `(*batch, steps, rows, columns)`, and the batch axes broadcast.
+
+    Args:
+        verb: One of `VERBS`.
+        arguments: Arrays by slot. If `y` is NumPy's, they all must be, and so will the results be.
+        results: The shapes of the results, all of one rank. The status has the whole batch's.
+    """
+    dtype, rank = arguments["y"].dtype, len(results["status"])
+    run = _directly if isinstance(arguments["y"], np.ndarray) else _through_xla
+    return run(verb, arguments, results, dtype, rank)
+
+
+def _directly(
+    verb: str, arguments: Mapping[str, Any], results: Mapping[str, Shape], dtype: np.dtype, rank: int
+) -> dict[str, Any]:
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    table = [VERBS.index(verb), dtype.itemsize == 8, rank - 3, threads]
+    held = [np.ascontiguousarray(argument) for argument in arguments.values()]
+    for name, argument in zip(arguments, held, strict=True):
+        table += (SLOTS[name], argument.ctypes.data, *(1,) * (rank - argument.ndim), *argument.shape)
+    found = {}
+    for name, shape in results.items():
+        memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+        address = memory.ctypes.data
+        skip = -address % _ALIGNMENT
+        found[name] = np.ndarray(shape, np.int32 if name == "status" else dtype, memory, skip)
+        table += (SLOTS[name], address + skip, *shape)
+    packed = array.array("q", table)
+    if not _loaded().jplg_direct(*packed.buffer_info()):
+        raise MemoryError("jplg's kernel ran out of memory.")
+    return found
+
+
+def _through_xla(
+    verb: str, arguments: Mapping[str, Any], results: Mapping[str, Shape], dtype: np.dtype, rank: int
+) -> dict[str, Any]:
+    given, wanted = (sorted(names, key=SLOTS.__getitem__) for names in (arguments, results))
+    shapes = [jax.ShapeDtypeStruct(results[name], np.int32 if name == "status" else dtype) for name in wanted]
+    arrays = (arguments[name] for name in given)
+    found = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="expand_dims")(
+        *(a.reshape(*(1,) * (rank - a.ndim), *a.shape) for a in arrays),
+        verb=np.int32(VERBS.index(verb)),
+        slots=np.int64(sum(1 << SLOTS[name] for name in given + wanted)),
+    )
+    return dict(zip(wanted, found, strict=True))

@@ -1,0 +1,1 @@
+"""The verbs of linear models on the native CPU kernel."""

@@ -1,0 +1,108 @@
+"""The two ways into the kernel: at once on known arrays, and from a compiled program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jplg._jax.deferred import Target, deferred
+from jplg._jax.tracing import concrete
+from jplg._native import library
+from jplg.core.backend import once_per_model
+from jplg.inference import window
+from jplg.inference.fast.native import gradient, online, operands, verbs
+from jplg.models.state_space import LinearModel
+
+_VERBS: dict[str, Callable[..., Any]] = {
+    "log_likelihood": verbs.log_likelihood,
+    "filter": verbs.filter,
+    "smooth": verbs.smooth,
+    "forecast": verbs.forecast,
+    "update": online.update,
+    "predict": online.predict,
+}
+
+
+def serves(model: Any, start: Any, method: Any, leaves: list[Any]) -> bool:
+    """Whether the kernel can run a problem: a Kalman filter, on arrays of known sizes that lie on one device."""
+    if method is not None or not isinstance(model, LinearModel):
+        return False
+    return all(map(_is_whole, leaves)) and library.load() is not None
+
+
+def _is_whole(array: Any) -> bool:
+    if isinstance(array, jax.Array) and concrete(array):
+        return array.sharding.num_devices == 1
+    kind = jax.typeof(array)
+    return not kind.sharding.mesh.explicit_axes and all(isinstance(size, int) for size in kind.shape)
+
+
+def directly(verb: str, model: Any, data: Any, start: Any, *options: Any) -> PyTree:
+    """No program is compiled, so the first call and a new length cost no more than any other."""
+    if verb == "smooth" and _known(model).readout is not None:
+        return _smooth_skyline(model, data, *options)
+    found = _VERBS[verb](np, _known(model), *jax.tree.map(np.asarray, (data, start)), *options)
+    return jax.device_put(found)
+
+
+@once_per_model
+def _known(model: Any) -> operands.Operands:
+    plain = operands.is_plain(model)
+    found = operands.of_model(jax.tree.map(np.asarray, model) if plain else model)
+    laws, start, readout = jax.tree.map(np.asarray, found[:3])
+    return operands.Operands(laws, start, readout, found.correlated, found.steps)
+
+
+def traced(verb: str, options: tuple[Any, ...], model: Any, data: Any, start: Any) -> PyTree:
+    """The verb as a foreign call, which has no derivatives."""
+    found = operands.of_model(model)
+    if verb == "smooth" and found.readout is not None:
+        return _smooth_skyline(model, data, *options)
+    return _VERBS[verb](jnp, found, data, start, *options)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _smooth_skyline(model: Any, data: Any, covariances: bool) -> PyTree:
+    def smooth(space: Any, data: Any) -> PyTree:
+        return verbs.smooth(jnp, operands.of_space(space), data, None, covariances)
+
+    return window.smooth_skyline(smooth, model.state_space(), data)
+
+
+def deferring(
+    verb: str,
+    options: tuple[Any, ...],
+    problem: tuple[Any, ...],
+    shapes: PyTree,
+    otherwise: Callable[..., Any],
+) -> PyTree:
+    """The verb under a trace.
+
+    Args:
+        verb: Its name.
+        options: Its last arguments.
+        problem: The model, the data and the belief to start from.
+        shapes: Its result's.
+        otherwise: `otherwise(target, *problem)` gives the result where the kernel cannot.
+    """
+    if verb == "log_likelihood":
+        return gradient.log_likelihood(problem, _usable, otherwise)
+
+    def later(target: Target, *problem: Any) -> PyTree:
+        usable = _usable(target) and not target.derivatives
+        return traced(verb, options, *problem) if usable else otherwise(target, *problem)
+
+    # A root's derivative belongs with the rotation that made it, so the scan then gives the value too.
+    call = eqx.filter_custom_jvp(lambda problem: deferred(later, shapes, *problem))
+    by_scan = functools.partial(otherwise, Target("cpu").under("forward"))
+    call.def_jvp(functools.partial(eqx.filter_jvp, lambda problem: by_scan(*problem)))
+    return call(problem)
+
+
+def _usable(target: Target) -> bool:
+    return target.platform == "cpu" and not target.exported and not target.partitioned

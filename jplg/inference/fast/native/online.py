@@ -1,0 +1,77 @@
+"""The online steps, each as one whole step of a model that leaves the other half out.
+
+If the noises are correlated, the state between the halves is (x, w), since the readings have told of w.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jplg.core.backend import AnyArray
+from jplg.inference.belief import Belief
+from jplg.inference.fast.native.operands import Arrays, Operands, resumed, shaped
+from jplg.inference.fast.native.verbs import final_belief, final_shapes, run
+
+
+def update(xp: Any, model: Operands, data: tuple[Any, Any], belief: Belief) -> tuple[Belief, AnyArray]:
+    (y, u), size = data, belief._mean.shape[-1]
+    arrays = _without(resumed(xp, model, belief, 1, size), "B", "state_offset", *(["D"] if u is None else []))
+    read = ~xp.isnan(y).all(-1)
+    # Only a step's first reading shares noise with the process.
+    arrays = _with_process_noise(
+        xp, arrays, size, read & ~belief._observed if model.correlated else None, last=True
+    )
+    arrays["A"] = np.eye(size, dtype=y.dtype)[None]
+    found = _step(arrays, y, u)
+    return final_belief(xp, model, found, belief.step, belief._observed | read), found["log_likelihood"]
+
+
+def predict(xp: Any, model: Operands, data: tuple[None, Any], belief: Belief) -> Belief:
+    (_, u), size = data, belief._mean.shape[-1]
+    arrays = _without(
+        resumed(xp, model, belief, 1, size), "D", "observation_offset", *(["B"] if u is None else [])
+    )
+    (m, n), dtype = arrays["H"].shape[-2:], belief._mean.dtype
+    if model.correlated:
+        arrays = _with_process_noise(xp, arrays, size, ~belief._observed, last=False)
+        arrays["A"] = _padded(xp, arrays["A"], n, n) + np.eye(size, k=n, dtype=dtype)
+        arrays |= {name: _padded(xp, arrays[name], n) for name in ("B", "state_offset") if name in arrays}
+    found = _step(arrays, xp.full(m, np.nan, dtype), u)
+    return final_belief(xp, model, found, belief.step + 1, False)
+
+
+def _step(arrays: Arrays, y: AnyArray, u: AnyArray | None) -> Arrays:
+    arrays |= {"y": shaped(y, 1)} | ({} if u is None else {"u": shaped(u, 1)})
+    return run("filter", arrays, final_shapes(arrays))
+
+
+def _without(arrays: Arrays, *names: str) -> Arrays:
+    return {name: array for name, array in arrays.items() if name not in names}
+
+
+def _padded(xp: Any, array: AnyArray, rows: int, columns: int = 0) -> AnyArray:
+    for axis, count in ((-2, rows), (-1, columns)):
+        if count:
+            zeros = xp.zeros((*array.shape[:axis], count, *array.shape[axis:][1:]), array.dtype)
+            array = xp.concatenate([array, zeros], axis)
+    return array
+
+
+def _with_process_noise(xp: Any, arrays: Arrays, size: int, drawn: Any, last: bool) -> Arrays:
+    """Arguments for a state of `size` variables, whose first or `last` n get the process noise where `drawn`."""
+    m, n = arrays["H"].shape[-2:]
+    dtype = arrays["H"].dtype
+    place = np.eye(size, n, k=(n - size) * last, dtype=dtype)
+    place = 0 * place if drawn is None else xp.where(shaped(drawn, 0), place, dtype.type(0))
+    arrays = arrays | {"H": _padded(xp, arrays["H"], 0, size - n)}
+    if "directions" in arrays:
+        arrays["directions"] = _padded(xp, arrays["directions"], size - n)
+    if "noise_root" in arrays:
+        process = place @ arrays["noise_root"][..., m:, :]
+        readings = xp.broadcast_to(
+            arrays["noise_root"][..., :m, :], (*process.shape[:-2], m, process.shape[-1])
+        )
+        return arrays | {"noise_root": xp.concatenate([readings, process], -2)}
+    if drawn is None:
+        return arrays | {"Q": np.zeros((1, n, n), dtype)}
+    return arrays | {"Q": place @ arrays["Q"] @ place.mT, "cross_cov": place @ arrays["cross_cov"]}

@@ -1,0 +1,152 @@
+"""The verbs. Each takes `xp`, which is NumPy for a direct call and `jax.numpy` under a trace."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jplg._native.library import call
+from jplg._native.slots import FOR_COVARIANCES
+from jplg.core.backend import AnyArray
+from jplg.core.factored import Factored
+from jplg.core.status import Status
+from jplg.inference.belief import Belief
+from jplg.inference.data import Data
+from jplg.inference.fast.native.operands import Arrays, Operands, batch_of, posed, shaped
+from jplg.inference.results import Filtered, Forecast, Smoothed
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def run(
+    verb: str, arrays: Arrays, own: Shapes, shared: Shapes | None = None, regular: bool = False
+) -> Arrays:
+    """Call the kernel.
+
+    Args:
+        verb: The kernel's verb.
+        arrays: Its arguments.
+        own: The shapes of one trajectory's results.
+        shared: Those of its covariances, which are stored once for trajectories that share them.
+        regular: Whether all trajectories have the same gaps.
+    """
+    batch = batch_of(arrays)
+    shapes = {name: batch + shape for name, shape in {"log_likelihood": (), "status": (), **own}.items()}
+    if shared:
+        few = (
+            batch_of({name: a for name, a in arrays.items() if name in FOR_COVARIANCES}) if regular else batch
+        )
+        shapes |= {name: (1,) * (len(batch) - len(few)) + few + shape for name, shape in shared.items()}
+    rank = len(batch) + 3
+
+    def in_full(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        shape = (*batch, 1, *shape[len(batch) :]) if name.startswith("final") else shape
+        return shape + (1,) * (rank - len(shape))
+
+    found = call(verb, arrays, {name: in_full(name, shape) for name, shape in shapes.items()})
+    return {name: array.reshape(shapes[name]) for name, array in found.items()}
+
+
+def log_likelihood(xp: Any, model: Operands, data: Data, start: Belief | None) -> AnyArray:
+    return run("log_likelihood", posed(xp, model, data, start), {})["log_likelihood"]
+
+
+def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covariances: bool) -> Filtered:
+    arrays, (steps, m) = posed(xp, model, data, start), data.y.shape[-2:]
+    n = arrays["A"].shape[-1]
+    if (readout := model.readout) is not None:
+        parts = {"matrix": 2, "offset": 1, "cov": 2}
+        arrays |= {f"readout_{name}": shaped(getattr(readout, name), core) for name, core in parts.items()}
+        n = readout.matrix.shape[-2]
+    own = {name: (steps, m) for name in ("observation_mean", "innovation", "residual")}
+    own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}  # type: ignore[dict-item]
+    shared = {"cov": (steps, n, n), "predicted_cov": (steps, n, n), "observation_cov": (steps, m, m)}
+    found = run(
+        "filter", arrays, own | final_shapes(arrays), shared if covariances else {}, data.seen is not None
+    )
+    taken = (steps if data.lengths is None else data.lengths) + (0 if start is None else start.step)
+    return Filtered(
+        mean=found["mean"],
+        _cov=found.get("cov"),
+        status=found["status"],
+        lengths=data.lengths,
+        log_likelihood=found["log_likelihood"],
+        observation_mean=found["observation_mean"],
+        _observation_cov=found.get("observation_cov"),
+        step_log_likelihood=found["step_log_likelihood"],
+        predicted_mean=found["predicted_mean"],
+        _predicted_cov=found.get("predicted_cov"),
+        innovation=found["innovation"],
+        standardized_residual=found["residual"],
+        belief=final_belief(xp, model, found, taken, False),
+    )
+
+
+def final_shapes(arrays: Arrays) -> Shapes:
+    m, n = arrays["H"].shape[-2:]
+    shapes: Shapes = {"final_mean": (n,), "final_root": (n, n), "final_scale": (m,)}
+    return shapes | ({"final_directions": arrays["directions"].shape[-2:]} if "directions" in arrays else {})
+
+
+def final_belief(xp: Any, model: Operands, found: Arrays, step: Any, observed: Any) -> Belief:
+    n, batch = model.laws["A"].shape[-1], found["status"].shape
+    mean, root, directions = found["final_mean"], found["final_root"], found.get("final_directions")
+    if model.correlated and mean.shape[-1] == n:
+        mean = xp.concatenate([mean, xp.zeros_like(mean)], -1)
+        root = xp.concatenate([root, xp.zeros_like(root)], -1)
+        root = xp.concatenate([root, xp.zeros_like(root)], -2)
+
+    def for_each(array: Any, core: int) -> Any:
+        shape = batch + array.shape[array.ndim - core :]
+        return array if array.shape == shape else xp.broadcast_to(array, shape)
+
+    if (readout := model.readout) is not None:
+        matrix, offset, cov = (
+            for_each(readout.matrix, 2),
+            for_each(readout.offset, 1),
+            for_each(readout.cov, 2),
+        )
+        readout = dataclasses.replace(readout, matrix=matrix, offset=offset, cov=cov)
+    return Belief(
+        mean,
+        Factored(root, xp.zeros_like(root), lower=True),
+        None if directions is None else directions[..., :n, :],
+        found["final_scale"],
+        for_each(xp.asarray(observed, bool), 0),
+        for_each(xp.asarray(step, np.int32), 0),
+        found["status"],
+        readout,
+        n,
+    )
+
+
+def forecast(xp: Any, model: Operands, data: Data, start: Belief | None, steps: int) -> Forecast:
+    arrays, m = posed(xp, model, data, start, steps), data.y.shape[-1]
+    regular = data.seen is not None and data.lengths is None
+    found = run(
+        "forecast", arrays, {"observation_mean": (steps, m)}, {"observation_cov": (steps, m, m)}, regular
+    )
+    cov, status = found["observation_cov"], found["status"]
+    if "directions" in arrays:
+        status = xp.where(
+            (status == 0) & xp.isinf(cov).any((-3, -2, -1)), np.int32(Status.UNRESOLVED), status
+        )
+    return Forecast(found["observation_mean"], cov, status, data.lengths)
+
+
+def smooth(xp: Any, model: Operands, data: Data, start: None, covariances: bool) -> Smoothed:
+    arrays, (steps, m) = posed(xp, model, data, start), data.y.shape[-2:]
+    n = arrays["A"].shape[-1]
+    shared = {"cov": (steps, n, n), "lag_one_cov": (steps - 1, n, n), "observation_cov": (steps, m, m)}
+    own = {"mean": (steps, n), "observation_mean": (steps, m)}
+    found = run("smooth", arrays, dict(own), dict(shared) if covariances else {}, data.seen is not None)
+    return Smoothed(
+        mean=found["mean"],
+        _cov=found.get("cov"),
+        status=found["status"],
+        lengths=data.lengths,
+        log_likelihood=found["log_likelihood"],
+        observation_mean=found["observation_mean"],
+        _observation_cov=found.get("observation_cov"),
+        _lag_one_cov=found.get("lag_one_cov"),
+    )

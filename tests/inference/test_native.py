@@ -1,0 +1,289 @@
+"""The native kernel against the dense joint Gaussian, at sizes that fill its registers badly."""
+
+import contextlib
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from oracle import assert_close, random_arrays, random_data
+
+import jplg
+from jplg._native import library
+from jplg.inference.fast.native import operands, verbs
+
+pytestmark = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
+
+COVARIANCES = ("Q", "R", "initial_cov")
+TOLERANCE = {np.float64: 1e-9, np.float32: 5e-4}
+
+
+@pytest.fixture(params=library.INSTRUCTION_SETS)
+def instructions(request):
+    if library.choose_instruction_set(request.param) != request.param:
+        pytest.skip(f"this processor lacks {request.param}")
+    yield
+    library.choose_instruction_set(library.INSTRUCTION_SETS[-1])
+
+
+@contextlib.contextmanager
+def kernel_calls(count):
+    before = library.calls()
+    yield
+    assert library.calls() - before == count
+
+
+def seasonal(seed, n):
+    """A level and a season, whose matrix is mostly a shift."""
+    A = np.eye(n, k=-1)
+    A[0, 0], A[1] = 1, [0, *-np.ones(n - 1)]
+    H, Q = np.eye(1, n) + np.eye(1, n, 1), np.diag([0.3, 0.1, *np.zeros(n - 2)])
+    return random_arrays(seed, n, 1) | {"A": A, "H": H, "Q": Q}
+
+
+def sensors(seed, n, m):
+    return random_arrays(seed, n, m, 1, offsets=True) | {"R": np.diag(np.linspace(0.5, 2, m) + seed % 2)}
+
+
+def varying(seed, steps=6):
+    rows = [random_arrays(100 * seed + t, 3, 2, 2, correlated=True, offsets=True) for t in range(steps)]
+    per_step = {name: jplg.PerStep(np.stack([row[name] for row in rows])) for name in rows[0]}
+    return per_step | {name: rows[0][name] for name in ("initial_mean", "initial_cov")}
+
+
+MODELS = {
+    "scalar": lambda seed: random_arrays(seed, 1, 1),
+    "small": lambda seed: random_arrays(seed, 3, 2, 1, offsets=True),
+    "correlated": lambda seed: random_arrays(seed, 5, 3, 2, correlated=True, offsets=True),
+    "wide": lambda seed: random_arrays(seed, 2, 9, correlated=True),
+    "middling": lambda seed: random_arrays(seed, 17, 5),
+    "large": lambda seed: random_arrays(seed, 33, 1),
+    "singular": lambda seed: random_arrays(seed, 4, 1) | {"Q": oracle.random_cov(np.random.default_rng(seed), 4, 2), "R": np.zeros((1, 1))},
+    "seasonal": lambda seed: seasonal(seed, 13),
+    "long season": lambda seed: seasonal(seed, 31),
+    "sensors": lambda seed: sensors(seed, 3, 19),
+    "varying": varying,
+}  # fmt: skip
+
+
+def problem(name, layout, dtype, steps=6):
+    """The arrays of each of some models, those models as one, their readings and their inputs."""
+    count = 1 if layout == "alone" else 19
+    each = [MODELS[name](k if layout == "separate" else 0) for k in range(count)]
+    stacked = jax.tree.map(lambda *a: np.stack(a), *each) if layout == "separate" else each[0]
+    model = jplg.LDS(**jax.tree.map(lambda a: a.astype(dtype), stacked))
+    m = jplg.models.markers.values(model.H).shape[-2]
+    y = random_data(0, (count, steps, m)) + random_data(1, (count if layout == "separate" else 1, steps, m), 0.2)
+    y[-1, -2:] = np.nan
+    u = None if model.B is None else random_data(2, (count, steps, jplg.models.markers.values(model.B).shape[-1]))
+    return each, model, y.astype(dtype), None if u is None else u.astype(dtype)
+
+
+def scores(model, y, u):
+    """Each trajectory's derivatives, straight from the kernel, since a gradient would have to be compiled."""
+    model, data, _ = jax.tree.map(np.asarray, jplg.inference.arguments.prepare(model, y, u))
+    arrays = operands.posed(np, operands.of_model(model), data, None)
+    shapes = {f"by_{name}": a.shape[-3:] for name, a in arrays.items() if name in jplg._native.slots.SCORED}
+    return {name[3:]: a for name, a in verbs.run("scores", arrays, shapes).items() if name in shapes}
+
+
+def everywhere(test):
+    for name, values in {"name": MODELS, "layout": ("alone", "separate", "shared"), "dtype": TOLERANCE}.items():
+        test = pytest.mark.parametrize(name, values)(test)
+    return pytest.mark.usefixtures("instructions")(test)
+
+
+@everywhere
+def test_every_verb(name, layout, dtype):
+    each, model, y, u = problem(name, layout, dtype)
+    with kernel_calls(4):
+        total, filtered, smoothed = (verb(model, y, u) for verb in (jplg.log_likelihood, jplg.filter, jplg.smooth))
+        forecast = jplg.forecast(model, y[:, :-2], u, steps=2)
+    total, filtered, smoothed, forecast = jax.tree.map(np.asarray, (total, filtered, smoothed, forecast))
+    assert total.dtype == filtered.mean.dtype == dtype
+    for k in {len(y) // 2, len(y) - 1}:
+        inputs = None if u is None else u[k]
+
+        def check(result, field, expected, rows=slice(None), k=k):
+            found = getattr(result, f"_{field}" if field.endswith("cov") else field)
+            assert_close(found[min(k, len(found) - 1)][rows], expected, TOLERANCE[dtype])
+
+        whole = oracle.posterior(each[k], y[k], inputs)
+        assert_close(total[k], whole.log_likelihood, TOLERANCE[dtype])
+        for field in ("mean", "cov", "lag_one_cov", "observation_mean", "observation_cov"):
+            check(smoothed, field, getattr(whole, field))
+        early = oracle.posterior(each[k], np.where(np.arange(6)[:, None] < 4, y[k], np.nan), inputs)
+        check(filtered, "mean", early.mean[3], 3)
+        check(filtered, "cov", early.cov[3], 3)
+        check(filtered, "predicted_mean", early.mean[4], 4)
+        check(filtered, "predicted_cov", early.cov[4], 4)
+        check(filtered, "observation_cov", early.observation_cov[4], 4)
+        check(filtered, "innovation", y[k, 4] - early.observation_mean[4], 4)
+        check(forecast, "mean", early.observation_mean[4:])
+        check(forecast, "cov", early.observation_cov[4:])
+        assert_close(filtered.step_log_likelihood[k, :4].sum(), early.log_likelihood, TOLERANCE[dtype])
+
+
+@everywhere
+def test_scores_by_a_complex_step(name, layout, dtype):
+    each, model, y, u = problem(name, layout, dtype)
+    found, k = scores(model, y, u), len(y) // 2
+    given = each[k] | {"y": y[k].astype(float)} | ({} if u is None else {"u": u[k].astype(float)})
+    for field, score in found.items():
+        array = np.asarray(jplg.models.markers.values(given[field]))
+        direction = np.random.default_rng(0).normal(size=array.shape)
+        direction = direction + direction.mT if field in COVARIANCES else direction
+        moved = array + 1e-30j * direction
+        is_per_step = isinstance(given[field], jplg.PerStep)
+        moved = jax.tree.unflatten(jax.tree.structure(given[field]), [moved]) if is_per_step else moved
+        point = given | {field: moved}
+        expected = oracle.posterior(point, point["y"], point.get("u")).log_likelihood.imag * 1e30
+        terms = score[k].reshape(array.shape) * direction
+        assert abs(terms.sum() - expected) <= 10 * TOLERANCE[dtype] * max(1, np.abs(terms).sum()), field
+
+
+def by_differences(function, array, direction, size=1e-6):
+    return (function(array + size * direction) - function(array - size * direction)) / (2 * size)
+
+
+DIFFUSE = {
+    "all": lambda: random_arrays(0, 3, 2, correlated=True) | {"initial_cov": jplg.Diffuse()},
+    "some": lambda: random_arrays(1, 5, 1, 1) | {"initial_cov": jplg.Diffuse([0, 3], np.eye(3))},
+    "sensors": lambda: sensors(0, 3, 19) | {"initial_cov": jplg.Diffuse()},
+    "seasonal": lambda: seasonal(0, 13) | {"initial_cov": jplg.Diffuse()},
+}
+
+
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("layout", ["alone", "separate", "shared"])
+@pytest.mark.parametrize("name", DIFFUSE)
+def test_a_diffuse_start_is_the_limit_of_a_vague_one(name, layout):
+    arrays, count, steps = DIFFUSE[name](), 1 if layout == "alone" else 5, 20
+    (m, n), model = arrays["H"].shape, jplg.LDS(**arrays)
+    gaps = 0.0 if name == "seasonal" else 0.2
+    y = random_data(0, (count, steps, m)) + random_data(1, (count if layout == "separate" else 1, steps, m), gaps)
+    u = None if model.B is None else random_data(2, (steps, 1))
+    directions = model.diffuse_directions()
+    vague = jplg.LDS(**arrays | {"initial_cov": model.finite_initial_cov() + 1e10 * directions @ directions.T})
+    found, expected = jplg.smooth(model, y, u), jplg.smooth(vague, y, u)
+    for field in ("mean", "_cov", "_lag_one_cov", "observation_mean", "_observation_cov"):
+        assert_close(getattr(found, field), getattr(expected, field), 1e-6)
+    found, expected = (jax.tree.map(np.asarray, jplg.filter(a, y, u)) for a in (model, vague))
+    assert (np.isnan(found.standardized_residual).sum((1, 2)) == np.isnan(y).sum((1, 2)) + directions.shape[1]).all()
+    assert_close(found.step_log_likelihood[:, n + 2 :], expected.step_log_likelihood[:, n + 2 :], 1e-6)
+    for field, score in scores(model, y, u).items():
+        if field in ("A", "H", "Q", "R"):
+            direction = np.random.default_rng(0).normal(size=arrays[field].shape)
+            direction = arrays[field] if field in COVARIANCES else direction
+
+            def total(array, field=field):
+                return np.asarray(jplg.log_likelihood(jplg.LDS(**arrays | {field: array}), y, u))
+
+            assert_close((score * direction).sum((1, 2, 3)), by_differences(total, arrays[field], direction), 1e-5)
+
+
+@pytest.mark.parametrize(("n", "steps", "gaps"), [(2, 3000, 0.0), (2, 3000, 0.002), (40, 4000, 0.1)])
+@pytest.mark.parametrize("count", [1, 4])
+def test_long_records_that_settle_or_are_run_twice(n, steps, gaps, count):
+    """A model whose arrays are given for every step never settles, and a large one is not stored whole."""
+    arrays, y = random_arrays(0, n, 1), random_data(0, (count if n < 9 else 1, steps, 1), gaps)
+    model = jplg.LDS(**arrays)
+    restless = jplg.LDS(**arrays | {"H": jplg.PerStep(np.tile(arrays["H"], (steps, 1, 1)))})
+    direction = np.random.default_rng(0).normal(size=(n, n)) / n
+
+    def total(A):
+        return np.asarray(jplg.log_likelihood(jplg.LDS(**arrays | {"A": A}), y))
+
+    assert_close(total(arrays["A"]), jplg.log_likelihood(restless, y), 1e-13)
+    assert_close((scores(model, y, None)["A"] * direction).sum((1, 2, 3)), by_differences(total, arrays["A"], direction), 1e-6)
+    smoothed, window = jplg.smooth(model, y), slice(steps // 2 - 400, steps // 2 + 400)
+    # So far from both its ends, a window's smoother has forgotten them.
+    local = jplg.smooth(model, y[:, window])
+    for found, expected in ((smoothed.mean, local.mean), (smoothed._cov, local._cov)):
+        assert_close(np.asarray(found)[:, steps // 2 - 50 :][:, :100], np.asarray(expected)[:, 350:450])
+
+
+def test_a_slowly_converging_model_is_not_taken_for_settled():
+    steps, Q = 300_000, 1e-10
+    model = jplg.LDS(**{k: np.float32(v) for k, v in dict(A=1, H=1, Q=Q, R=1, initial_mean=0, initial_cov=1).items()})
+    variance = np.asarray(jplg.filter(model, np.zeros(steps, np.float32)).predicted_cov)[-1, 0, 0]
+    assert variance == pytest.approx(np.sqrt(Q) / np.tanh(np.sqrt(Q) * steps), rel=0.03)
+
+
+def test_a_grid_of_models_by_ragged_data_gives_each_pair_its_own_answer():
+    each = [random_arrays(k, 2, 1) for k in range(3)]
+    grid = jplg.LDS(**jax.tree.map(lambda *a: np.stack(a)[:, None], *each))
+    items = [random_data(k, (1 + k % 7, 1), 0.1 * (k % 2)) for k in range(21)]
+    totals, filtered = np.asarray(jplg.log_likelihood(grid, items)), jplg.filter(grid, items)
+    smoothed, gradient = np.asarray(jplg.smooth(grid, items).mean), scores(grid, items, None)["A"]
+    for i, k in np.ndindex(3, 21):
+        expected, model = oracle.posterior(each[i], items[k]), jplg.LDS(**each[i])
+        assert_close(totals[i, k], expected.log_likelihood)
+        assert_close(smoothed[i, k, : len(items[k])], expected.mean)
+        assert_close(gradient[i, k], scores(model, items[k], None)["A"])
+        assert_close(np.asarray(filtered.belief._mean)[i, k], each[i]["A"] @ expected.mean[-1])
+
+
+def lds_total(arrays, y):
+    return jplg.log_likelihood(jplg.LDS(**arrays), y).sum()
+
+
+def test_value_and_gradient_take_one_call_under_any_transformation():
+    arrays, y = random_arrays(0), random_data(0, (4, 5, 2))
+    expected = scores(jplg.LDS(**arrays), y, None)["A"][:, 0]
+    with kernel_calls(1):
+        assert_close(jax.jit(jax.value_and_grad(lds_total))(arrays, y)[1]["A"], expected.sum(0))
+    with kernel_calls(1):
+        assert_close(jax.jit(jax.vmap(jax.grad(lds_total), (None, 0)))(arrays, y)["A"], expected)
+    with kernel_calls(1):
+        mapped = jax.jit(jax.jacfwd(lambda A: jax.vmap(lds_total, (None, 0))(arrays | {"A": A}, y)))
+        assert_close(mapped(arrays["A"]), expected)
+
+
+def test_the_scan_can_be_forced_and_is_what_gets_exported():
+    arrays, y = random_arrays(0, 1, 1), random_data(0, (3, 1))
+    expected = oracle.posterior(arrays, y).log_likelihood
+    assert jplg.which_path() == jplg.which_path(jplg.LDS(**arrays), y) == "native"
+    with kernel_calls(0):
+        with jplg.using("scan"):
+            assert jplg.which_path() == "scan"
+            assert_close(jax.jit(lds_total)(arrays, y), expected)
+        assert_close(jax.export.export(jax.jit(lds_total))(arrays, y).call(arrays, y), expected)
+
+
+def test_a_failed_trajectory_has_no_gradient_and_spoils_no_other():
+    arrays, y = random_arrays(0), random_data(0, (9, 5, 2))
+    y[3, 2] = 1e200
+    values, gradient = np.asarray(jplg.log_likelihood(jplg.LDS(**arrays), y)), scores(jplg.LDS(**arrays), y, None)
+    assert values[3] == -np.inf and np.isfinite(np.delete(values, 3)).all()
+    assert all(np.isfinite(score).all() and not score[3].any() for score in gradient.values())
+
+
+@pytest.mark.parametrize("correlated", [False, True])
+def test_online_steps_are_the_filter(correlated):
+    arrays = random_arrays(0, 3, 2, 1, correlated, offsets=True)
+    model, y, u = jplg.LDS(**arrays), random_data(0, (5, 2), 0.3), random_data(1, (5, 1))
+    y[2] = np.nan
+    expected, belief = oracle.filtered(arrays, y, u), jplg.initial_belief(model)
+    for t in range(5):
+        with kernel_calls(1):
+            belief, _ = jplg.update(model, belief, y[t], u[t])
+        assert_close(belief.mean, expected.mean[t])
+        assert_close(belief.cov, expected.cov[t])
+        belief = jplg.predict(model, belief, u[t])
+
+
+@pytest.mark.slow
+def test_without_the_kernel_there_is_one_notice_and_the_same_answer():
+    program = """
+import sys
+sys.modules["_jplg_kernel"] = None
+import jplg
+level = jplg.LDS(A=1, H=1, Q=0.1, R=1, initial_mean=0, initial_cov=1)
+print(jplg.which_path(), f"{jplg.log_likelihood(level, [4.0, 6.0]):.3f}")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["scan", "-11.419"]
+    assert done.stderr.count("native kernel is not in use") == 1
