@@ -56,7 +56,7 @@ struct Plan {
       std::memcpy(&b, other + i, sizeof b);
       differ |= (a == a) ^ (b == b);  // NOLINT(misc-redundant-expression)
     }
-    for (; i < count; ++i) differ[0] |= static_cast<Bits>(is_seen(y[i]) != is_seen(other[i]));
+    for (; i < count; ++i) differ[0] |= -static_cast<Bits>(is_seen(y[i]) != is_seen(other[i]));
     return !any(LaneMask(differ, differ));
   }
 

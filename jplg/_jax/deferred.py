@@ -23,7 +23,7 @@ class Target(NamedTuple):
         platform: "cpu", "cuda", "rocm", "tpu" and so on.
         exported: Whether the program is for `jax.export`, and so may call no code of this process.
         derivatives: "forward" or "reverse" for each derivative that is being taken, the innermost first.
-        partitioned: Whether the compiler spreads the program over devices, which it cannot do to foreign code.
+        partitioned: Whether the compiler spreads the program over devices, as it cannot a foreign call.
     """
 
     platform: str

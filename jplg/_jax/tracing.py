@@ -14,7 +14,11 @@ Tree = TypeVar("Tree")
 
 def concrete(*trees: Any) -> bool:
     """Whether the values are known, which they are not under `jit`, `vmap` or `grad`."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return all(map(is_known, jax.tree.leaves(trees)))
+
+
+def is_known(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer)
 
 
 with jax.ensure_compile_time_eval():

@@ -25,7 +25,7 @@ _ALIGNMENT = 64  # JAX takes over memory that is aligned so, without copying it.
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
-    """The kernel, or None with a notice if it was not built. It lies beside the package, where a clone finds it."""
+    """The kernel, or None and a notice. It is installed beside the package, so a clone finds it too."""
     found = importlib.util.find_spec("_jplg_kernel")
     try:
         if found is None or found.origin is None:

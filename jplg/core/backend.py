@@ -58,7 +58,7 @@ def numpy_or_jit(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def once_per_model(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """Remember a function of a module for as long as that lives, if its arrays are known and cannot change."""
+    """Remember a function of a model while that lives, if its arrays are known and cannot change."""
     memory: dict[tuple[int, bool], T] = {}
 
     @functools.wraps(function)

@@ -53,7 +53,7 @@ def as_float(name: str, value: ArrayInput) -> Float[Array, "..."]:
 
 def common_dtype(*values: Any) -> np.dtype:
     """The precision of the float arrays among `values`. Python numbers, lists and integers follow them."""
-    dtypes = [np.asarray(value).dtype if hasattr(value, "to_numpy") else _dtype(value) for value in values]
+    dtypes = {np.asarray(value).dtype if hasattr(value, "to_numpy") else _dtype(value) for value in values}
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     wide = not floats or np.float64 in floats
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
@@ -63,8 +63,11 @@ def _dtype(value: Any) -> np.dtype:
     return np.dtype(int if getattr(value, "weak_type", False) else getattr(value, "dtype", int))
 
 
-def cast(array: Float[Array, "..."], dtype: Any) -> Float[Array, "..."]:
+def cast(array: Any, dtype: Any) -> Any:
     """Change precision, keeping a concrete array concrete under `jit`."""
+    if isinstance(array, np.ndarray):
+        with np.errstate(over="ignore"):  # The caller refuses what became infinite.
+            return array.astype(dtype, copy=False)
     if array.dtype == dtype and not array.weak_type:
         return array
     with jax.ensure_compile_time_eval():

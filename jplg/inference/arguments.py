@@ -1,24 +1,25 @@
 """Checks that the public verbs share."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from jplg.core.backend import AnyArray, once_per_model
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.inference.belief import Belief, ParticleBelief
-from jplg.inference.data import Data, Sizes, read_data, warn_if_coarse
-from jplg.inference.schemes.system import channels, noise_deviation, steps_given
+from jplg.inference.data import Data, Sizes, read_data, read_floats, warn_if_coarse
+from jplg.inference.schemes.system import channels, steps_given
 from jplg.methods.base import Method
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
-from jplg.models.lds import LDS
-from jplg.models.markers import Diffuse, Stationary, values
+from jplg.models.lds import LDS, is_plain
+from jplg.models.markers import Diffuse, Stationary, values, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
@@ -31,12 +32,7 @@ def check_model(model: Any) -> Sizes:
         return Sizes(model.channels, None)
     if not isinstance(model, LinearModel):
         raise TypeError(f"model must be an LDS, a PLG or a Nonlinear, got {type(model).__name__}.")
-    model.check()
-    if isinstance(model, RegressionLDS):
-        return Sizes(*np.shape(model.coefficients))
-    space = outline(model)
-    drive = space.D if space.B is None else space.B
-    return Sizes(channels(space), 0 if drive is None else values(drive).shape[-1])
+    return traits(model).sizes
 
 
 def read_method(method: Any) -> Method | None:
@@ -73,6 +69,42 @@ def check_plain(model: Any, what: str) -> None:
         raise ValueError(f"{what} needs an array for initial_cov, got {type(start).__name__}().")
 
 
+class Traits(NamedTuple):
+    """What the verbs' checks ask of a linear model.
+
+    Attributes:
+        states: How many it has.
+        sizes: What it asks of the data.
+        drives: Whether inputs reach the state...
+        feeds_through: ...and the readings.
+        correlated: Whether a belief has room for the process noise.
+        steps: The length of its `PerStep` arrays.
+    """
+
+    states: int
+    sizes: Sizes
+    drives: bool
+    feeds_through: bool
+    correlated: bool
+    steps: int | None
+
+
+@once_per_model
+def traits(model: Any) -> Traits:
+    """Check a linear model, and describe it. An LDS need not be traced for that."""
+    model.check()
+    if isinstance(model, RegressionLDS):
+        return Traits(model.dim, Sizes(*np.shape(model.coefficients)), False, True, False, None)
+    if is_plain(model):
+        space, correlated, steps = model, model.cross_cov is not None, model.steps
+    else:
+        space = outline(model)
+        correlated, steps = space.correlated, steps_given(space)
+    (m, n), drive = values(space.H).shape[-2:], space.D if space.B is None else space.B
+    sizes = Sizes(m, 0 if drive is None else values(drive).shape[-1])
+    return Traits(n, sizes, space.B is not None, space.D is not None, correlated, steps)
+
+
 def outline(model: LinearModel) -> Any:
     """The model's `StateSpace`, with shapes in place of arrays."""
     leaves, structure = jax.tree.flatten(model)
@@ -87,14 +119,26 @@ def _outline(structure: Any, leaves: tuple[Any, ...]) -> Any:
 
 def in_precision(tree: Any, dtype: Any) -> Any:
     """Cast the float arrays of a model or belief."""
+    if all(isinstance(a, jax.Array) and _suits(a, dtype) for a in jax.tree.leaves(tree)):
+        return tree
     return jax.tree.map(lambda a: cast(as_float("model", a), dtype) if eqx.is_inexact_array(a) else a, tree)
 
 
+def _suits(array: Any, dtype: Any) -> bool:
+    return (array.dtype == dtype and not array.weak_type) or array.dtype.kind in "biu"
+
+
 def prepare(
-    model: Any, y: ArrayInput, u: ArrayInput | None, start: Any = None, ahead: int = 0, method: Any = None
+    model: Any,
+    y: ArrayInput,
+    u: ArrayInput | None,
+    start: Any = None,
+    ahead: int = 0,
+    method: Any = None,
+    on_host: bool = False,
 ) -> tuple[Any, Data, Any]:
     """Check the model, the data and the belief to start from, and bring them to one precision."""
-    data = read_data(y, u, check_model(model), (model, start), ahead)
+    data = read_data(y, u, check_model(model), (model, start), ahead, on_host)
     model = given_inputs(in_precision(model, data.y.dtype), data.u)
     if start is not None:
         check_belief("start", start, model, method)
@@ -104,13 +148,26 @@ def prepare(
                 "start must be a belief from predict, initial_belief or filter; got one from update."
             )
     if isinstance(model, LinearModel) and data.y.dtype == jnp.float32 and concrete(model, data.y):
-        with jax.ensure_compile_time_eval():
-            warn_if_coarse(data.y, noise_deviation(model))
+        warn_if_coarse(data.y, _noise_deviation(model))
     return model, data, start
 
 
+@once_per_model
+def _noise_deviation(model: Any) -> np.ndarray:
+    """The largest deviation that one step's noise gives each reading."""
+    if is_plain(model):
+        H, Q, R = (with_time(jax.tree.map(np.asarray, a), 2) for a in (model.H, model.Q, model.R))
+        variance = np.diagonal(R, axis1=-2, axis2=-1) + (H @ Q * H).sum(-1)
+    else:
+        with jax.ensure_compile_time_eval():
+            space = jax.tree.map(np.asarray, model.state_space())
+        m, root = channels(space), space.noise.root if space.noise_varies else with_time(space.noise.root, 2)
+        variance = (root[..., :m, :] ** 2).sum(-1) + ((with_time(space.H, 2) @ root[..., m:, :]) ** 2).sum(-1)
+    return np.sqrt(variance.reshape(-1, variance.shape[-1]).max(0, initial=0))
+
+
 def is_correlated(model: Any) -> bool:
-    return isinstance(model, LinearModel) and outline(model).correlated
+    return isinstance(model, LinearModel) and traits(model).correlated
 
 
 def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None:
@@ -129,9 +186,8 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
         # Each sensor may be a model of its own, so only the state has to agree.
         wanted = (model.dim, found[1], model.dim)
     else:
-        space = outline(model)
-        n = values(space.A).shape[-1]
-        wanted = (n, channels(space), 2 * n if space.correlated else n)
+        known = traits(model)
+        wanted = (known.states, known.sizes.channels, known.states * (1 + known.correlated))
     if found != wanted:
         describe = "{} states, {} channels and {}correlated noises".format
         found_text, wanted_text = (describe(a, b, "" if c > a else "un") for a, b, c in (found, wanted))
@@ -139,7 +195,7 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
 
 
 def check_step(belief: Belief | ParticleBelief, model: Any) -> None:
-    given = model.steps if isinstance(model, Nonlinear) else steps_given(outline(model))
+    given = (model if isinstance(model, Nonlinear) else traits(model)).steps
     if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
         raise ValueError(
             f"The belief is at step {step}, but the model's PerStep arrays have only {given} steps."
@@ -148,9 +204,9 @@ def check_step(belief: Belief | ParticleBelief, model: Any) -> None:
 
 def read_row(
     name: str, row: ArrayInput, width: int | None, gaps: bool, strict: bool = True
-) -> Float[Array, "... width"]:
+) -> Float[AnyArray, "... width"]:
     """One step's readings or inputs. A scalar is one channel."""
-    array = as_float(name, row)
+    array = read_floats(name, row)
     if width is not None and (array.shape[-1:] or (1,)) != (width,):
         raise ValueError(f"{name} must have shape (..., {width}), got {array.shape}.")
     if (
@@ -161,7 +217,7 @@ def read_row(
         raise ValueError(
             f"{name} must be finite{', or NaN where a reading is missing' * gaps}; got {values}."
         )
-    return jnp.atleast_1d(array)
+    return array if array.ndim else array[None]
 
 
 def step_precision(model: Any, belief: Belief | ParticleBelief, *rows: Any) -> Any:

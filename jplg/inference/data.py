@@ -8,8 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, as_numpy, cast, common_dtype, concrete, first_index
 from jplg.core.status import Status, flag
 
@@ -22,6 +23,9 @@ class Sizes(NamedTuple):
 
 
 _ANY_SIZES = Sizes()
+
+MOST_PADDING = 2**26
+"""Beyond this many numbers, a ragged list that would be nearly all padding is refused."""
 
 
 class Data(eqx.Module):
@@ -37,12 +41,12 @@ class Data(eqx.Module):
         irregular: Whether gaps before `ends` differ between trajectories, if that is known.
     """
 
-    y: Float[Array, "... T m"]
-    u: Float[Array, "... _T l"] | None = None
-    lengths: Int[Array, " K"] | None = None
-    seen: Bool[Array, "T m"] | None = None
-    status: Int[Array, "..."] | None = None
-    ends: Int[Array, "..."] | None = None
+    y: Float[AnyArray, "... T m"]
+    u: Float[AnyArray, "... _T l"] | None = None
+    lengths: Int[AnyArray, "..."] | None = None
+    seen: Bool[AnyArray, "T m"] | None = None
+    status: Int[AnyArray, "..."] | None = None
+    ends: Int[AnyArray, "..."] | None = None
     irregular: bool | None = eqx.field(static=True, default=None)
 
     @property
@@ -57,6 +61,7 @@ def read_data(
     sizes: Sizes = _ANY_SIZES,
     like: Any = None,
     ahead: int = 0,
+    on_host: bool = False,
 ) -> Data:
     """Check the data and make arrays of them.
 
@@ -66,6 +71,7 @@ def read_data(
         sizes: The model's numbers of channels and inputs.
         like: A model, whose precision takes part in choosing the result's.
         ahead: How many steps will be forecast. If any, no input may be missing.
+        on_host: Whether arrays that came from the host may stay NumPy's, which saves a transfer.
     """
     dtype = common_dtype(*jax.tree.leaves(like), *_items(y), *_items(u))
     y, lengths = read_series("y", y)
@@ -73,13 +79,13 @@ def read_data(
     check_width("y", y, sizes.channels, "channel")
     check_presence(u, sizes.inputs)
     data = _with_pattern(y, lengths)
-    if u is None:
-        return data
-    u, input_lengths = read_series("u", u)
-    check_width("u", u, sizes.inputs, "input")
-    _check_rows(y, lengths, u, input_lengths, ahead)
-    u, status = _fill_inputs(y, lengths, cast(u, dtype), ahead)
-    return dataclasses.replace(data, u=u, status=status)
+    if u is not None:
+        u, input_lengths = read_series("u", u)
+        check_width("u", u, sizes.inputs, "input")
+        _check_rows(y, lengths, u, input_lengths, ahead)
+        u, status = _fill_inputs(y, lengths, cast(u, dtype), ahead)
+        data = dataclasses.replace(data, u=u, status=status)
+    return data if on_host else to_jax(data)
 
 
 def read_inputs(u: ArrayInput | None, steps: int, sizes: Sizes, like: Any) -> Data | None:
@@ -92,10 +98,9 @@ def read_inputs(u: ArrayInput | None, steps: int, sizes: Sizes, like: Any) -> Da
     check_width("u", u, sizes.inputs, "input")
     if u.shape[-2] != steps:
         raise ValueError(f"u must have {steps} rows, one for each step; got shape {u.shape}.")
-    y = jnp.zeros((0, sizes.channels or 1), dtype)
-    with jax.ensure_compile_time_eval():
-        u, status = _fill_inputs(y, None if lengths is None else lengths - steps, cast(u, dtype), steps)
-    return Data(y, u, lengths, None, status)
+    y = np.zeros((0, sizes.channels or 1), dtype)
+    u, status = _fill_inputs(y, None if lengths is None else lengths - steps, cast(u, dtype), steps)
+    return to_jax(Data(y, u, lengths, None, status))
 
 
 def is_ragged(series: Any) -> bool:
@@ -113,7 +118,15 @@ def _items(series: Any) -> list[Any]:
     return list(series) if isinstance(series, list | tuple) else [series]
 
 
-def read_series(name: str, series: ArrayInput) -> tuple[Float[Array, "... T width"], Int[Array, " K"] | None]:
+def read_floats(name: str, value: ArrayInput) -> Float[AnyArray, "..."]:
+    """As `as_float`, but what is on the host stays there."""
+    if type(value) is np.ndarray and value.dtype in (np.float32, np.float64):
+        return value
+    on_host = value is not None and not isinstance(value, jax.Array) and concrete(value)
+    return as_numpy(name, value) if on_host else as_float(name, value)
+
+
+def read_series(name: str, series: ArrayInput) -> tuple[Float[AnyArray, "... T width"], np.ndarray | None]:
     """One array, padded with NaN if it came as a ragged list, and then the items' lengths."""
     if is_ragged(series):
         return _pad(name, series)
@@ -122,28 +135,34 @@ def read_series(name: str, series: ArrayInput) -> tuple[Float[Array, "... T widt
             f"{name} is a list of rows of unequal length. For a ragged batch, give each trajectory as a "
             "2-D array: (T, 1) if there is one channel."
         )
-    array = as_float(name, series)
+    array = read_floats(name, series)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must have shape (..., T, width) and not be empty, got {array.shape}.")
+    if array.ndim > 1:
+        return array, None
     with jax.ensure_compile_time_eval():
-        return (array[:, None] if array.ndim == 1 else array), None
+        return _inspectable(array)[:, None], None
 
 
-def _pad(name: str, series: Any) -> tuple[Float[Array, "K T width"], Int[Array, " K"]]:
-    xp, read = (np, as_numpy) if concrete(series) else (jnp, as_float)
-    items = [read(f"{name}[{i}]", item) for i, item in enumerate(series)]
+def _pad(name: str, series: Any) -> tuple[Float[AnyArray, "K T width"], np.ndarray]:
+    xp = np if concrete(series) else jnp
+    items = [read_floats(f"{name}[{i}]", item) for i, item in enumerate(series)]
     width, longest = items[0].shape[1], max(map(len, items))
     for i, item in enumerate(items):
         if item.shape[1] != width or item.size == 0:
             raise ValueError(f"{name}[{i}] must have shape (T, {width}) and not be empty, got {item.shape}.")
+    lengths = np.array([len(item) for item in items], np.int32)
+    if len(items) * longest * width > max(MOST_PADDING, 100 * width * lengths.sum(dtype=int)):
+        raise ValueError(
+            f"{name} has {len(items):,} items of {lengths.mean():,.0f} rows on average, and one of "
+            f"{longest:,}. At one length they would be over 99% padding: pass the long ones separately."
+        )
     filler = xp.full((longest, width), np.nan, np.float32)
     padded = xp.concatenate([part for item in items for part in (item, filler[len(item) :])])
-    with jax.ensure_compile_time_eval():
-        lengths = jax.device_put(np.array([len(item) for item in items], np.int32))
-    return as_float(name, padded.reshape(len(items), longest, width)), lengths
+    return padded.reshape(len(items), longest, width), lengths
 
 
-def check_width(name: str, series: Float[Array, "..."], wanted: int | None, noun: str) -> None:
+def check_width(name: str, series: Float[AnyArray, "..."], wanted: int | None, noun: str) -> None:
     if wanted is None or series.shape[-1] == wanted:
         return
     hint = ""
@@ -166,23 +185,26 @@ def check_presence(u: Any, inputs: int | None) -> None:
 
 def _inspectable(array: Any) -> Any:
     """On the CPU, a NumPy view, since looking at that needs no compilation. Elsewhere, the array."""
-    if not concrete(array):
+    if not isinstance(array, jax.Array) or not concrete(array):
         return array
     return np.asarray(array) if [device.platform for device in array.devices()] == ["cpu"] else array
 
 
-@jax.ensure_compile_time_eval()
-def _with_pattern(y: Float[Array, "... T m"], lengths: Array | None) -> Data:
+def _with_pattern(y: Float[AnyArray, "... T m"], lengths: AnyArray | None) -> Data:
     """Refuse infinite readings, and find what the trajectories' gaps have in common."""
     if not concrete(y):
         return Data(y, lengths=lengths, ends=lengths)
     values = _inspectable(y)
+    if isinstance(values, np.ndarray) and np.isfinite(np.vdot(values, values)):  # the usual case, in one pass
+        return Data(y, lengths=lengths, seen=np.ones(y.shape[-2:], bool))
+    return _with_gaps(y, values, lengths)
+
+
+@jax.ensure_compile_time_eval()
+def _with_gaps(y: AnyArray, values: AnyArray, lengths: AnyArray | None) -> Data:
     xp = values.__array_namespace__()
     # Readings too large to square make their trajectory fail, which the shortcuts do not allow for.
     limit = np.sqrt(np.finfo(y.dtype).max)
-    # NumPy's extremes need no copy of the data. XLA's can drop a NaN.
-    if values.min() > -limit and values.max() < limit if xp is np else (abs(values) < limit).all():
-        return Data(y, lengths=lengths, seen=jax.device_put(np.ones(y.shape[-2:], bool)))
     if (infinite := xp.isinf(values)).any():
         raise ValueError(
             "y must be finite, or NaN where a reading is missing; got an infinite value at index "
@@ -191,14 +213,14 @@ def _with_pattern(y: Float[Array, "... T m"], lengths: Array | None) -> Data:
     seen, batch = ~xp.isnan(values), tuple(range(y.ndim - 2))
     if not (abs(values) >= limit).any():
         if ((always := seen.all(batch)) == seen.any(batch)).all():
-            return Data(y, lengths=lengths, seen=jax.device_put(always))
+            return Data(y, lengths=lengths, seen=always)
         ends = seen.all(-1).sum(-1, dtype=np.int32)
         if (seen == (np.arange(y.shape[-2]) < ends[..., None])[..., None]).all():
-            return Data(y, lengths=lengths, ends=jax.device_put(ends), irregular=False)
+            return Data(y, lengths=lengths, ends=ends, irregular=False)
     return Data(y, lengths=lengths, irregular=True)
 
 
-def _check_rows(y: Array, lengths: Array | None, u: Array, input_lengths: Array | None, ahead: int) -> None:
+def _check_rows(y: AnyArray, lengths: Any, u: AnyArray, input_lengths: Any, ahead: int) -> None:
     each = "one for each row of y" + (f" and each of the {ahead} steps ahead" if ahead else "")
     if input_lengths is not None:
         if y.ndim != 3 or len(y) != len(u):
@@ -218,32 +240,34 @@ def _check_rows(y: Array, lengths: Array | None, u: Array, input_lengths: Array 
 
 
 @jax.ensure_compile_time_eval()
-def _fill_inputs(y: Array, lengths: Array | None, u: Array, ahead: int) -> tuple[Array, Array | None]:
+def _fill_inputs(y: AnyArray, lengths: Any, u: AnyArray, ahead: int) -> tuple[AnyArray, AnyArray | None]:
     """Zero the inputs that are missing where that is allowed, and refuse or flag the others."""
     inputs = _inspectable(u)
     if concrete(u) and inputs.__array_namespace__().isfinite(inputs).all():
         return u, None
-    rows = jnp.arange(u.shape[-2])
+    y, u = _inspectable(y), inputs
+    xp = namespace(y, u, lengths)
+    rows = xp.arange(u.shape[-2])
     if ahead:
         needed = (y.shape[-2] if lengths is None else lengths[:, None]) + ahead
     else:
-        needed = jnp.where(jnp.isnan(y).all(-1), 0, rows + 1).max(-1, keepdims=True)
-    wrong = (jnp.isnan(u).any(-1) & (rows < needed)) | jnp.isinf(u).any(-1)
+        needed = xp.where(xp.isnan(y).all(-1), 0, rows + 1).max(-1, keepdims=True)
+    wrong = (xp.isnan(u).any(-1) & (rows < needed)) | xp.isinf(u).any(-1)
     if concrete(wrong) and wrong.any():
         raise ValueError(
             f"u must be finite{'' if ahead else ' up to the last reading'}, got NaN or infinity in "
             f"the row at index {first_index(np.asarray(wrong))}. Only readings may be missing."
         )
     status = None if concrete(wrong) else flag(wrong.any(-1), Status.INVALID_DATA)
-    return jnp.where(jnp.isfinite(u), u, 0), status
+    return xp.where(xp.isfinite(u), u, 0), status
 
 
 @jax.ensure_compile_time_eval()
-def warn_if_coarse(y: Float[Array, "... T m"], noise: Float[Array, "... m"]) -> None:
+def warn_if_coarse(y: Float[AnyArray, "... T m"], deviation: Float[np.ndarray, " m"]) -> None:
     """Warn if rounding to float32 is more than a hundredth of a channel's noise deviation."""
     values = _inspectable(y)
     xp = values.__array_namespace__()
-    deviation, sizes = np.asarray(noise).reshape(-1, y.shape[-1]).max(0), xp.fmax(abs(values), 0)
+    sizes = xp.fmax(abs(values), 0)
     if np.spacing(np.asarray(sizes.max())) <= deviation.min() / 100:
         return  # the usual case, and far quicker than a look at each channel
     size = np.asarray(sizes.max(tuple(range(y.ndim - 1))))

@@ -19,9 +19,9 @@ from jplg.inference.arguments import (
     check_model,
     check_step,
     in_precision,
-    outline,
     read_row,
     step_precision,
+    traits,
 )
 from jplg.inference.belief import Belief, ParticleBelief, read_age, select_beliefs
 from jplg.inference.data import check_presence
@@ -126,7 +126,7 @@ def update(
         raise ValueError(f'on_failure must be "status" or "skip", got {on_failure!r}.')
     model = given_row(model, u_t)
     sizes, method, strict = check_model(model), approximation(model, method), on_failure == "status"
-    if u_t is not None or (sizes.inputs and outline(model).D is not None):
+    if u_t is not None or (sizes.inputs and traits(model).feeds_through):
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
     if R is not None:
@@ -179,7 +179,7 @@ def predict(
         model = replaced(model, dt=read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model))))
     model = given_row(model, None)
     sizes, method = check_model(model), approximation(model, method)
-    if u_t is not None or (sizes.inputs and outline(model).B is not None):
+    if u_t is not None or (sizes.inputs and traits(model).drives):
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
     model, belief, u, _ = _prepare(model, belief, u_t, sizes.inputs)

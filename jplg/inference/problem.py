@@ -81,7 +81,7 @@ class Window(NamedTuple):
 
 
 def check_steps(given: Any, steps: Any, resumed: bool) -> None:
-    """Refuse `PerStep` arrays of the wrong length. A run that resumes from a belief takes some of their rows."""
+    """Refuse `PerStep` arrays of the wrong length. A run from a belief may take only some of their rows."""
     if given is not None and given != steps and (not resumed or given < steps):
         raise ValueError(
             f"The model's PerStep arrays must have {steps} steps, one for each row in time; got {given}."

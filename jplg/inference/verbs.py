@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
-from jplg.inference import engine, sampling
+from jplg.inference import sampling
 from jplg.inference.arguments import (
     approximation,
     check_key,
@@ -63,7 +63,7 @@ def log_likelihood(
         -1.8379
     """
     method = approximation(model, method)
-    return _run("log_likelihood", *prepare(model, y, u, start, method=method), method)
+    return _run("log_likelihood", *prepare(model, y, u, start, 0, method, on_host=True), method)
 
 
 @full_precision
@@ -82,7 +82,7 @@ def filter(
     as the next `start`. With `covariances=False` the result holds means alone, which saves memory.
     """
     method = approximation(model, method)
-    return _run("filter", *prepare(model, y, u, start, method=method), method, covariances)
+    return _run("filter", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
 
 
 @full_precision
@@ -114,7 +114,7 @@ def smooth(
         1.00
     """
     method = approximation(model, method)
-    model, data, start = prepare(model, y, u, start, method=method)
+    model, data, start = prepare(model, y, u, start, 0, method, on_host=True)
     if start is not None:
         return engine.smooth(model, data, covariances, method, start)
     return _run("smooth", model, data, None, method, covariances)
@@ -135,7 +135,7 @@ def forecast(
     `u` and any `PerStep` arrays cover `T + steps` rows. The other arguments are those of `log_likelihood`.
     """
     steps, method = check_count("steps", steps), approximation(model, method)
-    return _run("forecast", *prepare(model, y, u, start, steps, method), method, steps)
+    return _run("forecast", *prepare(model, y, u, start, steps, method, on_host=True), method, steps)
 
 
 @full_precision

@@ -89,6 +89,12 @@ class LDS(LinearModel):
         """The number of states."""
         return values(self.A).shape[-1]
 
+    @property
+    def steps(self) -> int | None:
+        """The length of the `PerStep` arrays, if there are any."""
+        fields = ((getattr(self, name), len(axes)) for name, axes in AXES.items())
+        return next((a.array.shape[-core - 1] for a, core in fields if isinstance(a, PerStep)), None)
+
     def check(self) -> None:
         fields = {name: getattr(self, name) for name in AXES}
         for name, field in fields.items():
@@ -115,9 +121,10 @@ class LDS(LinearModel):
         joint = self._joint_noise(jnp)
         noise, valid = factor_frozen(joint if varies else joint[..., 0, :, :])
         if self.starts_stationary:
-            initial, status = self.stationary_start()
+            root, slack, status = map(jnp.asarray, self.stationary_start())
+            initial = Factored(root, slack, lower=True)
         else:
-            initial, proper = factor_frozen(self.finite_initial_cov())
+            initial, proper = factor_frozen(jnp.asarray(self.finite_initial_cov()))
             status = flag(~proper, Status.INVALID_MODEL)
         diffuse = jnp.asarray(self.diffuse_directions()) if isinstance(self.initial_cov, Diffuse) else None
         return StateSpace(
@@ -167,15 +174,15 @@ class LDS(LinearModel):
         cov = self._finite_start()[1]
         return np.eye(self.dim, dtype=self.initial_mean.dtype) if cov is None else self._embedded(cov)
 
-    def stationary_start(self) -> tuple[Factored, Int[AnyArray, "..."]]:
-        """The finite part of the first state's covariance, if that is stationary, and a status."""
+    def stationary_start(self) -> tuple[AnyArray, AnyArray, Int[AnyArray, "..."]]:
+        """The root and slack of the first state's covariance, if that is stationary, and a status."""
         states = self._finite_start()[0]
         A, Q = (with_time(a, 2)[..., 0, :, :][..., states, :] for a in (self.A, self.Q))
         root, slack, status = _stationary(A[..., states], Q[..., states])
         xp, others = namespace(A), np.setdiff1d(np.arange(self.dim), states)
         driven = (A[..., others] != 0).any((-2, -1))
         status = xp.where(driven, np.int32(Status.UNSTABLE), status)
-        return Factored(self._embedded(root), self._embedded(slack), lower=True), status
+        return self._embedded(root), self._embedded(slack), status
 
     def _embedded(self, block: AnyArray) -> AnyArray:
         """A matrix of the states that are not diffuse, among zeros for those that are."""
@@ -212,6 +219,11 @@ class LDS(LinearModel):
                 )
 
 
+def is_plain(model: Any) -> bool:
+    """Whether a model is an LDS whose fields say all that there is to say of it."""
+    return isinstance(model, LDS) and type(model).state_space is LDS.state_space
+
+
 def _stationary(A: AnyArray, Q: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
     """A lower-triangular root of the stationary covariance, its slack, and a status."""
     xp = namespace(A, Q)
@@ -224,7 +236,12 @@ def _stationary(A: AnyArray, Q: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]
     variances[variances < Q.shape[-1] * np.finfo(Q.dtype).eps] = 0
     with np.errstate(all="ignore"):
         root, stable = stationary_root(A.astype(float), deviation * axes * np.sqrt(variances)[..., None, :])
-    return root.astype(A.dtype), np.zeros_like(A), np.where(stable, 0, Status.UNSTABLE).astype(np.int32)
+    signs = np.where(np.diagonal(root, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
+    return (
+        (root * signs).astype(A.dtype),
+        np.zeros_like(A),
+        np.where(stable, 0, Status.UNSTABLE).astype(np.int32),
+    )
 
 
 @jax.jit

@@ -47,6 +47,11 @@ def sensors(seed, n, m):
     return random_arrays(seed, n, m, 1, offsets=True) | {"R": np.diag(np.linspace(0.5, 2, m) + seed % 2)}
 
 
+def singular(seed):
+    Q = oracle.random_cov(np.random.default_rng(seed), 4, 2)
+    return random_arrays(seed, 4, 1) | {"Q": Q, "R": np.zeros((1, 1))}
+
+
 def varying(seed, steps=6):
     rows = [random_arrays(100 * seed + t, 3, 2, 2, correlated=True, offsets=True) for t in range(steps)]
     per_step = {name: jplg.PerStep(np.stack([row[name] for row in rows])) for name in rows[0]}
@@ -60,12 +65,12 @@ MODELS = {
     "wide": lambda seed: random_arrays(seed, 2, 9, correlated=True),
     "middling": lambda seed: random_arrays(seed, 17, 5),
     "large": lambda seed: random_arrays(seed, 33, 1),
-    "singular": lambda seed: random_arrays(seed, 4, 1) | {"Q": oracle.random_cov(np.random.default_rng(seed), 4, 2), "R": np.zeros((1, 1))},
+    "singular": lambda seed: singular(seed),
     "seasonal": lambda seed: seasonal(seed, 13),
     "long season": lambda seed: seasonal(seed, 31),
     "sensors": lambda seed: sensors(seed, 3, 19),
     "varying": varying,
-}  # fmt: skip
+}
 
 
 def problem(name, layout, dtype, steps=6):
@@ -75,9 +80,15 @@ def problem(name, layout, dtype, steps=6):
     stacked = jax.tree.map(lambda *a: np.stack(a), *each) if layout == "separate" else each[0]
     model = jplg.LDS(**jax.tree.map(lambda a: a.astype(dtype), stacked))
     m = jplg.models.markers.values(model.H).shape[-2]
-    y = random_data(0, (count, steps, m)) + random_data(1, (count if layout == "separate" else 1, steps, m), 0.2)
+    y = random_data(0, (count, steps, m)) + random_data(
+        1, (count if layout == "separate" else 1, steps, m), 0.2
+    )
     y[-1, -2:] = np.nan
-    u = None if model.B is None else random_data(2, (count, steps, jplg.models.markers.values(model.B).shape[-1]))
+    u = (
+        None
+        if model.B is None
+        else random_data(2, (count, steps, jplg.models.markers.values(model.B).shape[-1]))
+    )
     return each, model, y.astype(dtype), None if u is None else u.astype(dtype)
 
 
@@ -90,7 +101,11 @@ def scores(model, y, u):
 
 
 def everywhere(test):
-    for name, values in {"name": MODELS, "layout": ("alone", "separate", "shared"), "dtype": TOLERANCE}.items():
+    for name, values in {
+        "name": MODELS,
+        "layout": ("alone", "separate", "shared"),
+        "dtype": TOLERANCE,
+    }.items():
         test = pytest.mark.parametrize(name, values)(test)
     return pytest.mark.usefixtures("instructions")(test)
 
@@ -99,7 +114,9 @@ def everywhere(test):
 def test_every_verb(name, layout, dtype):
     each, model, y, u = problem(name, layout, dtype)
     with kernel_calls(4):
-        total, filtered, smoothed = (verb(model, y, u) for verb in (jplg.log_likelihood, jplg.filter, jplg.smooth))
+        total, filtered, smoothed = (
+            verb(model, y, u) for verb in (jplg.log_likelihood, jplg.filter, jplg.smooth)
+        )
         forecast = jplg.forecast(model, y[:, :-2], u, steps=2)
     total, filtered, smoothed, forecast = jax.tree.map(np.asarray, (total, filtered, smoothed, forecast))
     assert total.dtype == filtered.mean.dtype == dtype
@@ -163,15 +180,21 @@ def test_a_diffuse_start_is_the_limit_of_a_vague_one(name, layout):
     arrays, count, steps = DIFFUSE[name](), 1 if layout == "alone" else 5, 20
     (m, n), model = arrays["H"].shape, jplg.LDS(**arrays)
     gaps = 0.0 if name == "seasonal" else 0.2
-    y = random_data(0, (count, steps, m)) + random_data(1, (count if layout == "separate" else 1, steps, m), gaps)
+    y = random_data(0, (count, steps, m)) + random_data(
+        1, (count if layout == "separate" else 1, steps, m), gaps
+    )
     u = None if model.B is None else random_data(2, (steps, 1))
     directions = model.diffuse_directions()
-    vague = jplg.LDS(**arrays | {"initial_cov": model.finite_initial_cov() + 1e10 * directions @ directions.T})
+    vague = jplg.LDS(
+        **arrays | {"initial_cov": model.finite_initial_cov() + 1e10 * directions @ directions.T}
+    )
     found, expected = jplg.smooth(model, y, u), jplg.smooth(vague, y, u)
     for field in ("mean", "_cov", "_lag_one_cov", "observation_mean", "_observation_cov"):
         assert_close(getattr(found, field), getattr(expected, field), 1e-6)
     found, expected = (jax.tree.map(np.asarray, jplg.filter(a, y, u)) for a in (model, vague))
-    assert (np.isnan(found.standardized_residual).sum((1, 2)) == np.isnan(y).sum((1, 2)) + directions.shape[1]).all()
+    assert (
+        np.isnan(found.standardized_residual).sum((1, 2)) == np.isnan(y).sum((1, 2)) + directions.shape[1]
+    ).all()
     assert_close(found.step_log_likelihood[:, n + 2 :], expected.step_log_likelihood[:, n + 2 :], 1e-6)
     for field, score in scores(model, y, u).items():
         if field in ("A", "H", "Q", "R"):
@@ -181,7 +204,9 @@ def test_a_diffuse_start_is_the_limit_of_a_vague_one(name, layout):
             def total(array, field=field):
                 return np.asarray(jplg.log_likelihood(jplg.LDS(**arrays | {field: array}), y, u))
 
-            assert_close((score * direction).sum((1, 2, 3)), by_differences(total, arrays[field], direction), 1e-5)
+            assert_close(
+                (score * direction).sum((1, 2, 3)), by_differences(total, arrays[field], direction), 1e-5
+            )
 
 
 @pytest.mark.parametrize(("n", "steps", "gaps"), [(2, 3000, 0.0), (2, 3000, 0.002), (40, 4000, 0.1)])
@@ -197,7 +222,11 @@ def test_long_records_that_settle_or_are_run_twice(n, steps, gaps, count):
         return np.asarray(jplg.log_likelihood(jplg.LDS(**arrays | {"A": A}), y))
 
     assert_close(total(arrays["A"]), jplg.log_likelihood(restless, y), 1e-13)
-    assert_close((scores(model, y, None)["A"] * direction).sum((1, 2, 3)), by_differences(total, arrays["A"], direction), 1e-6)
+    assert_close(
+        (scores(model, y, None)["A"] * direction).sum((1, 2, 3)),
+        by_differences(total, arrays["A"], direction),
+        1e-6,
+    )
     smoothed, window = jplg.smooth(model, y), slice(steps // 2 - 400, steps // 2 + 400)
     # So far from both its ends, a window's smoother has forgotten them.
     local = jplg.smooth(model, y[:, window])
@@ -207,7 +236,9 @@ def test_long_records_that_settle_or_are_run_twice(n, steps, gaps, count):
 
 def test_a_slowly_converging_model_is_not_taken_for_settled():
     steps, Q = 300_000, 1e-10
-    model = jplg.LDS(**{k: np.float32(v) for k, v in dict(A=1, H=1, Q=Q, R=1, initial_mean=0, initial_cov=1).items()})
+    model = jplg.LDS(
+        **{k: np.float32(v) for k, v in dict(A=1, H=1, Q=Q, R=1, initial_mean=0, initial_cov=1).items()}
+    )
     variance = np.asarray(jplg.filter(model, np.zeros(steps, np.float32)).predicted_cov)[-1, 0, 0]
     assert variance == pytest.approx(np.sqrt(Q) / np.tanh(np.sqrt(Q) * steps), rel=0.03)
 
@@ -256,7 +287,10 @@ def test_the_scan_can_be_forced_and_is_what_gets_exported():
 def test_a_failed_trajectory_has_no_gradient_and_spoils_no_other():
     arrays, y = random_arrays(0), random_data(0, (9, 5, 2))
     y[3, 2] = 1e200
-    values, gradient = np.asarray(jplg.log_likelihood(jplg.LDS(**arrays), y)), scores(jplg.LDS(**arrays), y, None)
+    values, gradient = (
+        np.asarray(jplg.log_likelihood(jplg.LDS(**arrays), y)),
+        scores(jplg.LDS(**arrays), y, None),
+    )
     assert values[3] == -np.inf and np.isfinite(np.delete(values, 3)).all()
     assert all(np.isfinite(score).all() and not score[3].any() for score in gradient.values())
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from jplg._jax.deferred import Target, deferred
 from jplg._jax.tracing import concrete, eager
+from jplg.core.backend import AnyArray, to_jax
 from jplg.inference import engine
 from jplg.inference.arguments import check_model
 from jplg.inference.data import Data
@@ -20,7 +21,7 @@ from jplg.inference.fast.native import calling as native
 from jplg.inference.fast.posing import traced
 from jplg.inference.fast.switch import chosen, using
 
-Readings = Data | tuple[Array | None, Array | None]
+Readings = Data | tuple[AnyArray | None, AnyArray | None]
 """The data, or for `update` and `predict` one step's y and u."""
 
 
@@ -39,10 +40,12 @@ def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platfor
 def run(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
     """Run a verb. Under a trace the platform is not known yet, so the choice waits until compilation."""
     problem = (model, data, start, method)
-    known = _is_known(problem)
-    if pick(verb, *problem, "cpu") == "native":
-        if known:
-            return native.directly(verb, model, data, start, *options)
+    known, natively = _is_known(problem), pick(verb, *problem, "cpu") == "native"
+    if known and natively:
+        return native.directly(verb, model, data, start, *options)
+    data = to_jax(data)
+    problem = (model, data, start, method)
+    if natively:
         return _natively_where_possible(verb, options, model, data, start)
     if known or verb == "forecast" or pick(verb, *problem, "accelerator") == "scan":
         return scan(verb, *problem, *options)

@@ -17,7 +17,7 @@ from jplg.inference.belief import Belief
 from jplg.inference.problem import Problem
 from jplg.inference.schemes.base import State, first_gaussian
 from jplg.models.markers import PerStep, values, with_time
-from jplg.models.state_space import LinearModel, StateSpace
+from jplg.models.state_space import StateSpace
 
 
 class System(NamedTuple):
@@ -148,12 +148,3 @@ def belief_of(state: State, space: StateSpace, step: Any, observed: Any, batch: 
         readout,
         n,
     )
-
-
-@jax.jit
-def noise_deviation(model: LinearModel) -> Float[Array, "... m"]:
-    """The deviation that one step's noise gives each reading."""
-    space = model.state_space()
-    m, root = channels(space), space.noise.root if space.noise_varies else with_time(space.noise.root, 2)
-    process = with_time(space.H, 2) @ root[..., m:, :]
-    return jnp.sqrt((root[..., :m, :] ** 2).sum(-1) + (process**2).sum(-1))

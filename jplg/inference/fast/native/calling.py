@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jplg._jax.deferred import Target, deferred
-from jplg._jax.tracing import concrete
+from jplg._jax.tracing import is_known
 from jplg._native import library
 from jplg.core.backend import once_per_model
 from jplg.inference import window
 from jplg.inference.fast.native import gradient, online, operands, verbs
+from jplg.models.lds import is_plain
 from jplg.models.state_space import LinearModel
 
 _VERBS: dict[str, Callable[..., Any]] = {
@@ -29,14 +30,16 @@ _VERBS: dict[str, Callable[..., Any]] = {
 
 
 def serves(model: Any, start: Any, method: Any, leaves: list[Any]) -> bool:
-    """Whether the kernel can run a problem: a Kalman filter, on arrays of known sizes that lie on one device."""
-    if method is not None or not isinstance(model, LinearModel):
+    """Whether the problem is a Kalman filter's, on arrays of known sizes that lie on one device."""
+    if method is not None or not isinstance(model, LinearModel) or (start is not None and start.lag):
         return False
     return all(map(_is_whole, leaves)) and library.load() is not None
 
 
 def _is_whole(array: Any) -> bool:
-    if isinstance(array, jax.Array) and concrete(array):
+    if isinstance(array, np.ndarray):
+        return True
+    if isinstance(array, jax.Array) and is_known(array):
         return array.sharding.num_devices == 1
     kind = jax.typeof(array)
     return not kind.sharding.mesh.explicit_axes and all(isinstance(size, int) for size in kind.shape)
@@ -46,13 +49,12 @@ def directly(verb: str, model: Any, data: Any, start: Any, *options: Any) -> PyT
     """No program is compiled, so the first call and a new length cost no more than any other."""
     if verb == "smooth" and _known(model).readout is not None:
         return _smooth_skyline(model, data, *options)
-    found = _VERBS[verb](np, _known(model), *jax.tree.map(np.asarray, (data, start)), *options)
-    return jax.device_put(found)
+    return _VERBS[verb](np, _known(model), *jax.tree.map(np.asarray, (data, start)), *options)
 
 
 @once_per_model
 def _known(model: Any) -> operands.Operands:
-    plain = operands.is_plain(model)
+    plain = is_plain(model)
     found = operands.of_model(jax.tree.map(np.asarray, model) if plain else model)
     laws, start, readout = jax.tree.map(np.asarray, found[:3])
     return operands.Operands(laws, start, readout, found.correlated, found.steps)

@@ -18,9 +18,10 @@ from jaxtyping import Array, Float
 from jplg._jax.deferred import Target, deferred
 from jplg._native.slots import SCORED
 from jplg.inference.fast.native import operands, verbs
+from jplg.models.lds import is_plain
 
 _FEW_SCORES = 2**26
-"""Scores may take this many numbers, or four times as many as the problem has. Beyond that, the scan sums them."""
+"""Scores may take this many numbers, or four times the problem's. Beyond that the scan takes over."""
 
 
 def log_likelihood(
@@ -103,7 +104,7 @@ def _score_shapes(arguments: operands.Arrays, model: Any, data: Any, start: Any)
     if (root := arguments.get("noise_root")) is not None:
         steps = root.shape[-3]
         shapes |= {"Q": (steps, n, n), "R": (steps, m, m), "cross_cov": (steps, n, m)}
-    plain = operands.is_plain(model)
+    plain = is_plain(model)
     if moves(None if start is None else start._diffuse) or (not plain and "directions" in shapes):
         return {}
 

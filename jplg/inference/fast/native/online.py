@@ -9,8 +9,8 @@ import numpy as np
 
 from jplg.core.backend import AnyArray
 from jplg.inference.belief import Belief
-from jplg.inference.fast.native.operands import Arrays, Operands, resumed, shaped
-from jplg.inference.fast.native.verbs import final_belief, final_shapes, run
+from jplg.inference.fast.native.operands import Arrays, Operands, padded, resumed, shaped
+from jplg.inference.fast.native.verbs import belief_in, final_shapes, in_jax, run, with_belief
 
 
 def update(xp: Any, model: Operands, data: tuple[Any, Any], belief: Belief) -> tuple[Belief, AnyArray]:
@@ -22,8 +22,8 @@ def update(xp: Any, model: Operands, data: tuple[Any, Any], belief: Belief) -> t
         xp, arrays, size, read & ~belief._observed if model.correlated else None, last=True
     )
     arrays["A"] = np.eye(size, dtype=y.dtype)[None]
-    found = _step(arrays, y, u)
-    return final_belief(xp, model, found, belief.step, belief._observed | read), found["log_likelihood"]
+    found = in_jax(xp, with_belief(xp, model, _step(arrays, y, u), belief.step, belief._observed | read))
+    return belief_in(found, model), found["log_likelihood"]
 
 
 def predict(xp: Any, model: Operands, data: tuple[None, Any], belief: Belief) -> Belief:
@@ -34,10 +34,10 @@ def predict(xp: Any, model: Operands, data: tuple[None, Any], belief: Belief) ->
     (m, n), dtype = arrays["H"].shape[-2:], belief._mean.dtype
     if model.correlated:
         arrays = _with_process_noise(xp, arrays, size, ~belief._observed, last=False)
-        arrays["A"] = _padded(xp, arrays["A"], n, n) + np.eye(size, k=n, dtype=dtype)
-        arrays |= {name: _padded(xp, arrays[name], n) for name in ("B", "state_offset") if name in arrays}
+        arrays["A"] = padded(xp, arrays["A"], n, n) + np.eye(size, k=n, dtype=dtype)
+        arrays |= {name: padded(xp, arrays[name], n) for name in ("B", "state_offset") if name in arrays}
     found = _step(arrays, xp.full(m, np.nan, dtype), u)
-    return final_belief(xp, model, found, belief.step + 1, False)
+    return belief_in(in_jax(xp, with_belief(xp, model, found, belief.step + 1, False)), model)
 
 
 def _step(arrays: Arrays, y: AnyArray, u: AnyArray | None) -> Arrays:
@@ -49,23 +49,15 @@ def _without(arrays: Arrays, *names: str) -> Arrays:
     return {name: array for name, array in arrays.items() if name not in names}
 
 
-def _padded(xp: Any, array: AnyArray, rows: int, columns: int = 0) -> AnyArray:
-    for axis, count in ((-2, rows), (-1, columns)):
-        if count:
-            zeros = xp.zeros((*array.shape[:axis], count, *array.shape[axis:][1:]), array.dtype)
-            array = xp.concatenate([array, zeros], axis)
-    return array
-
-
 def _with_process_noise(xp: Any, arrays: Arrays, size: int, drawn: Any, last: bool) -> Arrays:
-    """Arguments for a state of `size` variables, whose first or `last` n get the process noise where `drawn`."""
+    """Arguments for `size` states, whose first or `last` n get the process noise where it is `drawn`."""
     m, n = arrays["H"].shape[-2:]
     dtype = arrays["H"].dtype
     place = np.eye(size, n, k=(n - size) * last, dtype=dtype)
     place = 0 * place if drawn is None else xp.where(shaped(drawn, 0), place, dtype.type(0))
-    arrays = arrays | {"H": _padded(xp, arrays["H"], 0, size - n)}
+    arrays = arrays | {"H": padded(xp, arrays["H"], 0, size - n)}
     if "directions" in arrays:
-        arrays["directions"] = _padded(xp, arrays["directions"], size - n)
+        arrays["directions"] = padded(xp, arrays["directions"], size - n)
     if "noise_root" in arrays:
         process = place @ arrays["noise_root"][..., m:, :]
         readings = xp.broadcast_to(

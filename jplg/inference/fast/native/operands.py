@@ -16,11 +16,11 @@ from jplg.core.status import Status
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
 from jplg.inference.problem import check_steps
-from jplg.models.lds import LDS
+from jplg.models.lds import LDS, is_plain
 from jplg.models.markers import Diffuse, PerStep, values
 from jplg.models.state_space import Readout, StateSpace
 
-Arrays = dict[str, AnyArray]
+Arrays = dict[str, Any]
 
 _SHARED_FIELDS = {"A": 2, "H": 2, "B": 2, "D": 2, "state_offset": 1, "observation_offset": 1}
 
@@ -52,6 +52,14 @@ def shaped(array: Any, core: int, time: bool = False) -> AnyArray:
     return array.reshape(*array.shape[:split], *(1,) * (not time), *array.shape[split:], *(1,) * (2 - core))
 
 
+def padded(xp: Any, array: AnyArray, rows: int, columns: int = 0) -> AnyArray:
+    for axis, count in ((-2, rows), (-1, columns)):
+        if count:
+            zeros = xp.zeros((*array.shape[:axis], count, *array.shape[axis:][1:]), array.dtype)
+            array = xp.concatenate([array, zeros], axis)
+    return array
+
+
 def of_model(model: Any) -> Operands:
     """An LDS hands over its covariances, which the kernel factors. Other models hand over roots."""
     if not is_plain(model):
@@ -59,10 +67,6 @@ def of_model(model: Any) -> Operands:
     laws, steps = _laws(model, _SHARED_FIELDS | {"Q": 2, "R": 2, "cross_cov": 2})
     start = {"initial_mean": shaped(model.initial_mean, 1)} | _first_cov(model)
     return Operands(laws, start, None, "cross_cov" in laws, steps)
-
-
-def is_plain(model: Any) -> bool:
-    return type(model).state_space is LDS.state_space
 
 
 def of_space(space: StateSpace) -> Operands:
@@ -89,8 +93,8 @@ def _first_cov(model: LDS) -> Arrays:
         found["directions"] = shaped(model.diffuse_directions(), 2)
     if not model.starts_stationary:
         return found | {"initial_cov": shaped(model.finite_initial_cov(), 2)}
-    factored, status = model.stationary_start()
-    return found | {"initial_root": shaped(factored.root, 2), "initial_status": shaped(status, 0)}
+    root, _, status = model.stationary_start()
+    return found | {"initial_root": shaped(root, 2), "initial_status": shaped(status, 0)}
 
 
 def of_belief(belief: Belief, size: int) -> Arrays:
@@ -170,7 +174,7 @@ def scored(model: Any, data: Data, belief: Belief | None) -> Arrays:
         operands = operands._replace(laws=operands.laws | blocks)
         operands.start["initial_cov"] = shaped(initial, 2)
     elif model.starts_stationary:
-        operands.start["initial_cov"] = shaped(model.stationary_start()[0].slack, 2)
+        operands.start["initial_cov"] = shaped(model.stationary_start()[1], 2)
     arrays = posed(jnp, operands, data, belief)
     if belief is not None:
         arrays["initial_cov"] = shaped(_derivative_of(belief._spread)[..., :n, :n], 2)

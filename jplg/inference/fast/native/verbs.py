@@ -1,10 +1,10 @@
 """The verbs. Each takes `xp`, which is NumPy for a direct call and `jax.numpy` under a trace."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
+from jplg._jax.placing import placed
 from jplg._native.library import call
 from jplg._native.slots import FOR_COVARIANCES
 from jplg.core.backend import AnyArray
@@ -12,10 +12,13 @@ from jplg.core.factored import Factored
 from jplg.core.status import Status
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
-from jplg.inference.fast.native.operands import Arrays, Operands, batch_of, posed, shaped
+from jplg.inference.fast.native.operands import Arrays, Operands, batch_of, padded, posed, shaped
 from jplg.inference.results import Filtered, Forecast, Smoothed
+from jplg.models.state_space import Readout
 
 Shapes = dict[str, tuple[int, ...]]
+
+_READOUT = {"matrix": 2, "offset": 1, "cov": 2}
 
 
 def run(
@@ -47,16 +50,21 @@ def run(
     return {name: array.reshape(shapes[name]) for name, array in found.items()}
 
 
+def in_jax(xp: Any, found: Arrays, data: Data | None = None) -> Arrays:
+    found = found if data is None or data.lengths is None else found | {"lengths": data.lengths}
+    return placed(found) if xp is np else found
+
+
 def log_likelihood(xp: Any, model: Operands, data: Data, start: Belief | None) -> AnyArray:
-    return run("log_likelihood", posed(xp, model, data, start), {})["log_likelihood"]
+    found = run("log_likelihood", posed(xp, model, data, start), {})
+    return in_jax(xp, {"total": found["log_likelihood"]})["total"]
 
 
 def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covariances: bool) -> Filtered:
     arrays, (steps, m) = posed(xp, model, data, start), data.y.shape[-2:]
     n = arrays["A"].shape[-1]
     if (readout := model.readout) is not None:
-        parts = {"matrix": 2, "offset": 1, "cov": 2}
-        arrays |= {f"readout_{name}": shaped(getattr(readout, name), core) for name, core in parts.items()}
+        arrays |= {f"readout_{name}": shaped(getattr(readout, name), core) for name, core in _READOUT.items()}
         n = readout.matrix.shape[-2]
     own = {name: (steps, m) for name in ("observation_mean", "innovation", "residual")}
     own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}  # type: ignore[dict-item]
@@ -65,11 +73,12 @@ def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
         "filter", arrays, own | final_shapes(arrays), shared if covariances else {}, data.seen is not None
     )
     taken = (steps if data.lengths is None else data.lengths) + (0 if start is None else start.step)
+    found = in_jax(xp, with_belief(xp, model, found, taken, False), data)
     return Filtered(
         mean=found["mean"],
         _cov=found.get("cov"),
         status=found["status"],
-        lengths=data.lengths,
+        lengths=found.get("lengths"),
         log_likelihood=found["log_likelihood"],
         observation_mean=found["observation_mean"],
         _observation_cov=found.get("observation_cov"),
@@ -78,7 +87,7 @@ def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
         _predicted_cov=found.get("predicted_cov"),
         innovation=found["innovation"],
         standardized_residual=found["residual"],
-        belief=final_belief(xp, model, found, taken, False),
+        belief=belief_in(found, model),
     )
 
 
@@ -88,35 +97,45 @@ def final_shapes(arrays: Arrays) -> Shapes:
     return shapes | ({"final_directions": arrays["directions"].shape[-2:]} if "directions" in arrays else {})
 
 
-def final_belief(xp: Any, model: Operands, found: Arrays, step: Any, observed: Any) -> Belief:
+def with_belief(xp: Any, model: Operands, found: Arrays, step: Any, observed: Any) -> Arrays:
+    """The kernel's results, with every array of the last belief."""
     n, batch = model.laws["A"].shape[-1], found["status"].shape
-    mean, root, directions = found["final_mean"], found["final_root"], found.get("final_directions")
+    mean, root = found["final_mean"], found["final_root"]
     if model.correlated and mean.shape[-1] == n:
-        mean = xp.concatenate([mean, xp.zeros_like(mean)], -1)
-        root = xp.concatenate([root, xp.zeros_like(root)], -1)
-        root = xp.concatenate([root, xp.zeros_like(root)], -2)
+        mean, root = padded(xp, mean, 0, n), padded(xp, root, n, n)
 
     def for_each(array: Any, core: int) -> Any:
         shape = batch + array.shape[array.ndim - core :]
         return array if array.shape == shape else xp.broadcast_to(array, shape)
 
-    if (readout := model.readout) is not None:
-        matrix, offset, cov = (
-            for_each(readout.matrix, 2),
-            for_each(readout.offset, 1),
-            for_each(readout.cov, 2),
-        )
-        readout = dataclasses.replace(readout, matrix=matrix, offset=offset, cov=cov)
+    found = found | {"final_mean": mean, "final_root": root, "slack": xp.zeros(root.shape, root.dtype)}
+    found |= {
+        "observed": for_each(xp.asarray(observed, bool), 0),
+        "step": for_each(xp.asarray(step, np.int32), 0),
+    }
+    if "final_directions" in found:
+        found["final_directions"] = found["final_directions"][..., :n, :]
+    if model.readout is not None:
+        found |= {
+            f"readout_{name}": for_each(getattr(model.readout, name), k) for name, k in _READOUT.items()
+        }
+    return found
+
+
+def belief_in(found: Arrays, model: Operands) -> Belief:
+    readout = model.readout and Readout(
+        *(found[f"readout_{name}"] for name in _READOUT), model.readout.skyline
+    )  # type: ignore[call-arg]
     return Belief(
-        mean,
-        Factored(root, xp.zeros_like(root), lower=True),
-        None if directions is None else directions[..., :n, :],
+        found["final_mean"],
+        Factored(found["final_root"], found["slack"], lower=True),
+        found.get("final_directions"),
         found["final_scale"],
-        for_each(xp.asarray(observed, bool), 0),
-        for_each(xp.asarray(step, np.int32), 0),
+        found["observed"],
+        found["step"],
         found["status"],
         readout,
-        n,
+        model.laws["A"].shape[-1],
     )
 
 
@@ -131,7 +150,8 @@ def forecast(xp: Any, model: Operands, data: Data, start: Belief | None, steps: 
         status = xp.where(
             (status == 0) & xp.isinf(cov).any((-3, -2, -1)), np.int32(Status.UNRESOLVED), status
         )
-    return Forecast(found["observation_mean"], cov, status, data.lengths)
+    found = in_jax(xp, {"mean": found["observation_mean"], "cov": cov, "status": status}, data)
+    return Forecast(found["mean"], found["cov"], found["status"], found.get("lengths"))
 
 
 def smooth(xp: Any, model: Operands, data: Data, start: None, covariances: bool) -> Smoothed:
@@ -140,11 +160,12 @@ def smooth(xp: Any, model: Operands, data: Data, start: None, covariances: bool)
     shared = {"cov": (steps, n, n), "lag_one_cov": (steps - 1, n, n), "observation_cov": (steps, m, m)}
     own = {"mean": (steps, n), "observation_mean": (steps, m)}
     found = run("smooth", arrays, dict(own), dict(shared) if covariances else {}, data.seen is not None)
+    found = in_jax(xp, found, data)
     return Smoothed(
         mean=found["mean"],
         _cov=found.get("cov"),
         status=found["status"],
-        lengths=data.lengths,
+        lengths=found.get("lengths"),
         log_likelihood=found["log_likelihood"],
         observation_mean=found["observation_mean"],
         _observation_cov=found.get("observation_cov"),
