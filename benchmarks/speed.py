@@ -1,4 +1,4 @@
-"""The linear workloads beside their peers, in one process, with the answers checked.
+"""The linear workloads beside the fastest peer that can do each, in one run, with the answers checked.
 
 Times are nanoseconds per trajectory-step. The model is built inside the compiled function and the data are
 traced. A gradient is that of the summed log-likelihood, with its value, by every array of the model.
@@ -12,11 +12,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from cuthbertlib.kalman import filtering as cuthbert
-from dynamax.linear_gaussian_ssm import inference as dynamax
-from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
+import peers
 from timing import assert_same, describe_device, random_problem, timed
 
 import jplg
@@ -24,25 +21,6 @@ import jplg
 
 def ours(arrays, y):
     return jplg.log_likelihood(jplg.LDS(**arrays), y)
-
-
-def dynamax_model(a):
-    return dynamax.make_lgssm_params(a["initial_mean"], a["initial_cov"], a["A"], a["Q"], a["H"], a["R"])
-
-
-def with_dynamax(arrays, y):
-    return dynamax.lgssm_filter(dynamax_model(arrays), y).marginal_loglik
-
-
-def with_cuthbert(arrays, y):
-    A, H = arrays["A"], arrays["H"]
-    Q, R, P = (jnp.linalg.cholesky(arrays[name]) for name in ("Q", "R", "initial_cov"))
-
-    def step(state, reading):
-        state, log_likelihood = cuthbert.update(*state, H, jnp.zeros(len(H)), R, reading)
-        return cuthbert.predict(*state, A, jnp.zeros(len(A)), Q), log_likelihood
-
-    return jax.lax.scan(step, (arrays["initial_mean"], P), y)[1].sum()
 
 
 def mapped(function, separate):
@@ -63,47 +41,44 @@ def with_gradient(function):
 KINDS = {"value": lambda function: function, "gradient": with_gradient}
 
 
-def batch(count, steps, n, m, separate=False, gaps=0.0, own_vmap=False):
+def batch(count, steps, n, m, separate=False, gaps=0.0, own_vmap=False, cuthbert=False):
     """dynamax cannot skip readings, so with gaps its time is that on separate models and complete data."""
-    problem = random_problem(count, steps, n, m, separate, gaps)
-    their_problem = random_problem(count, steps, n, m, True) if gaps else problem
-    mine, theirs = mapped(ours, separate) if own_vmap else ours, mapped(with_dynamax, separate or gaps)
-    for kind, wrap in KINDS.items():
-        timings = timed(wrap(mine), *problem), timed(wrap(theirs), *their_problem)
-        if not gaps:
-            assert_same(*(timing.result for timing in timings))
-        elif kind == "value":
-            assert_same(timings[0].result[0], statsmodels_filter(problem[0], problem[1][0]).loglike())
-        yield kind, count * steps, *timings
-
-
-def beside_cuthbert(count, steps, n, m):
-    """Its batched LAPACK calls deadlock on few cores, so it runs in a process with a larger thread pool."""
     size = (count, steps, n, m)
+    problem = random_problem(*size, separate, gaps)
+    their_problem = random_problem(*size, True) if gaps else problem
+    mine = mapped(ours, separate) if own_vmap else ours
     for kind, wrap in KINDS.items():
-        mine = timed(wrap(ours), *random_problem(*size, separate=True))
-        # JAX has started here by now, so only the new process reads these.
-        os.environ.update(PJRT_NPROC=str(max(8, os.cpu_count())), XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        with get_context("spawn").Pool(1) as process:
-            theirs = process.apply_async(_time_cuthbert, (kind, size, jax.config.jax_enable_x64)).get(
-                timeout=300
-            )
-        assert_same(mine.result, theirs.result)
-        yield kind, count * steps, mine, theirs
+        timing = timed(wrap(mine), *problem)
+        theirs = {"dynamax": timed(wrap(mapped(peers.dynamax_likelihood, separate or gaps)), *their_problem)}
+        if not gaps:
+            assert_same(timing.result, theirs["dynamax"].result)
+        if cuthbert:
+            theirs["cuthbertlib"] = _in_own_process(_time_cuthbert, kind, size, separate, gaps)
+            assert_same(timing.result, theirs["cuthbertlib"].result)
+        yield kind, count * steps, timing, theirs
 
 
-def _time_cuthbert(kind, size, x64):
+def _in_own_process(function, *arguments):
+    """cuthbertlib's batched LAPACK calls deadlock on few cores, so it needs a larger thread pool."""
+    # JAX has started here by now, so only the new process reads these.
+    os.environ.update(PJRT_NPROC=str(max(8, os.cpu_count())), XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    with get_context("spawn").Pool(1) as process:
+        return process.apply_async(function, (jax.config.jax_enable_x64, *arguments)).get(timeout=300)
+
+
+def _time_cuthbert(x64, kind, size, separate, gaps):
     jax.config.update("jax_enable_x64", x64)
-    return jax.device_get(timed(KINDS[kind](jax.vmap(with_cuthbert)), *random_problem(*size, separate=True)))
+    function = KINDS[kind](mapped(peers.cuthbert_likelihood, separate))
+    return jax.device_get(timed(function, *random_problem(*size, separate, gaps)))
 
 
 def plg(count, steps, n, m):
     """The PLG of a shared model with gaps, beside that model."""
     arrays, y = random_problem(count, steps, n, m, gaps=0.1)
     models = jplg.PLG.from_lds(jplg.LDS(**arrays)), jplg.LDS(**arrays)
-    timings = [timed(jplg.log_likelihood, model, y) for model in models]
-    assert_same(*(timing.result for timing in timings))
-    yield "value", count * steps, *timings
+    mine, theirs = (timed(jplg.log_likelihood, model, y) for model in models)
+    assert_same(mine.result, theirs.result)
+    yield "value", count * steps, mine, {"jplg's LDS": theirs}
 
 
 def smoother(count, steps, n, m):
@@ -112,49 +87,48 @@ def smoother(count, steps, n, m):
         return result.mean, result.cov
 
     def theirs(arrays, y):
-        result = dynamax.lgssm_smoother(dynamax_model(arrays), y)
+        result = peers.dynamax_smoother(arrays, y)
         return result.smoothed_means, result.smoothed_covariances
 
     problem = random_problem(count, steps, n, m, separate=True)
     timings = timed(mine, *problem), timed(jax.vmap(theirs), *problem)
     assert_same(*(timing.result for timing in timings))
-    yield "value", count * steps, *timings
+    yield "value", count * steps, timings[0], {"dynamax": timings[1]}
 
 
-def statsmodels_filter(arrays, y):
-    arrays = jax.tree.map(lambda a: np.asarray(a, float), arrays)
-    n = len(arrays["A"])
-    model = KalmanFilter(y.shape[1], n, transition=arrays["A"], design=arrays["H"], selection=np.eye(n))
-    model["state_cov"], model["obs_cov"] = arrays["Q"], arrays["R"]
-    model.bind(np.array(y, float))
-    model.initialize_known(arrays["initial_mean"], arrays["initial_cov"])
-    return model
-
-
-def long_series(steps, n, m, gaps=0.0):
+def one_series(steps, n, m, gaps=0.0):
     arrays, (y,) = random_problem(1, steps, n, m, gaps=gaps)
-    timings = timed(ours, arrays, y), timed(statsmodels_filter(arrays, y).loglike, compiled=False)
-    assert_same(*(timing.result for timing in timings))
-    yield "value", steps, *timings
+    mine = timed(ours, arrays, y)
+    filters = zip(
+        ("statsmodels", "statsmodels, univariate"), peers.statsmodels_filters(arrays, y), strict=True
+    )
+    theirs = {name: timed(model.loglike, compiled=False) for name, model in filters}
+    for timing in theirs.values():
+        assert_same(mine.result, np.asarray(timing.result))
+    yield "value", steps, mine, theirs
 
 
 def workloads(scale):
     many, some = 8192 * scale, 2048 * scale
-    on = functools.partial
+    separate = functools.partial(batch, separate=True)
     return {
-        "shared, n = 4": ("dynamax", on(batch, many, 200, 4, 2)),
-        "shared, n = 16": ("dynamax", on(batch, many, 200, 16, 4)),
-        "separate, n = 4": ("dynamax", on(batch, some, 100, 4, 2, separate=True)),
-        "gaps, n = 4": ("dynamax", on(batch, some, 100, 4, 2, gaps=0.1)),
-        "separate, n = 8": ("dynamax", on(batch, some, 100, 8, 4, separate=True)),
-        "separate, n = 32": ("cuthbertlib", on(beside_cuthbert, 128 * scale, 50, 32, 8)),
-        "shared, own vmap": ("dynamax", on(batch, many, 200, 4, 2, own_vmap=True)),
-        "separate, own vmap": ("dynamax", on(batch, some, 100, 4, 2, separate=True, own_vmap=True)),
-        "smoother, separate": ("dynamax", on(smoother, some, 100, 4, 2)),
-        "one series of 100": ("dynamax", on(batch, 1, 100, 4, 2)),
-        "long series": ("statsmodels", on(long_series, 100_000 * scale, 4, 2)),
-        "long series, gaps": ("statsmodels", on(long_series, 100_000 * scale, 4, 2, gaps=0.1)),
-        "PLG, gaps": ("jplg's LDS", on(plg, some, 100, 4, 2)),
+        "a model each, n = 4": (separate, (some, 100, 4, 2), {"cuthbert": True}),
+        "a model each, n = 8": (separate, (some, 100, 8, 4), {}),
+        "a model each, n = 16": (separate, (512 * scale, 100, 16, 4), {}),
+        "a model each, n = 32": (separate, (128 * scale, 50, 32, 8), {"cuthbert": True}),
+        "one model, 10% gaps": (batch, (some, 100, 4, 2), {"gaps": 0.1, "cuthbert": True}),
+        "one model, n = 4": (batch, (many, 200, 4, 2), {}),
+        "one model, n = 16": (batch, (many, 200, 16, 4), {}),
+        "a model each, your own vmap": (separate, (some, 100, 4, 2), {"own_vmap": True}),
+        "one model, your own vmap": (batch, (many, 200, 4, 2), {"own_vmap": True}),
+        "smoother, a model each": (smoother, (some, 100, 4, 2), {}),
+        "one short series": (one_series, (100, 4, 2), {}),
+        "one long series": (one_series, (100_000 * scale, 4, 2), {}),
+        "one long series, 10% gaps": (one_series, (100_000 * scale, 4, 2), {"gaps": 0.1}),
+        "one series, gaps, n = 13": (one_series, (500, 13, 1), {"gaps": 0.1}),
+        "one series, gaps, n = 50": (one_series, (500, 50, 1), {"gaps": 0.1}),
+        "one series, gaps, n = 100": (one_series, (500, 100, 1), {"gaps": 0.1}),
+        "PLG, 10% gaps": (plg, (some, 100, 4, 2), {}),
     }
 
 
@@ -171,21 +145,20 @@ def main():
     jax.config.update("jax_enable_x64", not options.float32)
     chosen = workloads(options.scale)
     if options.size:
-        kinds = {"shared": {}, "separate": {"separate": True}, "gaps": {"gaps": 0.1}}
-        chosen = {
-            name: ("dynamax", functools.partial(batch, *options.size, **kind)) for name, kind in kinds.items()
-        }
+        kinds = {"one model": {}, "a model each": {"separate": True}, "10% gaps": {"gaps": 0.1}}
+        chosen = {name: (batch, tuple(options.size), kind) for name, kind in kinds.items()}
     print(describe_device())
-    print(f"{'workload':20}{'':9}{'jplg':>10}{'peer':>10}{'ratio':>7}{'first call':>12}")
+    print("| workload | size | | jplg | peer | times faster | fastest peer |\n" + "|---" * 7 + "|")
     rows = []
-    for name, (peer, run) in chosen.items():
+    for name, (run, size, settings) in chosen.items():
         if options.only and not any(part in name for part in options.only):
             continue
-        for kind, steps, mine, theirs in run():
-            ns, their_ns = (1e9 * timing.seconds / steps for timing in (mine, theirs))
+        for kind, steps, mine, others in run(*size, **settings):
+            peer = min(others, key=lambda name: others[name].seconds)
+            ns, their_ns = (1e9 * timing.seconds / steps for timing in (mine, others[peer]))
+            sizes = ", ".join(map(str, size))
             print(
-                f"{name:20}{kind:9}{ns:10.1f}{their_ns:10.1f}{their_ns / ns:7.1f}"
-                f"{mine.first_call:10.1f} s  {peer}",
+                f"| {name} | {sizes} | {kind} | {ns:,.1f} | {their_ns:,.0f} | {their_ns / ns:.1f} | {peer} |",
                 flush=True,
             )
             rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": their_ns / ns})

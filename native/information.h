@@ -52,6 +52,7 @@ struct Informed {
   std::vector<Interval> intervals;  // The latest first.
   std::vector<Unusual<C>> unusual;  // For each entry of the stretch, up to the last that is.
   Matrix<C> N;                      // At the stretch's beginning.
+  Mask<C>* collapsed;               // At the start, the columns of U for which M tells N best. Null if none.
 };
 
 template <class C>
@@ -98,9 +99,29 @@ class Information {
       }
     }
     found.N = arena.copy_of(N_);
+    found.collapsed = nullptr;
+    if (careful_ && stretch.begin == 0) solve_at_start(stretch.steps[0]->before.root, found, arena);
   }
 
  private:
+  // N from M = N U, along the coordinates of the prior that the readings tell much about.
+  void solve_at_start(const Matrix<C>& U, Result& found, Arena& arena) const {
+    const int n = job_.n;
+    const Matrix<C>& N = found.N;
+    found.collapsed = arena.take<Mask<C>>(n);
+    for (int j = n - 1; j >= 0; --j) {
+      C explained = 0;
+      for (int k = j; k < n; ++k) explained += U(k, j) * M_(k, j);
+      const Mask<C> collapsed = found.collapsed[j] = explained > C(0.01) && U(j, j) > C(0.001) * largest_in_row(U, j);
+      for (int i = 0; i < n; ++i) {
+        C rest = M_(i, j);
+        for (int k = j + 1; k < n; ++k) rest -= N(i, k) * U(k, j);
+        N(i, j) = select(collapsed, rest / U(j, j), N(i, j));
+      }
+      for (int i = 0; i < n; ++i) N(j, i) = select(collapsed, N(i, j), N(j, i));
+    }
+  }
+
   void forget(const Mask<C>& where) {
     each_entry(N_, [&](int i, int j) {
       N_(i, j) = select(where, C(0), N_(i, j));
@@ -123,17 +144,18 @@ class Information {
 
   Unusual<C> prepare(const Step<C>& step, Index t, Arena& arena, Arena& scratch) {
     Unusual<C> unusual;
-    if (!by_matrices_) return unusual;
+    if (!by_matrices_ && !job_[kByInitialCov] && !job_[kByInitialMean]) return unusual;
     if (!careful_ && cancels(step.before.root, true) && cancels(step.before.root, group_.owns(t))) {
       careful_ = true;
       multiply(M_, N_, step.after.root, Into::kSet, Shape::kLower);
     }
     unusual.careful = careful_;
-    if (!careful_ && !step.before.directions) return unusual;
+    const bool diffuse = by_matrices_ && step.before.directions;
+    if (!careful_ && !diffuse) return unusual;
     const Stage<C>& stage = *step.stage;
     unusual.tracked = take_step(stage, step.before, readings_.at(t) + stage.first_channel, step.scale, Track::kCoordinates,
                                 false, arena, scratch);
-    if (step.before.directions) prepare_diffuse(step, unusual, arena, scratch);
+    if (diffuse) prepare_diffuse(step, unusual, arena, scratch);
     return unusual;
   }
 
@@ -219,7 +241,7 @@ class Information {
     };
     pull_back(N_, informed);
     if (sums.R) pair_with_later_readings(step, informed.some_rows(0, m), sums.R, repeats, scratch);
-    if (!by_matrices_) return;
+    if (!by_matrices_ && !unusual.careful) return;
 
     const Matrix<C>& U = step.before.root;
     const Matrix<C> rooted = joint(n);
@@ -231,6 +253,7 @@ class Information {
     } else {
       multiply(rooted, informed, U, Into::kSet, Shape::kLower);
     }
+    if (!by_matrices_) return;
     if (repeats > 1) add(rooted, rooted, repeats - 1);
     multiply(sums.stages[s].matrix, rooted, U.t(), Into::kAdd, Shape::kUpper);
   }

@@ -42,6 +42,7 @@ class Scores {
       write(interval.begin, totals, interval.sums);
     }
     if (stretch.begin > 0) return;
+    if (informed.collapsed != nullptr) solve_at_start(stretch.steps[0]->before.root, informed.collapsed);
     add_to(kByInitialMean, 0, [&](int i, int) { return r_[i]; });
     add_to(kByInitialCov, 0, [&](int i, int j) { return V(0.5) * (r_[i] * r_[j] - C(0.5) * (informed.N(i, j) + informed.N(j, i))); });
   }
@@ -56,6 +57,15 @@ class Scores {
     Sums<V> sums;
     Matrix<V> readings, state;  // By the inputs' matrices, and then by the offset.
   };
+
+  // r from z = Uᵀr.
+  void solve_at_start(const Matrix<C>& U, const Mask<C>* collapsed) {
+    for (int j = n_ - 1; j >= 0; --j) {
+      V rest = z_[j];
+      for (int k = j + 1; k < n_; ++k) rest -= V(U(k, j)) * r_[k];
+      r_[j] = select(Mask<V>(collapsed[j]), rest / V(U(j, j)), r_[j]);
+    }
+  }
 
   void forget(const Mask<V>& where) {
     for (const Matrix<V>& part : {r_, z_, by_directions_}) {
@@ -87,14 +97,12 @@ class Scores {
         apply(r_.data, stage.A_transposed, later);
         apply<Into::kAdd>(r_.data, stage.H_transposed, reading);
         for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
-        if (!by_matrices_) continue;
 
         const Unusual<C>* unusual = static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
-        if (unusual != nullptr && unusual->careful) {
-          step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
-        } else {
-          apply(z_.data, step.before.root.t(), r_.data);
-        }
+        const bool careful = unusual != nullptr && unusual->careful;
+        if (careful) step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
+        if (!by_matrices_) continue;
+        if (!careful) apply(z_.data, step.before.root.t(), r_.data);
         V* state = &smoothed(0, s * count + c);
         for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(state[i]) = as<Pack<V>>(trail.means(i, at));
         apply<Into::kAdd>(state, step.before.root, z_.data);

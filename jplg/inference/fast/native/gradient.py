@@ -38,6 +38,7 @@ def log_likelihood(
     arguments = jax.eval_shape(_posed, problem)
     batch = operands.batch_of(arguments)
     total = jax.ShapeDtypeStruct(batch, problem[1].y.dtype)
+    own_start = problem[2] is None and is_plain(problem[0]) and not problem[0].starts_stationary
 
     def value(target: Target, leaves: list[Array], shapes: verbs.Shapes) -> tuple[Array, operands.Arrays]:
         problem = structure.unflatten(leaves)
@@ -70,7 +71,7 @@ def log_likelihood(
     def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
         (leaves,), (changes,) = primals, tangents
         moving = [not isinstance(change, SymbolicZero) for change in changes]
-        shapes = _score_shapes(arguments, *structure.unflatten(moving))
+        shapes = _score_shapes(arguments, own_start, *structure.unflatten(moving))
         if math.prod(batch) * sum(map(math.prod, shapes.values())) > max(
             _FEW_SCORES, 4 * sum(a.size for a in leaves)
         ):
@@ -93,8 +94,13 @@ def _posed(problem: tuple[Any, ...]) -> operands.Arrays:
     return operands.posed(jnp, operands.of_model(model), data, start)
 
 
-def _score_shapes(arguments: operands.Arrays, model: Any, data: Any, start: Any) -> verbs.Shapes:
-    """One trajectory's scores, given the problem with a flag in place of each array that says if it moves."""
+def _score_shapes(
+    arguments: operands.Arrays, own_start: bool, model: Any, data: Any, start: Any
+) -> verbs.Shapes:
+    """One trajectory's scores, given the problem with a flag in place of each array that says if it moves.
+
+    With `own_start`, the first state depends on the model's `initial_mean` and `initial_cov` alone.
+    """
 
     def moves(tree: Any) -> bool:
         return any(jax.tree.leaves(tree))
@@ -111,7 +117,7 @@ def _score_shapes(arguments: operands.Arrays, model: Any, data: Any, start: Any)
     def wanted(name: str) -> bool:
         if name in ("y", "u"):
             return moves(getattr(data, name))
-        if name.startswith("initial"):
+        if name.startswith("initial") and not own_start:
             return moves(model if start is None else start)
         return moves(getattr(model, name.removesuffix("_variances")) if plain else model)
 
