@@ -39,7 +39,9 @@ def dynamax(verb, separate):
             found = inference.lgssm_smoother(model, y)
             return found.smoothed_means, found.smoothed_covariances
         found = inference.lgssm_filter(model, y)
-        return (found.filtered_means, found.filtered_covariances) if verb == "filter" else found.marginal_loglik
+        return (
+            (found.filtered_means, found.filtered_covariances) if verb == "filter" else found.marginal_loglik
+        )
 
     return jax.vmap(run, (0 if separate else None, 0))
 
@@ -129,7 +131,9 @@ def main():
     parser.add_argument("--values", action="store_true", help="leave the gradients out")
     options, faults = parser.parse_args(), []
     print(f"jax {jax.__version__}; each cell is jplg / dynamax\n")
-    print("| workload | launches a step | MB moved a step | scratch, MB | compiling, s |\n" + "|---" * 5 + "|")
+    print(
+        "| workload | launches a step | MB moved a step | scratch, MB | compiling, s |\n" + "|---" * 5 + "|"
+    )
     for name, make in workloads(*options.size).items():
         if options.only and name not in options.only:
             continue
@@ -142,7 +146,10 @@ def main():
             compared = theirs is not None and not (options.check or options.alone)
             other = h100.compiled(wrap(theirs), *arguments) if compared else None
             pairs = zip(cells(own, steps), cells(other, steps), strict=True)
-            print(f"| {label} | " + " | ".join(" / ".join(filter(None, pair)) for pair in pairs) + " |", flush=True)
+            print(
+                f"| {label} | " + " | ".join(" / ".join(filter(None, pair)) for pair in pairs) + " |",
+                flush=True,
+            )
             if own.step.waits:
                 faults.append(f"{label} waits for the host inside a loop.")
             if options.check and own.work.launches > limits[place] * steps:

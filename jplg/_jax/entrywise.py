@@ -28,6 +28,7 @@ _ELEMENTWISE = """
 _REDUCTIONS = {
     "reduce_sum": lax.add,
     "reduce_max": lax.max,
+    "reduce_min": lax.min,
     "reduce_or": lax.bitwise_or,
     "reduce_and": lax.bitwise_and,
 }
@@ -86,6 +87,8 @@ def _moved(name: str, a: list[np.ndarray], p: dict[str, Any], shape: tuple[int, 
             return a[0].reshape(shape)
         case "reshape" if p["dimensions"] is None:
             return a[0].reshape(shape)
+        case "rev":
+            return np.flip(a[0], p["dimensions"])
         case "transpose":
             return a[0].transpose(p["permutation"])
         case "slice":
@@ -134,6 +137,8 @@ class _Evaluator:
     def evaluate(self, equation: Any, inputs: list[np.ndarray]) -> Any:
         name, p = equation.primitive.name, equation.params
         aval = equation.outvars[0].aval if equation.outvars else jax.ShapeDtypeStruct((), bool)
+        if len(equation.outvars) == 1 and not math.prod(aval.shape):
+            return np.empty(aval.shape, object)
         if name in _CALLS:
             return self.run(p[_CALLS[name]], inputs)
         if (moved := _moved(name, inputs, p, aval.shape)) is not None:

@@ -1,0 +1,50 @@
+"""The textbook Kalman filter in 60 digits, which needs no care to be right."""
+
+import decimal
+from types import SimpleNamespace
+
+import numpy as np
+
+_exact = np.vectorize(lambda x: decimal.Decimal(float(x)), [object])
+_STEP = decimal.Decimal("1e-25")
+
+
+def filtered(arrays, y):
+    """The log-likelihood, the moments after the last step, and the first state's given all the readings."""
+    with decimal.localcontext(prec=60):
+        total, mean, cov = _run({name: _exact(a) for name, a in arrays.items()}, y, 2)
+    n, mean, cov = len(mean) // 2, mean.astype(float), cov.astype(float)
+    return SimpleNamespace(
+        log_likelihood=float(total), last=(mean[:n], cov[:n, :n]), first=(mean[n:], cov[n:, n:])
+    )
+
+
+def slopes(arrays, y, directions):
+    """The derivative of the log-likelihood along each named array's direction."""
+    with decimal.localcontext(prec=60):
+        exact = {name: _exact(a) for name, a in arrays.items()}
+        base = _run(exact, y, 1)[0]
+        moved = {name: exact | {name: exact[name] + _STEP * _exact(d)} for name, d in directions.items()}
+        return {name: float((_run(model, y, 1)[0] - base) / _STEP) for name, model in moved.items()}
+
+
+def _run(a, y, copies):
+    """A second copy of the first state stays still, and so is smoothed."""
+    m, n = a["H"].shape
+    size = m + copies * n
+    matrix, noise = _exact(np.eye(size, size - m, -m)), _exact(np.zeros((size, size)))
+    matrix[: m + n, :n] = np.vstack([a["H"], a["A"]])
+    noise[: m + n, : m + n] = np.block([[a["R"], a["cross_cov"].T], [a["cross_cov"], a["Q"]]])
+    mean, cov = np.tile(a["initial_mean"], copies), np.tile(a["initial_cov"], (copies, copies))
+    squares, determinant, turn = 0, decimal.Decimal(1), decimal.Decimal(2 * np.pi)
+    for row in y:
+        mean, cov = matrix @ mean, matrix @ cov @ matrix.T + noise
+        for reading in row:
+            (predicted, variance), cross = (mean[0], cov[0, 0]), cov[1:, 0]
+            mean, cov = mean[1:], cov[1:, 1:]
+            if not np.isnan(reading):
+                error, gain = decimal.Decimal(float(reading)) - predicted, cross / variance
+                mean, cov = mean + gain * error, cov - np.outer(gain, cross)
+                squares, determinant = squares + error * error / variance, determinant * variance * turn
+        cov = (cov + cov.T) / 2
+    return -(squares + determinant.ln()) / 2, mean, cov
