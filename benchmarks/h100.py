@@ -81,12 +81,14 @@ def read(text):
         shapes = {name: _size(shape) for name, shape, *_ in inner}
         total = _size(shape) + sum(sizes[name] for name in operands) * (not inner)
         for name in (name for name, _, kind, *_ in inner if kind == "parameter"):
-            touched = 0
+            touched, aliases = 0, {name}
             for user, _, kind, used, _ in inner:
                 used = re.findall(r"%([\w.-]+)", used)
-                if kind == "dynamic-update-slice" and used[0] == name:
+                if kind == "bitcast" and used[0] in aliases:
+                    aliases.add(user)
+                elif kind == "dynamic-update-slice" and used[0] in aliases:
                     total += shapes[used[1]] - shapes[name]
-                elif name in used:
+                elif aliases.intersection(used):
                     touched += shapes[user if kind in ("slice", "dynamic-slice", "gather") else name]
             total += min(touched, shapes[name])
         return total

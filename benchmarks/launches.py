@@ -21,7 +21,7 @@ STEPS = 100
 
 
 class Workload(NamedTuple):
-    """Functions of the arguments, and the most launches a step that `--check` allows for value and gradient."""
+    """Functions of the arguments, and the launches a step that `--check` allows a value and a gradient."""
 
     ours: Any
     theirs: Any

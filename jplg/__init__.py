@@ -24,7 +24,7 @@ from jplg.identify.fit import Fitted, Trial, fit
 from jplg.identify.iv import Order, choose_order, iv
 from jplg.identify.structural.components import Component, components
 from jplg.identify.structural.result import StructuralFit
-from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.inference.fast.asking import which_path
 from jplg.inference.fast.switch import using
 from jplg.inference.online import initial_belief, predict, update
@@ -42,27 +42,31 @@ from jplg.inference.results import (
 from jplg.inference.sightings import by_step
 from jplg.inference.steady_state import SteadyState, steady_state
 from jplg.inference.verbs import filter, forecast, log_likelihood, sample, sample_posterior, smooth
-from jplg.learning.constraints import Bounded, Positive, PositiveDefinite
+from jplg.learning.constraints import Bounded, Positive, PositiveDefinite, Stochastic
 from jplg.learning.em import em
 from jplg.learning.parametric import maximize_likelihood
 from jplg.learning.refine import refine
 from jplg.learning.result import FitStatus, Refined
 from jplg.learning.uncertainty import StandardErrors, standard_errors
 from jplg.methods.base import Method
+from jplg.methods.ensemble import Ensemble, Localization
 from jplg.methods.extended import Extended
+from jplg.methods.laplace import Laplace
 from jplg.methods.matching import GaussianMethod, MomentMatching
 from jplg.methods.options import Gated, Iterated
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Cubature, GaussHermite, SigmaPoints, Unscented
 from jplg.models import Model
 from jplg.models.continuous import discretize
+from jplg.models.densities import with_density
 from jplg.models.functions import NonAdditive, WithMoments
 from jplg.models.lds import LDS
-from jplg.models.markers import Diffuse, PerStep, Stationary
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.plg import PLG
 from jplg.models.plg.validity import InvalidPLG
 from jplg.models.state_space import LinearModel
+from jplg.models.switching import Switching
 from jplg.storage import load, save
 
 __all__ = [
@@ -75,7 +79,10 @@ __all__ = [
     "Component",
     "Consistency",
     "Cubature",
+    "Diagonal",
     "Diffuse",
+    "Ensemble",
+    "EnsembleBelief",
     "Estimates",
     "Expectation",
     "Extended",
@@ -88,7 +95,9 @@ __all__ = [
     "GaussianMethod",
     "InvalidPLG",
     "Iterated",
+    "Laplace",
     "LinearModel",
+    "Localization",
     "Method",
     "Model",
     "MomentMatching",
@@ -113,7 +122,10 @@ __all__ = [
     "Stationary",
     "Status",
     "SteadyState",
+    "Stochastic",
     "StructuralFit",
+    "Switching",
+    "SwitchingBelief",
     "Trajectory",
     "Transformed",
     "Trial",
@@ -166,4 +178,5 @@ __all__ = [
     "update",
     "using",
     "which_path",
+    "with_density",
 ]

@@ -27,8 +27,9 @@ from jplg.models.plg import PLG, realisation
 from jplg.models.plg.realisation import Realisation
 from jplg.models.plg.skyline import as_skyline, observed
 from jplg.models.regression import RegressionLDS
+from jplg.models.switching import Switching
 
-FORMAT, VERSION, HEADER = "jplg", 1, "header.json"
+FORMAT, VERSION, HEADER = "jplg", 2, "header.json"
 
 # All that zipfile, json, NumPy and the constructors raise on bytes that are not what they should be.
 _DAMAGE = (
@@ -40,8 +41,8 @@ _LARGEST_HEADER = 2**24  # Bytes. A skyline of a million pairs fits.
 Arrays = dict[str, Any]
 
 
-def save(path: str | os.PathLike, model: LDS | PLG) -> None:
-    """Write an LDS or a PLG, or a batch of them, to a file that `load` reads back exactly.
+def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
+    """Write an LDS, a PLG or a linear `Switching`, or a batch, to a file that `load` reads back exactly.
 
     The file is a zip archive of NumPy arrays with a JSON header; it holds no code. It takes the place of an
     older file only once it is complete, so a crash leaves that one whole. No suffix is added to `path`.
@@ -58,32 +59,40 @@ def save(path: str | os.PathLike, model: LDS | PLG) -> None:
         ...     print(jplg.load(pathlib.Path(folder, "level.jplg")).Q)
         [[0.5]]
     """
-    if not isinstance(model, LDS | PLG):
+    if isinstance(model, Switching) and not all(isinstance(regime, LDS) for regime in model.models):
+        raise TypeError("A Switching model can be saved only if each of its models is an LDS.")
+    if not isinstance(model, LDS | PLG | Switching):
         raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call save(path, model).")
     if not concrete(model):
         raise ValueError(
             "model is traced, so it has no values to save; call save outside jit, vmap and grad."
         )
     model.check()
-    header, arrays = _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model)
+    if isinstance(model, Switching):
+        version, (header, arrays) = VERSION, _describe_switching(model)
+    else:  # Older releases can read these.
+        version, (header, arrays) = (
+            1,
+            _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model),
+        )
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         # A bare ZipInfo has a fixed date, so that equal models give equal files.
-        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps({"format": FORMAT, "version": VERSION} | header))
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps({"format": FORMAT, "version": version} | header))
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, np.asarray(array), allow_pickle=False)
     _replace(Path(path).resolve(), content.getvalue())
 
 
-def load(path: str | os.PathLike) -> LDS | PLG:
+def load(path: str | os.PathLike) -> LDS | PLG | Switching:
     """Read a model that `save` wrote. It has the precision of the file, or float32 if JAX's x64 mode is off.
 
     Args:
         path: A file that `save` wrote. See there for an example.
 
     Returns:
-        The `LDS` or `PLG`, checked as its constructor checks it.
+        The model, checked as its constructor checks it.
 
     Raises:
         ValueError: If the file is truncated, damaged, not a model file, or from a newer version of jplg; or
@@ -231,8 +240,28 @@ def _build_plg(header: dict[str, Any], arrays: Arrays) -> PLG:
     return PLG._of(skyline, Realisation(**arrays), None, adjustment, bool(header["offsets_apart"]))
 
 
-_BUILDERS: dict[str, Callable[..., LDS | PLG]] = {
+def _describe_switching(model: Switching) -> tuple[dict[str, Any], Arrays]:
+    chain = {"transition": model.transition, "initial_probability": model.initial_probability}
+    arrays, headers = {name: array for name, array in chain.items() if array is not None}, []
+    for place, regime in enumerate(model.models):
+        assert isinstance(regime, LDS)
+        header, own = _describe_lds(regime)
+        arrays |= {f"{place}/{name}": array for name, array in own.items()}
+        headers.append(header)
+    return {"model": "Switching", "arrays": list(arrays), "models": headers}, arrays
+
+
+def _build_switching(header: dict[str, Any], arrays: Arrays) -> Switching:
+    models = [
+        _build_lds(own, {name: arrays[f"{place}/{name}"] for name in own["arrays"]})
+        for place, own in enumerate(header["models"])
+    ]
+    return Switching(models, arrays["transition"], arrays.get("initial_probability"))
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
     "LDS": _build_lds,
     "RegressionLDS": _build_lds,
     "PLG": _build_plg,
+    "Switching": _build_switching,
 }

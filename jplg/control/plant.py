@@ -42,7 +42,7 @@ def run_plant(plant: Any, key: Array, batch: tuple[int, ...]) -> Plant:
     first_key, read_key, move_key = jax.random.split(key, 3)
     read = _noisy(plant.h, plant.R, plant.observation_angles, read_key, batch)
     move = _noisy(plant.f, plant.Q, plant.state_angles, move_key, batch)
-    start = plant.initial_mean + draw(first_key, _root(plant.initial_cov), batch)
+    start = plant.initial_mean + draw(first_key, _root(values(plant.initial_cov)), batch)
     return Plant(_wrapped(start, plant.state_angles), lambda x, t: read(x, None, t), move)
 
 

@@ -87,6 +87,12 @@ class Geometry:
             )
         )
 
+    def centred(self, points: Points) -> tuple[Points, Points]:
+        """The mean of a sample along the second axis, and a root of its covariance."""
+        count = points.shape[1]
+        mean = self.average(points, jnp.full((count,) + (1,) * (points.ndim - 2), 1 / count, points.dtype))
+        return mean, self.minus(points, mean[:, None]) / math.sqrt(count - 1)
+
     def moments(self, points: Points, weights: Points) -> tuple[Points, Points]:
         """The weighted mean and covariance over the second axis."""
         mean = self.average(points, weights)

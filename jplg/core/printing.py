@@ -1,5 +1,6 @@
 """How models and results print."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -45,6 +46,10 @@ def holds_arrays(tree: Any) -> bool:
 def _through_property(module: Printable, name: str) -> Any:
     # A property may repeat its array for a whole batch, which printing must not pay for.
     if eqx.is_array(getattr(module, f"_{name}")):
+        if (stored := getattr(module, f"_{name}")).size > _MOST_ENTRIES:
+            with contextlib.suppress(ValueError):  # A large ensemble has only the variances.
+                return eqx.filter_eval_shape(getattr, module, name)
+            return stored
         found = eqx.filter_eval_shape(getattr, module, name)
         if found.size > _MOST_ENTRIES:
             return found

@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     UNRESOLVED = 6
     INDEFINITE = 7
     NO_STEADY_STATE = 8
+    NO_MODE = 9
 
     @property
     def message(self) -> str:
@@ -67,6 +68,10 @@ _MESSAGES = {
     Status.NO_STEADY_STATE: (
         "The Riccati equation has no stabilising solution, or the loop is unstable. The inputs must reach, "
         "and the sensors see, every unstable mode; run the call outside jit to see the cause."
+    ),
+    Status.NO_MODE: (
+        "Laplace found no peak of the posterior. log_density must be finite and twice differentiable near "
+        "the predicted states. Allow more iterations, narrow the prior, or use Particles."
     ),
 }
 

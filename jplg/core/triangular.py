@@ -61,7 +61,7 @@ def _kernel(tracked: int) -> Callable[..., Triangle]:
     kernel = custom_vmap(functools.partial(_triangularize, tracked=tracked))
 
     @kernel.def_vmap
-    def _(size: int, batched: list[bool], *arguments: Array) -> tuple[Triangle, Triangle]:
+    def _(size: int, batched: list[bool | None], *arguments: Array | None) -> tuple[Triangle, Triangle]:
         widened = jax.tree.map(
             lambda a, b: jnp.moveaxis(a, 0, -1) if b else a[..., None], list(arguments), batched
         )

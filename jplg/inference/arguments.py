@@ -11,10 +11,13 @@ from jaxtyping import Float
 
 from jplg.core.backend import AnyArray, once_per_model
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
-from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.inference.data import Data, Sizes, read_data, read_floats, warn_if_coarse
 from jplg.inference.schemes.system import channels, steps_given
-from jplg.methods.base import Method
+from jplg.methods.base import Method, Rule
+from jplg.methods.ensemble import Ensemble
+from jplg.methods.extended import Extended
+from jplg.methods.laplace import Laplace
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
@@ -23,6 +26,7 @@ from jplg.models.markers import Diffuse, Stationary, values, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
+from jplg.models.switching import Switching
 
 
 def check_model(model: Any) -> Sizes:
@@ -30,9 +34,31 @@ def check_model(model: Any) -> Sizes:
     if isinstance(model, Nonlinear):
         model.check()
         return Sizes(model.channels, None)
+    if isinstance(model, Switching):
+        model.check()
+        return _common_sizes([check_model(regime) for regime in model.models])
     if not isinstance(model, LinearModel):
-        raise TypeError(f"model must be an LDS, a PLG or a Nonlinear, got {type(model).__name__}.")
+        raise TypeError(
+            f"model must be an LDS, a PLG or a Nonlinear, or a Switching; got {type(model).__name__}."
+        )
     return traits(model).sizes
+
+
+def _common_sizes(regimes: list[Sizes]) -> Sizes:
+    """A regime without inputs ignores those of the others."""
+    channels, inputs = (sorted(set(sizes) - {None, 0}) for sizes in zip(*regimes, strict=True))
+    for name, sizes in (("channels", channels), ("inputs", inputs)):
+        if len(sizes) > 1:
+            raise ValueError(f"Switching's models must have the same number of {name}, got {sizes}.")
+    unasked = None if any(sizes.inputs is None for sizes in regimes) else 0
+    return Sizes(next(iter(channels), None), next(iter(inputs), unasked))
+
+
+def takes_input(model: Any, through: str) -> bool:
+    """Whether a linear model, or a linear regime, has the trait "drives" or "feeds_through"."""
+    if isinstance(model, Switching):
+        return any(takes_input(regime, through) for regime in model.models)
+    return isinstance(model, LinearModel) and getattr(traits(model), through)
 
 
 def read_method(method: Any) -> Method | None:
@@ -40,7 +66,8 @@ def read_method(method: Any) -> Method | None:
         hint = f" Call it: {method.__name__}(...)." if isinstance(method, type) else ""
         raise TypeError(
             "method must be None or one of Extended(), Unscented(), Cubature(), GaussHermite(order), "
-            f"MomentMatching(), Particles(count, key), Iterated(...) and Gated(...); got {method!r}.{hint}"
+            "MomentMatching(), Particles(count, key), Laplace(), Ensemble(count, key), "
+            f"Iterated(...) and Gated(...); got {method!r}.{hint}"
         )
     return method
 
@@ -49,10 +76,24 @@ def approximation(model: Any, method: Any) -> Method | None:
     """The method to run, or None for the Kalman filter: on a linear model, every Gaussian method is that."""
     method = read_method(method)
     if isinstance(model, Nonlinear):
+        if isinstance(method, Laplace) and (model.log_density is None or model.state_rotations):
+            raise ValueError(
+                "Laplace needs a model with a log_density, and without state_rotations. "
+                "For the mode under Gaussian readings, use Iterated(Extended())."
+            )
         return method or Unscented()
-    if not isinstance(model, LinearModel) or not (isinstance(method, Particles) or plan_of(method).gate):
+    if isinstance(model, Switching):
+        if method is not None and (not isinstance(plan_of(method).rule, Rule) or plan_of(method).gate):
+            raise ValueError(
+                f"Switching needs a Gaussian method without a gate, got {type(method).__name__}."
+            )
+        # On a linear model, linearising is exact.
+        return Extended() if all(isinstance(a, LDS) for a in model.models) else method or Unscented()
+    if not isinstance(model, LinearModel) or not (
+        isinstance(method, Particles | Ensemble) or plan_of(method).gate
+    ):
         return None
-    check_plain(model, "Particles" if isinstance(method, Particles) else "Gated")
+    check_plain(model, type(method).__name__ if isinstance(method, Particles | Ensemble) else "Gated")
     return method
 
 
@@ -105,8 +146,10 @@ def traits(model: Any) -> Traits:
     return Traits(n, sizes, space.B is not None, space.D is not None, correlated, steps)
 
 
-def outline(model: LinearModel) -> Any:
+def outline(model: Any) -> Any:
     """The model's `StateSpace`, with shapes in place of arrays."""
+    if isinstance(model, Switching):
+        raise TypeError("This function does not take a Switching model. Pass one of its .models.")
     leaves, structure = jax.tree.flatten(model)
     return _outline(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
@@ -171,7 +214,9 @@ def is_correlated(model: Any) -> bool:
 
 
 def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None:
-    kind = ParticleBelief if isinstance(method, Particles) else Belief
+    kind: type = ParticleBelief if isinstance(method, Particles) else Belief
+    kind = EnsembleBelief if isinstance(method, Ensemble) else kind
+    kind = SwitchingBelief if isinstance(model, Switching) else kind
     if not isinstance(belief, kind):
         raise TypeError(
             f"{name} must be a {kind.__name__}, such as initial_belief(model, method=method) gives; "
@@ -180,6 +225,14 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
     if isinstance(belief, ParticleBelief):
         if (shape := belief.particles.shape[-2:]) != (method.count, model.dim):
             raise ValueError(f"{name} must hold particles of shape {(method.count, model.dim)}, got {shape}.")
+        return
+    if isinstance(belief, EnsembleBelief):
+        if (shape := belief.members.shape[-2:]) != (method.count, model.dim):
+            raise ValueError(f"{name} must hold members of shape {(method.count, model.dim)}, got {shape}.")
+        return
+    if isinstance(belief, SwitchingBelief):
+        if (shape := belief._regimes[0].shape[-2:]) != (wanted := (len(model.models), model.dim)):
+            raise ValueError(f"{name} has (regimes, states) = {shape}, but this model has {wanted}.")
         return
     found = (belief._dim, belief._scale.shape[-1], belief._mean.shape[-1])
     if isinstance(model, Nonlinear):
@@ -194,7 +247,11 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
         raise ValueError(f"{name} belongs to a model with {found_text}, but this model has {wanted_text}.")
 
 
-def check_step(belief: Belief | ParticleBelief, model: Any) -> None:
+def check_step(belief: AnyBelief, model: Any) -> None:
+    if isinstance(model, Switching):
+        for regime in model.models:
+            check_step(belief, regime)
+        return
     given = (model if isinstance(model, Nonlinear) else traits(model)).steps
     if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
         raise ValueError(
@@ -220,7 +277,7 @@ def read_row(
     return array if array.ndim else array[None]
 
 
-def step_precision(model: Any, belief: Belief | ParticleBelief, *rows: Any) -> Any:
+def step_precision(model: Any, belief: AnyBelief, *rows: Any) -> Any:
     return common_dtype(*jax.tree.leaves((model, belief)), *rows)
 
 

@@ -23,9 +23,11 @@ from jplg.core.factored import SMALLEST_PIVOT, Factored, factor, factor_frozen
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
+from jplg.core.mixtures import logarithm
 from jplg.core.printing import Printable, describe, describe_status, holds_arrays
 from jplg.core.status import Status, first, flag
 from jplg.models.state_space import Readout
+from jplg.models.switching import are_distributions
 
 
 class History(NamedTuple):
@@ -41,6 +43,11 @@ class _Batchable(eqx.Module):
     """Every array of a belief begins with the axes of its `status`."""
 
     status: eqx.AbstractVar[Array]
+
+    @property
+    def lag(self) -> int:
+        """How many earlier steps it remembers."""
+        return 0
 
     def broadcast(self, batch: tuple[int, ...]) -> Any:
         """The same belief for each element of a batch."""
@@ -248,16 +255,8 @@ class ParticleBelief(Printable, _Batchable):
 
         That cannot mend particles that have failed or collapsed: draw new ones with `initial_belief`.
         """
-        geometry, (old_mean, old_cov) = self._geometry, (self.mean, self.cov)
-        belief, mean, cov = self._read(mean, cov, old_mean, old_cov.shape[-1])
-        steps = from_lanes(
-            geometry.minus(to_lanes(self.particles, 1), to_lanes(old_mean[..., None, :], 1)), 1
-        )
-        if cov is not None:
-            (new, valid), old = factor(cov), factor(old_cov)[0].root
-            steps = jnp.where(valid[..., None, None], new.root @ jnp.linalg.solve(old, steps.mT), jnp.nan).mT
-        particles = geometry.plus_last((old_mean if mean is None else mean)[..., None, :], steps)
-        failure = flag(~jnp.isfinite(particles).all((-2, -1)), Status.INVALID_MODEL)
+        belief, mean, cov = self._read(mean, cov, self.mean, self.cov.shape[-1])
+        particles, failure = _moved(self._geometry, belief.particles, belief, mean, cov)
         return dataclasses.replace(belief, particles=particles, status=first(belief.status, failure))
 
     def past(self, age: ArrayInput) -> "ParticleBelief":
@@ -280,8 +279,133 @@ class ParticleBelief(Printable, _Batchable):
         return self._geometry.moments(to_lanes(self.particles.mT, 2), to_lanes(weights, 1))
 
 
+class SwitchingBelief(Printable, _Batchable):
+    """A Gaussian belief for each regime of a `Switching` model. `mean` and `cov` are those of the mixture.
+
+    Attributes:
+        step: How many times it has been advanced.
+        status: The first failure, as a code of `Status`.
+    """
+
+    # Each regime's mean, root and slack.
+    _regimes: tuple[Float[Array, "*batch k n"], Float[Array, "*batch k n n"], Float[Array, "*batch k n n"]]
+    _log_probability: Float[Array, "*batch k"]
+    step: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    _geometry: Geometry = eqx.field(static=True)
+
+    @property
+    def probability(self) -> Float[Array, "*batch k"]:
+        """The probability of each regime."""
+        return jax.nn.softmax(self._log_probability, -1)
+
+    @property
+    def mean(self) -> Float[Array, "*batch n"]:
+        """The mean of the state."""
+        return from_lanes(self._moments()[0], 1)
+
+    @property
+    def cov(self) -> Float[Array, "*batch n n"]:
+        """The covariance of the state, which includes the spread between the regimes."""
+        within = (self.probability[..., None, None] * Factored(*self._regimes[1:]).cov).sum(-3)
+        return from_lanes(self._moments()[1], 2) + within
+
+    @full_precision
+    def replace(
+        self,
+        *,
+        mean: ArrayInput | None = None,
+        cov: ArrayInput | None = None,
+        probability: ArrayInput | None = None,
+    ) -> "SwitchingBelief":
+        """The belief with one mean `(..., n)` or covariance `(..., n, n)` for all regimes, or with other
+        probabilities `(..., k)` of the regimes. A new mean clears a failure, if all the rest is finite.
+        """
+        belief, mean, cov = self._read(mean, cov, self.mean, self._regimes[1].shape[-1])
+        (means, roots, slacks), logs, valid = belief._regimes, belief._log_probability, jnp.array(True)
+        if mean is not None:
+            means = jnp.broadcast_to(mean[..., None, :], means.shape)
+        if cov is not None:
+            spread, valid = factor_frozen(cov)
+            parts = jax.tree.leaves(spread.cholesky(SMALLEST_PIVOT, order=1))
+            roots, slacks = (jnp.broadcast_to(a[..., None, :, :], roots.shape) for a in parts)
+        if probability is not None:
+            given = read_arrays({"k": logs.shape[-1]}, probability=(probability, "k"))["probability"]
+            require(are_distributions(given), "probability must be probabilities that sum to 1.")
+            logs, valid = logarithm(cast(given, logs.dtype)), valid & are_distributions(given)
+            logs = jnp.broadcast_to(logs, belief._log_probability.shape)
+        finite = jnp.isfinite(means.sum((-2, -1)) + roots.sum((-3, -2, -1)) + jax.nn.logsumexp(logs, -1))
+        status = flag(~(valid & finite), Status.INVALID_MODEL)
+        status = jnp.where((status == 0) & (mean is not None), status, first(belief.status, status))
+        return SwitchingBelief((means, roots, slacks), logs, belief.step, status, self._geometry)
+
+    @full_precision
+    def _moments(self) -> tuple[Array, Array]:
+        return self._geometry.moments(to_lanes(self._regimes[0].mT, 2), to_lanes(self.probability, 1))
+
+
+class EnsembleBelief(Printable, _Batchable):
+    """A belief held as the equally weighted members of an `Ensemble`.
+
+    Attributes:
+        members: One state to a row.
+        step: How many times it has been advanced.
+        status: The first failure, as a code of `Status`.
+    """
+
+    members: Float[Array, "*batch N n"]
+    step: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    _geometry: Geometry = eqx.field(static=True)
+
+    @property
+    def mean(self) -> Float[Array, "*batch n"]:
+        """The members' mean."""
+        return from_lanes(self._centred()[0], 1)
+
+    @property
+    def variance(self) -> Float[Array, "*batch d"]:
+        """The variance of each state."""
+        return from_lanes((self._centred()[1] ** 2).sum(1), 1)
+
+    @property
+    def cov(self) -> Float[Array, "*batch d d"]:
+        """The members' covariance."""
+        return Factored(from_lanes(self._centred()[1], 2)).cov
+
+    @full_precision
+    def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "EnsembleBelief":
+        """The members, shifted to a mean `(..., n)` and stretched to a covariance `(..., n, n)`.
+
+        Stretching needs more members than states. With fewer, draw new ones with `initial_belief`.
+        """
+        (count, n), geometry = self.members.shape[-2:], self._geometry
+        if cov is not None and count <= n:
+            raise ValueError(f"{count} members cannot span {n} states. Use initial_belief(model, mean, cov).")
+        belief, mean, cov = self._read(mean, cov, self.mean, n - len(geometry.rotations))
+        members, failure = _moved(geometry, belief.members, belief, mean, cov)
+        return dataclasses.replace(belief, members=members, status=first(belief.status, failure))
+
+    @full_precision
+    def _centred(self) -> tuple[Array, Array]:
+        return self._geometry.centred(to_lanes(self.members.mT, 2))
+
+
+AnyBelief = Belief | ParticleBelief | EnsembleBelief | SwitchingBelief
+
+
+def _moved(geometry: Geometry, points: Array, belief: Any, mean: Any, cov: Any) -> tuple[Array, Array]:
+    """A belief's points, one to a row, with new moments; and any failure."""
+    steps = from_lanes(geometry.minus(to_lanes(points, 1), to_lanes(belief.mean[..., None, :], 1)), 1)
+    if cov is not None:
+        (new, valid), old = factor(cov), factor(belief.cov)[0].root
+        steps = jnp.where(valid[..., None, None], new.root @ jnp.linalg.solve(old, steps.mT), jnp.nan).mT
+    points = geometry.plus_last((belief.mean if mean is None else mean)[..., None, :], steps)
+    return points, flag(~jnp.isfinite(points).all((-2, -1)), Status.INVALID_MODEL)
+
+
 def read_age(
-    age: ArrayInput, belief: Belief | ParticleBelief, first_step: bool = True, strict: bool = True
+    age: ArrayInput, belief: AnyBelief, first_step: bool = True, strict: bool = True
 ) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
     """How many steps ago something was, and the belief's status with a failure if it does not reach so far.
 

@@ -24,13 +24,19 @@ from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.results import Filtered, Forecast, Smoothed
 from jplg.inference.scan import scan
 from jplg.inference.schemes.base import Report, Scheme
+from jplg.inference.schemes.ensemble import EnsembleFilter
 from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.kalman import Kalman
+from jplg.inference.schemes.laplace import LaplaceFilter
 from jplg.inference.schemes.laws import geometry_of
 from jplg.inference.schemes.particles import ParticleFilter
+from jplg.inference.schemes.switching import SwitchingFilter
+from jplg.methods.ensemble import Ensemble
+from jplg.methods.laplace import Laplace
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.models.state_space import LinearModel, StateSpace
+from jplg.models.switching import Switching
 
 Result = TypeVar("Result", Filtered, Smoothed)
 
@@ -43,6 +49,12 @@ def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, A
     model = model.to_lds() if isinstance(model, LinearModel) else model
     if isinstance(method, Particles):
         return ParticleFilter(method, geometry_of(model)), model
+    if isinstance(method, Ensemble):
+        return EnsembleFilter(method, geometry_of(model)), model
+    if isinstance(method, Laplace):
+        return LaplaceFilter(method, geometry_of(model)), model
+    if isinstance(model, Switching):
+        return SwitchingFilter(GaussianFilter(plan_of(method), model.geometry), model), model
     return GaussianFilter(plan_of(method)._replace(smooths=smooths), geometry_of(model)), model
 
 
@@ -59,6 +71,9 @@ def log_likelihood(model: Any, data: Data, start: Any, method: Any = None) -> Fl
         seen = problem.series.seen.any(1)
         ends = jnp.where(seen, jnp.arange(1, seen.shape[0] + 1, dtype=jnp.int32)[:, None], 0).max(0)
         ends = ends if problem.lengths is None else jnp.minimum(ends, problem.lengths)
+        if scheme.scores_whole_path:
+            smoothing, status = scheme.smooth(problem._replace(lengths=ends))
+            return smoothing.log_likelihood, status
         found = scan(scheme.score, scheme.first(problem), problem.series, ends, padding_read=False)
         return found.log_likelihood, found.state.status
 
@@ -98,6 +113,7 @@ def filter(model: Any, data: Data, start: Any, covariances: bool = True, method:
         collapsed=None if report.collapsed is None else (report.collapsed & read).any(-1),
         converged=None if move is None else plan_of(method).settled(move) & (status == 0),
         last_move=move,
+        probability=report.probability,
     )
     return keeping(result, covariances)
 
@@ -114,7 +130,8 @@ def smooth(
     status = blame_data(status, data.y)
     missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
     missing = missing if report.rejected is None else missing | report.rejected
-    move = report.last_move
+    move, column = report.last_move, posterior.observation_cov.shape[-1] == 1
+    unread = missing[..., None] if column else missing[..., None] & missing[..., None, :]
     result = Smoothed(
         mean=posterior.mean,
         _cov=posterior.cov,
@@ -122,13 +139,14 @@ def smooth(
         lengths=data.lengths,
         log_likelihood=score(total, status),
         observation_mean=jnp.where(missing, posterior.observation_mean, data.y),
-        _observation_cov=jnp.where(missing[..., None] & missing[..., None, :], posterior.observation_cov, 0),
+        _observation_cov=jnp.where(unread, posterior.observation_cov, 0),
         _lag_one_cov=posterior.lag_one_cov[..., :-1, :, :],
         rejected=report.rejected,
         paths=None if paths is None else jnp.moveaxis(paths, -1, -3),
         collapsed=report.collapsed,
         converged=None if move is None else plan_of(method).settled(move) & (status == 0),
         last_move=move,
+        probability=report.probability,
     )
     return keeping(result, covariances)
 
@@ -195,9 +213,8 @@ def _predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
     def half(state: Any, now: Series) -> tuple[Any, ...]:
         return (scheme.predict(state, now.laws),)
 
-    (state,), status = _once(
-        half, scheme, model, belief, jnp.zeros(1, model.initial_mean.dtype), u, senses=False
-    )
+    unread = jnp.zeros(1, belief.mean.dtype)
+    (state,), status = _once(half, scheme, model, belief, unread, u, senses=False)
     return belief_of(scheme, model, state._replace(status=status), belief.step + 1, False)
 
 
@@ -257,11 +274,16 @@ def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
     assert result._observation_cov is not None
     if data.lengths is None:
         mean, cov = result.observation_mean[..., -steps:, :], result._observation_cov[..., -steps:, :, :]
+        rows: Any = (slice(-steps, None),)
     else:
         rows = (
             np.arange(len(data.lengths))[:, None],
             data.lengths[:, None] + np.arange(steps, dtype=np.int32),
         )
-        mean, cov = result.observation_mean[..., *rows, :], result.observation_cov[..., *rows, :, :]
+        cov = jnp.broadcast_to(
+            result._observation_cov, result.status.shape + result._observation_cov.shape[-3:]
+        )
+        mean, cov = result.observation_mean[..., *rows, :], cov[..., *rows, :, :]
     status = first(result.status, flag(jnp.isinf(cov).any((-3, -2, -1)), Status.UNRESOLVED))
-    return Forecast(mean, cov, status, data.lengths)
+    probability = None if result.probability is None else result.probability[..., *rows, :]
+    return Forecast(mean, cov, status, data.lengths, probability)

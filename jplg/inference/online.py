@@ -21,18 +21,21 @@ from jplg.inference.arguments import (
     in_precision,
     read_row,
     step_precision,
-    traits,
+    takes_input,
 )
-from jplg.inference.belief import Belief, ParticleBelief, read_age, select_beliefs
+from jplg.inference.belief import AnyBelief, Belief, read_age, select_beliefs
 from jplg.inference.data import check_presence
 from jplg.inference.fast import select
 from jplg.methods.base import Method
+from jplg.methods.ensemble import Ensemble
+from jplg.methods.laplace import Laplace
 from jplg.methods.particles import Particles
 from jplg.models import Model
 from jplg.models.lds import LDS
-from jplg.models.markers import with_time
+from jplg.models.markers import Diagonal, with_time
 from jplg.models.nonlinear import Nonlinear, replaced
 from jplg.models.regression import given_row
+from jplg.models.switching import Switching
 
 _LARGEST_HISTORY = 2048
 """The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
@@ -46,18 +49,18 @@ def initial_belief(
     lag: int = 0,
     *,
     method: Method | None = None,
-) -> Belief | ParticleBelief:
+) -> AnyBelief:
     """The belief about the state at the first observation, before it is read.
 
     Args:
-        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        model: An `LDS`, a `PLG`, a `Nonlinear` or a `Switching`.
         mean: `(..., n)`, in place of the model's. For a PLG it is the predictive state.
         cov: `(..., n, n)`, likewise.
         lag: How many earlier steps to remember, for late readings and for `belief.past`.
         method: The method that the later steps will use.
 
     Returns:
-        A `Belief`, or under `Particles` a `ParticleBelief`.
+        A `Belief`; or a `ParticleBelief`, an `EnsembleBelief` or a `SwitchingBelief`.
 
     Example:
         >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
@@ -67,16 +70,22 @@ def initial_belief(
     model = given_row(model, None)
     check_model(model)
     method, lag = approximation(model, method), check_count("lag", lag, 0)
+    if lag and (isinstance(model, Switching) or isinstance(method, Ensemble | Laplace)):
+        raise ValueError(
+            "lag is not offered with Switching, Ensemble or Laplace. "
+            "Keep the readings, and filter or smooth them with start= an earlier belief."
+        )
     if lag and not isinstance(method, Particles) and (lag + 1) * model.dim > _LARGEST_HISTORY:
         raise ValueError(
             f"lag={lag} would hold {(lag + 1) * model.dim:,} states jointly, and the limit is "
             f"{_LARGEST_HISTORY:,}. Keep the readings, and smooth them with start= an earlier belief."
         )
     given = {name: a for name, a in {"initial_mean": mean, "initial_cov": cov}.items() if a is not None}
-    dtype = common_dtype(*jax.tree.leaves(model), *given.values())
+    dtype = common_dtype(*jax.tree.leaves(model), *(getattr(a, "variances", a) for a in given.values()))
     if given and isinstance(model, LDS | Nonlinear):
         sizes = {"n": model.dim, "d": getattr(model, "freedom", model.dim)}
-        arrays = read_arrays(sizes, mean=(mean, "n"), cov=(cov, "dd"))
+        variances = {"cov": cov} if isinstance(cov, Diagonal) else {}
+        arrays = read_arrays(sizes, mean=(mean, "n"), cov=(None if variances else cov, "dd")) | variances
         model, given = replaced(model, **{f"initial_{name}": a for name, a in arrays.items()}), {}
         check_model(model)
     belief = engine.initial_belief(in_precision(model, dtype), method)
@@ -87,7 +96,7 @@ def initial_belief(
 @full_precision
 def update(
     model: Model,
-    belief: Belief | ParticleBelief,
+    belief: AnyBelief,
     y_t: ArrayInput,
     u_t: ArrayInput | None = None,
     R: ArrayInput | None = None,
@@ -95,14 +104,14 @@ def update(
     on_failure: str = "status",
     *,
     method: Method | None = None,
-) -> tuple[Belief | ParticleBelief, Float[Array, "..."]]:
+) -> tuple[AnyBelief, Float[Array, "..."]]:
     """Condition a belief on one step's readings.
 
     A second update for one step is another reading, with noise of its own; only the first shares noise with
     the process.
 
     Args:
-        model: An `LDS`, a `PLG` or a `Nonlinear`. Each sensor may have a model of its own.
+        model: An `LDS`, a `PLG`, a `Nonlinear` or a `Switching`. Each sensor may have a model of its own.
         belief: From `initial_belief`, `predict`, `update` or `filter`.
         y_t: `(..., m)`, with NaN for a missing reading.
         u_t: `(..., l)`, the input at the readings' step. It is needed only with feed-through, so a
@@ -126,7 +135,7 @@ def update(
         raise ValueError(f'on_failure must be "status" or "skip", got {on_failure!r}.')
     model = given_row(model, u_t)
     sizes, method, strict = check_model(model), approximation(model, method), on_failure == "status"
-    if u_t is not None or (sizes.inputs and traits(model).feeds_through):
+    if u_t is not None or takes_input(model, "feeds_through"):
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
     if R is not None:
@@ -147,16 +156,16 @@ def update(
 @full_precision
 def predict(
     model: Model,
-    belief: Belief | ParticleBelief,
+    belief: AnyBelief,
     u_t: ArrayInput | None = None,
     *,
     dt: ArrayInput | None = None,
     method: Method | None = None,
-) -> Belief | ParticleBelief:
+) -> AnyBelief:
     """Advance a belief by one step.
 
     Args:
-        model: An `LDS`, a `PLG` or a `Nonlinear`.
+        model: An `LDS`, a `PLG`, a `Nonlinear` or a `Switching`.
         belief: From `initial_belief`, `update`, `predict` or `filter`.
         u_t: `(..., l)`, the input during the step.
         dt: `(...,)`, the step's length, for a model from `discretize(f=...)`. It may be traced.
@@ -171,15 +180,18 @@ def predict(
         2.0
     """
     if dt is not None:
-        if getattr(model, "dt", None) is None:
+        regimes = model.models if isinstance(model, Switching) else (model,)
+        if any(getattr(regime, "dt", None) is None for regime in regimes):
             raise TypeError(
                 "dt needs a model from discretize(f=...). For a linear drift, pass discretize(dt, A=...) as "
                 "this step's model; dt may be traced there."
             )
-        model = replaced(model, dt=read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model))))
+        dt = read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model)))
+        regimes = tuple(replaced(regime, dt=dt) for regime in regimes)
+        model = replaced(model, models=regimes) if isinstance(model, Switching) else regimes[0]
     model = given_row(model, None)
     sizes, method = check_model(model), approximation(model, method)
-    if u_t is not None or (sizes.inputs and traits(model).drives):
+    if u_t is not None or takes_input(model, "drives"):
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
     model, belief, u, _ = _prepare(model, belief, u_t, sizes.inputs)
@@ -206,6 +218,13 @@ def _prepare(
 
 
 def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, strict: bool) -> Any:
+    if isinstance(model, Switching):
+        return replaced(
+            model, models=tuple(_with_noise(a, R, belief, channels, strict) for a in model.models)
+        )
+    if isinstance(R, Diagonal) and isinstance(model, Nonlinear):
+        check_shapes({"R": "mm"}, {"R": R.shape}, {} if channels is None else {"m": channels})
+        return replaced(model, R=R)
     if not isinstance(model, LDS | Nonlinear):
         raise TypeError(
             f"R needs an LDS or a Nonlinear: a {type(model).__name__} has no R of its own to replace."

@@ -6,14 +6,23 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jplg.core.moments import Moments
 from jplg.core.printing import Printable
-from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.belief import AnyBelief
 
 
 def _for_each(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
     """Covariances that a batch shares are stored once, and repeated only when asked for."""
     if cov is None:
         raise ValueError("This result holds no covariances: it was computed with covariances=False.")
+    if cov.shape[-1] != cov.shape[-2]:
+        raise ValueError("An Ensemble forms no covariance matrix this large. Use the result's variance.")
     return jnp.broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
+
+
+def _variances(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
+    """A large ensemble stores them alone, as a column."""
+    if cov is not None and cov.shape[-1] == 1:
+        return jnp.broadcast_to(cov[..., 0], mean.shape[:-1] + cov.shape[-2:-1])
+    return jnp.diagonal(_for_each(cov, mean), 0, -2, -1)
 
 
 class Estimates(Printable):
@@ -35,9 +44,20 @@ class Estimates(Printable):
         """The covariance at each step."""
         return _for_each(self._cov, self.mean)
 
+    @property
+    def variance(self) -> Float[Array, "*batch T d"]:
+        """The diagonal of `cov`."""
+        return _variances(self._cov, self.mean)
+
 
 class Forecast(Estimates):
-    """The distribution of the coming observations, `(..., steps, m)`."""
+    """The distribution of the coming observations, `(..., steps, m)`.
+
+    Attributes:
+        probability: For a `Switching` model, that of each regime at each coming step.
+    """
+
+    probability: Float[Array, "*batch T k"] | None = None
 
 
 class _StateEstimates(Estimates):
@@ -49,6 +69,11 @@ class _StateEstimates(Estimates):
     def observation_cov(self) -> Float[Array, "*batch T m m"]:
         """The covariance that goes with `observation_mean`."""
         return _for_each(self._observation_cov, self.mean)
+
+    @property
+    def observation_variance(self) -> Float[Array, "*batch T m"]:
+        """The diagonal of `observation_cov`."""
+        return _variances(self._observation_cov, self.mean)
 
 
 class Filtered(_StateEstimates):
@@ -70,6 +95,7 @@ class Filtered(_StateEstimates):
         collapsed: Under `Particles`, whether some state was ever left with only a few distinct values.
         converged: Under `Iterated`, whether every update came within the tolerance.
         last_move: Under `Iterated`, the largest last move of any update, in standard deviations.
+        probability: For a `Switching` model, that of each regime given the readings so far.
     """
 
     step_log_likelihood: Float[Array, "*batch T"]
@@ -77,12 +103,13 @@ class Filtered(_StateEstimates):
     _predicted_cov: Float[Array, "... T d d"] | None
     innovation: Float[Array, "*batch T m"]
     standardized_residual: Float[Array, "*batch T m"]
-    belief: Belief | ParticleBelief
+    belief: AnyBelief
     rejected: Bool[Array, "*batch T m"] | None = None
     effective_size: Float[Array, "*batch T"] | None = None
     collapsed: Bool[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
     last_move: Float[Array, "*batch"] | None = None
+    probability: Float[Array, "*batch T k"] | None = None
 
     @property
     def predicted_cov(self) -> Float[Array, "*batch T d d"]:
@@ -104,6 +131,7 @@ class Smoothed(_StateEstimates):
         collapsed: Under `Particles`, whether some state was ever left with only a few distinct values.
         converged: Under `Iterated`, whether the passes came within the tolerance.
         last_move: Under `Iterated`, the largest move in the last pass, in standard deviations.
+        probability: For a `Switching` model, that of each regime given all the readings.
     """
 
     _lag_one_cov: Float[Array, "..."] | None
@@ -112,6 +140,7 @@ class Smoothed(_StateEstimates):
     collapsed: Bool[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
     last_move: Float[Array, "*batch"] | None = None
+    probability: Float[Array, "*batch T k"] | None = None
 
     @property
     def lag_one_cov(self) -> Float[Array, "*batch _ d d"]:
@@ -161,9 +190,11 @@ class Trajectory(Printable):
         observations: The readings.
         status: 0, or the code of `Status` that says why the draw failed.
         lengths: For ragged inputs, how many rows of each item are its own.
+        regimes: For a `Switching` model, the index of the model in force at each step.
     """
 
     states: Float[Array, "*batch T n"]
     observations: Float[Array, "*batch T m"]
     status: Int[Array, "*batch"]
     lengths: Int[Array, "..."] | None = None
+    regimes: Int[Array, "*batch T"] | None = None

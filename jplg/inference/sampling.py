@@ -10,7 +10,6 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jplg.core import lanes
 from jplg.core.checks import broadcast_batches, full_precision
-from jplg.core.factored import factor
 from jplg.core.gaussian import Noise
 from jplg.core.status import Status, first, flag
 from jplg.inference import engine, window
@@ -23,7 +22,7 @@ from jplg.inference.scan import scan
 from jplg.inference.schemes.base import not_finite
 from jplg.inference.schemes.conditional import draw
 from jplg.inference.schemes.kalman import Kalman
-from jplg.inference.schemes.laws import geometry_of, laws_of
+from jplg.inference.schemes.laws import coloured, geometry_of, laws_of
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel, StateSpace
@@ -127,7 +126,7 @@ def batch_of_draws(
 ) -> tuple[int, ...]:
     """The batch shape of the model, its inputs, its start and whatever else is named."""
     span, (mean, cov) = _window(model, steps, inputs, start, senses), _first_moments(model, start)
-    laws = [leaf for leaf in jax.tree.leaves(laws_of(model, span)[0]) if leaf is not span.u]
+    laws = [leaf for leaf in jax.tree.leaves(laws_of(model, span, diagonal=True)[0]) if leaf is not span.u]
     return batch_of({"the model": laws, "its start": (Batched(mean, 1), Batched(cov, 2)), "u": span.u} | more)
 
 
@@ -138,7 +137,7 @@ def draw_paths(
 
     Each trajectory's randomness, and any uncertain function that it draws, comes from its own key.
     """
-    laws, failure = laws_of(model, _window(model, steps, inputs, start, senses), keys=keys)
+    laws, failure = laws_of(model, _window(model, steps, inputs, start, senses), keys=keys, diagonal=True)
     mean, cov = _first_moments(model, start)
 
     def normal(stream: int, *shape: int) -> Array:
@@ -159,8 +158,8 @@ def draw_paths(
         )
         return _Point(after, first(point.status, sensing, moving)), None, (point.x, y)
 
-    spread, valid = factor(cov)
-    x = geometry_of(model).plus_last(mean, (spread.root * normal(0, cov.shape[-1])[..., None, :]).sum(-1))
+    offset, valid = coloured(cov, normal(0, cov.shape[-1])[..., None])
+    x = geometry_of(model).plus_last(mean, offset[..., 0])
     x = lanes.from_lanes(geometry_of(model).wrap(lanes.to_lanes(x, 1)), 1)
     status = first(flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL), failure)
     status = status if inputs is None or inputs.status is None else first(status, inputs.status)

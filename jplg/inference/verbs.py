@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
-from jplg.inference import sampling
+from jplg.inference import engine, regime_sampling, sampling
 from jplg.inference.arguments import (
     approximation,
     check_key,
@@ -21,7 +21,7 @@ from jplg.inference.arguments import (
     prepare,
     read_shape,
 )
-from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.belief import AnyBelief
 from jplg.inference.buckets import in_bucket
 from jplg.inference.data import Data, read_inputs
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
@@ -30,6 +30,7 @@ from jplg.methods.base import Method
 from jplg.models import Model
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import given_inputs
+from jplg.models.switching import Switching
 
 
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
@@ -46,7 +47,7 @@ def log_likelihood(
     u: ArrayInput | None = None,
     *,
     method: Any = None,
-    start: Belief | ParticleBelief | None = None,
+    start: AnyBelief | None = None,
 ) -> Float[Array, "..."]:
     """The log density of each trajectory's readings, or `-inf` where the filter failed.
 
@@ -73,7 +74,7 @@ def filter(
     u: ArrayInput | None = None,
     *,
     method: Any = None,
-    start: Belief | ParticleBelief | None = None,
+    start: AnyBelief | None = None,
     covariances: bool = True,
 ) -> Filtered:
     """Estimate the state at each step from the readings up to that step.
@@ -92,7 +93,7 @@ def smooth(
     u: ArrayInput | None = None,
     *,
     method: Method | None = None,
-    start: Belief | ParticleBelief | None = None,
+    start: AnyBelief | None = None,
     covariances: bool = True,
 ) -> Smoothed:
     """Estimate the state at each step, and the missing readings, from all the readings.
@@ -128,7 +129,7 @@ def forecast(
     *,
     steps: int,
     method: Any = None,
-    start: Belief | ParticleBelief | None = None,
+    start: AnyBelief | None = None,
 ) -> Forecast:
     """Predict the `steps` observations after the last row of `y`, or after each ragged item's own end.
 
@@ -155,10 +156,11 @@ def sample(
     check_key(key)
     inputs = read_inputs(u, steps, sizes, model)
     model = given_inputs(model, inputs and inputs.u)
-    if not isinstance(model, Nonlinear) and outline(model).diffuse is not None:
+    if not isinstance(model, Nonlinear | Switching) and outline(model).diffuse is not None:
         raise ValueError("A Diffuse() start cannot be sampled. Give the model a finite initial_cov.")
     model = in_precision(model, common_dtype(*jax.tree.leaves((model, inputs))))
-    return sampling.sample(model, key, steps, inputs, read_shape(shape))
+    draw = regime_sampling.sample if isinstance(model, Switching) else sampling.sample
+    return draw(model, key, steps, inputs, read_shape(shape))
 
 
 @full_precision
@@ -178,6 +180,10 @@ def sample_posterior(
         raise TypeError(
             "model must be an LDS or a PLG, got a Nonlinear. "
             "Use smooth(..., method=Particles(count, key)).paths."
+        )
+    if isinstance(model, Switching):
+        raise TypeError(
+            "model must be an LDS or a PLG, got a Switching. Use smooth for its posterior moments."
         )
     check_key(key)
     model, data, _ = prepare(model, y, u)

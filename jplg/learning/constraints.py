@@ -131,6 +131,49 @@ class PositiveDefinite(Constraint):
         return root @ root.T
 
 
+class Stochastic(Constraint):
+    """A parameter of `maximize_likelihood` whose rows stay probabilities, such as a transition matrix.
+
+    Args:
+        value: The start, `(..., k)`, each row of which sums to one. An entry that starts at zero stays there.
+
+    Example:
+        >>> jplg.Stochastic([[0.9, 0.1], [0.2, 0.8]]).value.shape
+        (2, 2)
+    """
+
+    _free: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, value: ArrayInput):
+        self.value = as_float("value", value)
+        if not self.value.ndim:
+            raise ValueError(f"Stochastic needs a vector or a matrix; got {value}.")
+        allowed = np.ones(self.value.shape, bool)
+        if concrete(self.value):
+            start = np.asarray(self.value)
+            if not ((start >= 0).all() and np.allclose(start.sum(-1), 1, rtol=0, atol=1e-5)):
+                raise ValueError(f"Stochastic needs rows of probabilities that sum to 1; got {value}.")
+            allowed = start > 0
+        # The last entry allowed in each row takes whatever the others leave.
+        later = np.cumsum(allowed[..., ::-1], -1)[..., ::-1] > 1
+        self._free = tuple(np.flatnonzero(allowed & later).tolist())
+
+    def unconstrain(self) -> AnyArray:
+        xp, places = namespace(self), np.array(self._free, int)
+        after = xp.cumsum(self.value[..., ::-1], -1)[..., ::-1] - self.value
+        return xp.arctan2(xp.sqrt(self.value), xp.sqrt(abs(after))).ravel()[places]
+
+    def constrain(self, free: AnyArray) -> AnyArray:
+        """Each entry takes a share, the squared sine of its free number, of what the earlier ones left."""
+        xp, places = namespace(self, free), np.full(self.value.size, len(free))
+        places[list(self._free)] = np.arange(len(free))
+        places = places.reshape(self.value.shape)
+        shares = xp.concatenate([xp.sin(free) ** 2, xp.ones(1, free.dtype)])[places]
+        shares = xp.where((places < len(free)) | (self.value > 0), shares, 0)
+        left = xp.cumprod(1 - shares, -1)[..., :-1]
+        return shares * xp.concatenate([xp.ones_like(shares[..., :1]), left], -1)
+
+
 def _has_cholesky_factor(matrix: np.ndarray) -> bool:
     try:
         return bool(np.isfinite(np.linalg.cholesky(matrix)).all())

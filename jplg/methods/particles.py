@@ -43,10 +43,14 @@ class Particles(Method):
         if gradient not in ("auto", "pathwise", "score"):
             raise ValueError(f'gradient must be "auto", "pathwise" or "score", got {gradient!r}.')
         self.count, self.gradient = check_count("count", count), gradient
-        if getattr(key, "dtype", None) == np.uint32 and key.ndim:
-            key = jax.random.wrap_key_data(key)
-        if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-            raise TypeError(f"key must be a random key, such as jax.random.key(0); got {key!r}.")
-        self.key, self.resample_below = key, read_number("resample_below", resample_below)
+        self.key, self.resample_below = read_key(key), read_number("resample_below", resample_below)
         if not 0 <= self.resample_below <= 1:
             raise ValueError(f"resample_below must be between 0 and 1, got {resample_below}.")
+
+
+def read_key(key: Array) -> Key[Array, "..."]:
+    if getattr(key, "dtype", None) == np.uint32 and key.ndim:
+        key = jax.random.wrap_key_data(key)
+    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        raise TypeError(f"key must be a random key, such as jax.random.key(0); got {key!r}.")
+    return key

@@ -2,6 +2,7 @@
 
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel
+from jplg.models.switching import Switching
 
-Model = LinearModel | Nonlinear
+Model = LinearModel | Nonlinear | Switching
 """Whatever the verbs take as a model, for annotations and `isinstance`."""

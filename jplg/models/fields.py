@@ -6,9 +6,9 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jplg.core.checks import common_dtype
+from jplg.core.checks import cast, common_dtype
 from jplg.core.matrices import Axes, check_shapes, read_array
-from jplg.models.markers import Diffuse, PerStep, Stationary, values
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, values
 
 
 def read_fields(axes: Axes, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,6 +21,8 @@ def read_fields(axes: Axes, given: Mapping[str, Any]) -> dict[str, Any]:
     def read(name: str, value: Any, time: int = 0) -> Any:
         if isinstance(value, PerStep):
             return PerStep(read(name, value.array, time=1))
+        if isinstance(value, Diagonal):
+            return jax.tree.map(lambda a: cast(a, dtype), value)
         if isinstance(value, Diffuse):
             return Diffuse(value.states, read(name, value.rest))
         if value is None or isinstance(value, Stationary):

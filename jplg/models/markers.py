@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, as_float, check_count
@@ -20,6 +23,37 @@ class PerStep(eqx.Module):
 
     def __init__(self, array: ArrayInput) -> None:
         self.array = as_float("PerStep's array", array)
+
+
+class Diagonal(eqx.Module):
+    """A covariance given by its variances. `Ensemble` and `sample` never form the matrix.
+
+    Args:
+        variances: `(..., n)`, or for `Q` and `R` a `PerStep` of `(..., T, n)`.
+
+    Example:
+        >>> jplg.Diagonal([1.0, 4.0]).shape
+        (2, 2)
+    """
+
+    variances: Float[Array, "..."] | PerStep
+
+    def __init__(self, variances: ArrayInput) -> None:
+        self.variances = variances if isinstance(variances, PerStep) else as_float("variances", variances)
+        if np.ndim(values(self.variances)) < 1 + isinstance(variances, PerStep):
+            shape = np.shape(values(self.variances))
+            raise ValueError(f"variances must have an entry for each variable, got shape {shape}.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the matrices."""
+        shape = values(self.variances).shape
+        return (*shape, shape[-1])
+
+    @property
+    def ndim(self) -> int:
+        """That of the matrices."""
+        return len(self.shape)
 
 
 class Stationary(eqx.Module):
@@ -58,13 +92,22 @@ class Diffuse(eqx.Module):
         return diffuse, [i for i in range(dim) if i not in diffuse]
 
 
+def dense(field: Any) -> Any:
+    """A `Diagonal` as a matrix, or a `PerStep` of them. Anything else stays as it is."""
+    if not isinstance(field, Diagonal):
+        return field
+    return jax.tree.map(lambda a: a[..., None] * jnp.eye(a.shape[-1], dtype=a.dtype), field.variances)
+
+
 def values(array: Any) -> Any:
     """The array itself, marked or not."""
+    array = dense(array)
     return array.array if isinstance(array, PerStep) else array
 
 
 def with_time(array: Any, core: int) -> Any:
     """The array with a time axis before its `core` axes, of length one if it does not vary."""
+    array = dense(array)
     if isinstance(array, PerStep):
         return array.array
     return array.reshape(*array.shape[: array.ndim - core], 1, *array.shape[array.ndim - core :])

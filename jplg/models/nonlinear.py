@@ -16,7 +16,7 @@ from jplg.core.printing import Printable
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.flow import Flow, FlowNoise
 from jplg.models.functions import NonAdditive, check_signature, hold, release
-from jplg.models.markers import Diffuse, PerStep, Stationary, values
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, dense, values
 
 _AXES = {"initial_mean": "n", "initial_cov": "nn", "Q": "nn", "R": "mm", "dt": ""}
 
@@ -39,13 +39,14 @@ class Nonlinear(Printable):
         Q: A covariance, a `PerStep` of them, or a function `Q(x, u)` for noise that depends on the state.
         R: Likewise.
         initial_mean: The mean of the first state, `(..., n)`.
-        initial_cov: Its covariance, `(..., n, n)`, which may be singular, as `Q` and `R` may.
+        initial_cov: Its covariance, `(..., n, n)`, which may be singular, as `Q` and `R` may. Each
+            may be a `Diagonal`. For `Laplace`, this may be `Diffuse`.
         state_angles: The indices of the states that are angles, in radians.
         observation_angles: Those of the readings that are.
         state_rotations: The index at which each unit quaternion in the state begins, scalar first. It takes
             four entries of a state and three rows of a covariance: a rotation vector in the body's frame.
         log_density: `log_density(y, x, u)`, the log density of the readings where that is not Gaussian: one
-            value for each channel, or one for the row. `Particles` uses it in place of N(h, R).
+            value for each channel, or one for the row. `Particles` and `Laplace` use it in place of N(h, R).
         dt: For a model in continuous time, the length of a step, or a `PerStep` of them. `f` is then the
             drift, and `Q` the covariance per unit of time. `discretize` builds such a model.
         substeps: With `dt`, into how many parts the integration cuts each step.
@@ -63,7 +64,7 @@ class Nonlinear(Printable):
     Q: Any
     R: Any
     initial_mean: Float[Array, "... n"]
-    initial_cov: Float[Array, "... d d"]
+    initial_cov: Any
     _log_density: Any
     state_angles: tuple[int, ...] = eqx.field(static=True)
     observation_angles: tuple[int, ...] = eqx.field(static=True)
@@ -98,7 +99,9 @@ class Nonlinear(Printable):
             check_signature("log_density", log_density, "y", "x", "u")
         given = {"initial_mean": initial_mean, "initial_cov": initial_cov, "Q": Q, "R": R, "dt": dt}
         for name, value in given.items():
-            if isinstance(value, Diffuse | Stationary) or (isinstance(value, PerStep) and "initial" in name):
+            refused = Stationary if name == "initial_cov" else Diffuse | Stationary
+            varies = isinstance(value.variances if isinstance(value, Diagonal) else value, PerStep)
+            if isinstance(value, refused) or (varies and "initial" in name):
                 raise TypeError(f"{name} of a Nonlinear model must be an array, got {type(value).__name__}.")
         functions = {name: given.pop(name) for name in "QR" if callable(given[name])}
         for name, function in functions.items():
@@ -155,14 +158,15 @@ class Nonlinear(Printable):
     @property
     def steps(self) -> int | None:
         """The length of the `PerStep` arrays, if there are any."""
-        fields = ((self.Q, 2), (self.R, 2), (self.dt, 0))
+        noises = ((a.variances, 1) if isinstance(a, Diagonal) else (a, 2) for a in (self.Q, self.R))
+        fields = (*noises, (self.dt, 0))
         return next((a.array.shape[-core - 1] for a, core in fields if isinstance(a, PerStep)), None)
 
     @property
     def channels(self) -> int | None:
         """The number of readings a step, unless only calling `h` can tell."""
         unknown = self.R is None or callable(self.R) or isinstance(self._h, NonAdditive)
-        return None if unknown else values(self.R).shape[-1]
+        return None if unknown else (self.R.array if isinstance(self.R, PerStep) else self.R).shape[-1]
 
     def flow(self, dt: Float[Array, ""]) -> Flow:
         """For a model in continuous time, the function `(x, u)` that gives the state a time `dt` later."""
@@ -177,7 +181,7 @@ class Nonlinear(Printable):
                 jnp.take(field.array, step, -core - 1, mode="clip") if isinstance(field, PerStep) else field
             )
 
-        Q, R, dt = row(self.Q, 2), row(self.R, 2), row(self.dt, 0)
+        Q, R, dt = row(dense(self.Q), 2), row(dense(self.R), 2), row(self.dt, 0)
         if dt is None:
             return replaced(self, Q=Q, R=R)
         if dt.ndim or (not callable(Q) and Q.ndim > 2):
@@ -203,11 +207,19 @@ class Nonlinear(Printable):
                 "A drift cannot be NonAdditive. Let Q be a function Q(x, u) that scales the noise."
             )
         axes = _AXES | ({"initial_cov": "dd", "Q": "dd"} if self.state_rotations else {})
-        check_fields(axes | {"Q": "ll"} if isinstance(self._f, NonAdditive) else axes, arrays)
+        axes |= {"Q": "ll"} if isinstance(self._f, NonAdditive) else {}
+        if isinstance(self.initial_cov, Diffuse):
+            arrays["initial_cov"], axes["initial_cov"] = _rest(self.initial_cov, self.dim), "rr"
+        for name in ("initial_cov", "Q", "R"):
+            if isinstance(field := arrays.get(name), Diagonal):
+                arrays[name], axes[name] = field.variances, axes[name][0]
+                if readable(variances := values(field.variances)):
+                    require(~(np.asarray(variances) < 0), f"{name} must have no negative variance.")
+        check_fields(axes, arrays)
         self._check_rotations()
         for name, field in arrays.items():
             if field is not None:
-                (check_covariance if len(_AXES[name]) == 2 else check_finite)(name, values(field))
+                (check_covariance if len(axes[name]) == 2 else check_finite)(name, values(field))
         if self.dt is not None:
             check_lengths(values(self.dt))
         check_angles("state_angles", self.state_angles, self.dim)
@@ -223,7 +235,7 @@ class Nonlinear(Printable):
                 f"Each of state_rotations must begin four of the {self.dim} states, which belong to no other "
                 f"rotation or angle; got {self.state_rotations}."
             )
-        if self.initial_cov.shape[-1] != self.freedom:
+        if not isinstance(self.initial_cov, Diffuse) and self.initial_cov.shape[-1] != self.freedom:
             raise ValueError(
                 f"initial_cov and Q must have {self.freedom} rows, as each quaternion takes three: a "
                 f"rotation vector. Got {self.initial_cov.shape[-1]}."
@@ -244,6 +256,18 @@ def check_quaternions(name: str, state: Float[Array, "... n"], rotations: tuple[
             np.asarray(state)[..., start : start + 4].any(-1),
             f"{name}[{start}:{start + 4}] must be a quaternion, such as [1, 0, 0, 0]; got zeros.",
         )
+
+
+def _rest(start: Diffuse, dim: int) -> Any:
+    """The covariance of the states that are not diffuse."""
+    diffuse, others = start.split(dim)
+    found = None if start.rest is None else getattr(start.rest, "shape", ())[-2:]
+    if diffuse[-1] >= dim or found != ((len(others),) * 2 if others else None):
+        raise ValueError(
+            f"Diffuse's states must be below the dimension {dim}, and its rest an array with the covariance "
+            f"of the other {len(others)} states; got {start.states} and {start.rest}."
+        )
+    return start.rest
 
 
 def check_lengths(dt: Float[Array, "..."]) -> None:

@@ -26,7 +26,7 @@ from jplg.inference.results import Filtered, Smoothed
 from jplg.methods.extended import Extended
 from jplg.methods.sigma import Cubature, Unscented
 from jplg.models.functions import NonAdditive
-from jplg.models.markers import PerStep, values
+from jplg.models.markers import Diagonal, Diffuse, PerStep, values
 from jplg.models.nonlinear import Nonlinear
 
 _SHORTEST_LONG, _MOST_LONG, _LARGEST_LONG = 2048, 256, 32
@@ -95,7 +95,15 @@ def _is_plain(model: Any, method: Any) -> bool:
         for f in (model.f, model.h)
     )
     curved = model.state_angles or model.observation_angles or getattr(model, "state_rotations", ())
-    return not (special or curved or callable(model.Q) or callable(model.R) or reach + excess * model.dim < 0)
+    marked = any(isinstance(a, Diagonal | Diffuse) for a in (model.Q, model.R, model.initial_cov))
+    return not (
+        marked
+        or special
+        or curved
+        or callable(model.Q)
+        or callable(model.R)
+        or reach + excess * model.dim < 0
+    )
 
 
 def _is_long(method: Any, steps: int, count: int, n: int) -> bool:

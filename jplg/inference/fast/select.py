@@ -20,6 +20,7 @@ from jplg.inference.fast import accelerator
 from jplg.inference.fast.native import calling as native
 from jplg.inference.fast.posing import traced
 from jplg.inference.fast.switch import chosen, using
+from jplg.models.switching import Switching
 
 Readings = Data | tuple[AnyArray | None, AnyArray | None]
 """The data, or for `update` and `predict` one step's y and u."""
@@ -27,7 +28,7 @@ Readings = Data | tuple[AnyArray | None, AnyArray | None]
 
 def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platform: str) -> str:
     """The name of the path that a verb takes on a platform."""
-    if chosen() == "scan":
+    if chosen() == "scan" or isinstance(model, Switching):
         return "scan"
     leaves = jax.tree.leaves((model, data, start))
     if platform == "cpu" and chosen() != "accelerator":

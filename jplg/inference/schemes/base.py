@@ -1,7 +1,7 @@
 """What a scheme is, and the Gaussian state that several of them carry."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,12 +32,14 @@ class Report(NamedTuple):
         effective_size: Of the particles, after the readings.
         collapsed: Whether too few distinct particles were left.
         last_move: How far the last iteration moved the estimate, in standard deviations.
+        probability: Of each regime, given the readings.
     """
 
     rejected: Mask | None = None
     effective_size: Scalar | None = None
     collapsed: Array | None = None
     last_move: Scalar | None = None
+    probability: Array | None = None
 
 
 class Reading(NamedTuple):
@@ -85,6 +87,9 @@ class Scheme(abc.ABC):
     The state is any named tuple of arrays with a field `status`. `prepare` and `belief` see the model, and
     arrays whose batch axes come first. The other methods work in lanes, on what `prepare` gave.
     """
+
+    scores_whole_path: ClassVar[bool] = False
+    """Whether the log-likelihood is the smoother's, and not the sum of the filter's steps."""
 
     @abc.abstractmethod
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:

@@ -43,18 +43,26 @@ class Conditional(eqx.Module):
         return self.function.call.size
 
 
+class Deviations(NamedTuple):
+    """Independent noises, in place of a `Noise`, for the schemes that ask for that."""
+
+    root: Any
+
+
 class Laws(NamedTuple):
     """A nonlinear model at each step.
 
     Attributes:
         keys: The data of a random key, for a method that draws.
         guide: A state about which a smoother first linearises.
+        settings: The method's own arrays.
     """
 
     transition: Any
     sensor: Any
     keys: Any = None
     guide: Any = None
+    settings: Any = None
 
 
 class Affine(NamedTuple):
@@ -146,7 +154,10 @@ def _less(slope: Matrix) -> Matrix:
 
 def draw(law: Conditional, x: Matrix, normal: Matrix) -> tuple[Matrix, Int[Array, "..."]]:
     """A draw for each column of `x`, from as many columns of standard normals."""
-    if law.additive:
+    if isinstance(law.noise, Deviations):
+        value, status = at_points(law.function.call, x, law.inputs), jnp.int32(Status.OK)
+        value = law.function.range.plus(value, law.noise.root[:, None] * normal)
+    elif law.additive:
         noise, status = noise_at(law, x)
         value = at_points(law.function.call, x, law.inputs)
         value = law.function.range.plus(value, lanes.matvec(cholesky(noise), normal))
@@ -194,6 +205,12 @@ def against(noise: Noise, innovation: Vector, seen: Mask) -> tuple[Conditioned, 
         State(known, None, known.mean[:m], jnp.int32(Status.OK)), noise, innovation, seen, m
     )
     return result, state.status
+
+
+def whitened(cov: Matrix, innovation: Vector, seen: Mask) -> Vector:
+    """The innovation, whitened by the Cholesky factor of its covariance. NaN where it is not seen."""
+    residual = against(Noise(semidefinite_root(cov)[0], change(cov)), innovation, seen)[0].residual
+    return jnp.where(seen, residual, jnp.nan)
 
 
 def cholesky(noise: Noise) -> Matrix:

@@ -57,20 +57,24 @@ class GaussianFilter(Scheme):
 
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
         laws, failure = laws_of(model, window, self.plan.rule)
-        if belief is None:
-            initial, valid = factor_frozen(model.initial_cov)
-            x = first_gaussian(model.initial_mean, initial)
-            status = flag(~(valid & jnp.isfinite(x.mean).all(-1)), Status.INVALID_MODEL)
-        else:
-            x, status = Gaussian(belief._mean, belief._spread.root, belief._spread.slack), belief.status
         if (guide := self.plan.trajectory) is not None and self.plan.smooths:
             if guide.shape[-2:] != (window.steps, model.dim):
                 raise ValueError(
                     f"Iterated's trajectory must have shape (..., {window.steps}, {model.dim}), a state for "
                     f"each row of y; got {guide.shape}."
                 )
-            laws = laws._replace(guide=Batched(guide.astype(x.mean.dtype), 2))
-        return laws, State(x, None, jnp.zeros(window.channels or 1, x.mean.dtype), status).batched(), failure
+            laws = laws._replace(guide=Batched(guide.astype(model.initial_mean.dtype), 2))
+        return laws, self.start(model, window, belief), failure
+
+    def start(self, model: Any, window: Window, belief: Any) -> Any:
+        """The first state, as `Batched` arrays."""
+        if belief is None:
+            initial, valid = factor_frozen(values(model.initial_cov))
+            x = first_gaussian(model.initial_mean, initial)
+            status = flag(~(valid & jnp.isfinite(x.mean).all(-1)), Status.INVALID_MODEL)
+        else:
+            x, status = Gaussian(belief._mean, belief._spread.root, belief._spread.slack), belief.status
+        return State(x, None, jnp.zeros(window.channels or 1, x.mean.dtype), status).batched()
 
     def belief(self, model: Any, state: State, step: Array, observed: Array, report: Report) -> Belief:
         # A belief may pass between models with different sensors, so it keeps no scale of their channels.

@@ -12,27 +12,32 @@ from jaxtyping import Array, Int, PyTree
 from jplg._jax.jumps import JUMP, jumps, warning_derivative
 from jplg._jax.tracing import Traced, trace
 from jplg.core.checks import shaped
-from jplg.core.factored import factor_frozen
+from jplg.core.factored import factor, factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch.layout import Batched, shared
 from jplg.inference.problem import Window
 from jplg.inference.schemes.charts import charted
-from jplg.inference.schemes.conditional import Conditional, Laws
+from jplg.inference.schemes.conditional import Conditional, Deviations, Laws
 from jplg.methods.base import Rule
 from jplg.methods.traced import Function, prepared, trace_function
 from jplg.models.flow import FlowNoise
-from jplg.models.functions import NonAdditive
-from jplg.models.markers import PerStep, values, with_time
-from jplg.models.nonlinear import Nonlinear, check_angles
+from jplg.models.functions import NonAdditive, release
+from jplg.models.markers import Diagonal, Diffuse, PerStep, dense, values, with_time
+from jplg.models.nonlinear import Nonlinear, check_angles, replaced
 
 Posed = tuple[Conditional, Int[Array, "..."]]
 """A conditional of `Batched` arrays with a time axis, and any failure found in the model."""
 
 
 def laws_of(
-    model: Any, window: Window, rule: Rule | None = None, keys: Array | None = None, density: bool = False
+    model: Any,
+    window: Window,
+    rule: Rule | None = None,
+    keys: Array | None = None,
+    density: bool = False,
+    diagonal: bool = False,
 ) -> tuple[Any, Int[Array, "..."]]:
     """The `Laws` of a `Nonlinear` or an `LDS`, and any failure found in it.
 
@@ -42,15 +47,63 @@ def laws_of(
         rule: The method that the functions are for, if it is Gaussian.
         keys: A key for each trajectory, if uncertain functions are to be drawn whole.
         density: Whether the sensor needs the model's `log_density`.
+        diagonal: Whether `Diagonal` noises may become `Deviations`.
     """
+    if isinstance(model, Nonlinear) and isinstance(model.initial_cov, Diffuse):
+        raise ValueError(
+            "Only method=Laplace() can start a Nonlinear model from Diffuse(). "
+            "Otherwise give initial_cov an array."
+        )
+    if isinstance(model, Nonlinear):
+        plain = {"Q": model.dt is None and _plain(release(model._f)), "R": _plain(model.h)}
+        model = replaced(
+            model, **{name: dense(getattr(model, name)) for name in "QR" if not (diagonal and plain[name])}
+        )
     none = (None, jnp.int32(Status.OK))
     if not (window.advances or window.senses):  # Only the batch shape is wanted.
-        noises = [with_time(a, 2) for a in (model.Q, model.R) if a is not None and not callable(a)]
+        noises = [a for a in (model.Q, model.R) if a is not None and not callable(a)]
+        noises = [
+            with_time(a.variances, 1)[..., None] if isinstance(a, Diagonal) else with_time(a, 2)
+            for a in noises
+        ]
         lengths = [] if getattr(model, "dt", None) is None else [Batched(with_time(model.dt, 0), 1)]
         return Laws([Batched(a, 3) for a in noises] + lengths, None), none[1]
     transition, moving = _transition(model, window, rule, keys) if window.advances else none
     sensor, sensing = _sensor(model, window, rule, keys, density) if window.senses else none
     return Laws(transition, sensor), first(moving, sensing)
+
+
+def _plain(function: Any) -> bool:
+    """Whether all its noise is added to it, and comes from the model's covariance."""
+    return not (
+        isinstance(function, NonAdditive) or hasattr(function, "noise_cov") or hasattr(function, "prepare")
+    )
+
+
+def first_draws(model: Any, key: Array, count: int) -> tuple[Array, Int[Array, "..."]]:
+    """Draws of the first state, one to a column, with batch axes first."""
+    mean, size = model.initial_mean, model.initial_cov.shape[-1]
+    normal = jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, 0), (size, count), mean.dtype))(
+        key.ravel()
+    ).reshape(*key.shape, size, count)
+    steps, valid = coloured(model.initial_cov, normal)
+    x = geometry_of(model).plus_last(mean[..., None, :], steps.mT).mT
+    return x, flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL)
+
+
+def coloured(cov: Any, normal: Array) -> tuple[Array, Array]:
+    """Columns of standard normals given this covariance, and whether it is valid."""
+    if isinstance(cov, Diagonal):
+        deviations, valid = _deviations(cov.variances)
+        return deviations[..., None] * normal, valid
+    spread, valid = factor(cov)
+    return spread.root @ normal, valid
+
+
+def _deviations(variances: Any) -> tuple[Array, Array]:
+    positive = variances > 0
+    valid = ((variances >= 0) & jnp.isfinite(variances)).all(-1)
+    return jnp.where(positive, jnp.sqrt(jnp.where(positive, variances, 1)), 0), valid
 
 
 def geometry_of(model: Any) -> Geometry:
@@ -239,7 +292,11 @@ def _linear(window: Window, matrix: Any, drive: Any, offset: Any, cov: Any) -> P
     return Conditional(shared(trace_function("model", affine, x, _row(inputs), None)), inputs, noise), status
 
 
-def _noise(cov: Any, window: Window, known: Any = None) -> tuple[Noise, Int[Array, "..."]]:
+def _noise(cov: Any, window: Window, known: Any = None) -> tuple[Any, Int[Array, "..."]]:
+    if isinstance(cov, Diagonal):
+        overrun = window.overrun(_steps(cov.variances, 1))
+        deviations, valid = _deviations(window.rows(with_time(cov.variances, 1), 1).array)
+        return Deviations(Batched(deviations, 2)), first(flag(~valid.all(-1), Status.INVALID_MODEL), overrun)
     overrun = window.overrun(_steps(cov, 2))
     factored, valid = known or factor_frozen(window.rows(with_time(cov, 2), 2).array)
     parts: Any = (Batched(factored.root, 3), Batched(factored.slack, 3))

@@ -13,7 +13,7 @@ from jplg._jax.jumps import warning_derivative
 from jplg._jax.lanewise import in_lanes
 from jplg._jax.vanishing import change, with_derivatives
 from jplg.core import lanes
-from jplg.core.factored import factor, factor_frozen, semidefinite_root
+from jplg.core.factored import factor_frozen, semidefinite_root
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
@@ -34,9 +34,10 @@ from jplg.inference.schemes.conditional import (
     pick,
     without_noise,
 )
-from jplg.inference.schemes.laws import laws_of, watched
+from jplg.inference.schemes.laws import first_draws, laws_of, watched
 from jplg.methods.particles import Particles
 from jplg.methods.traced import at_points
+from jplg.models.markers import dense
 
 
 class Cloud(NamedTuple):
@@ -61,13 +62,7 @@ class ParticleFilter(Scheme):
         laws, failure = laws_of(model, window, density=True)
         if self.method.gradient != "pathwise" and (window.senses or window.advances):
             laws, belief = self._watch_jumps(laws, belief)
-        # Step zero's number is kept for the first particles.
-        numbers = jnp.arange(1, window.steps + 1, dtype=jnp.int32)
-        numbers = numbers if window.first is None else numbers + window.first[..., None]
-        shape = jnp.broadcast_shapes(numbers.shape, (*self.method.key.shape, 1))
-        pairs = (jnp.broadcast_to(a, shape).ravel() for a in (self.method.key[..., None], numbers))
-        keys = jax.random.key_data(jax.vmap(jax.random.fold_in)(*pairs).reshape(shape))
-        return laws._replace(keys=Batched(keys, 2)), self._start(model, belief), failure
+        return laws._replace(keys=step_keys(self.method.key, window)), self._start(model, belief), failure
 
     def _watch_jumps(self, laws: Laws, belief: Any) -> tuple[Laws, Any]:
         """Choose the gradient, and warn if it comes to be taken by anything whose effect it would miss."""
@@ -93,18 +88,13 @@ class ParticleFilter(Scheme):
         if belief is not None:
             particles, log_weights, status = belief.particles.mT, belief.log_weights, belief.status
         else:
-            key, count, mean = self.method.key, self.method.count, model.initial_mean
-            size = model.initial_cov.shape[-1]
-            normal = jax.vmap(
-                lambda key: jax.random.normal(jax.random.fold_in(key, 0), (size, count), mean.dtype)
-            )(key.ravel()).reshape(*key.shape, size, count)
-            spread, valid = factor(model.initial_cov)
-            particles = self.geometry.plus_last(mean[..., None, :], (spread.root @ normal).mT).mT
-            log_weights = jnp.full(count, -math.log(count), mean.dtype)
+            count = self.method.count
+            particles, status = first_draws(model, self.method.key, count)
+            log_weights = jnp.full(count, -math.log(count), particles.dtype)
             if self.by_score:
-                particles, density = _held_start(self.geometry, mean, model.initial_cov, particles)
+                cov = dense(model.initial_cov)
+                particles, density = _held_start(self.geometry, model.initial_mean, cov, particles)
                 log_weights = log_weights + density
-            status = flag(~(valid & jnp.isfinite(mean).all(-1)), Status.INVALID_MODEL)
         return Cloud(Batched(particles, 2), Batched(log_weights, 1), Batched(status, 0))  # type: ignore[arg-type]
 
     def belief(
@@ -201,6 +191,15 @@ def _held_start(geometry: Geometry, mean: Array, cov: Array, particles: Array) -
         return _held(geometry, mean[:, None], noise, particles)
 
     return jnp.vectorize(one, signature="(n),(d,d),(n,k)->(n,k),(k)")(mean, cov, particles)
+
+
+def step_keys(key: Array, window: Window) -> Batched:
+    """The data of a key for each step. Number zero is kept for the first draws."""
+    numbers = jnp.arange(1, window.steps + 1, dtype=jnp.int32)
+    numbers = numbers if window.first is None else numbers + window.first[..., None]
+    shape = jnp.broadcast_shapes(numbers.shape, (*key.shape, 1))
+    pairs = (jnp.broadcast_to(a, shape).ravel() for a in (key[..., None], numbers))
+    return Batched(jax.random.key_data(jax.vmap(jax.random.fold_in)(*pairs).reshape(shape)), 2)
 
 
 def _systematic(weights: Array, offset: Array) -> Int[Array, " N"]:
