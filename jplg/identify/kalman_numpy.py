@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jplg.identify.episodes import Episodes, covariance
@@ -34,7 +33,7 @@ class System(NamedTuple):
 
     @classmethod
     def from_plg(cls, model: PLG, inputs: int) -> "System":
-        lds = _to_lds(model)
+        lds = model.to_lds()
         m, n = lds.H.shape
         absent = {"B": (n, inputs), "D": (m, inputs), "state_offset": (n,), "observation_offset": (m,)}
         arrays = {name: getattr(lds, name) for name in cls._fields}
@@ -46,9 +45,6 @@ class System(NamedTuple):
         """Call it with x64 enabled."""
         arrays = {name: array if array.size else None for name, array in self._asdict().items()}
         return PLG.from_lds(LDS(**arrays | {"D": arrays["D"] if feedthrough else None}), skyline=skyline)
-
-
-_to_lds = jax.jit(PLG.to_lds)
 
 
 class Gains(NamedTuple):

@@ -18,6 +18,7 @@ from jplg.core.optimize import to_host
 from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
 from jplg.inference.data import Data, read_data
+from jplg.inference.fast import select
 from jplg.models.regression import given_inputs
 from jplg.models.state_space import LinearModel
 
@@ -44,9 +45,8 @@ class Pool(eqx.Module):
         if not is_exact(model, self.method):
             return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
         model = given_inputs(in_precision(model, self.y.dtype), self.u)
-        if verb == "smooth":
-            return engine.smooth(model, self.data)
-        return getattr(engine, verb)(model, _completed(self.data) if verb == "filter" else self.data, None)
+        data = _completed(self.data) if verb == "filter" else self.data
+        return select.run(verb, model, data, None, None, *[True] * (verb != "log_likelihood"))
 
     def log_likelihood(self, model: Any) -> Float[AnyArray, ""]:
         """The weighted sum, which is not finite if any trajectory fails."""
@@ -119,11 +119,13 @@ def _completed(data: Data) -> Data:
     """Readings made up after an episode's end change nothing before it, and let covariances be shared."""
     if data.seen is not None or data.y.ndim != 3:
         return data
-    seen, rows = ~jnp.isnan(data.y), jnp.arange(data.y.shape[1], dtype=jnp.int32)
-    ends = jnp.where(seen.any(-1), rows + 1, 0).max(-1)
+    (y,) = on_host(data.y)
+    xp, rows = namespace(y), np.arange(y.shape[1], dtype=np.int32)[None]
+    seen = ~xp.isnan(y)
+    ends = xp.where(seen.any(-1), rows + 1, 0).max(-1)
     if not data.regular:  # The ends still keep an unstable model from overflowing in the padding.
         return dataclasses.replace(data, lengths=ends)
-    return Data(jnp.where((rows < ends[:, None])[..., None], data.y, 0), data.u, ends, seen=seen.any(0))
+    return Data(xp.where((rows < ends[:, None])[..., None], y, 0), data.u, ends, seen=seen.any(0))
 
 
 def _model_batch(model: Any, y: Array, u: Array | None, method: Any) -> tuple[int, ...]:
