@@ -90,7 +90,7 @@ def edited(**changes):
     [
         (lambda: pickle.dumps([1]), "not a jplg model file"),
         (lambda: edited(format="other"), "not a jplg model file"),
-        (lambda: edited(version=2), "version 2, which is newer"),
+        (lambda: edited(version=3), "version 3, which is newer"),
         (lambda: edited(skyline=[[1, 0], [2, 0]]), "does not hold a valid model"),
         (lambda: edited(model="GP"), "does not hold a valid model"),
     ],
