@@ -8,7 +8,9 @@ is `jplg.core.gaussian`. Only the names listed here are public.
 from jplg import control, datasets, frames, plot, structural
 from jplg.control.closed_loop import Rollout, closed_loop
 from jplg.control.expected_cost import expected_cost
+from jplg.control.linearize import linearize
 from jplg.control.lqr import Regulator, lqr
+from jplg.control.planning import MPC, MPCState, Plan, ilqr, mpc
 from jplg.core.lyapunov import solve_lyapunov
 from jplg.core.moments import Moments
 from jplg.core.riccati import solve_riccati
@@ -72,6 +74,7 @@ from jplg.storage import load, save
 __all__ = [
     "GP",
     "LDS",
+    "MPC",
     "PLG",
     "Backtest",
     "Belief",
@@ -98,6 +101,7 @@ __all__ = [
     "Laplace",
     "LinearModel",
     "Localization",
+    "MPCState",
     "Method",
     "Model",
     "MomentMatching",
@@ -108,6 +112,7 @@ __all__ = [
     "ParticleBelief",
     "Particles",
     "PerStep",
+    "Plan",
     "Positive",
     "PositiveDefinite",
     "Prediction",
@@ -149,14 +154,17 @@ __all__ = [
     "forecast",
     "frames",
     "frequency_response",
+    "ilqr",
     "impulse_response",
     "initial_belief",
     "iv",
+    "linearize",
     "load",
     "log_likelihood",
     "lqr",
     "maximize_likelihood",
     "moments",
+    "mpc",
     "nees",
     "plot",
     "poles",
