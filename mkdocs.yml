@@ -37,6 +37,7 @@ nav:
       - tables.md
   - Control:
       - control.md
+      - planning.md
       - policy-search.md
   - Reference:
       - batches.md

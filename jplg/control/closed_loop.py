@@ -1,5 +1,6 @@
 """Plant, filter and policy in one differentiable scan."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,15 +9,28 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from jplg._jax.tracing import varying_alike
+from jplg.control.planning import MPC
 from jplg.control.plant import each, run_plant
-from jplg.core.checks import ArrayInput, broadcast_batches, check_count, common_dtype, full_precision
+from jplg.control.signals import act, price, read_data, rows_of
+from jplg.core.checks import (
+    ArrayInput,
+    as_float,
+    broadcast_batches,
+    check_count,
+    common_dtype,
+    full_precision,
+)
+from jplg.core.matrices import require
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
 from jplg.inference.online import initial_belief, predict, update
 from jplg.inference.schemes.system import steps_given
+from jplg.methods.base import Method
+from jplg.models import Model
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import PerStep, values
 from jplg.models.nonlinear import Nonlinear
@@ -32,10 +46,11 @@ class Rollout(Printable):
     """Runs of a closed loop. From the step at which a run fails, its series are NaN.
 
     Attributes:
-        states: The plant's states, as `sample` reports them.
-        observations: Its readings.
-        inputs: The actions.
-        mean: The belief's mean when each action was chosen.
+        states: `(..., steps, n)`, the plant's states as `sample` reports them.
+        observations: `(..., steps, m)`, its readings, with NaN for those that were lost.
+        inputs: `(..., steps, l)`, the actions.
+        mean: `(..., steps, n)`, the belief's mean when each action was chosen.
+        cov: `(..., steps, n, n)`, its covariance, if that was kept.
         cost: The cost of each run, summed over its steps; `inf` if it failed. None if no cost was given.
         policy_state: The state of a stateful policy after the last step.
         status: 0, or the code of `Status` that says why the run failed.
@@ -46,8 +61,9 @@ class Rollout(Printable):
     inputs: Float[Array, "*batch T l"]
     mean: Float[Array, "*batch T z"]
     cost: Float[Array, "*batch"] | None
-    policy_state: Any
+    policy_state: PyTree
     status: Int[Array, "*batch"]
+    cov: Float[Array, "*batch T z z"] | None = None
 
 
 class _Carry(NamedTuple):
@@ -60,16 +76,19 @@ class _Carry(NamedTuple):
 
 @full_precision
 def closed_loop(
-    plant: Any,
-    policy: Any,
-    key: ArrayInput,
+    plant: Model,
+    policy: Callable,
+    key: PRNGKeyArray,
     steps: int,
     *,
-    model: Any = None,
-    method: Any = None,
-    cost: Any = None,
+    model: Model | None = None,
+    method: Method | None = None,
+    cost: Callable | None = None,
     policy_state: PyTree = None,
     shape: int | tuple[int, ...] = (),
+    data: PyTree = None,
+    dropout: ArrayInput | None = None,
+    covariances: bool | None = None,
 ) -> Rollout:
     """Run a plant under a policy that sees it only through a filter.
 
@@ -77,9 +96,12 @@ def closed_loop(
     The draws are fixed by the key, so the result is differentiable in the policy, the model and the plant.
     A gradient holds the loop's state at about `2 sqrt(steps)` steps, and recomputes the others.
 
+    A policy or a cost with an argument named `t` is given the step, and one named `data` that step's row of
+    `data`. A cost with an argument named `belief` is given the belief on which the policy acted.
+
     Args:
         plant: An `LDS`, a `PLG` or a `Nonlinear`, without feed-through: `h` is called with `u=None`.
-        policy: `policy(belief) -> u` for one run, such as `lqr(...).policy`, a function or an Equinox module.
+        policy: `policy(belief) -> u` for one run, such as `lqr(...).policy`; or what `mpc` returns.
         key: A random key.
         steps: The number of steps.
         model: The filter's model, by default the plant. It must have the same channels and inputs.
@@ -88,6 +110,13 @@ def closed_loop(
             under `jit` a long run that returns only `.cost` stores no series.
         policy_state: The first state of a stateful `policy(belief, state) -> (u, state)`: any pytree.
         shape: How many independent runs. It broadcasts with the batch axes of the plant and the model.
+        data: References or other side data: an array, or a dict or tuple of them, with a row for each step.
+        dropout: The chance that a reading is lost: a number, `(m,)` or `(..., steps, m)`. Booleans give a
+            schedule. The filter misses a lost reading, but the cost still gets it.
+        covariances: Whether to keep the belief's covariances. By default, unless they exceed 2²⁴ numbers.
+
+    Returns:
+        A `Rollout`.
 
     Example:
         >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
@@ -98,8 +127,12 @@ def closed_loop(
     steps = check_count("steps", steps)
     check_key(key)
     plant, model = read_loop(plant, policy, model, cost, steps)
-    memory = read_memory(policy_state)
-    return _run(plant, policy, key, steps, model, method, cost, memory, read_shape(shape))
+    data = read_data(data, steps)
+    if isinstance(policy, MPC) and policy.data is None:
+        policy = dataclasses.replace(policy, data=data)
+    dropout = None if dropout is None else _read_dropout(dropout, steps, check_model(plant).channels)
+    loop = plant, policy, key, steps, model, method, cost, read_memory(policy_state)
+    return _run(*loop, read_shape(shape), data, dropout, covariances)
 
 
 def read_loop(plant: Any, policy: Any, model: Any, cost: Any, steps: int | None) -> tuple[Any, Any]:
@@ -159,27 +192,18 @@ def read_memory(policy_state: PyTree) -> PyTree:
     return jax.tree.map(lambda a: a.astype(a.dtype) if getattr(a, "weak_type", False) else a, arrays)
 
 
-def act(
-    policy: Callable, belief: Any, memory: PyTree, inputs: int | None, dtype: Any
-) -> tuple[Array, PyTree]:
-    """Call a policy, stateful or not, on one belief."""
-    result = (policy(belief), None) if memory is None else policy(belief, memory)
-    if not (isinstance(result, tuple) and len(result) == 2):
-        raise TypeError(f"policy has a policy_state, so it must return (u, state); got {type(result)}.")
-    u = jnp.atleast_1d(jnp.asarray(result[0], dtype))
-    if u.ndim != 1 or inputs not in (None, len(u)):
+def _read_dropout(dropout: ArrayInput, steps: int, channels: int | None) -> Float[Array, "... T m"]:
+    chance = as_float("dropout", dropout)
+    if chance.ndim == 1 and len(chance) == steps != channels:
+        chance = chance[:, None]
+    chance = jnp.atleast_2d(chance)
+    if chance.shape[-2] not in (1, steps) or chance.shape[-1] not in (1, channels or chance.shape[-1]):
+        m = channels or "m"
         raise ValueError(
-            f"policy returned shape {u.shape} for one belief; it must return ({inputs or 'l'},). "
-            "For a batch of policies, use jax.vmap."
+            f"dropout must be a number, or have shape ({m},) or (..., {steps}, {m}); got {chance.shape}."
         )
-    return u, result[1]
-
-
-def step_cost(cost: Callable, state: Array, y: Array, u: Array) -> Float[Array, ""]:
-    value = jnp.asarray(cost(state, y, u), state.dtype)
-    if value.size != 1:
-        raise ValueError(f"cost returned shape {value.shape} for one step; it must return a scalar.")
-    return value.reshape(())
+    require((chance >= 0) & (chance <= 1), "dropout must hold probabilities, from 0 to 1.")
+    return chance
 
 
 @eqx.filter_jit
@@ -194,41 +218,56 @@ def _run(
     cost: Callable | None,
     memory: PyTree,
     shape: tuple[int, ...],
+    data: PyTree,
+    dropout: Array | None,
+    covariances: bool | None,
 ) -> Rollout:
     prior, plant_status = initial_belief(model, method=method), initial_belief(plant).status
-    batch = broadcast_batches({"shape": shape, "plant": plant_status.shape, "model": prior.status.shape})
+    shapes = {"shape": shape, "plant": plant_status.shape, "model": prior.status.shape}
+    batch = broadcast_batches(shapes | {"dropout": () if dropout is None else dropout.shape[:-2]})
     system = run_plant(plant, key, batch)
     dtype, inputs = system.start.dtype, check_model(plant).inputs or check_model(model).inputs
+    if memory is None and isinstance(policy, MPC):
+        memory = policy.initial_state(dtype)
     prior, memory = _repeat(prior, prior.status.ndim, batch), _repeat(memory, 0, batch)
+    covariances = steps * prior.cov.size <= 2**24 if covariances is None else covariances
 
-    decide = each(lambda belief, memory: act(policy, belief, memory, inputs, dtype), batch)
-    price = None if cost is None else each(lambda *row: step_cost(cost, *row), batch)
-
-    def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Array, ...]]:
-        y = system.read(now.x, t)
-        belief, _ = update(model, now.belief, y, method=method)
+    def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Any, ...]]:
+        y, offered = system.read(now.x, t), {"t": t, "data": rows_of(data, t)}
+        lost = False
+        if dropout is not None:
+            luck = jax.random.uniform(
+                jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), t), y.shape, dtype
+            )
+            lost = luck < jnp.take(dropout, t, axis=-2, mode="clip")
+        belief, _ = update(model, now.belief, jnp.where(lost, jnp.nan, y), method=method)
         status = first(now.status, _overflow(y), belief.status)
         # A failed run goes on from harmless values, so that it puts no NaN into the gradient of the others.
         y, belief = _select(status == 0, (y, belief), (jnp.zeros_like(y), prior))
-        u, memory = decide(belief, now.memory)
+        u, memory = each(lambda *own: act(policy, *own, inputs, **offered), batch)(belief, now.memory)
         status = first(status, _overflow(u))
         u, memory = _select(status == 0, (u, memory), (jnp.zeros_like(u), now.memory))
         x = system.move(now.x, u, t)
         status = first(status, _overflow(x))
-        x = _select(status == 0, x, jnp.zeros_like(x))
-        state = system.shown(now.x, x, t)
-        spent = now.cost if price is None else now.cost + price(state, y, u)
-        series = (state, y, u, belief.mean)
+        x = _select(status == 0, x, jnp.broadcast_to(system.start, x.shape))
+        state, spent = system.shown(now.x, x, t), now.cost
+        if cost is not None:
+            spent += each(lambda b, *row: price("cost", cost, *row, belief=b, **offered), batch)(
+                belief, state, y, u
+            )
+        series = (state, jnp.where(lost, jnp.nan, y), u, belief.mean, belief.cov if covariances else None)
         series = _select(status == 0, series, jax.tree.map(lambda a: jnp.full_like(a, jnp.nan), series))
         return _Carry(x, predict(model, belief, u, method=method), memory, spent, status), series
 
     status = jnp.broadcast_to(first(plant_status, prior.status), batch)
     start = _Carry(system.start, prior, memory, jnp.zeros(batch, dtype), status)
-    end, series = _scan_sparingly(step, start, steps)
+    end, series = _scan_sparingly(
+        step, varying_alike(start, start, key, data, eqx.filter(policy, eqx.is_array)), steps
+    )
     status = first(end.status, _overflow(end.cost[..., None]))
-    states, observations, actions, mean = (jnp.moveaxis(array, 0, -2) for array in series)
+    *series, cov = jax.tree.map(lambda a: jnp.moveaxis(a, 0, len(batch)), series)
     total = None if cost is None else jnp.where(status == 0, end.cost, jnp.inf)
-    return Rollout(states, observations, actions, mean, total, end.memory, status)
+    return Rollout(*series, cost=total, policy_state=end.memory, status=status, cov=cov)  # type: ignore[misc]
 
 
 def _scan_sparingly(step: Callable, start: PyTree, steps: int) -> tuple[PyTree, PyTree]:

@@ -212,7 +212,9 @@ def _backward(
         hessian = hessian + _times(jacobian.T, _times(curvature, jacobian))
         # Damping at the level of rounding makes room for inputs that cost nothing and do nothing.
         damped = hessian[n:, n:] + jnp.diag((damping + 8 * eps) * stiffness)
-        change, free, safe = (None, trust > 0, True) if room is None else box_minimum(damped, gradient[n:], *room)
+        change, free, safe = (
+            (None, trust > 0, True) if room is None else box_minimum(damped, gradient[n:], *room)
+        )
         solved, convex = _solve_free(damped, jnp.column_stack([hessian[n:, :n], -gradient[n:]]), free)
         gain, change = trust[:, None] * solved[:, :n], solved[:, n] if change is None else change
         follow = jnp.vstack([jnp.eye(n, dtype=gain.dtype), -gain])
@@ -353,7 +355,15 @@ def _optimum(problem: ControlProblem, guess: Law, max_steps: int, tolerance: flo
     finite = jnp.isfinite(costs.sum()) & jnp.isfinite(states).all()
     zero = jnp.zeros((), costs.dtype)
     start = _Search(
-        Law(states, inputs, guess.gain), 0 * states, costs, zero, 1 + 0 * inputs, zero + jnp.inf, no, finite, jnp.int32(0)
+        Law(states, inputs, guess.gain),
+        0 * states,
+        costs,
+        zero,
+        1 + 0 * inputs,
+        zero + jnp.inf,
+        no,
+        finite,
+        jnp.int32(0),
     )
 
     def going(now: _Search) -> Array:

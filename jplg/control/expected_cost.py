@@ -5,6 +5,7 @@ the filter's mean, the policy's state and the noise. Autodiff reads that map off
 curvature off the user's cost; the rest is the propagation of a mean and a covariance.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,19 +17,20 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PyTree
 
-from jplg.control.closed_loop import act, read_loop, read_memory, step_cost
-from jplg.control.plant import at, mean_move, mean_reading
+from jplg.control.closed_loop import read_loop, read_memory
+from jplg.control.plant import mean_move, mean_reading
+from jplg.control.signals import act, price, read_data, rows_of
 from jplg.core.checks import check_count, full_precision
 from jplg.core.elimination import solve
 from jplg.core.factored import factor_frozen
-from jplg.core.gaussian import Gaussian
 from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import require, symmetrize
+from jplg.inference import engine
 from jplg.inference.arguments import outline
+from jplg.inference.belief import Belief
 from jplg.inference.online import initial_belief
-from jplg.inference.schemes.base import State
-from jplg.inference.schemes.system import belief_of, channels
-from jplg.inference.steady_state import Gains, gains, predicted_cov
+from jplg.inference.schemes.system import channels
+from jplg.inference.steady_state import predicted_cov
 from jplg.models.markers import values
 from jplg.models.state_space import LinearModel, StateSpace
 
@@ -40,13 +42,14 @@ LATE = 2**30
 
 @full_precision
 def expected_cost(
-    plant: Any,
-    policy: Any,
-    cost: Any,
+    plant: LinearModel,
+    policy: Callable,
+    cost: Callable,
     steps: int | None = None,
     *,
-    model: Any = None,
+    model: LinearModel | None = None,
     policy_state: PyTree = None,
+    data: PyTree = None,
 ) -> Float[Array, ""]:
     """The expectation of `closed_loop(...).cost` when all is linear, with no sampling. It is differentiable.
 
@@ -57,6 +60,7 @@ def expected_cost(
         steps: The number of steps to sum over. By default the result is the long-run average per step.
         model: The filter's LDS or PLG, by default the plant.
         policy_state: The first state of a stateful policy, in floats.
+        data: Side data, as for `closed_loop`. The long-run average uses their last row.
 
     Returns:
         The cost. It is `inf` if the loop has no long-run average, because it is unstable. With traced
@@ -82,7 +86,7 @@ def expected_cost(
     if not all(eqx.is_inexact_array(leaf) for leaf in jax.tree.leaves(memory)):
         raise TypeError("policy_state must hold only floats, since the policy must be affine in it.")
 
-    value, found = _expected_cost(plant, policy, cost, steps, model, memory)
+    value, found = _expected_cost(plant, policy, cost, steps, model, memory, read_data(data, steps or 1))
     require(found.filtered, "model has no working filter: its gain is not finite, or has no steady state.")
     require(found.affine, "policy is not affine in the belief, so the loop is not linear. Use closed_loop.")
     require(found.quadratic, "cost is not quadratic in (state, y, u). Use closed_loop.")
@@ -103,31 +107,39 @@ class _Loop(NamedTuple):
     policy: Callable
     cost: Callable
     unravel: Callable
+    data: PyTree
 
-    def step(self, state: Array, noise: Array, found: Gains, t: Array) -> tuple[Array, tuple[Array, ...]]:
+    def update(self, unit: Belief) -> Belief:
+        """The filter's response to a unit innovation in each channel, from a mean of zero: its gains."""
+        unit = eqx.tree_at(lambda belief: belief._mean, unit, jnp.zeros_like(unit._mean))
+        readings = jnp.eye(channels(self.model), dtype=unit._mean.dtype)
+        return engine.update(self.centred, unit, readings, None)[0]
+
+    @property
+    def centred(self) -> StateSpace:
+        return dataclasses.replace(self.model, B=None, state_offset=None, observation_offset=None)
+
+    def step(self, state: Array, noise: Array, unit: Belief, t: Array) -> tuple[Array, tuple[Array, ...]]:
         """The next state of the loop, and the arguments of the cost. `noise` is the plant's (v, w)."""
         (x, predicted, memory), m = self.unravel(state), channels(self.plant)
         y = mean_reading(self.plant, x, t) + noise[:m]
-        innovation = y - mean_reading(self.model, predicted, t)
-        mean, process_noise = predicted + found.state @ innovation, found.noise @ innovation
-        belief = _belief(self.model, mean, process_noise, found.cov, t)
-        u, memory = act(self.policy, belief, memory, values(self.plant.B).shape[-1], x.dtype)
+        mean = ((y - mean_reading(self.model, predicted, t)) @ unit._mean).at[: len(predicted)].add(predicted)
+        belief = eqx.tree_at(lambda b: (b._mean, b.step), jax.tree.map(lambda a: a[0], unit), (mean, t))
+        inputs = values(self.plant.B).shape[-1]
+        u, memory = act(self.policy, belief, memory, inputs, t=t, data=rows_of(self.data, t))
         after = mean_move(self.plant, x, u, t) + noise[m:]
         shown = x if self.plant.readout is None else self.plant.readout.mean_of(after)
-        return ravel_pytree((after, mean_move(self.model, mean, u, t) + process_noise, memory))[0], (
-            shown,
-            y,
-            u,
-        )
+        predicted = mean_move(self.model, belief.state, u, t) + belief.process_noise
+        return ravel_pytree((after, predicted, memory))[0], (shown, y, u)
 
-    def advance(self, mean: Array, cov: Array, found: Gains, t: Array) -> tuple[Array, ...]:
+    def advance(self, mean: Array, cov: Array, unit: Belief, t: Array) -> tuple[Array, ...]:
         """The next mean and covariance, the expected cost of the step, and whether the two forms held."""
         noise, size = _noise(self.plant, t), len(mean)
         point, joint = jnp.concatenate([mean, jnp.zeros(len(noise), mean.dtype)]), block_diag(cov, noise)
-        split = ravel_pytree(self.step(mean, point[size:], found, t)[1])[1]
+        split = ravel_pytree(self.step(mean, point[size:], unit, t)[1])[1]
 
         def step(point: Array) -> Array:
-            return ravel_pytree(self.step(point[:size], point[size:], found, t))[0]
+            return ravel_pytree(self.step(point[:size], point[size:], unit, t))[0]
 
         mean, slope = step(point), jax.jacfwd(step)(point)
         cov = symmetrize(slope @ joint @ slope.T)
@@ -136,7 +148,7 @@ class _Loop(NamedTuple):
             seen = seen + jnp.pad(self.plant.readout.cov, (0, len(seen) - len(self.plant.readout.cov)))
 
         def cost(row: Array) -> Array:
-            return step_cost(self.cost, *split(row))
+            return price("cost", self.cost, *split(row), t=t, data=rows_of(self.data, t))
 
         value = cost(mean[size:]) + jnp.sum(jax.hessian(cost)(mean[size:]) * seen) / 2
         forms = _is_affine(step, point, joint), _is_affine(jax.grad(cost), mean[size:], seen)
@@ -152,60 +164,59 @@ def _expected_cost(
     steps: int | None,
     model: LinearModel,
     memory: PyTree,
+    data: PyTree,
 ) -> tuple[Float[Array, ""], _Found]:
     real, assumed = plant.state_space(), model.state_space()
     start, unravel = ravel_pytree((real.initial_mean, assumed.initial_mean, memory))
-    loop = _Loop(real, assumed, policy, cost, unravel)
+    loop = _Loop(real, assumed, policy, cost, unravel, data)
     value, found = _average(loop, start) if steps is None else _total(loop, start, steps)
     sound = found.filtered & (real.status == 0) & (assumed.status == 0)
     return jnp.where(sound, jnp.where(found.affine & found.quadratic, value, jnp.nan), jnp.inf), found
 
 
+def _first_unit(space: StateSpace) -> Belief:
+    """The filter's first belief, once for each channel."""
+    return jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (channels(space), *a.shape)), engine.initial_belief(space)
+    )
+
+
 def _total(loop: _Loop, start: Array, steps: int) -> tuple[Array, _Found]:
-    def step(carry: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], tuple[Array, _Found]]:
-        mean, cov, P = carry
-        A, H, noise = at(loop.model.A, t, 2), at(loop.model.H, t, 2), _noise(loop.model, t)
-        found = gains(H, noise, P)
-        mean, cov, value, affine, quadratic = loop.advance(mean, cov, found, t)
-        gain = A @ found.state + found.noise
-        error, blend = A - gain @ H, jnp.hstack([-gain, jnp.eye(len(A), dtype=A.dtype)])
-        P = symmetrize(error @ P @ error.T + blend @ noise @ blend.T)
-        return (mean, cov, P), (value, _Found(jnp.isfinite(gain).all(), affine, quadratic))
+    def step(carry: tuple[Any, ...], t: Array) -> tuple[tuple[Any, ...], tuple[Array, _Found]]:
+        unit = loop.update(carry[2])
+        mean, cov, value, *forms = loop.advance(*carry[:2], unit, t)
+        after = engine.predict(loop.centred, unit, None)
+        return (mean, cov, after), (value, _Found((unit.status == 0).all(), *forms))
 
     cov = jnp.pad(loop.plant.initial.cov, (0, len(start) - len(loop.plant.initial_mean))).astype(start.dtype)
-    carry: tuple[Array, ...] = (start, cov, loop.model.initial.cov)
-    costs, found = lax.scan(step, carry, jnp.arange(steps, dtype=jnp.int32))[1]
+    costs, found = lax.scan(step, (start, cov, _first_unit(loop.model)), jnp.arange(steps, dtype=jnp.int32))[
+        1
+    ]
     return jnp.where(jnp.isfinite(costs.sum()), costs.sum(), jnp.inf), jax.tree.map(jnp.all, found)
 
 
 def _average(loop: _Loop, start: Array) -> tuple[Array, _Found]:
     t, noise = jnp.int32(LATE), loop.plant.noise.cov
-    P, filtered = predicted_cov(loop.model)
-    found = gains(values(loop.model.H), loop.model.noise.cov, P)
+    P, settles = predicted_cov(loop.model)
+    unit = loop.update(
+        _first_unit(dataclasses.replace(loop.model, initial=factor_frozen(P)[0], diffuse=None))
+    )
+    filtered = settles & (unit.status == 0).all()
 
     def step(state: Array, noise: Array) -> Array:
-        return loop.step(state, noise, found, t)[0]
+        return loop.step(state, noise, unit, t)[0]
 
     origin = jnp.zeros_like(start), jnp.zeros(len(noise), start.dtype)
     transition, spread = jax.jacfwd(step, (0, 1))(*origin)
     cov, stable = lyapunov(transition, spread @ noise @ spread.T)
     identity = jnp.eye(len(start), dtype=start.dtype)
     mean = solve(identity - jnp.where(stable, transition, 0), step(*origin)[:, None])[:, 0]
-    _, _, value, affine, quadratic = loop.advance(mean, cov, found, t)
+    _, _, value, affine, quadratic = loop.advance(mean, cov, unit, t)
     return jnp.where(stable, value, jnp.inf), _Found(filtered, affine, quadratic)
 
 
 def _noise(space: StateSpace, t: Array) -> Float[Array, "k k"]:
     return jnp.take(space.noise.cov, t, axis=-3, mode="clip") if space.noise_varies else space.noise.cov
-
-
-def _belief(space: StateSpace, mean: Array, process_noise: Array, cov: Array, t: Array) -> Any:
-    """The belief after an update, as far as a policy can see it."""
-    spread = factor_frozen(cov)[0]
-    x = Gaussian(mean, spread.root, jnp.asarray(spread.slack))
-    if space.correlated:
-        x = Gaussian(jnp.concatenate([mean, process_noise]), *(jnp.pad(a, (0, len(mean))) for a in x[1:]))
-    return belief_of(State(x, None, jnp.ones(channels(space), mean.dtype), jnp.int32(0)), space, t, True, ())
 
 
 def _is_affine(function: Callable, mean: Float[Array, " k"], cov: Float[Array, "k k"]) -> Array:

@@ -28,7 +28,7 @@ def linearize(model: Model, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
 
     Args:
         model: A `Nonlinear`. A linear model comes back as an LDS, unchanged.
-        x: One state, `(n,)`, or a path, `(..., T, n)`. A path may have one more row than `u`, as a `Plan` does.
+        x: One state, `(n,)`, or a path, `(..., T, n)`. It may have one more row than `u`, as in a `Plan`.
         u: One input, `(l,)`, or one for each step, `(..., T, l)`. None if the model has no inputs.
 
     Returns:

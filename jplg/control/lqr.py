@@ -17,6 +17,7 @@ from jplg.core.riccati import Riccati, riccati
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import outline
 from jplg.inference.batch.layout import align
+from jplg.inference.belief import Belief
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.state_space import LinearModel, StateSpace
@@ -28,6 +29,8 @@ class Regulator(Printable):
     Attributes:
         gain: `(..., l, n)`, the feedback on the state, or on a PLG's predictive state before the reading.
             With a horizon it is `(..., horizon, l, n)`.
+        feedforward: `(..., l)` or `(..., horizon, l)`. The action is `feedforward - gain @ belief.mean`,
+            less a term in the process noise if the reading reveals any.
         input_setpoint: The input from which the input cost is measured, at the first step.
         status: 0, or the code of `Status` for a traced problem with no solution, whose gain is NaN.
     """
@@ -37,13 +40,14 @@ class Regulator(Printable):
     status: Int[Array, "..."]
     # At each step, the action as an affine function of the state and of the expected process noise.
     _law: Float[Array, "..."]
+    feedforward: Float[Array, "..."]
 
     @full_precision
-    def policy(self, belief: Any) -> Float[Array, "... l"]:
+    def policy(self, belief: Belief) -> Float[Array, "... l"]:
         """The optimal action for a belief that has been through `update`. Past a horizon, its last law holds.
 
-        It also uses what the reading revealed of the process noise. Without `cross_cov`, offsets or a
-        set-point, it is `-gain @ belief.mean` for an LDS. For a PLG the belief must be of that same PLG.
+        It also uses what the reading revealed of the process noise. For an LDS without `cross_cov` it is
+        `feedforward - gain @ belief.mean`. For a PLG the belief must be of that same PLG.
         """
         law, state = self._law, belief.state
         if law.shape[-1] != 2 * state.shape[-1] + 1:
@@ -72,7 +76,7 @@ class Stage(NamedTuple):
 
 
 def lqr(
-    model: Any,
+    model: LinearModel,
     state_cost: ArrayInput | None = None,
     input_cost: ArrayInput | None = None,
     *,
@@ -100,6 +104,9 @@ def lqr(
         horizon: The number of actions; unlimited by default. With a horizon, the model's arrays, the
             running costs and the set-points may be `PerStep`.
         final_cost: The cost on z after the last action. By default it is the running cost.
+
+    Returns:
+        A `Regulator`.
 
     Raises:
         ValueError: If the arguments are concrete and no feedback is both optimal and stabilising.
@@ -171,11 +178,15 @@ def _lqr(model: LinearModel, costs: dict[str, Any], horizon: int | None) -> Regu
         law = _finite(stages, final, horizon)
         solved = jnp.isfinite(law).all(axis=(-3, -2, -1))
     status = first(jnp.asarray(space.status), flag(~solved, Status.NO_STEADY_STATE))
-    gain = -law[..., : model.dim]
+    gain, ahead = -law[..., : model.dim], law[..., -1:]
     if space.readout is not None:
         gain = solve(with_time(space.readout.matrix, 2).mT, gain.mT).mT
-    gain, law = (jnp.where(status[..., None, None, None] == 0, array, jnp.nan) for array in (gain, law))
-    return Regulator(gain if horizon else gain[..., 0, :, :], stages.r[..., 0, :, 0], status, law)
+        ahead += gain @ with_time(space.readout.offset, 1)[..., None]
+    gain, law, ahead = (jnp.where(status[..., None, None, None] == 0, a, jnp.nan) for a in (gain, law, ahead))
+    feedforward = ahead[..., 0]
+    if horizon is None:
+        gain, feedforward = gain[..., 0, :, :], feedforward[..., 0, :]
+    return Regulator(gain, stages.r[..., 0, :, 0], status, law, feedforward)
 
 
 def _stages(space: StateSpace, costs: dict[str, Any], horizon: int) -> tuple[Stage, tuple[Array, Array]]:

@@ -1,6 +1,5 @@
 """Planning inputs for any model and any smooth cost: once with `ilqr`, or at every step with `mpc`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ class Plan(Printable):
     Attributes:
         inputs: `(..., horizon, l)`.
         states: `(..., horizon + 1, n)`, from the start. For a PLG they are predictive states.
-        gain: `(..., horizon, l, n)`. Near the path, the best input is `inputs[t] - gain[t] @ (x - states[t])`.
+        gain: `(..., horizon, l, n)`. Near the path, apply `inputs[t] - gain[t] @ (x - states[t])`.
             It is zero for an input at its limit, and is a constant to derivatives.
         cost: The sum of the costs along the path.
         converged: Whether the plan is a local minimum, to within the tolerance. Derivatives assume it is.
@@ -153,7 +152,7 @@ def ilqr(
         start: The first state, `(..., n)`, which is step 0; or a belief, whose mean and step are used.
         horizon: The number of inputs to plan. By default, the rows of `inputs`.
         final_cost: `final_cost(x)`, which may take `t` and `data` too. By default there is none.
-        input_limits: `(lower, upper)`, each a number, `(l,)` or `(horizon, l)`; or one number, for both signs.
+        input_limits: `(lower, upper)`, each a number, `(l,)` or `(horizon, l)`; or one number c, for ±c.
         inputs: The first guess, `(..., horizon, l)`. By default it is zero.
         data: An array, or a dict or tuple of them, with a row for each step from 0. The last row holds after.
         max_steps: The most iterations.
@@ -163,7 +162,7 @@ def ilqr(
         A `Plan`, with the batch axes of the model, the start and the guess.
 
     Raises:
-        ValueError: If the arguments are concrete, and the cost or its slope is not finite for the first guess.
+        ValueError: If the arguments are concrete, and the path, its cost or their slopes are not finite.
 
     Example:
         >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
@@ -207,7 +206,7 @@ def mpc(
         cost: `cost(x, u)`, as for `ilqr`.
         horizon: The number of inputs in each plan.
         final_cost: `final_cost(x)`, for the end of each plan.
-        input_limits: `(lower, upper)`, each a number, `(l,)` or `(horizon, l)`; or one number, for both signs.
+        input_limits: `(lower, upper)`, each a number, `(l,)` or `(horizon, l)`; or one number c, for ±c.
         inputs: The guess for the first plan, `(horizon, l)`.
         data: Side data for the costs, with a row for each step from 0. By default, that of `closed_loop`.
         max_steps: The most iterations for each plan.
@@ -407,10 +406,3 @@ def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[
     states, inputs, gain = (jnp.where(status == 0, a, jnp.nan) for a in found.law)
     total = jnp.where(status == 0, step_costs(problem, *found.law[:2]).sum(), jnp.inf)
     return Plan(inputs, states, gain, total, found.converged & (status == 0), found.steps, status)
-
-
-def with_data(policy: Any, data: PyTree) -> Any:
-    """An `MPC` with no side data of its own takes those of the loop, which it needs ahead of time."""
-    return (
-        dataclasses.replace(policy, data=data) if isinstance(policy, MPC) and policy.data is None else policy
-    )

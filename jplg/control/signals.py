@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from jplg.core.checks import as_float, check_finite
+from jplg.core.checks import as_float, check_finite, common_dtype
 from jplg.models.functions import release
 
-_OFFERED = ("t", "data")
+_OFFERED = ("t", "data", "belief")
 
 
 def asked_for(function: Any, given: int) -> list[str]:
-    """Which of `t` and `data` a function needs by name, after `given` positional arguments."""
+    """Which of `t`, `data` and `belief` a function needs by name, after `given` positional arguments."""
     try:
         signature = inspect.signature(release(function))
         bound = signature.bind_partial(*range(given)).arguments
@@ -25,20 +25,39 @@ def asked_for(function: Any, given: int) -> list[str]:
     return [name for name in needed if name in _OFFERED]
 
 
-def call(name: str, function: Callable, *arguments: Any, t: Int[Array, ""], data: PyTree) -> Any:
-    """Call a function, with `t` and `data` if it asks for them."""
-    asked = asked_for(function, len(arguments))
-    if "data" in asked and data is None:
-        raise TypeError(f"{name} takes an argument named data, but no data= was given.")
-    return function(*arguments, **{key: {"t": t, "data": data}[key] for key in asked})
+def call(name: str, function: Callable, *arguments: Any, **offered: Any) -> Any:
+    """Call a function, with those of the offered values that it asks for."""
+    asked = {key: offered.get(key) for key in asked_for(function, len(arguments))}
+    for key, value in asked.items():
+        if value is None:
+            reason = "no data= was given" if key == "data" else "there is none here"
+            raise TypeError(f"{name} takes an argument named {key}, but {reason}.")
+    return function(*arguments, **asked)
 
 
-def price(name: str, cost: Callable, *arguments: Any, t: Int[Array, ""], data: PyTree) -> Float[Array, ""]:
+def price(name: str, cost: Callable, *arguments: Any, **offered: Any) -> Float[Array, ""]:
     """Call a cost, which must give one number."""
-    value = jnp.asarray(call(name, cost, *arguments, t=t, data=data), arguments[0].dtype)
+    value = jnp.asarray(call(name, cost, *arguments, **offered), arguments[0].dtype)
     if value.size != 1:
         raise ValueError(f"{name} returned shape {value.shape} for one step; it must return a scalar.")
     return value.reshape(())
+
+
+def act(
+    policy: Callable, belief: Any, memory: PyTree, inputs: int | None, **offered: Any
+) -> tuple[Array, PyTree]:
+    """Call a policy, stateful or not, on one belief."""
+    result = call("policy", policy, belief, *[memory] * (memory is not None), **offered)
+    result = (result, None) if memory is None else result
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"policy has a policy_state, so it must return (u, state); got {type(result)}.")
+    u = jnp.atleast_1d(jnp.asarray(result[0], common_dtype(*jax.tree.leaves(belief))))
+    if u.ndim != 1 or inputs not in (None, len(u)):
+        raise ValueError(
+            f"policy returned shape {u.shape} for one belief; it must return ({inputs or 'l'},). "
+            "For a batch of policies, use jax.vmap."
+        )
+    return u, result[1]
 
 
 def read_data(data: Any, steps: int) -> PyTree:

@@ -197,3 +197,27 @@ def test_bad_arguments_are_named(plant, change, message):
         jplg.closed_loop(
             jplg.LDS(**CART | plant), **{"policy": lambda b: b.mean, "key": KEY, "steps": 3} | change
         )
+
+
+@pytest.mark.slow
+def test_a_loop_has_side_data_time_dropouts_and_covariances():
+    cart, reference = jplg.LDS(**CART), np.linspace(0, 1, 6)
+
+    def policy(belief, data):
+        return data["goal"] - belief.mean
+
+    def cost(x, y, u, t, data):
+        return 0.5**t * (y[0] - data["goal"]) ** 2
+
+    chance, data = np.array([[0, 1, 0.3, 0, 1, 0], [0] * 6])[:, None, :, None], {"goal": reference}
+    runs = jplg.closed_loop(cart, policy, KEY, 6, cost=cost, data=data, dropout=chance, shape=(2, 5000))
+    lost = np.isnan(runs.observations[..., 0])
+    assert_allclose(lost.mean(1), chance[:, 0, :, 0], atol=0.02)
+    assert_allclose(runs.inputs[..., 0], reference - runs.mean[..., 0], atol=1e-12)
+    variance = np.ones(lost.shape[:2])
+    for t in range(6):
+        variance = np.where(lost[..., t], variance, variance / (variance + 1))
+        assert_allclose(runs.cov[..., t, 0, 0], variance, rtol=1e-12)
+        variance = 1.21 * variance + 0.5
+    assert np.isfinite(runs.cost).all()
+    assert_mean_is(runs.cost[1], jplg.expected_cost(cart, policy, cost, 6, data=data))
