@@ -32,7 +32,7 @@ from jplg.inference.schemes.system import steps_given
 from jplg.methods.base import Method
 from jplg.models import Model
 from jplg.models.functions import NonAdditive
-from jplg.models.markers import PerStep, values
+from jplg.models.markers import values
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel
 
@@ -162,7 +162,7 @@ def _check_part(name: str, part: Any, steps: int | None) -> tuple[int | None, in
         raise
     if isinstance(part, Nonlinear):
         _check_sensor(name, part)
-        given = next((a.array.shape[-3] for a in (part.Q, part.R) if isinstance(a, PerStep)), None)
+        given = part.steps
     else:
         space = outline(part)
         if space.D is not None:
@@ -225,11 +225,19 @@ def _run(
     prior, plant_status = initial_belief(model, method=method), initial_belief(plant).status
     shapes = {"shape": shape, "plant": plant_status.shape, "model": prior.status.shape}
     batch = broadcast_batches(shapes | {"dropout": () if dropout is None else dropout.shape[:-2]})
-    system = run_plant(plant, key, batch)
-    dtype, inputs = system.start.dtype, check_model(plant).inputs or check_model(model).inputs
+    dtype, inputs = (
+        common_dtype(*jax.tree.leaves(plant)),
+        check_model(plant).inputs or check_model(model).inputs,
+    )
     if memory is None and isinstance(policy, MPC):
         memory = policy.initial_state(dtype)
     prior, memory = _repeat(prior, prior.status.ndim, batch), _repeat(memory, 0, batch)
+
+    def decide(belief: Any, memory: PyTree, t: Array) -> tuple[Array, PyTree]:
+        return each(lambda *own: act(policy, *own, inputs, t=t, data=rows_of(data, t)), batch)(belief, memory)
+
+    count = inputs or jax.eval_shape(decide, prior, memory, jnp.int32(0))[0].shape[-1]
+    system = run_plant(plant, key, batch, steps, count)
     covariances = steps * prior.cov.size <= 2**24 if covariances is None else covariances
 
     def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Any, ...]]:
@@ -244,7 +252,7 @@ def _run(
         status = first(now.status, _overflow(y), belief.status)
         # A failed run goes on from harmless values, so that it puts no NaN into the gradient of the others.
         y, belief = _select(status == 0, (y, belief), (jnp.zeros_like(y), prior))
-        u, memory = each(lambda *own: act(policy, *own, inputs, **offered), batch)(belief, now.memory)
+        u, memory = decide(belief, now.memory, t)
         status = first(status, _overflow(u))
         u, memory = _select(status == 0, (u, memory), (jnp.zeros_like(u), now.memory))
         x = system.move(now.x, u, t)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jplg._jax.tracing import Traced, varying_alike
@@ -395,13 +396,14 @@ def _optimum_jvp(max_steps: int, tolerance: float, primals: tuple, tangents: tup
     """The optimality conditions keep holding, and their linearisation is one more quadratic problem."""
     problem, found = primals[0], _optimum(*primals, max_steps, tolerance)
     point, side, n = (*found.law[:2], found.costates), found.side, len(problem.start)
-    conditions = jax.grad(_lagrangian)
-    drift = jax.jvp(lambda problem: conditions(point, problem, side), (problem,), tangents[:1])[1]
+    flat, unravel = ravel_pytree(point)
+    conditions = jax.grad(lambda flat, problem: _lagrangian(unravel(flat), problem, side))
+    drift = jax.jvp(lambda problem: conditions(flat, problem), (problem,), tangents[:1])[1]
     local, bend = _expand(*lax.stop_gradient((problem, *point)))
     local = local._replace(hessian=local.hessian + bend)
 
-    def solve(_: Any, right: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        by_state, by_input, defects = (-a for a in right)
+    def solve(_: Any, right: Array) -> Array:
+        by_state, by_input, defects = unravel(-right)
         linear = local._replace(gradient=jnp.hstack([by_state[:-1], by_input]), last_gradient=by_state[-1])
         back = _backward(linear, None, (side == 0).astype(by_input.dtype), 0, defects[1:])
 
@@ -414,11 +416,12 @@ def _optimum_jvp(max_steps: int, tolerance: float, primals: tuple, tangents: tup
         first = varying_alike(defects[0], back)
         dx, du = lax.scan(step, first, (local.jacobian, back.change, back.gain, defects[1:]))[1]
         dx = jnp.vstack([first, dx])
-        return dx, jnp.where(side == 0, du, right[1]), back.slope + jnp.matvec(back.curvature, dx)
+        du = jnp.where(side == 0, du, -by_input)
+        return ravel_pytree((dx, du, back.slope + jnp.matvec(back.curvature, dx)))[0]
 
-    def hessian_times(direction: tuple) -> tuple:
-        return jax.jvp(lambda point: conditions(point, problem, side), (point,), (direction,))[1]
+    def hessian_times(direction: Array) -> Array:
+        return jax.jvp(lambda flat: conditions(flat, problem), (flat,), (direction,))[1]
 
-    dx, du, dcostates = (-a for a in lax.custom_linear_solve(hessian_times, drift, solve, symmetric=True))
+    dx, du, dcostates = unravel(-lax.custom_linear_solve(hessian_times, drift, solve, symmetric=True))
     none = (np.zeros(a.shape, jax.dtypes.float0) for a in found[2:])
     return found, Solution(Law(dx, du, jnp.zeros_like(found.law.gain)), dcostates, *none)

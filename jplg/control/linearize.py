@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from jplg.core.checks import ArrayInput, as_float, common_dtype, full_precision
+from jplg.core.checks import ArrayInput, as_float, common_dtype, full_precision, shaped
+from jplg.core.geometry import Geometry
 from jplg.core.matrices import read_arrays, symmetrize
 from jplg.inference.arguments import check_model, in_precision
-from jplg.methods.traced import prepared, shaped
+from jplg.methods.traced import prepared
 from jplg.models import Model
 from jplg.models.functions import NonAdditive
 from jplg.models.lds import LDS
@@ -24,7 +25,7 @@ def linearize(model: Model, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
 
     Its states and inputs are the model's own, not deviations: the offsets hold the difference. Noises are
     taken at the point, and the start is the model's. It has `D` only if `h` uses `u`. A model with no `h`
-    has its state read exactly. It is differentiable.
+    has its state read exactly. A quaternion becomes three states: the rotation vector from the point's.
 
     Args:
         model: A `Nonlinear`. A linear model comes back as an LDS, unchanged.
@@ -46,20 +47,18 @@ def linearize(model: Model, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
     u = None if u is None else read_arrays(known, u=(u, "l"))["u"].astype(dtype)
     if not isinstance(model, Nonlinear):
         return model if isinstance(model, LDS) else model.to_lds()  # type: ignore[attr-defined]
-    if u is not None and min(x.ndim, u.ndim) > 1:
-        if x.shape[-2] - u.shape[-2] not in (0, 1):
-            raise ValueError(f"x has {x.shape[-2]} rows; it must have u's {u.shape[-2]}, or one more.")
-        x = x[..., : u.shape[-2], :]
-    model = in_precision(model, dtype)
-    path = jnp.broadcast_shapes(x.shape[:-1], () if u is None else u.shape[:-1])[-1:]
-    for name in "QR":
-        if isinstance(cov := getattr(model, name), PerStep) and path and cov.array.shape[-3] < path[0]:
-            raise ValueError(f"x has {path[0]} steps, but the model's {name} has only {cov.array.shape[-3]}.")
-    return LDS(**_tangent(model, x, u), initial_mean=model.initial_mean, initial_cov=model.initial_cov)
+    rows = [a.shape[-2] for a in (x, u) if a is not None and a.ndim > 1]
+    if rows and rows[0] - rows[-1] not in (0, 1):
+        raise ValueError(f"x has {rows[0]} rows; it must have u's {rows[-1]}, or one more.")
+    if model.steps is not None and model.steps < (rows[-1] if rows else 0):
+        raise ValueError(f"x has {rows[-1]} steps, but the model's PerStep arrays have only {model.steps}.")
+    return LDS(**_tangent(in_precision(model, dtype), x, u, rows[-1] if rows else model.steps))
 
 
 def mean_function(model: Nonlinear, name: str) -> Callable[[Array, Any, Any], Any]:
     """`f` or `h` at step t, as `(x, u, t)`, with its noise at zero."""
+    if name == "f" and model.dt is not None:
+        return lambda x, u, t: model.at(t).f(x, u)
     function = prepared(getattr(model, name))
     if not isinstance(function, NonAdditive):
         return lambda x, u, t: function(x, u)
@@ -67,46 +66,62 @@ def mean_function(model: Nonlinear, name: str) -> Callable[[Array, Any, Any], An
     return lambda x, u, t: function(x, u, jnp.zeros(size, x.dtype))
 
 
-@jax.jit
+@jax.jit(static_argnums=3)
 @full_precision
-def _tangent(model: Nonlinear, x: Array, u: Array | None) -> dict[str, Any]:
-    n, identity = model.dim, jnp.eye(model.dim, dtype=x.dtype)
-    found = dict(zip(("A", "B", "state_offset", "Q"), _half(model, "f", x, u, n), strict=True))
+def _tangent(model: Nonlinear, x: Array, u: Array | None, steps: int | None) -> dict[str, Any]:
+    """The arguments of the LDS, along so many steps if that is not None."""
+    chart, t = Geometry(rotations=model.state_rotations), jnp.arange(steps or 1, dtype=jnp.int32)
+    points = jnp.take(jnp.atleast_2d(x), jnp.stack([t, t + 1], -1), axis=-2, mode="clip")
+    u = None if u is None else jnp.atleast_2d(u)
+    found = dict(zip(("A", "B", "state_offset", "Q"), _half(model, "f", points, u), strict=True))
+    if model.h is not None:
+        found |= dict(zip(("H", "D", "observation_offset", "R"), _half(model, "h", points, u), strict=True))
+    for name, array in found.items():
+        if array is not None:
+            found[name] = PerStep(array) if steps else jnp.squeeze(array, -2 if "offset" in name else -3)
     if model.h is None:
-        return found | {"H": identity, "R": 0 * identity}
-    sensor = _half(model, "h", x, u, model.channels)
-    return found | dict(zip(("H", "D", "observation_offset", "R"), sensor, strict=True))
+        found["H"] = jnp.eye(model.freedom, dtype=x.dtype)
+        found["R"] = 0 * found["H"]
+    local = jnp.vectorize(lambda a, b: chart.minus(a, chart.split(b)[0]), signature="(n),(n)->(d)")
+    return found | {
+        "initial_mean": local(model.initial_mean, points[..., 0, 0, :]),
+        "initial_cov": model.initial_cov,
+    }
 
 
-def _half(model: Nonlinear, name: str, x: Array, u: Array | None, size: int | None) -> tuple[Any, ...]:
-    """The slopes by x and u, the offset and the noise covariance, of the dynamics or of the sensors."""
-    source, noise = prepared(getattr(model, name)), "Q" if name == "f" else "R"
-    mean, cov, n = mean_function(model, name), getattr(model, noise), x.shape[-1]
-    lead = jnp.broadcast_shapes(x.shape[:-1], () if u is None else u.shape[:-1])
-    points = jnp.concatenate([jnp.broadcast_to(a, lead + a.shape[-1:]) for a in (x, u) if a is not None], -1)
+def _half(model: Nonlinear, name: str, points: Float[Array, "... T 2 n"], u: Array | None) -> tuple[Any, ...]:
+    """The slopes by x and u, the offset and the noise, of f or of h, from each point and the next."""
+    noise, size = ("Q", model.dim) if name == "f" else ("R", model.channels)
+    mean, chart, d = mean_function(model, name), Geometry(rotations=model.state_rotations), model.freedom
+    source = prepared(getattr(model.at(0), name))
 
-    def value(z: Array, t: Array, *more: Array) -> Array:
-        at = z[:n], None if u is None else z[n:]
-        return shaped(name, source(*at, *more) if more else mean(*at, t), (size,), z.dtype)
+    def at(points: Array, inputs: Array, t: Array) -> tuple[Array, Array, Array, Array]:
+        (anchor, step), after = chart.split(points[0]), chart.split(points[1])[0]
 
-    def at(z: Array, t: Array) -> tuple[Array, Array, Array, Array]:
-        here, slope = value(z, t), jax.jacfwd(value)(z, t)
-        mixing, square = jnp.eye(len(here), dtype=z.dtype), (len(here),) * 2
+        def value(z: Array, *drawn: Array) -> Array:
+            x, given = chart.plus(anchor, z[:d]), None if u is None else z[d:]
+            found = shaped(name, source(x, given, *drawn) if drawn else mean(x, given, t), (size,), z.dtype)
+            return chart.minus(found, after) if name == "f" else found
+
+        z, cov = jnp.concatenate([step, inputs]), getattr(model.at(t), noise)
+        here, slope = value(z), jax.jacfwd(value)(z)
+        mixing = jnp.eye(len(here), dtype=z.dtype)
         if isinstance(source, NonAdditive):
-            mixing = jax.jacfwd(value, 2)(z, t, jnp.zeros(values(cov).shape[-1], z.dtype))
+            mixing = jax.jacfwd(value, 1)(z, jnp.zeros(cov.shape[-1], z.dtype))
         parts = [part for part in (cov, getattr(source, "noise_cov", None)) if callable(part)]
-        local = [shaped(noise, part(z[:n], None if u is None else z[n:]), square, z.dtype) for part in parts]
+        local = [
+            shaped(noise, part(points[0], None if u is None else inputs), mixing.shape, z.dtype)
+            for part in parts
+        ]
         return slope, here - slope @ z, mixing, sum(local, 0 * mixing @ mixing.T)
 
-    times = jnp.arange(lead[-1], dtype=jnp.int32) if lead else jnp.int32(0)
-    slope, offset, mixing, total = jnp.vectorize(at, signature="(z),()->(e,z),(e),(e,k),(e,e)")(points, times)
-    if not callable(cov):
-        fixed = with_time(cov, 2)[..., : lead[-1], :, :] if lead else values(cov)
-        total = total + mixing @ fixed @ mixing.mT
-    drives = u is not None and (name == "f" or _depends(lambda u: mean(points.ravel()[:n], u, 0), u))
-    mark = PerStep if lead else lambda a: a
-    total = (PerStep if isinstance(cov, PerStep) else mark)(symmetrize(total))
-    return mark(slope[..., :n]), mark(slope[..., n:]) if drives else None, mark(offset), total
+    t, inputs = jnp.arange(points.shape[-3], dtype=jnp.int32), points[..., 0, :0] if u is None else u
+    each = jnp.vectorize(at, signature="(p,n),(l),()->(e,z),(e),(e,k),(e,e)")
+    slope, offset, mixing, total = each(points, inputs, t)
+    if not callable(getattr(model.at(0), noise)):
+        total = total + mixing @ with_time(getattr(model, noise), 2)[..., : len(t), :, :] @ mixing.mT
+    drives = u is not None and (name == "f" or _depends(lambda u: mean(points.ravel()[: model.dim], u, 0), u))
+    return slope[..., :d], slope[..., d:] if drives else None, offset, symmetrize(total)
 
 
 def _depends(function: Callable, u: Array) -> bool:

@@ -22,6 +22,7 @@ from jplg.core.checks import (
     common_dtype,
     concrete,
     full_precision,
+    shaped,
 )
 from jplg.core.elimination import solve
 from jplg.core.matrices import read_arrays, require
@@ -31,7 +32,6 @@ from jplg.inference.arguments import check_belief, check_model, in_precision, ou
 from jplg.inference.belief import Belief, ParticleBelief
 from jplg.inference.schemes.laws import geometry_of
 from jplg.inference.schemes.system import steps_given
-from jplg.methods.traced import shaped
 from jplg.models import Model
 from jplg.models.functions import check_signature, hold, release
 from jplg.models.markers import with_time
@@ -174,9 +174,9 @@ def ilqr(
     planner = mpc(model, cost, horizon, **options, max_steps=max_steps, tolerance=tolerance)
     read_data(data, planner.horizon)
     begin = _read_start("start", start, model)
-    if isinstance(model, Nonlinear) or (given := steps_given(outline(model))) is None:
-        given = None
-    elif given < (needed := planner.horizon + (np.max(begin.step) if concrete(begin.step) else 0)):
+    given = model.steps if isinstance(model, Nonlinear) else steps_given(outline(model))
+    needed = planner.horizon + (np.max(begin.step) if concrete(begin.step) else 0)
+    if given is not None and given < needed:
         raise ValueError(f"The plan ends at step {needed}, but the model's PerStep arrays have only {given}.")
     plan = _replan(planner, begin, None, True).plan
     require(

@@ -9,10 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jplg.core.factored import factor
-from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
+from jplg.core.status import first
+from jplg.inference.batch.layout import Batched, widen
+from jplg.inference.batch.running import Cost, Outcome, run
+from jplg.inference.problem import Window
+from jplg.inference.schemes import conditional
+from jplg.inference.schemes.laws import laws_of
 from jplg.inference.schemes.system import channels
-from jplg.models.functions import NonAdditive
 from jplg.models.markers import values, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.plg.views import expand
@@ -35,15 +39,17 @@ class Plant(NamedTuple):
     shown: Callable[[Array, Array, Array], Array] = lambda x, after, t: x
 
 
-def run_plant(plant: Any, key: Array, batch: tuple[int, ...]) -> Plant:
+def run_plant(plant: Any, key: Array, batch: tuple[int, ...], steps: int, inputs: int) -> Plant:
     """Start a batch of independent runs of a model without feed-through."""
     if not isinstance(plant, Nonlinear):
         return _linear_plant(plant.state_space(), key, batch)
     first_key, read_key, move_key = jax.random.split(key, 3)
-    read = _noisy(plant.h, plant.R, plant.observation_angles, read_key, batch)
-    move = _noisy(plant.f, plant.Q, plant.state_angles, move_key, batch)
-    start = plant.initial_mean + draw(first_key, _root(values(plant.initial_cov)), batch)
-    return Plant(_wrapped(start, plant.state_angles), lambda x, t: read(x, None, t), move)
+    spread, geometry = factor(values(plant.initial_cov))[0], plant.geometry
+    start = geometry.plus_last(plant.initial_mean, draw(first_key, spread.root, batch))
+    idle = Batched(jnp.zeros((1, inputs), start.dtype), 2)
+    read = _sampler(plant, Window(steps, None, jnp.int32(0), plant.channels, advances=False), read_key, batch)
+    move = _sampler(plant, Window(steps, idle, jnp.int32(0), senses=False), move_key, batch)
+    return Plant(from_lanes(geometry.wrap(to_lanes(start, 1)), 1), lambda x, t: read(x, None, t), move)
 
 
 def each(function: Callable, batch: tuple[int, ...]) -> Callable:
@@ -53,46 +59,30 @@ def each(function: Callable, batch: tuple[int, ...]) -> Callable:
     return function
 
 
-def _noisy(function: Any, cov: Any, angles: tuple[int, ...], key: Array, batch: tuple[int, ...]) -> Callable:
-    """A sampler `(x, u, t)` for half of a nonlinear model. A run keeps one draw of an uncertain function."""
-    function_key, noise_key, doubt_key = jax.random.split(key, 3)
-    function = function.prepare() if hasattr(function, "prepare") else function
-    drawn = (
-        each(function.draw, batch)(jax.random.split(function_key, batch))
-        if hasattr(function, "draw")
-        else None
-    )
-    root = None if callable(cov) else _root(with_time(cov, 2))
+def _sampler(plant: Nonlinear, window: Window, key: Array, batch: tuple[int, ...]) -> Callable:
+    """`(x, u, t)` to a draw from half of a model, or NaN. A run keeps one draw of an uncertain function."""
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    function_key, noise_key = jax.random.split(key if typed else jax.random.wrap_key_data(key))
+    laws, failure = laws_of(plant, window, keys=jax.random.split(function_key, batch))
+    law = laws.sensor if window.senses else laws.transition
+
+    def once(arguments: tuple) -> Outcome:
+        law, x, normal = arguments
+        value, status = conditional.draw(law, x[:, None], normal[:, None])
+        return widen(value[:, 0], arguments), widen(status, arguments)
 
     def sample(x: Array, u: Array | None, t: Array) -> Array:
-        def apply(function: Any, *more: Any, axes: int = 1) -> Array:
-            value = jnp.asarray(each(function, batch)(x, u, *more), x.dtype)
-            return value.reshape(batch + (value.shape[len(batch) :] or (1,) * axes))
+        def row(leaf: Batched) -> Batched:
+            taken = u if leaf is window.u else jnp.take(leaf.array, t, axis=-leaf.core, mode="clip")
+            return Batched(taken, leaf.core - 1)
 
-        now = _root(apply(cov, axes=2)) if root is None else jnp.take(root, t, axis=-3, mode="clip")
-        noise = draw(jax.random.fold_in(noise_key, t), now, batch)
-        if isinstance(function, NonAdditive):
-            return _wrapped(apply(function, noise), angles)
-        value = apply(function) if drawn is None else apply(lambda x, u, own: own(x, u), drawn)
-        if value.shape != noise.shape:
-            raise ValueError(
-                f"The plant's f or h returned shape {value.shape[len(batch) :]}; "
-                f"its noise covariance needs {noise.shape[-1:]}."
-            )
-        if drawn is None and hasattr(function, "noise_cov"):
-            noise += draw(jax.random.fold_in(doubt_key, t), _root(apply(function.noise_cov, axes=2)), batch)
-        return _wrapped(value + noise, angles)
+        shape = (*batch, law.noise.root.array.shape[-1])
+        normal = jax.random.normal(jax.random.fold_in(noise_key, t), shape, x.dtype)
+        arguments = (jax.tree.map(row, law), Batched(x, 1), Batched(normal, 1))
+        value, status = run(once, arguments, batch, Cost(1, plant.dim))
+        return jnp.where(first(failure, status)[..., None] == 0, value, jnp.nan)
 
     return sample
-
-
-def _root(cov: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
-    spread, valid = factor(cov)
-    return jnp.where(valid[..., None, None], spread.root, jnp.nan)
-
-
-def _wrapped(x: Float[Array, "*batch n"], angles: tuple[int, ...]) -> Float[Array, "*batch n"]:
-    return from_lanes(Geometry(angles).wrap(to_lanes(x, 1)), 1)
 
 
 def _linear_plant(space: StateSpace, key: Array, batch: tuple[int, ...]) -> Plant:

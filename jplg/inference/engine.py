@@ -236,7 +236,7 @@ def _factored(model: Any) -> StateSpace:
 @jax.jit
 @full_precision
 def _factor(model: Any) -> StateSpace:
-    space = model.state_space()
+    space = scheme_of(model, None)[1]
     return dataclasses.replace(space, noise=space.noise.frozen())
 
 

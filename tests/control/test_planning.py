@@ -220,3 +220,28 @@ def test_a_regulator_shows_its_feedforward():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jplg.ilqr(**dict(model=jplg.LDS(**CART), cost=lambda x, u: x @ x, start=1, horizon=3) | change)
+
+
+def spinning(x, u):
+    w, v = x[0], x[1:]
+    return 0.5 * jnp.concatenate([-(v @ u)[None], w * u + jnp.cross(v, u)])
+
+
+@pytest.mark.slow
+def test_a_rotation_in_continuous_time_is_linearised_planned_and_looped():
+    dt, level = np.array([0.1, 0.3, 0.0, 0.2]), np.array([1.0, 0, 0, 0])
+    noises = dict(Q=0.01 * np.eye(3), R=0.01 * np.eye(4), initial_cov=0.01 * np.eye(3))
+    body = jplg.discretize(
+        dt, f=spinning, h=lambda x, u: x, initial_mean=level, state_rotations=[0], **noises
+    )
+    tangent = jplg.linearize(body, [0.6, 0, 0.8, 0], np.zeros((4, 3)))
+    assert_allclose(tangent.B.array, dt[:, None, None] * np.eye(3), atol=1e-12)
+    assert_allclose(tangent.Q.array, 0.01 * dt[:, None, None] * np.eye(3), atol=1e-12)
+    goal = np.array([np.cos(0.3), 0, np.sin(0.3), 0])
+    plan = jplg.ilqr(body, lambda x, u: 1e-6 * u @ u, level, 4, final_cost=lambda x: (x - goal) @ (x - goal))
+    assert plan.converged
+    assert_allclose(plan.states[-1], goal, atol=1e-4)
+    runs = jplg.closed_loop(
+        body, lambda b, data: data, KEY, 4, data=plan.inputs, method=jplg.Extended(), shape=400
+    )
+    assert_allclose(runs.states[:, -1].mean(0), plan.states[-2], atol=0.02)

@@ -33,6 +33,8 @@ def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platfor
     leaves = jax.tree.leaves((model, data, start))
     if platform == "cpu" and chosen() != "accelerator":
         return "native" if native.serves(model, start, method, leaves) else "scan"
+    if method is not None and not isinstance(data, Data) and data[1] is None:
+        return "scan"  # The half of the model that this step does not use may need the inputs.
     if any(jax.typeof(a).sharding.mesh.explicit_axes for a in leaves):
         return "scan"
     return accelerator.serves(verb, model, _as_data(model, data), start, method) or "scan"
