@@ -21,7 +21,7 @@ WEIGHTS = np.array([1.0, 0.3, 0.05])
 
 
 def swing(x, u):
-    """The state is (angle, speed); an angle of zero hangs down. Holding it level would take 3.3 times LIMIT."""
+    """The state is (angle, speed); an angle of zero hangs down. Holding it level takes 3.3 times LIMIT."""
     speed = x[1] + DT * (u[0] - GRAVITY * jnp.sin(x[0]) - FRICTION * x[1])
     return jnp.stack([x[0] + DT * speed, speed])
 
@@ -54,12 +54,12 @@ def swing_up(key):
     )
     up = (np.cos(runs.states[:, -round(1 / DT) :, 0]) < -np.cos(0.2)).all(axis=1)
     converged = 1 - runs.policy_state.unconverged.mean() / STEPS
-    result = f"{up.sum()} of {RUNS} within 0.2 rad of upright through the last second; {converged:.2%} of plans converged"
+    result = f"{up.sum()} of {RUNS} runs succeed; {converged:.2%} of plans converge"
     print(f"| swing-up | {result} | {seconds:.0f} s |")
 
 
 def recover(key):
-    """Least squares on the demonstrated inputs. The price of effort is known, which fixes the cost's scale."""
+    """Least squares on the demonstrated inputs. The price of effort is known, which fixes the scale."""
 
     def planned(log_weights, starts):
         def cost(x, u):
