@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg.core.optimize import minimize
+from jplg.core.checks import full_precision
+from jplg.core.optimize import Objective, minimize
 from jplg.gp.regression import condition, noise_floor
 
 # Starts, as lengthscales over the spread of the inputs and as noise variance over signal variance.
@@ -16,8 +17,9 @@ _STARTS = tuple(itertools.product((3.0, 1.0, 0.3, 0.1, 0.03), (1e-1, 1e-3)))
 _WIDEST = 100.0
 
 
+@full_precision
 def best_hyperparameters(
-    x: Float[Array, "N d"], y: Float[Array, "N e"], inducing: Array | None
+    x: Float[Array, "N d"], y: Float[Array, "N e"], inducing: Array | None, kernel: str
 ) -> tuple[Array, Array, Array]:
     """Lengthscales, signal variances and noise variances, found in float64 and valid in `x`'s precision."""
     dtype = x.dtype
@@ -28,7 +30,7 @@ def best_hyperparameters(
     size = np.where(size > 0, size, 1)
     points = None if inducing is None else np.asarray(inducing, float) / spread
     with jax.enable_x64(True):
-        logs = [_maximise(inputs / spread, t, points, floor) for t in targets / size[:, None]]
+        logs = [_maximise(inputs / spread, t, points, floor, kernel) for t in targets / size[:, None]]
     found = np.exp(logs)
     signal = (size * found[:, -2]) ** 2
     lengthscales, noise = found[:, :-2] * spread, signal * (floor + found[:, -1])
@@ -51,25 +53,21 @@ def covering_points(x: np.ndarray, count: int) -> np.ndarray:
     return x[chosen]
 
 
-def _maximise(x: np.ndarray, y: np.ndarray, inducing: np.ndarray | None, floor: float) -> np.ndarray:
+def _maximise(
+    x: np.ndarray, y: np.ndarray, inducing: np.ndarray | None, floor: float, kernel: str
+) -> np.ndarray:
     """For one standardised output: the logs of its lengthscales, signal sd and noise ratio above `floor`."""
-    data = x, y, inducing, np.array(floor)
+    data = *jax.device_put((x, y, inducing, np.array(floor))), kernel
     # The evidence has a broad optimum that calls everything noise: start from the best of a few scales.
     starts = np.log([[length] * x.shape[1] + [1, noise] for length, noise in _STARTS])
-    start = starts[np.nanargmin([_loss(start, *data) for start in starts])]
-    return np.asarray(_descend(start, *data))
+    start = starts[np.nanargmin([Objective(_loss, start, data).at(start).value for start in starts])]
+    return np.asarray(minimize(_loss, start, *data, max_steps=200, tolerance=1e-5, label="GP.fit").params)
 
 
-@jax.jit
-def _descend(start: Array, *data: Array | None) -> Array:
-    return minimize(_loss, start, *data, max_steps=200, tolerance=1e-5).params
-
-
-@jax.jit
-def _loss(logs: Array, x: Array, y: Array, inducing: Array | None, floor: Array) -> Array:
+def _loss(logs: Array, x: Array, y: Array, inducing: Array | None, floor: Array, kernel: str) -> Array:
     """Minus the log evidence for each target, and a penalty on absurd scales."""
     missing = jnp.isnan(y)
     scaled = jnp.where(missing, jnp.nan, jnp.where(missing, 0, y) * jnp.exp(-logs[-2]))
-    fit = condition(x, scaled, jnp.exp(-2 * logs[:-2]), floor + jnp.exp(logs[-1]), inducing)
+    fit = condition(x, scaled, jnp.exp(-2 * logs[:-2]), floor + jnp.exp(logs[-1]), inducing, kernel)
     excess = jnp.maximum(jnp.abs(logs[:-1]) - jnp.log(_WIDEST), 0)
     return logs[-2] - fit.log_evidence / (~missing).sum() + 10 * (excess**2).sum()

@@ -1,142 +1,97 @@
-"""The squared-exponential kernel: its values, and its expectations under a Gaussian input.
+"""Stationary kernels, with unit signal variance and the lengthscales as `precision = lengthscales ** -2`."""
 
-Everything here has unit signal variance, and takes the lengthscales as `precision = lengthscales ** -2`.
-"""
-
-from typing import NamedTuple
+import functools
+import math
+from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
+
+SMOOTH = "squared_exponential"
+Kernel = Literal["squared_exponential", "matern12", "matern32", "matern52"]
+
+# Twice the smoothness ν. A Matérn kernel's spectrum is a Student t with so many degrees of freedom.
+FREEDOM = {SMOOTH: None, "matern12": 1, "matern32": 3, "matern52": 5}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _profile(kernel: str, square: Array) -> Array:
+    """The kernel as a function of the squared distance, in lengthscales."""
+    if (freedom := FREEDOM[kernel]) is None:
+        return jnp.exp(-square / 2)
+    r = math.sqrt(freedom) * _distance(square)
+    return {1: 1, 3: 1 + r, 5: 1 + r + r**2 / 3}[freedom] * jnp.exp(-r)
+
+
+def _profile_slope(kernel: str, square: Array) -> Array:
+    """Written out, since the chain rule through the square root fails where a point meets a centre."""
+    if (freedom := FREEDOM[kernel]) is None:
+        return -_profile(kernel, square) / 2
+    r = math.sqrt(freedom) * _distance(square)
+    if freedom == 1:  # A cusp, whose two slopes average to zero.
+        return jnp.where(r > 0, -jnp.exp(-r) / (2 * jnp.where(r > 0, r, 1)), 0)
+    return -(3 / 2 if freedom == 3 else 5 / 6 * (1 + r)) * jnp.exp(-r)
+
+
+_profile.defjvp(lambda kernel, x, dx: (_profile(kernel, x[0]), _profile_slope(kernel, x[0]) * dx[0]))
+
+
+def _distance(square: Array) -> Array:
+    # The cap keeps a polynomial's overflow from meeting an exponential's zero.
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, jnp.minimum(square, 1e8))))
+
+
+def _squares(x: Array, centres: Array, precision: Array) -> Array:
+    # Differences first: expanding the square would cancel for points far from the origin.
+    return precision @ (x[:, None] - centres.T) ** 2
 
 
 def correlation(
-    x: Float[Array, " d"], centres: Float[Array, "N d"], precision: Float[Array, "*outputs d"]
+    x: Float[Array, " d"],
+    centres: Float[Array, "N d"],
+    precision: Float[Array, "*outputs d"],
+    kernel: str = SMOOTH,
 ) -> Float[Array, "*outputs N"]:
     """The kernel between one point and every centre."""
-    # Differences first: expanding the square would cancel for points far from the origin.
-    return jnp.exp((-precision / 2) @ (x[:, None] - centres.T) ** 2)
+    return _profile(kernel, _squares(x, centres, precision))
 
 
-def gram(left: Float[Array, "M d"], right: Float[Array, "N d"], precision: Array) -> Float[Array, "M N"]:
-    """The kernel of one output between two sets of points."""
-    return jax.vmap(correlation, (0, None, None))(left, right, precision)
+def gram(
+    left: Float[Array, "M d"], right: Float[Array, "N d"], precision: Float[Array, "*outputs d"], kernel: str
+) -> Float[Array, "*outputs M N"]:
+    """The kernel between two sets of points."""
+    return jax.vmap(lambda x: correlation(x, right, precision, kernel), out_axes=-2)(left)
 
 
-def _kernel_sum(x: Array, centres: Array, precision: Array, weights: Array) -> Array:
-    return (correlation(x, centres, precision) * weights).sum(axis=-1)
+def _kernel_sum(x: Array, centres: Array, precision: Array, weights: Array, kernel: str) -> Array:
+    return (correlation(x, centres, precision, kernel) * weights).sum(axis=-1)
 
 
 @eqx.filter_custom_jvp
 def kernel_sum(
-    x: Float[Array, " d"], centres: Float[Array, "N d"], precision: Float[Array, "e d"], weights: Array
-) -> Float[Array, " e"]:
-    """The weighted sum of each output's kernel over the centres."""
-    return _kernel_sum(x, centres, precision, weights)
-
-
-@kernel_sum.def_jvp
-def _kernel_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # A rollout is differentiated by its states alone. Forming the small Jacobian on the way forward
-    # spares the backward pass from storing and revisiting every centre.
-    x, centres, precision, weights = primals
-    if any(tangent is not None for tangent in tangents[1:]):
-        return eqx.filter_jvp(_kernel_sum, primals, tangents)
-    origin = jax.lax.stop_gradient(centres[0])
-    terms = correlation(x, centres, precision) * weights
-    sums = terms @ jnp.pad(centres - origin, ((0, 0), (0, 1)), constant_values=1)
-    jacobian = precision * (sums[:, :-1] - sums[:, -1:] * (x - origin))
-    return sums[:, -1], (jacobian * tangents[0]).sum(axis=-1)
-
-
-class Tilt(NamedTuple):
-    """What multiplying N(m, Σ) by a kernel of precision P does to it, with R = I + Σ P."""
-
-    shrink: Array  # inv(R)
-    cov: Array  # inv(R) Σ, the covariance of the product
-    log_det: Array  # log det R
-
-
-def tilt(cov: Float[Array, "d d"], precision: Float[Array, " d"]) -> Tilt:
-    """Solve with R = I + Σ P by Gauss-Jordan elimination, never factoring Σ, which may be singular.
-
-    R is a diagonal scaling of a symmetric matrix with eigenvalues of at least one, so no pivoting is needed.
-    The identity is kept apart from Σ P, so that log det R is accurate however small Σ is.
-    """
-    d = len(precision)
-
-    def eliminate(table: Array, k: Array) -> tuple[Array, Array]:
-        excess = table[k, k]
-        row = table[k] / (1 + excess)
-        return (table - jnp.outer(table[:, k], row)).at[k].set(row), jnp.log1p(excess)
-
-    table = jnp.concatenate([cov * precision, jnp.eye(d, dtype=cov.dtype), cov], axis=1)
-    table, log_pivots = jax.lax.scan(eliminate, table, jnp.arange(d))
-    return Tilt(table[:, d : 2 * d], table[:, 2 * d :], log_pivots.sum())
-
-
-class KernelMoments(NamedTuple):
-    """Moments of the kernel vectors k_a(x, centres) of each output a, and of their weighted sums."""
-
-    mean: Array  # (e,)
-    cov: Array  # (e, e)
-    slope: Array  # (e, d), the expected Jacobian
-    kernel_mean: Array  # (e, N)
-    kernel_cov: Array  # (e, N, N), of each output with itself
-    tilted_mean: Array  # (e, N, d), the mean of x weighted by one kernel
-    tilted_cov: Array  # (e, d, d)
-
-
-def kernel_moments(
-    mean: Float[Array, " d"],
-    cov: Float[Array, "d d"],
+    x: Float[Array, " d"],
     centres: Float[Array, "N d"],
     precision: Float[Array, "e d"],
     weights: Float[Array, "e N"],
-) -> KernelMoments:
-    """The exact moments of `kernel_sum(x, ...)` for x ~ N(mean, cov).
-
-    Covariances are built from Cov[k_ai, k_bj] = E[k_ai] E[k_bj] expm1(δ), not as E[k k] - E[k] E[k]: with the
-    large weights of a well-fitted GP that difference has no correct digits in float32.
-    """
-    e = len(weights)
-    offsets = centres - mean
-    own = jax.vmap(tilt, (None, 0))(cov, precision)
-    pulls = offsets @ jnp.swapaxes(own.shrink, 1, 2) * precision[:, None]  # inv(Σ + inv(P)) (centre - mean)
-    log_mean = -(own.log_det[:, None] + (offsets * pulls).sum(axis=-1)) / 2
-    scaled = offsets * precision[:, None]
-
-    def pair_cov(a: Array, b: Array) -> Array:
-        both = tilt(cov, precision[a] + precision[b])
-
-        def margin(this: Array, other: Array) -> Array:
-            form = (both.cov * precision[other]) @ own.cov[this]
-            return (scaled[this] @ form * scaled[this]).sum(axis=-1)
-
-        constant = own.log_det[a] + own.log_det[b] - both.log_det
-        delta = scaled[a] @ both.cov @ scaled[b].T + (constant - margin(a, b)[:, None] - margin(b, a)) / 2
-        return exp_times_expm1(log_mean[a][:, None] + log_mean[b], delta)
-
-    rows, columns = np.triu_indices(e, 1)
-    rows, columns = np.r_[:e, rows], np.r_[:e, columns]
-    pairs = jax.vmap(pair_cov)(rows, columns)
-    entries = jnp.einsum("pi,pij,pj->p", weights[rows], pairs, weights[columns])
-    kernel_mean = jnp.exp(log_mean)
-    return KernelMoments(
-        mean=(weights * kernel_mean).sum(axis=-1),
-        cov=jnp.zeros((e, e), entries.dtype).at[rows, columns].set(entries).at[columns, rows].set(entries),
-        slope=jnp.einsum("ei,eid->ed", weights * kernel_mean, pulls),
-        kernel_mean=kernel_mean,
-        kernel_cov=pairs[:e],
-        tilted_mean=mean + pulls @ cov,
-        tilted_cov=own.cov,
-    )
+    *,
+    kernel: str,
+) -> Float[Array, " e"]:
+    """The weighted sum of each output's kernel over the centres."""
+    return _kernel_sum(x, centres, precision, weights, kernel)
 
 
-def exp_times_expm1(log_scale: Array, delta: Array) -> Array:
-    """exp(log_scale) * expm1(delta), also where the first underflows and the second overflows."""
-    positive = delta > 0
-    sign = jnp.where(positive, -1, 1)
-    return sign * jnp.exp(log_scale + jnp.where(positive, delta, 0)) * jnp.expm1(sign * delta)
+@kernel_sum.def_jvp
+def _kernel_sum_jvp(primals: tuple, tangents: tuple, *, kernel: str) -> tuple[Array, Array]:
+    # A rollout is differentiated by its states alone. Forming the small Jacobian on the way forward
+    # spares the backward pass from storing and revisiting every centre.
+    x, centres, precision, weights = primals
+    if any(tangent is not None for tangent in tangents[1:]) or kernel == "matern12":
+        return eqx.filter_jvp(functools.partial(_kernel_sum, kernel=kernel), primals, tangents)
+    origin = jax.lax.stop_gradient(centres[0])
+    terms = -2 * _profile_slope(kernel, _squares(x, centres, precision)) * weights
+    sums = terms @ jnp.pad(centres - origin, ((0, 0), (0, 1)), constant_values=1)
+    jacobian = precision * (sums[:, :-1] - sums[:, -1:] * (x - origin))
+    value = sums[:, -1] if kernel == SMOOTH else _kernel_sum(x, centres, precision, weights, kernel)
+    return value, (jacobian * tangents[0]).sum(axis=-1)

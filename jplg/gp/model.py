@@ -1,6 +1,7 @@
 """The GP model: its data and hyperparameters, from which everything else is derived."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import ClassVar
 
@@ -14,16 +15,19 @@ from jplg.core.checks import ArrayInput, as_float, check_count, concrete, full_p
 from jplg.core.moments import Moments
 from jplg.core.printing import Printable
 from jplg.gp.evidence import best_hyperparameters, covering_points
+from jplg.gp.kernel import FREEDOM, SMOOTH, Kernel
 from jplg.gp.pathwise import Draw
-from jplg.gp.posterior import Posterior
+from jplg.gp.posterior import Posterior, SmoothPosterior
 from jplg.gp.prior_mean import PriorMean
 from jplg.gp.regression import condition, noise_floor
 
+_MOST_POINTS = 30_000  # One matrix of this size takes 7 GB in float64, and a factorisation holds several.
+
 
 class GP(Printable):
-    """Gaussian-process regression, with a squared-exponential ARD kernel for each independent output.
+    """Gaussian-process regression, with independent outputs and a lengthscale for each input.
 
-    Output `a` has the kernel `signal_variance[a] * exp(-sum(((x - x') / lengthscales[a]) ** 2) / 2)`.
+    Output `a` has the covariance `signal_variance[a] * k(r)`, where `r = |(x - x') / lengthscales[a]|`.
     `gp(x)` is the posterior mean and `gp(x, u)` joins the two first, so a GP serves as `f` or `h` of a
     `Nonlinear` model. Every method then counts its uncertainty; `noise_variance` belongs in `Q` or `R`.
 
@@ -39,6 +43,8 @@ class GP(Printable):
         mean: The prior mean, a differentiable function from `(d,)` to `(e,)`. With `lambda z: z[:e]` the
             GP learns the differences between states and predicts the next state.
         inducing: `(M, d)` points for the sparse variational form, which costs N M² instead of N³.
+        kernel: `"squared_exponential"`, `k = exp(-r² / 2)`; or for rougher functions, with two, one or no
+            derivatives, `"matern52"`, `"matern32"` or `"matern12"`. Only the first has exact `moments`.
 
     Example:
         >>> import jax.numpy as jnp, jplg
@@ -55,6 +61,7 @@ class GP(Printable):
     noise_variance: Float[Array, " e"]
     inducing: Float[Array, "M d"] | None
     _mean: PriorMean | None
+    kernel: str = eqx.field(static=True)
 
     # For `refine`: the leaves it must leave alone, and those it must keep positive.
     fixed_fields: ClassVar = ("x", "y", "inducing")
@@ -70,7 +77,11 @@ class GP(Printable):
         noise_variance: ArrayInput,
         mean: Callable | None = None,
         inducing: ArrayInput | None = None,
+        kernel: Kernel = "squared_exponential",
     ):
+        if not isinstance(kernel, str) or kernel not in FREEDOM:
+            raise ValueError(f"kernel is {kernel!r}; wanted one of {list(FREEDOM)}.")
+        self.kernel = kernel
         self.x, self.y = _table("x", x), _table("y", y)
         d, e = self.x.shape[1], self.y.shape[1]
         dtype = jnp.result_type(self.x, self.y)
@@ -89,6 +100,7 @@ class GP(Printable):
         *,
         mean: Callable | None = None,
         inducing: int | ArrayInput | None = None,
+        kernel: Kernel = "squared_exponential",
     ) -> "GP":
         """The GP on these data whose hyperparameters maximise the evidence.
 
@@ -100,11 +112,18 @@ class GP(Printable):
             y: Training targets, `(N, e)`. NaN is a missing target.
             mean: The prior mean, which stays as given.
             inducing: Inducing points, or how many to spread over the data. Use it past about 1,000 points.
+            kernel: As for `GP`. To choose one, compare the fits' `log_evidence()`.
+
+        Returns:
+            The fitted `GP`.
         """
         x, y = _table("x", x), _table("y", y)
         if not concrete(x, y):
             raise TypeError("GP.fit needs concrete x and y. Under jit or grad, optimise gp.log_evidence().")
-        start = cls(x, y, lengthscales=1, signal_variance=1, noise_variance=1, mean=mean)
+        unfitted = partial(
+            cls, x, y, lengthscales=1, signal_variance=1, noise_variance=1, mean=mean, kernel=kernel
+        )
+        unfitted()  # Checks the data before points are chosen from them.
         seen = ~np.isnan(y)
         if not seen.any(axis=0).all():
             raise ValueError(f"y has only NaN in column {seen.any(axis=0).argmin()}; wanted data to fit.")
@@ -112,8 +131,9 @@ class GP(Printable):
             inducing = covering_points(
                 np.asarray(x)[seen.any(axis=1)], min(check_count("inducing", inducing), len(x))
             )
-        start = cls(x, y, lengthscales=1, signal_variance=1, noise_variance=1, mean=mean, inducing=inducing)
-        lengthscales, signal, noise = best_hyperparameters(x, _residuals(start), start.inducing)
+        start = unfitted(inducing=inducing)
+        _check_size(start)
+        lengthscales, signal, noise = best_hyperparameters(x, _residuals(start), start.inducing, kernel)
         return eqx.tree_at(
             lambda gp: (gp.lengthscales, gp.signal_variance, gp.noise_variance),
             start,
@@ -128,6 +148,7 @@ class GP(Printable):
     def prepare(self) -> Posterior:
         """Factor the kernel matrix. The result has this GP's methods, each at quadratic cost or less."""
         _check(self)
+        _check_size(self)
         posterior = _factor(self)
         if concrete(posterior.fit.weights) and not np.isfinite(posterior.fit.weights).all():
             dtype = posterior.scale.dtype
@@ -146,6 +167,18 @@ class GP(Printable):
         """The posterior variance of each output of the latent function, without `noise_variance`."""
         return self.prepare().variance(x, u)
 
+    def covariance(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e P P"]:
+        """The joint posterior covariance of the latent function at several points, whose mean is `gp(x, u)`.
+
+        Args:
+            x: The points, `(..., P, d)`, at most 20,000.
+            u: Further columns of the points.
+
+        Returns:
+            `(..., e, P, P)`: a matrix for each output, with `variance` on its diagonal.
+        """
+        return self.prepare().covariance(x, u)
+
     def noise_cov(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e e"]:
         """`variance` as a diagonal matrix: what the filters add as state-dependent noise."""
         return self.prepare().noise_cov(x, u)
@@ -156,7 +189,12 @@ class GP(Printable):
         They are exact, for a singular `cov` too. Only a mean function that is not affine is integrated
         numerically: by Gauss-Hermite on up to 256 points, or by cubature above five inputs.
         """
-        return self.prepare().moments(mean, cov, u)
+        if not isinstance(posterior := self.prepare(), SmoothPosterior):
+            raise TypeError(
+                f"The kernel {self.kernel!r} has no exact moments; only {SMOOTH!r} does. "
+                "Use jplg.moments(gp, mean, cov, method=jplg.Unscented())."
+            )
+        return posterior.moments(mean, cov, u)
 
     def draw(
         self, key: PRNGKeyArray, *, features: int = 512, frequency_key: PRNGKeyArray | None = None
@@ -192,12 +230,15 @@ def _factor(gp: GP) -> Posterior:
     targets = jnp.where(jnp.isnan(gp.y), jnp.nan, jnp.where(jnp.isnan(gp.y), 0, residuals) / scale)
     # One output after another: batched LAPACK calls that are independent can deadlock on a CPU.
     fit = jax.lax.map(
-        lambda output: condition(x, output[0], output[1], output[2], inducing),
+        lambda output: condition(x, output[0], output[1], output[2], inducing, gp.kernel),
         (targets.T, precision, gp.noise_variance / scale**2),
     )
+    parts = x if inducing is None else inducing, precision, scale, fit, gp._mean, gp.kernel
+    if gp.kernel != SMOOTH:
+        return Posterior(*parts)
     explained = fit.whitener if fit.explained is None else fit.explained @ fit.whitener
     reduction = jnp.swapaxes(fit.whitener, 1, 2) @ explained
-    return Posterior(x if inducing is None else inducing, precision, scale, fit, gp._mean, reduction)
+    return SmoothPosterior(*parts, reduction)
 
 
 def _residuals(gp: GP) -> Array:
@@ -228,6 +269,14 @@ def _broadcast(name: str, value: ArrayInput, shape: tuple[int, ...], dtype: jnp.
             f"{name} has shape {array.shape}; wanted {shape}, with one row for each column of y."
         )
     return jnp.broadcast_to(array, shape)
+
+
+def _check_size(gp: GP) -> None:
+    if (count := len(gp.x if gp.inducing is None else gp.inducing)) > _MOST_POINTS:
+        raise ValueError(
+            f"The kernel matrix would have {count:,} rows; wanted at most {_MOST_POINTS:,}. "
+            "Use the sparse form, as in GP.fit(x, y, inducing=500)."
+        )
 
 
 def _check(gp: GP) -> None:

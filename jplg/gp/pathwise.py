@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jplg.core.checks import ArrayInput, full_precision
 from jplg.gp.inputs import join
-from jplg.gp.kernel import kernel_sum
+from jplg.gp.kernel import FREEDOM, kernel_sum
 from jplg.gp.prior_mean import PriorMean
 from jplg.gp.regression import Conditioned
 
@@ -36,6 +36,7 @@ class Draw(eqx.Module):
     precision: Float[Array, "e d"]
     weights: Float[Array, "e M"]
     prior_mean: PriorMean | None
+    kernel: str = eqx.field(static=True)
 
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         return self._values(join(x, u, self.centres.shape[-1]))
@@ -47,12 +48,12 @@ class Draw(eqx.Module):
 
     def _at(self, x: Array) -> Array:
         value = _wave_sum(x - self.centres[0], self.prior)
-        value += kernel_sum(x, self.centres, self.precision, self.weights)
+        value += kernel_sum(x, self.centres, self.precision, self.weights, kernel=self.kernel)
         return value if self.prior_mean is None else value + self.prior_mean(x)
 
 
 def draw_waves(
-    frequency_key: PRNGKeyArray, key: PRNGKeyArray, precision: Array, scale: Array, features: int
+    frequency_key: PRNGKeyArray, key: PRNGKeyArray, precision: Array, scale: Array, features: int, kernel: str
 ) -> Waves:
     """A function whose mean and covariance, over both keys, are exactly those of the prior."""
     (e, d), dtype = precision.shape, precision.dtype
@@ -65,6 +66,9 @@ def draw_waves(
     log_ratio = 3 / 8 * (standard**2).sum(axis=-1) - d * math.log(2)
     importance = 1 / (1 - wide_share + wide_share * jnp.exp(jnp.minimum(log_ratio, 50)))
     size = scale[:, None] * jnp.sqrt(2 * importance / features)
+    if (freedom := FREEDOM[kernel]) is not None:
+        mixing = jax.random.normal(jax.random.fold_in(frequency_key, 2), (e, features, freedom), dtype)
+        standard = standard / jnp.sqrt((mixing**2).mean(axis=-1, keepdims=True))
     return Waves(
         frequencies=standard * jnp.sqrt(precision)[:, None] / (2 * math.pi),
         phases=jax.random.uniform(phase_key, (e, features), dtype),

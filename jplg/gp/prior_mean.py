@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.factored import factor
-from jplg.gp.kernel import KernelMoments
+from jplg.gp.expectations import KernelMoments
 
 _MOST_POINTS = 256
 _HIGHEST_ORDER = 32

@@ -30,14 +30,20 @@ class Conditioned(NamedTuple):
 
 
 def condition(
-    x: Float[Array, "N d"], y: Float[Array, " N"], precision: Array, noise: Array, inducing: Array | None
+    x: Float[Array, "N d"],
+    y: Float[Array, " N"],
+    precision: Float[Array, " d"],
+    noise: Float[Array, ""],
+    inducing: Float[Array, "M d"] | None,
+    kernel: str,
 ) -> Conditioned:
     """The posterior of one output."""
     seen = ~jnp.isnan(y)
     y = jnp.where(seen, y, 0)
     if inducing is None:
-        return _exact(x, y, seen, precision, noise)
-    return _sparse(x, y, seen, precision, noise, inducing)
+        return _exact(gram(x, x, precision, kernel), y, seen, noise)
+    own, cross = (gram(inducing, points, precision, kernel) for points in (inducing, x))
+    return _sparse(own, cross, y, seen, noise)
 
 
 def noise_floor(count: int, dtype: jnp.dtype) -> float:
@@ -45,8 +51,8 @@ def noise_floor(count: int, dtype: jnp.dtype) -> float:
     return max(count * float(jnp.finfo(dtype).eps), float(jnp.finfo("float64").eps) ** 0.5)
 
 
-def _exact(x: Array, y: Array, seen: Array, precision: Array, noise: Array) -> Conditioned:
-    cov = jnp.where(seen[:, None] & seen, gram(x, x, precision), 0) + jnp.diag(jnp.where(seen, noise, 1))
+def _exact(prior: Float[Array, "N N"], y: Array, seen: Array, noise: Array) -> Conditioned:
+    cov = jnp.where(seen[:, None] & seen, prior, 0) + jnp.diag(jnp.where(seen, noise, 1))
     root = jnp.linalg.cholesky(cov)
     whitener = solve_triangular(root, jnp.diag(seen.astype(root.dtype)), lower=True)
     log_evidence = -(_misfit(cov, y) + seen.sum(dtype=y.dtype) * jnp.log(2 * jnp.pi)) / 2
@@ -71,17 +77,19 @@ def _misfit_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _misfit(cov, y), (slope * d_cov).sum() + 2 * weights @ d_y
 
 
-def _sparse(x: Array, y: Array, seen: Array, precision: Array, noise: Array, inducing: Array) -> Conditioned:
+def _sparse(
+    own: Float[Array, "M M"], cross: Float[Array, "M N"], y: Array, seen: Array, noise: Array
+) -> Conditioned:
     """The variational posterior and bound of Titsias (2009).
 
     The inducing values are noisy readings of f, with the least noise that the precision allows. That is a
     valid variational family: the model is unchanged, the bound holds, and the points may coincide.
     """
-    identity = jnp.eye(len(inducing), dtype=y.dtype)
-    blur = jnp.asarray(noise_floor(len(inducing), y.dtype), y.dtype)
-    root = jnp.linalg.cholesky(gram(inducing, inducing, precision) + blur * identity)
+    identity = jnp.eye(len(own), dtype=y.dtype)
+    blur = jnp.asarray(noise_floor(len(own), y.dtype), y.dtype)
+    root = jnp.linalg.cholesky(own + blur * identity)
     whitener = solve_triangular(root, identity, lower=True)
-    features = whitener @ jnp.where(seen, gram(inducing, x, precision), 0)
+    features = whitener @ jnp.where(seen, cross, 0)
     information = features @ features.T / noise
     inner = jnp.linalg.cholesky(identity + information)
     spread = solve_triangular(inner, identity, lower=True).T

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from scipy.special import gamma, kv
 
 import jplg
 
@@ -24,7 +25,12 @@ def small_gp(**changes):
 
 def kernel(gp, a, left, right):
     scaled = (np.asarray(left)[:, None] - np.asarray(right)) / np.asarray(gp.lengthscales)[a]
-    return float(gp.signal_variance[a]) * np.exp(-(scaled**2).sum(axis=-1) / 2)
+    square, signal = (scaled**2).sum(axis=-1), float(gp.signal_variance[a])
+    if gp.kernel == "squared_exponential":
+        return signal * np.exp(-square / 2)
+    nu = int(gp.kernel[-2]) / 2
+    r = np.sqrt(2 * nu * square) + 1e-30
+    return signal * 2 ** (1 - nu) / gamma(nu) * r**nu * kv(nu, r)
 
 
 def predict(gp, points):

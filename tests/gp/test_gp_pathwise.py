@@ -31,8 +31,9 @@ def assert_sample_mean(samples, expected):
 
 
 @pytest.mark.slow
-def test_draws_have_the_joint_moments_of_the_posterior():
-    gp, points = noisy_gp(), INSIDE_AND_OUTSIDE
+@pytest.mark.parametrize("name", ["squared_exponential", "matern32"])
+def test_draws_have_the_joint_moments_of_the_posterior(name):
+    gp, points = noisy_gp(kernel=name), INSIDE_AND_OUTSIDE
     cross = kernel(gp, 0, gp.x, points)
     gain = np.linalg.solve(kernel(gp, 0, gp.x, gp.x) + 0.09 * np.eye(20), cross)
     errors = draw_values(gp) - np.asarray(gp.y)[:, 0] @ gain

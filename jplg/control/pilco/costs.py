@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 from jplg.core.checks import ArrayInput, check_covariance, full_precision
 from jplg.core.matrices import read_unbatched
 from jplg.core.moments import Moments
+from jplg.gp.expectations import exp_times_expm1
 from jplg.gp.inputs import join, join_gaussian, state_moments
-from jplg.gp.kernel import exp_times_expm1
 
 
 class _Distance(eqx.Module):

@@ -12,6 +12,7 @@ from jplg.control.pilco.features import AngleFeatures, Chain
 from jplg.core.checks import ArrayInput, as_float, full_precision
 from jplg.core.moments import Moments
 from jplg.gp.inputs import join, join_gaussian, state_moments
+from jplg.gp.kernel import Kernel
 from jplg.gp.model import GP
 
 
@@ -46,6 +47,7 @@ class GPDynamics(_Step):
         *,
         angles: Sequence[int] = (),
         inducing: int | None = None,
+        kernel: Kernel = "squared_exponential",
     ) -> "GPDynamics":
         """Learn from episodes, choosing the GP's hyperparameters by the evidence.
 
@@ -54,6 +56,10 @@ class GPDynamics(_Step):
             u: `(..., T, l)` or `(..., T - 1, l)`, where `u[t]` leads from `states[t]` to `states[t + 1]`.
             angles: The positions of angles. They may be wrapped if they move under half a turn a step.
             inducing: How many inducing points to use, for a sparse GP.
+            kernel: As for `GP`.
+
+        Returns:
+            The fitted `GPDynamics`.
         """
         states = np.asarray(as_float("states", states))
         states = states[:, None] if states.ndim == 1 else states
@@ -79,7 +85,9 @@ class GPDynamics(_Step):
                 change[..., i] = (change[..., i] + np.pi) % (2 * np.pi) - np.pi
         x, change = x.reshape(-1, x.shape[-1]), change.reshape(-1, change.shape[-1])
         gap = np.isnan(x).any(axis=1, keepdims=True)
-        gp = GP.fit(np.where(gap, x[gap.argmin()], x), np.where(gap, np.nan, change), inducing=inducing)
+        gp = GP.fit(
+            np.where(gap, x[gap.argmin()], x), np.where(gap, np.nan, change), inducing=inducing, kernel=kernel
+        )
         return cls(gp, angles)
 
     def prepare(self) -> "GPDynamics":

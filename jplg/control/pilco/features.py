@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.moments import Moments
+from jplg.gp.expectations import exp_times_expm1
 from jplg.gp.inputs import join, join_gaussian, state_moments
-from jplg.gp.kernel import exp_times_expm1
 from jplg.methods.traced import shaped
 from jplg.models.functions import check_signature, release
 

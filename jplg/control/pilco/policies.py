@@ -8,8 +8,9 @@ from jaxtyping import Array, Float
 from jplg.core.checks import ArrayInput, concrete, full_precision
 from jplg.core.matrices import read_unbatched
 from jplg.core.moments import Moments
+from jplg.gp.expectations import kernel_moments
 from jplg.gp.inputs import join, join_gaussian, state_moments
-from jplg.gp.kernel import correlation, kernel_moments
+from jplg.gp.kernel import correlation
 
 
 class LinearPolicy(eqx.Module):
