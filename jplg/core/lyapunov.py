@@ -119,9 +119,9 @@ def solve_stable(A: Float[Array, "... n n"], Q: Float[Array, "... n n"]) -> Floa
 
 def _refined_sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The terms cancel when A is far from normal; a second pass, on the residual, wins digits back."""
-    return lax.fori_loop(0, 2, lambda _, X: X + _sum(A, A @ X @ A.T - X + Q), jnp.zeros_like(Q))
+    return lax.fori_loop(0, 2, lambda _, X: X + sum_of_powers(A, A @ X @ A.T - X + Q), jnp.zeros_like(Q))
 
 
-def _sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def sum_of_powers(A: Float[AnyArray, "... n n"], Q: Float[AnyArray, "... n n"]) -> Float[AnyArray, "... n n"]:
     """The sum of `A^k Q A^k.T` over all k."""
-    return _doubled(A, lambda power, X: X + power[0] @ X @ power[0].T, Q)[0]
+    return _doubled(A, lambda power, X: X + power[0] @ X @ power[0].mT, Q)[0]

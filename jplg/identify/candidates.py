@@ -144,7 +144,7 @@ class Proposals:
         ]
 
     def instrumental(self, skyline: Skyline, to_beat: float) -> list[Candidate]:
-        """IV and CE on a skyline. Making one valid costs a compilation, so only a leader is given it."""
+        """IV and CE on a skyline. Making one valid takes up to a second, so only a leader is given it."""
         parameters, candidates = self.parameters(len(skyline)), []
         for method, arguments in self._estimates(skyline):
             found = self._scored(method, _as_system(arguments, self.episodes), parameters, skyline)

@@ -15,6 +15,7 @@ from jplg.identify.structural.estimate import estimate
 from jplg.identify.structural.result import StructuralFit
 from jplg.identify.units import Units
 from jplg.inference.verbs import log_likelihood
+from jplg.learning.records import in_classes, mostly_padding
 from jplg.learning.result import Refined
 from jplg.models.plg import PLG
 from jplg.models.structural.structure import Structure
@@ -148,7 +149,8 @@ def fit(
             "pooled=False needs a structure, since the models of a batch share one shape. For a PLG of each "
             "series, pass a pooled fit's model to jplg.refine(model, y, u, pooled=False)."
         )
-    episodes, dtype = read_episodes(y, u)
+    parts = in_classes(y, u) if mostly_padding(y, u) else [(y, u)]
+    episodes, dtype = read_episodes(*(_in_pieces(y, u) if len(parts) > 1 else (y, u)))
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     feedthrough = bool(feedthrough and episodes.inputs)
     _check_amount(episodes, feedthrough)
@@ -169,7 +171,7 @@ def fit(
     warn_of_poor_inputs(sample, winner.candidate.dim)
     models = _Models([winner.candidate, *(o.candidate for o in tried[1:])], units, feedthrough, dtype)
     model = models[0]
-    total = np.asarray(log_likelihood(model, y, u), float).sum()
+    total = sum(np.asarray(log_likelihood(model, *part), float).sum() for part in parts)
     if not np.isfinite(total):
         raise ValueError(
             f"The fitted model fails on y in {dtype}. Rescale y and u to moderate sizes, subtract their "
@@ -190,6 +192,16 @@ def fit(
         ),
         _models=models,
     )
+
+
+def _in_pieces(y: Any, u: Any) -> tuple[Any, Any]:
+    """A few long records among many short ones, cut so that they do not pad the rest."""
+    rows = 4 * sum(map(len, y)) // len(y)
+
+    def cut(series: Any) -> Any:
+        return series and [np.asarray(a)[i : i + rows] for a in series for i in range(0, len(a), rows)]
+
+    return cut(y), cut(u)
 
 
 def _check_amount(episodes: Episodes, feedthrough: bool) -> None:

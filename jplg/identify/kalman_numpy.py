@@ -1,13 +1,18 @@
-"""Candidate models in NumPy. A search tries dozens of shapes once each, and JAX would compile every one."""
+"""Candidate models in NumPy. A search tries dozens of shapes once each, and the scan would compile every one.
 
-import itertools
+The native kernel scores them where it can. It refuses the indefinite noises of raw IV and CE estimates.
+"""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from jplg.core.backend import matvec
 from jplg.identify.episodes import Episodes, covariance
-from jplg.models.lds import LDS
+from jplg.inference.data import Data
+from jplg.inference.fast import select
+from jplg.models.lds import LDS, unchecked_lds
 from jplg.models.plg import PLG
 from jplg.models.plg.skyline import Skyline
 
@@ -58,7 +63,7 @@ class Gains(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A filter step. Vectors are `(K, size, 1)`; `weighted` is the innovation times its precision."""
+    """A filter step. Vectors are `(K, size)`; `weighted` is the innovation times its precision."""
 
     gains: Gains
     mean: np.ndarray
@@ -83,50 +88,60 @@ def steps(model: System, episodes: Episodes) -> Iterator[Step]:
     """Runs the Kalman predictor, reusing its gains for as long as they stand still."""
     seen = ~episodes.gaps
     whole = np.asarray(seen.all(axis=(0, 2)))
-    present = np.isfinite(episodes.y)[..., None]
-    target = (episodes.y - episodes.u @ model.D.T - model.observation_offset)[..., None]
-    drive = (episodes.u @ model.B.T + model.state_offset)[..., None]
-    mean = np.tile(model.initial_mean[:, None], (len(target), 1, 1))
+    present = np.isfinite(episodes.y)
+    target = episodes.y - episodes.u @ model.D.T - model.observation_offset
+    drive = episodes.u @ model.B.T + model.state_offset
+    mean = np.tile(model.initial_mean, (len(target), 1))
     cov, steady = model.initial_cov[None], False
     for t in range(target.shape[1]):
         if not (steady and whole[t]):
             gains = _gains(model, cov, seen[:1, t] if whole[t] else seen[:, t])
             cov = gains.next_cov
             steady = whole[t] and np.abs(cov - gains.cov).max() <= 1e-9 * np.abs(cov).max()
-        innovation = np.where(present[:, t], target[:, t] - model.H @ mean, 0.0)
-        yield Step(gains, mean, innovation, gains.precision @ innovation)
-        mean = model.A @ mean + drive[:, t] + gains.gain @ innovation
+        innovation = np.where(present[:, t], target[:, t] - mean @ model.H.T, 0.0)
+        yield Step(gains, mean, innovation, _times(gains.precision, innovation))
+        mean = mean @ model.A.T + drive[:, t] + _times(gains.gain, innovation)
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """One matrix for all the vectors takes a single product."""
+    return vectors @ matrices[0].T if len(matrices) == 1 else matvec(matrices, vectors)
 
 
 def log_likelihood(model: System, episodes: Episodes, skip: int = 0) -> float:
     """The total over the episodes, given their first `skip` steps. Minus infinity if the filter fails."""
-    total = (episodes.readings - episodes.head(skip).readings) * np.log(2 * np.pi)
-    pairs = zip(steps(model, episodes), episodes.running.T, strict=True)
-    try:
-        with np.errstate(over="raise", invalid="raise"):
-            for step, running in itertools.islice(pairs, skip, None):
-                total += np.vdot(step.innovation, step.weighted) + (step.gains.log_det * running).sum()
-    except (np.linalg.LinAlgError, FloatingPointError):
-        return -np.inf
-    return -float(total) / 2
+    total = step_scores(model, episodes)[:, skip:].sum()
+    return float(total) if np.isfinite(total) else -np.inf
 
 
 def step_scores(model: System, episodes: Episodes) -> np.ndarray:
-    """`(K, T)`: the log density of each step's readings, less a constant that no model changes."""
-    misfits = [
-        (step.innovation * step.weighted).sum((1, 2)) + step.gains.log_det for step in steps(model, episodes)
-    ]
-    return -np.stack(misfits, 1) / 2
+    """`(K, T)`: the log density of each step's readings. Call it with x64 enabled."""
+    running, regular = episodes.running, not episodes.gaps.any()
+    # Readings made up after an episode's end change nothing before it, and let covariances be shared.
+    y = np.where(running[..., None], episodes.y, 0 if regular else np.nan)
+    data = Data(y, episodes.u if episodes.inputs else None, running.sum(1, np.int32))
+    lds = unchecked_lds({name: array for name, array in model._asdict().items() if array.size})
+    if select.is_direct("filter", lds, data, None, None):
+        filtered = select.run("filter", lds, data, None, None, False)
+        if not np.any(np.asarray(filtered.status)):
+            return np.where(running, filtered.step_log_likelihood, 0)
+    try:
+        with np.errstate(over="raise", invalid="raise"):
+            misfits = [(s.innovation * s.weighted).sum(1) + s.gains.log_det for s in steps(model, episodes)]
+    except (np.linalg.LinAlgError, FloatingPointError):
+        return np.full(running.shape, -np.inf)
+    constants = np.isfinite(episodes.y).sum(-1) * np.log(2 * np.pi)
+    return np.where(running, -(np.stack(misfits, 1) + constants) / 2, 0)
 
 
 def smooth_readings(model: System, episodes: Episodes) -> np.ndarray:
     """`(K, T, m)`: the expected readings given all the others, for a model with no observation noise."""
-    adjoint = np.zeros((len(episodes.y), model.dim, 1))
+    adjoint = np.zeros((len(episodes.y), model.dim))
     smoothed = []
     for step in reversed(list(steps(model, episodes))):
-        adjoint = model.A.T @ adjoint + model.H.T @ (step.weighted - step.gains.gain.mT @ adjoint)
-        smoothed.append(model.H @ (step.mean + step.gains.cov @ adjoint))
-    return np.stack(smoothed[::-1], axis=1)[..., 0] + episodes.u @ model.D.T + model.observation_offset
+        adjoint = adjoint @ model.A + (step.weighted - _times(step.gains.gain.mT, adjoint)) @ model.H
+        smoothed.append((step.mean + _times(step.gains.cov, adjoint)) @ model.H.T)
+    return np.stack(smoothed[::-1], axis=1) + episodes.u @ model.D.T + model.observation_offset
 
 
 # Initial states that hold for new episodes, however few there were to learn from.
@@ -165,7 +180,7 @@ def with_broad_start(model: System, episodes: Episodes) -> System:
     """Starts the model anywhere that its state went in the data."""
     means, uncertainty = [], np.zeros_like(model.A)
     for step, running in zip(steps(model, episodes), episodes.running.T, strict=True):
-        means.append(step.mean[running, :, 0])
+        means.append(step.mean[running])
         uncertainty += _sum_over(running, step.gains.cov)
     states = np.concatenate(means)
     cov = covariance(states, states) + uncertainty / len(states)
@@ -190,7 +205,7 @@ def _smooth_starts(model: System, episodes: Episodes) -> Gaussian:
     link = cov[None]  # Cov[prediction error of the state, first state]
     for step, running in zip(steps(model, episodes), episodes.running.T, strict=True):
         shown = model.H @ link
-        means = means + (shown.mT @ step.weighted)[..., 0]
+        means = means + _times(shown.mT, step.weighted)
         cov = cov - _sum_over(running, shown.mT @ step.gains.precision @ shown) / len(means)
         link = model.A @ link - step.gains.gain @ shown
     return means, cov

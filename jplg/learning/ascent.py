@@ -114,8 +114,8 @@ def ascend(
     # An optimiser's schedule, and a prior that is centred on the start, both need their coordinates kept.
     single = optimizer is not None or bool(goal.shrinkage > 0)
     capacity = max_steps if single else LONGEST_ROUND
-    if optimizer is not None and goal.pool.batches:
-        optimizer = by_epochs(optimizer, goal.pool.batches)
+    if optimizer is not None and goal.pool.mini_batches:
+        optimizer = by_epochs(optimizer, goal.pool.mini_batches)
 
     survey = _survey(goal, start)
     if concrete(survey.score) and not np.isfinite(survey.score):
@@ -147,10 +147,10 @@ def ascend(
 
 def loss(coordinates: PyTree, chart: Chart, goal: Goal, batch: Any = None) -> AnyArray:
     """Nats per reading, on all the data or estimated from one mini-batch."""
-    point = chart(coordinates)
-    pool = goal.pool if batch is None else goal.pool.batch(batch)
-    cost = _penalty(goal, point) + prior(goal, coordinates)
-    return cost / goal.pool.readings - pool.log_likelihood(goal.family.model(point)) / pool.readings
+    point, pool = chart(coordinates), goal.pool
+    model = goal.family.model(point)
+    value = pool.log_likelihood(model) if batch is None else pool.estimate(model, batch)
+    return (_penalty(goal, point) + prior(goal, coordinates) - value) / pool.readings
 
 
 def _penalty(goal: Goal, point: PyTree) -> Any:

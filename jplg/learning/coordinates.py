@@ -164,7 +164,7 @@ class FreeLeaves(Family):
         # A PLG's filter reports the predictive state, but its leaves are those of its realisation.
         filtered_model, sample = point.to_lds() if isinstance(point, PLG) else point, pool.batch(0)
         filtered = sample.run("filter", filtered_model)
-        total = None if pool.batches or isinstance(point, PLG) else pool.total(filtered.log_likelihood)
+        total = pool.total(filtered.log_likelihood) if pool.is_whole and not isinstance(point, PLG) else None
         parts = (point, self.start, filtered_model, Run.of(sample, filtered))
         point, start, filtered_model, run = to_host(parts)
         plan = _Plan(point, self.free)

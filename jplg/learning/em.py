@@ -5,15 +5,16 @@ missing channels and correlated noises need no formulas of their own, and no lar
 The M-step regresses the noises on (x, u, 1), and adds the coefficients to the model.
 """
 
+import functools
 import warnings
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, concrete, full_precision
 from jplg.core.lbfgs import WINDOW, select
@@ -39,6 +40,12 @@ class _State(NamedTuple):
     converged: Array
     broke: Array  # The last step failed, or lowered the likelihood.
     done: Array
+
+
+class _Moments(NamedTuple):
+    mean: Array
+    cov: Array
+    weight: Array
 
 
 @full_precision
@@ -87,8 +94,8 @@ def em(
     free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
     _check(model, free)
     bounded = screen(model, free, pool)
-    no, lowest = jnp.zeros((), bool), jnp.full((), -jnp.inf, jnp.result_type(model.A, pool.y))
-    state = _State(model, model, lowest, jnp.full(max_steps + 1, lowest), jnp.int32(-1), no, no, no)
+    no, lowest = np.False_, np.full((), -np.inf, pool.y.dtype)
+    state = to_jax(_State(model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), no, no, no))
 
     def step(state: _State) -> _State:
         bar.update()
@@ -122,10 +129,19 @@ def em(
     )
 
 
-@eqx.filter_jit
+@functools.partial(quick_jit, repeated=True)
 def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> _State:
-    smoothed = pool.run("smooth", _enlarged(state.model))
-    value = pool.total(smoothed.log_likelihood)
+    enlarged, totals, steps_seen, starts_seen = _enlarged(state.model), [], [], []
+    for group in pool.groups:
+        smoothed, n = group.run("smooth", enlarged), state.model.dim
+        # Rows after an episode's last reading say nothing, and would only slow the steps.
+        live = jax.lax.cummax((~jnp.isnan(group.y)).any(-1).astype(int), group.y.ndim - 2, reverse=True)
+        weights = jnp.broadcast_to(live * group.weights[..., None], smoothed.mean.shape[:-1])
+        first_mean, first_cov = smoothed.mean[..., 0, :n], smoothed.cov[..., 0, :n, :n]
+        totals.append(group.total(smoothed.log_likelihood))
+        steps_seen.append(_moments(smoothed.mean, smoothed.cov, group.u, weights))
+        starts_seen.append(_moments(first_mean, first_cov, None, weights[..., 0]))
+    value = jnp.stack(totals).sum()
     reached = state.history[jnp.maximum(state.steps, 0)]
     rounding = 4 * jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), pool.readings)
     negligible = jnp.maximum(tolerance * pool.readings, rounding)
@@ -140,7 +156,7 @@ def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> 
     gain = history[steps] - history[jnp.maximum(steps - WINDOW, 0)]
     converged = valid & (steps >= WINDOW) & (gain <= negligible)
     done = converged | ~valid | (steps >= history.size - 1)
-    model = _maximised(state.model, free, smoothed, pool)
+    model = _maximised(state.model, free, _joined(steps_seen), _joined(starts_seen))
     return _State(model, best, log_likelihood, history, steps, converged, ~valid, done)
 
 
@@ -174,18 +190,15 @@ def _enlarged(lds: Any) -> LDS:
     )
 
 
-def _maximised(lds: Any, free: tuple[Mask, ...], smoothed: Any, pool: Pool) -> LDS:
+def _maximised(lds: Any, free: tuple[Mask, ...], steps: _Moments, starts: _Moments) -> LDS:
+    """From the moments of (x, v, w, u) over all steps, and of x over the first steps."""
     layout, (m, n) = Layout(lds), lds.H.shape
     new: dict[str, Array] = {}
 
     def is_free(name: str) -> bool:
         return any(free[place] for place in layout.named(name))
 
-    # Rows after an episode's last reading say nothing, and would only slow the steps.
-    live = jax.lax.cummax((~jnp.isnan(pool.y)).any(-1).astype(int), pool.y.ndim - 2, reverse=True)
-    weights = jnp.broadcast_to(live * pool.weights[..., None], smoothed.mean.shape[:-1])
-    mean, cov = _moments(smoothed.mean, smoothed.cov, pool.u, weights)
-
+    mean, cov, _ = steps
     # The noises that the new model leaves are `rows @ (x, v, w, u)`, whose mean is `bias`.
     rows, bias = jnp.eye(m + n, len(mean), n, mean.dtype), mean[n : 2 * n + m]
     blocks = np.split(np.arange(m + n), [m])
@@ -214,7 +227,7 @@ def _maximised(lds: Any, free: tuple[Mask, ...], smoothed: Any, pool: Pool) -> L
     noise = rows @ cov @ rows.T + jnp.outer(bias, bias)
     noise = (noise + noise.T) / 2
     new |= {"R": noise[:m, :m], "Q": noise[m:, m:], "cross_cov": noise[m:, :m]}
-    mean, cov = _moments(smoothed.mean[..., 0, :n], smoothed.cov[..., 0, :n, :n], None, weights[..., 0])
+    mean, cov, _ = starts
     miss = 0 * mean if is_free("initial_mean") else mean - lds.initial_mean
     rest = np.array(lds.initial_cov.split(n)[1] if isinstance(lds.initial_cov, Diffuse) else range(n), int)
     new |= {
@@ -231,7 +244,7 @@ def _maximised(lds: Any, free: tuple[Mask, ...], smoothed: Any, pool: Pool) -> L
     return jax.tree.unflatten(structure, leaves)
 
 
-def _moments(means: Array, covs: Array, u: Array | None, weights: Array) -> tuple[Array, Array]:
+def _moments(means: Array, covs: Array, u: Array | None, weights: Array) -> _Moments:
     """The mean and covariance of a mixture of Gaussians, with the known inputs appended."""
     share = weights / weights.sum()
     spread = jnp.tensordot(share, covs, share.ndim)
@@ -239,7 +252,13 @@ def _moments(means: Array, covs: Array, u: Array | None, weights: Array) -> tupl
         means = jnp.concatenate([means, jnp.broadcast_to(u, means.shape[:-1] + u.shape[-1:])], -1)
         spread = jnp.pad(spread, (0, u.shape[-1]))
     mean = jnp.tensordot(share, means, share.ndim)
-    return mean, spread + jnp.einsum("...i,...j->ij", share[..., None] * (means - mean), means - mean)
+    between = jnp.einsum("...i,...j->ij", share[..., None] * (means - mean), means - mean)
+    return _Moments(mean, spread + between, weights.sum())
+
+
+def _joined(groups: list[_Moments]) -> _Moments:
+    means, covs, weights = map(jnp.stack, zip(*groups, strict=True))
+    return _moments(means, covs, None, weights)
 
 
 def _regress(cross: Array, level: Array, mean: Array, cov: Array, intercept: bool) -> tuple[Array, Array]:

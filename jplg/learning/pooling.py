@@ -17,20 +17,41 @@ from jplg.core.checks import check_count, concrete, readable
 from jplg.core.optimize import to_host
 from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
-from jplg.inference.data import Data, read_data
+from jplg.inference.data import Data, is_ragged, read_data
 from jplg.inference.fast import select
+from jplg.learning.records import in_classes, mostly_padding, varies_in_time
 from jplg.models.regression import given_inputs
 from jplg.models.state_space import LinearModel
 
 
 class Pool(eqx.Module):
-    """Episodes and their weights. With `batches`, a first axis of each counts the mini-batches."""
+    """Episodes and their weights. With `batches`, a first axis of each counts the mini-batches.
+
+    Episodes of very different lengths are in `others`, so that they do not pad these.
+    """
 
     data: Data  # It remembers the pattern of the gaps, which the traced readings of a loop would hide.
     weights: Array
-    readings: Array  # How many scalars were observed.
+    readings: Array  # How many scalars were observed, in the others too.
     method: Any
     batches: int = eqx.field(static=True, default=0)
+    others: tuple["Pool", ...] = ()
+
+    @property
+    def groups(self) -> tuple["Pool", ...]:
+        """All the data, in pools of one length each."""
+        return (dataclasses.replace(self, others=()), *self.others) if self.others else (self,)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one `run` covers all the data."""
+        return not (self.batches or self.others)
+
+    @property
+    def mini_batches(self) -> int:
+        """How many there are in all, or 0 if no group is split."""
+        counts = [group.batches for group in self.groups]
+        return sum(max(count, 1) for count in counts) if any(counts) else 0
 
     @property
     def y(self) -> Array:
@@ -50,11 +71,24 @@ class Pool(eqx.Module):
 
     def log_likelihood(self, model: Any) -> Float[AnyArray, ""]:
         """The weighted sum, which is not finite if any trajectory fails."""
+        if self.others:
+            return sum(group.log_likelihood(model) for group in self.groups)
         if self.batches:
             # Recomputing each batch on the way back keeps only one batch's intermediates in memory.
             one = jax.checkpoint(lambda index: self.batch(index).log_likelihood(model))
             return jax.lax.map(one, jnp.arange(self.batches)).sum()
         return self.total(self.run("log_likelihood", model))
+
+    def estimate(self, model: Any, index: Array) -> Float[AnyArray, ""]:
+        """The log-likelihood, estimated without bias from one of the `mini_batches`."""
+        firsts = np.cumsum([0, *(max(group.batches, 1) for group in self.groups[:-1])]).tolist()
+
+        def from_group(group: Pool, first: int) -> Array:
+            return group.batch(index - first).log_likelihood(model)
+
+        branches = [functools.partial(from_group, *pair) for pair in zip(self.groups, firsts, strict=True)]
+        place = (index >= np.array(firsts, index.dtype)).sum() - 1
+        return self.mini_batches * jax.lax.switch(place, branches)
 
     def total(self, values: AnyArray) -> Float[AnyArray, ""]:
         """The weighted sum of one value for each episode."""
@@ -62,18 +96,33 @@ class Pool(eqx.Module):
         return (weights * namespace(weights, values).where(weights > 0, values, 0)).sum()
 
     def batch(self, index: Any) -> "Pool":
-        """One mini-batch, or all the data if they are not split."""
+        """One mini-batch, or all of these episodes if they are not split."""
         if not self.batches:
-            return self
+            return self.groups[0]
         y, u, ends = jax.tree.map(lambda array: array[index], (self.y, self.u, self.data.ends))
         data = dataclasses.replace(self.data, y=y, u=u, ends=ends)
-        return Pool(data, self.weights[index], self.readings / self.batches, self.method)
+        return Pool(data, self.weights[index], self.readings, self.method)
 
 
 def pool_data(
     model: Any, y: Any, u: Any, method: Any = None, batch_size: int | None = None, reduce: bool = True
 ) -> tuple[Any, Pool, int]:
     """The model in the data's precision, the data checked and pooled, and the episodes for each model."""
+    if mostly_padding(y, u) and not varies_in_time(model):
+        classes = in_classes(y, u, like=model)
+        checked, data, _ = prepare(
+            model, *jax.tree.map(lambda items: items[0], classes[0], is_leaf=is_ragged)
+        )
+        if not _model_batch(checked, data.y, data.u, method):
+            pools = [_pooled(model, *series, method, batch_size, reduce)[1] for series in classes]
+            readings = to_jax(sum(to_host(pool.readings) for pool in pools))
+            return checked, dataclasses.replace(pools[0], readings=readings, others=tuple(pools[1:])), len(y)
+    return _pooled(model, y, u, method, batch_size, reduce)
+
+
+def _pooled(
+    model: Any, y: Any, u: Any, method: Any, batch_size: int | None, reduce: bool
+) -> tuple[Any, Pool, int]:
     model, data, _ = prepare(model, y, u)
     y, u = data.y, data.u
     if data.status is not None and u is not None:  # Traced inputs that are missing must still fail.

@@ -10,12 +10,14 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jplg.core.backend import AnyArray
-from jplg.core.checks import ArrayInput, as_numpy, check_count, common_dtype
+from jplg.core.checks import ArrayInput, as_numpy, check_count, common_dtype, concrete
 from jplg.inference.data import Data, is_ragged
+from jplg.models.markers import PerStep
 
 _WIDEST_ON_CPU, _WIDEST = 128, 4096  # Series in a chunk.
 _MOST_STEPS = 2**20  # In a chunk, unless one series has more.
 _SPREAD = 8  # The longest series of a chunk is at most this many times the shortest.
+_LITTLE_PADDING = 2**16  # Steps, which cost less than compiling for another length.
 
 
 class Records:
@@ -58,6 +60,11 @@ class Records:
     @property
     def inputs(self) -> int:
         return 0 if self.u is None else self.u[0].shape[1]
+
+    def refuse_invalid(self) -> None:
+        if self.invalid.any():
+            where = f" in series {self.invalid.argmax()}" * bool(self.shape)
+            raise ValueError(f"y has an infinite reading{where}, or u is not finite up to the last reading.")
 
     def constant(self, fewest: int = 2) -> np.ndarray:
         """`(K, m)`: whether a channel has this many readings, and they differ by no more than rounding."""
@@ -137,7 +144,7 @@ class Chunks:
         widest = _WIDEST_ON_CPU if jax.default_backend() == "cpu" else _WIDEST
         widest = widest if width is None else check_count("batch_size", width)
         lengths = np.maximum(records.ends, 16)
-        self.group = np.floor(np.log(lengths.max() / lengths) / np.log(_SPREAD)).astype(int) * (rows is None)
+        self.group = length_classes(lengths) * (rows is None)
         self.place, self.tables = np.zeros(len(records), int), {}
         for group in np.unique(self.group):
             members = np.flatnonzero(self.group == group)
@@ -162,6 +169,7 @@ class Chunks:
                     # The filling of a last chunk ends at once, so that it costs nothing.
                     ends = np.where(np.arange(width) < count, self.records.ends[series[rows]], 0)
                     data = Chunk(y[place], None if u is None else u[place], ends.astype(np.int32))
+                    data.y[count:] = np.nan
                     arguments = data, *jax.tree.map(lambda array: array[rows], own)  # noqa: B023
                     results.append((function(*self._placed(arguments)), count))
         back = np.argsort(order)
@@ -180,6 +188,39 @@ class Chunks:
         mesh = jax.sharding.Mesh(np.array(self.devices), ("series",)) if self.devices else None
         with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
             yield
+
+
+def length_classes(lengths: np.ndarray) -> np.ndarray:
+    """A number for each series, which is the same only for those of similar lengths. The longest has 0."""
+    return np.floor(np.log(lengths.max() / lengths) / np.log(_SPREAD)).astype(int)
+
+
+def mostly_padding(y: Any, u: Any) -> bool:
+    """Whether the data are known ragged lists, which would take far more room at one length."""
+    if not (is_ragged(y) and (u is None or is_ragged(u))):
+        return False
+    lengths = [len(item) for item in y]
+    return len(y) * max(lengths) > max(_SPREAD * sum(lengths), _LITTLE_PADDING) and concrete(y, u)
+
+
+def in_classes(y: ArrayInput, u: ArrayInput | None, like: PyTree = None) -> list[tuple[Any, Any]]:
+    """Ragged lists as several, each of similar lengths. The one with the most readings is first."""
+    records = Records(y, u, like)
+    records.refuse_invalid()
+    classes = length_classes(np.array([max(len(record), 16) for record in records.y]))
+    counts = np.bincount(classes, records.readings)
+
+    def chosen(series: Any, number: int) -> Any:
+        return series and [series[k].astype(records.dtype) for k in np.flatnonzero(classes == number)]
+
+    order = np.argsort(-counts)[: max(np.count_nonzero(counts), 1)]
+    return [(chosen(records.y, number), chosen(records.u, number)) for number in order.tolist()]
+
+
+def varies_in_time(model: Any) -> bool:
+    """Whether a model fits data of one length only."""
+    nodes = jax.tree.leaves(model, lambda node: isinstance(node, PerStep))
+    return any(isinstance(node, PerStep) for node in nodes) or bool(np.ndim(getattr(model, "dt", None)))
 
 
 def _rounded_up(count: int) -> int:

@@ -26,7 +26,7 @@ def screen(model: Any, free: tuple[Mask, ...], pool: Pool) -> Array | None:
         xp, axes = namespace(pool.y), tuple(range(pool.y.ndim - 1))
         varies = xp.nanmax(pool.y, axes) > xp.nanmin(pool.y, axes)
         return (varies | ~np.diag(entries) | ((~xp.isnan(pool.y)).sum(axes) < FEWEST_READINGS)).all()
-    rows = np.asarray(pool.y, float).reshape(-1, channels)
+    rows = np.concatenate([np.asarray(group.y, float).reshape(-1, channels) for group in pool.groups])
     rounding = np.finfo(pool.y.dtype).eps * np.fmax.reduce(np.abs(rows))
     for channel in np.flatnonzero(np.diag(entries)):
         column = rows[~np.isnan(rows[:, channel]), channel]
@@ -60,11 +60,12 @@ def count_scored(model: Any, pool: Pool) -> Array:
         xp = namespace(residual)
         return part.total((xp.isnan(residual) & ~xp.isnan(y)).sum((-2, -1)).astype(y.dtype))
 
-    if pool.batches:
-        skipped = jax.lax.map(lambda index: unscored(pool.batch(index)), np.arange(pool.batches)).sum()
-    else:
-        skipped = unscored(pool)
-    readings, skipped = on_host(pool.readings, skipped)
+    def in_group(group: Pool) -> Any:
+        if not group.batches:
+            return unscored(group)
+        return jax.lax.map(lambda index: unscored(group.batch(index)), np.arange(group.batches)).sum()
+
+    readings, skipped = on_host(pool.readings, sum(map(in_group, pool.groups)))
     return to_jax(readings - namespace(skipped).round(skipped))
 
 

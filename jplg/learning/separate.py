@@ -23,10 +23,9 @@ from jplg.inference.data import check_presence, check_width, read_series
 from jplg.learning import ascent
 from jplg.learning.ascent import FIRST_ROUND, LONGEST_ROUND, NUDGE, STALE, Family, Goal, Summit
 from jplg.learning.pooling import Pool
-from jplg.learning.records import Chunk, Chunks, Records
+from jplg.learning.records import Chunk, Chunks, Records, varies_in_time
 from jplg.learning.result import FitStatus, Refined
 from jplg.learning.screening import FEWEST_READINGS, count_scored
-from jplg.models.markers import PerStep
 
 _VECTORS = ("initial_mean", "state_offset", "observation_offset")
 _MOST_AT_ONCE = 2**24  # Numbers in the optimiser's memory.
@@ -105,9 +104,7 @@ class Separate:
         self.records, self.settings = records, settings
         (self.family, self.start), fixed = eqx.partition((family, start), eqx.is_array)
         model = row(family, 0).model(to_jax_arrays(row(start, 0)))
-        marked = jax.tree.leaves(model, lambda node: isinstance(node, PerStep))
-        timed = any(isinstance(node, PerStep) for node in marked) or np.ndim(getattr(model, "dt", None))
-        rows = max(map(len, records.y)) if timed else None
+        rows = max(map(len, records.y)) if varies_in_time(model) else None
         self.chunks = Chunks(records, records.dtype, rows=rows, width=settings.batch_size)
         self.shared = (
             fixed,

@@ -230,8 +230,8 @@ def _covariance(
 
     origin = jnp.zeros_like(centre)
     if kind != "hessian":
-        steps = jax.jacfwd(lambda step: pool.run("filter", model(step)).step_log_likelihood)
-        scores = steps(origin).reshape(-1, len(centre))
+        steps = jax.jacfwd(lambda step, group: group.run("filter", model(step)).step_log_likelihood)
+        scores = jnp.concatenate([steps(origin, group).reshape(-1, len(centre)) for group in pool.groups])
         information, gradient = scores.T @ scores, -scores.sum(0)
     if kind != "opg":
         slope = jax.grad(lambda step: -pool.log_likelihood(model(step)))

@@ -219,6 +219,14 @@ class LDS(LinearModel):
                 )
 
 
+def unchecked_lds(fields: dict[str, Any], kind: type[LDS] = LDS) -> LDS:
+    """A model of these very arrays, which may be NumPy's. If it is invalid, its filter's status says so."""
+    model = object.__new__(kind)
+    for name, value in (dict.fromkeys(AXES) | fields).items():
+        object.__setattr__(model, name, value)
+    return model
+
+
 def is_plain(model: Any) -> bool:
     """Whether a model is an LDS whose fields say all that there is to say of it."""
     return isinstance(model, LDS) and type(model).state_space is LDS.state_space

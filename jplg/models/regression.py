@@ -7,7 +7,7 @@ import numpy as np
 
 from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, readable
-from jplg.models.lds import AXES, LDS
+from jplg.models.lds import AXES, LDS, unchecked_lds
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.state_space import StateSpace
 
@@ -72,10 +72,7 @@ class RegressionLDS(LDS):
         if readable(u) and not isinstance(H, PerStep) and readable(H):
             H, u = np.asarray(H), np.asarray(u)
         # The arrays were checked when this model was made, or are being traced.
-        plain = object.__new__(LDS)
-        for name in AXES:
-            object.__setattr__(plain, name, to_jax(load(H, u)) if name == "H" else getattr(self, name))
-        return plain
+        return unchecked_lds({name: getattr(self, name) for name in AXES} | {"H": to_jax(load(H, u))})
 
 
 def given_inputs(model: Any, u: AnyArray | None) -> Any:

@@ -1,8 +1,11 @@
+import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jplg.learning.pooling import reduce_episodes
+import jplg
+from jplg.learning.pooling import pool_data, reduce_episodes
 
 
 def quadratic(y, u, seed):
@@ -37,3 +40,50 @@ def test_the_size_does_not_grow_with_the_episodes():
     for count in (100, 10_000):
         y, u, weights = reduce_episodes(rng.normal(size=(count, 10, 2)).astype(np.float32), None)
         assert y.shape == (21, 10, 2) and u is None and y.dtype == weights.dtype == np.float32
+
+
+def lopsided(short=600, long=1500):
+    """Many short records with gaps, and one long one."""
+    rng = np.random.default_rng(0)
+    y = [rng.normal(size=(n, 1)).cumsum(0) + 2 * rng.normal(size=(n, 1)) for n in [8] * short + [long]]
+    return [np.where(rng.random(item.shape) < 0.1, np.nan, item) for item in y]
+
+
+LEVEL = jplg.LDS(A=1, H=1, Q=3, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
+
+
+def total(model, y):
+    return float(jplg.log_likelihood(model, y[:-1]).sum() + jplg.log_likelihood(model, y[-1]))
+
+
+def test_one_long_record_does_not_pad_the_rest():
+    y = lopsided(10_000, 20_000)
+    _, pool, episodes = pool_data(LEVEL, y, None)
+    assert episodes == len(y) and sum(group.y.size for group in pool.groups) <= sum(map(len, y))
+    np.testing.assert_allclose(pool.log_likelihood(LEVEL), total(LEVEL, y))
+    y[77][0] = np.inf
+    with pytest.raises(ValueError, match="infinite reading in series 77"):
+        jplg.refine(LEVEL, y)
+
+
+def test_mini_batches_of_unlike_lengths_average_to_the_whole():
+    y = lopsided()
+    _, pool, _ = pool_data(LEVEL, y, None, batch_size=250, reduce=False)
+    estimates = jax.lax.map(lambda index: pool.estimate(LEVEL, index), np.arange(pool.mini_batches))
+    assert pool.mini_batches == 4
+    np.testing.assert_allclose(estimates.mean(), total(LEVEL, y))
+
+
+@pytest.mark.slow
+def test_every_fit_takes_records_of_unlike_lengths():
+    y = lopsided()
+    results = [fit(LEVEL, y, trainable=("Q", "R"), tolerance=1e-9) for fit in (jplg.refine, jplg.em)]
+    results.append(jplg.fit(y, structure=jplg.structural.Level()))
+    for result in results:
+        assert result.converged and result.scored_readings == np.isfinite(np.vstack(y)).sum() - len(y)
+        np.testing.assert_allclose(result.log_likelihood, total(result.model, y))
+        np.testing.assert_allclose(result.model.Q, results[0].model.Q, rtol=1e-3)
+    np.testing.assert_allclose([results[0].model.Q[0, 0], results[0].model.R[0, 0]], [1, 4], rtol=0.15)
+    learned = jplg.fit(y, dim=1)
+    np.testing.assert_allclose(learned.log_likelihood, total(learned.model, y))
+    assert abs(learned.model.G[0, 0] - 1) < 0.01

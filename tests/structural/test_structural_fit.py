@@ -11,6 +11,10 @@ from statsmodels.tsa.statespace.tests.results import results_structural
 
 import jplg
 from jplg.frames import from_frame, to_frame
+from jplg.identify.structural import direct
+from jplg.identify.structural.space import Space
+from jplg.learning.records import Chunk
+from jplg.models.structural.structure import Assembly, Setting
 from jplg.structural import ARIMA, Constant, Cycle, Factors, Level, Noise, Regression, Season, Trend
 
 NILE = jplg.datasets.nile().y
@@ -146,7 +150,6 @@ def test_bad_input_is_named(y, options, message):
         jplg.fit(y, **{"structure": Level()} | options)
 
 
-@pytest.mark.slow
 def test_the_airline_model_has_statas_figures():
     y = np.log(jplg.datasets.air().y)
     result = jplg.fit(y, structure=ARIMA((0, 1, 1), seasonal=(0, 1, 1, 12)))
@@ -156,7 +159,6 @@ def test_the_airline_model_has_statas_figures():
     assert list(result.params) == ["arima.ma", "arima.seasonal_ma", "arima.variance"]
 
 
-@pytest.mark.slow
 def test_the_seat_belt_law_has_its_published_effect(reference_data):
     table = pd.read_csv(reference_data / "seatbelts.csv")
     y, u = np.log(table["drivers"]), np.c_[np.log(table["PetrolPrice"]), table["law"]]
@@ -171,33 +173,111 @@ def test_the_seat_belt_law_has_its_published_effect(reference_data):
     np.testing.assert_allclose(sum(part.mean for part in jplg.components(result, y, u).values())[:, 0], y)
 
 
-# The structure, and its estimates in the stored order.
+# The structure, and its parameters in the stored order.
+NOISE, LEVEL, SLOPE = "noise.variance", "trend.level_variance", "trend.slope_variance"
+NO_MEAN = Constant(0)
 STORED = {
-    "irregular": (Noise() + Constant(0), ["noise.variance"]),
-    "deterministic_constant": (Level(0), ["noise.variance"]),
-    "local_level": (Level(), ["noise.variance", "level.variance"]),
-    "random_walk_with_drift": (Trend(slope_variance=0) + Noise(0), ["trend.level_variance"]),
-    "local_linear_trend": (Trend(), ["noise.variance", "trend.level_variance", "trend.slope_variance"]),
-    "smooth_trend": (Trend(level_variance=0), ["noise.variance", "trend.slope_variance"]),
+    "irregular": (Noise() + NO_MEAN, [NOISE]),
+    "deterministic_constant": (Level(0), [NOISE]),
+    "local_level": (Level(), [NOISE, "level.variance"]),
+    "random_walk": (Level() + Noise(0), ["level.variance"]),
+    "deterministic_trend": (Trend(level_variance=0, slope_variance=0), [NOISE]),
+    "local_linear_deterministic_trend": (Trend(slope_variance=0), [NOISE, LEVEL]),
+    "random_walk_with_drift": (Trend(slope_variance=0) + Noise(0), [LEVEL]),
+    "local_linear_trend": (Trend(), [NOISE, LEVEL, SLOPE]),
+    "smooth_trend": (Trend(level_variance=0), [NOISE, SLOPE]),
+    "random_trend": (Trend(level_variance=0) + Noise(0), [SLOPE]),
+    "cycle": (Cycle(10, damping=1) + NO_MEAN, [NOISE, "cycle.variance"]),
+    "seasonal": (Season(4) + NO_MEAN, [NOISE, "season.variance"]),
+    "freq_seasonal": (Season(5, harmonics=2) + NO_MEAN, [NOISE, "season.variance"]),
+    "reg": (Regression(diffuse=True) + NO_MEAN, [NOISE]),
     "rtrend_ar1": (
         Trend(level_variance=0) + ARIMA((1, 0, 0)) + Noise(0),
-        ["trend.slope_variance", "arima.variance", "arima.ar"],
+        [SLOPE, "arima.variance", "arima.ar"],
+    ),
+    "lltrend_cycle_seasonal_reg_ar1": (
+        Trend() + Season(4) + Cycle(10, damping=1) + ARIMA((1, 0, 0)) + Regression(),
+        [NOISE, LEVEL, SLOPE, "season.variance", "cycle.variance", "arima.variance", None, "arima.ar"],
     ),
 }
 
 
-@pytest.mark.slow
+def volume_of_the_start(model, u):
+    """KFAS also counts the Jacobian from the diffuse states to the readings that fix them."""
+    seen, model = model.diffuse_directions(), model if u is None else model.given(u)
+    if not isinstance(model.initial_cov, jplg.Diffuse):
+        return 0
+    H = np.broadcast_to(getattr(model.H, "array", model.H), (203, 1, model.dim))
+    rows = [H[t, 0] @ np.linalg.matrix_power(np.asarray(model.A), t) @ seen for t in range(seen.shape[1])]
+    return np.linalg.slogdet(rows)[1]
+
+
 @pytest.mark.parametrize("name", STORED)
 def test_unemployment_has_the_results_that_statsmodels_stores_from_kfas(name):
     (structure, names), stored = STORED[name], getattr(results_structural, name)
-    y = sm.datasets.macrodata.load_pandas().data["unemp"]
-    result = jplg.fit(y, structure=structure)
-    theirs = jplg.log_likelihood(structure.model(dict(zip(names, stored["params"], strict=True))), y)
-    np.testing.assert_allclose(theirs, stored["llf"], atol=1e-3)
+    table = sm.datasets.macrodata.load_pandas().data
+    y, u = table["unemp"], np.log(table["realgdp"]) if "reg" in name.split("_") else None
+    params = {name: value for name, value in zip(names, stored["params"], strict=False) if name}
+    model = structure.model(params, inputs=int(u is not None))
+    theirs = jplg.log_likelihood(model, y, u)
+    np.testing.assert_allclose(theirs - volume_of_the_start(model, u), stored["llf"], atol=1e-3)
+    result = jplg.fit(y, u, structure=structure)
     assert result.converged and theirs - 1e-6 <= result.log_likelihood
 
 
+@pytest.mark.parametrize(
+    ("structure", "channels"),
+    [
+        (ARIMA((2, 1, 1), seasonal=(1, 0, 0, 3), drift=True) + Noise(), 2),
+        (Trend(damped=True) + Cycle() + Season(4) + Regression(drift=True), 1),
+        (Factors(2, order=2, idiosyncratic=True, quarterly=[2]) + Regression(diffuse=True), 3),
+        (ARIMA((0, 0, 2), variance=2.0) + Regression(), 1),
+    ],
+    ids=["arima", "unobserved", "factors", "regression"],
+)
+def test_the_gradient_that_compiles_nothing_is_that_of_the_likelihood(structure, channels):
+    rng, inputs = np.random.default_rng(0), 2 * ("Regression" in repr(structure))
+    space = Space(Assembly(structure, Setting(channels, inputs)))
+    y = np.where(rng.random((3, 30, channels)) < 0.1, np.nan, rng.normal(size=(3, 30, channels)))
+    data = Chunk(y, rng.normal(size=(3, 30, inputs)) if inputs else None, np.full(3, 30, np.int32))
+    free, direction = rng.uniform(0.1, 0.3, (3, space.size)), rng.normal(size=(3, space.size))
+    unit = np.ones(free.shape)
+    _, gradient = direct.score(space, data, free, unit)
+    up, down = (direct.score(space, data, free + step * direction, unit)[0] for step in (1e-6, -1e-6))
+    np.testing.assert_allclose((gradient * direction).sum(1), (up - down) / 2e-6, rtol=1e-5)
+
+    free[1] = np.nan
+    with np.errstate(all="ignore"):
+        value, spared = direct.score(space, data, free, unit)
+    assert value[1] == -np.inf
+    np.testing.assert_allclose(spared[::2], gradient[::2])
+
+
+def test_the_airline_model_compiles_nothing():
+    y, compiled = np.log(jplg.datasets.air().y[:131]), []
+
+    def listen(event, *_, **__):
+        compiled.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    result = jplg.fit(y, structure=ARIMA((0, 1, 1), seasonal=(0, 1, 1, 12)))
+    jplg.forecast(result.model, y, steps=24)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
+
+
 @pytest.mark.slow
+def test_the_scan_finds_the_same_estimates():
+    u, structure = np.arange(100) > 27, ARIMA((1, 0, 0)) + Regression(diffuse=True)
+    expected = jplg.fit(NILE, u, structure=structure)
+    with jplg.using("scan"):
+        found = jplg.fit(NILE, u, structure=structure)
+    for name, value in expected.params.items():
+        np.testing.assert_allclose(
+            [found.params[name], found.errors[name]], [value, expected.errors[name]], 1e-3
+        )
+
+
 def test_regression_with_arma_errors_and_gaps_matches_sarimax():
     rng = np.random.default_rng(0)
     u = rng.normal(size=(150, 2)) * [1e3, 1]
@@ -220,7 +300,6 @@ def test_regression_with_arma_errors_and_gaps_matches_sarimax():
     assert quietly(lambda: peer.fit(found, disp=False)).llf < result.log_likelihood + 1e-4
 
 
-@pytest.mark.slow
 def test_a_cycle_and_a_drifting_coefficient_are_found():
     rng = np.random.default_rng(0)
     u, coefficient = rng.normal(size=300), 1 + 0.1 * rng.normal(size=300).cumsum()
@@ -234,11 +313,11 @@ def test_a_cycle_and_a_drifting_coefficient_are_found():
 @pytest.mark.slow
 def test_a_quarter_is_nowcast_as_by_statsmodels():
     """Its example: the New York Fed's monthly indicators and quarterly GDP, as they stood in June 2016."""
-    from statsmodels.tsa.statespace.tests import test_dynamic_factor_mq_frbny_nowcast as example
+    from statsmodels.tsa.statespace.tests.test_dynamic_factor_mq_frbny_nowcast import us_data
 
-    monthly, quarterly = quietly(lambda: example.get_data(example.us_data))
-    monthly = monthly.iloc[-200:, :4]
-    peer = quietly(lambda: sm.tsa.DynamicFactorMQ(monthly, endog_quarterly=quarterly.iloc[-66:, :1]))
+    monthly = us_data[["UNRATE", "PAYEMS", "RSAFS", "TCU"]].diff().iloc[-198:]
+    quarterly = np.log(us_data[["GDPC1"]]).diff(3).iloc[-196::3].to_timestamp().to_period("Q")
+    peer = quietly(lambda: sm.tsa.DynamicFactorMQ(monthly, endog_quarterly=quarterly))
     fitted, y = quietly(lambda: peer.fit(maxiter=200, disp=False)), peer.endog
     loadings, transition, root, ar, variance = np.split(np.asarray(fitted.params), [5, 6, 7, 12])
     given = {

@@ -11,8 +11,9 @@ from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import progress_bar
 from jplg.identify.structural.climb import MOST_STARTS, Peaks, climb
+from jplg.identify.structural.passes import passes
 from jplg.identify.structural.result import StructuralFit
-from jplg.identify.structural.space import Space, inspector, last_state, scorer
+from jplg.identify.structural.space import Space
 from jplg.learning.records import Chunks, Records
 from jplg.learning.result import FitStatus
 from jplg.learning.separate import read_records
@@ -37,8 +38,8 @@ class _Estimates(NamedTuple):
 class _Problems:
     """One problem for each series, or one for them all, whose likelihood is their sum."""
 
-    def __init__(self, records: Records, pooled: bool):
-        self.records, self.pooled = records, pooled
+    def __init__(self, space: Space, records: Records, pooled: bool):
+        self.records, self.pooled, self.passes = records, pooled, passes(space, records)
         self.count = 1 if pooled else len(records)
         self.chunks = Chunks(records, np.float64, copies=MOST_STARTS)
 
@@ -70,9 +71,8 @@ def estimate(
             "and use jplg.log_likelihood or jplg.maximize_likelihood."
         )
     records = Records(y, u) if pooled else read_records(y, u)
-    if pooled and records.invalid.any():
-        where = f" in series {records.invalid.argmax()}" * bool(records.shape)
-        raise ValueError(f"y has an infinite reading{where}, or u is not finite up to the last reading.")
+    if pooled:
+        records.refuse_invalid()
     if records.channels > len(records.y[0]) and not records.shape:
         raise ValueError(
             f"y has shape {records.y[0].shape}, with more channels than steps. Time comes before the last "
@@ -80,8 +80,8 @@ def estimate(
         )
     setting = Setting(records.channels, records.inputs, pooled and len(records) > 1)
     space = Space(Assembly(structure, setting))
-    problems = _Problems(records, pooled)
     with jax.enable_x64(True), np.errstate(all="ignore"):
+        problems = _Problems(space, records, pooled)
         starts, unit, scored, status = _begin(space, problems)
         if pooled and status[0]:
             raise ValueError(_refusal(FitStatus(status[0]), space, problems, int(scored[0])))
@@ -101,7 +101,7 @@ def _begin(space: Space, problems: _Problems) -> tuple[np.ndarray, ...]:
     """Starts and units scaled by a first run of the filter, the readings scored, and who cannot be fitted."""
     sketch, everyone, records = problems.sketch(), np.arange(problems.count), problems.records
     starts, unit = space.starts(sketch)
-    scored, squares = problems.map(inspector(space), everyone, starts[:, 0], unit)
+    scored, squares = problems.map(problems.passes.inspect, everyone, starts[:, 0], unit)
     ratio = np.sqrt(squares / scored)
     size = np.array([np.fmax.reduce(np.abs(record)) for record in sketch.y])
     # What the model predicts to within rounding, such as a straight line under a trend, has no noise to fit.
@@ -128,7 +128,9 @@ def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) 
             f"A channel of y is constant in {problems.records.dtype}, or follows the structure exactly, so "
             "its likelihood has no maximum. Drop it, give the variances, or subtract its offset."
         )
-    if status == FitStatus.TOO_SHORT and (scored or readings <= space.model(*np.ones((2, space.size))).dim):
+    if status == FitStatus.TOO_SHORT and (
+        scored or readings <= space.model(*np.ones((2, 1, space.size))).dim
+    ):
         return (
             f"y has too little data: of its {readings} readings, {scored} are left after the diffuse start, "
             f"for {space.size} parameters; and every channel needs some. Record more, or use fewer parts."
@@ -143,7 +145,7 @@ def _search(
     space: Space, problems: _Problems, starts: np.ndarray, unit: np.ndarray, status: np.ndarray, bar: Any
 ) -> Peaks:
     count, size = unit.shape
-    chosen, score = np.flatnonzero(status == 0), scorer(space)
+    chosen, score = np.flatnonzero(status == 0), problems.passes.score
 
     def evaluate(some: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return problems.map(score, some, free, unit[some])
@@ -184,10 +186,10 @@ def _estimates(
             for array in (values[name], error)
         )
 
-    model = space.model(peaks.free[0], unit[0])
+    model = space.model(peaks.free[:1], unit[:1])
     if isinstance(model, RegressionLDS) and (len(problems.records) == 1 or not problems.pooled):
         name = next(name for name, part in space.assembly.parts.items() if isinstance(part, Regression))
-        mean, variance = problems.map(last_state(space), np.arange(count), peaks.free, unit)
+        mean, variance = problems.map(problems.passes.last_state, np.arange(count), peaks.free, unit)
         states = np.array(model.coefficients)
         states = states[0] if len(states) == 1 else states
         unknown = ~np.isfinite(variance + mean) | unfitted[:, None]

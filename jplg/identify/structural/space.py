@@ -1,24 +1,17 @@
-"""The free parameters of a structure as one vector, and the compiled functions of that vector."""
+"""The free parameters of a structure as one vector."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from jplg._jax.compiling import quick_jit
 from jplg.core.backend import AnyArray, namespace
-from jplg.core.checks import full_precision
-from jplg.inference.fast import select
-from jplg.learning.records import Chunk
-from jplg.models.lds import LDS
-from jplg.models.regression import given_inputs
+from jplg.models.lds import AXES, LDS
+from jplg.models.structural.blocks import model_of
 from jplg.models.structural.parameters import Variance
 from jplg.models.structural.sketch import Sketch
 from jplg.models.structural.structure import Assembly
+
+_ARRAYS = ("A", "H", "Q", "R", "D", "state_offset", "observation_offset")
 
 
 class Space:
@@ -94,53 +87,28 @@ class Space:
 
         def free(name: str, value: Any) -> np.ndarray:
             value = np.broadcast_to(np.asarray(value, float), batch + self.given[name].shape)
-            return self.assembly.parameters[name].domain.free(value, starts[name].unit)
+            return self.assembly.parameters[name].domain.free(value, np.asarray(starts[name].unit))
 
         usual = {name: free(name, starts[name].values[0]) for name in names}
         others = [usual | {name: free(name, value)} for name in names for value in starts[name].values[1:]]
         points = np.stack([self.gather(point, batch) for point in (usual, *others)], 1)
         return points, self.gather({name: starts[name].unit for name in names}, batch)
 
+    def arrays(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
+        """The model's matrices and offsets. Only those that depend on the point have its batch axes."""
+        return {name: array for name, array in self._fields(free, unit).items() if name in _ARRAYS}
+
     def model(self, free: AnyArray, unit: AnyArray) -> LDS:
-        return self.assembly.build(self.values(free, unit), free.dtype)
+        """The model at a point, unchecked. One that overflows starts from NaN, so that the filter fails."""
+        fields = self._fields(free, unit)
+        if isinstance(free, np.ndarray):
+            moving = [name for name in _ARRAYS if np.ndim(fields.get(name)) > len(AXES[name])]
+            sound = np.all([np.isfinite(fields[name]).reshape(len(free), -1).all(1) for name in moving], 0)
+            if not sound.all():
+                fields |= {name: (np.where(sound, fields[name].T, 0)).T for name in moving}
+                fields["initial_mean"] = np.where(sound[:, None], fields["initial_mean"], np.nan)
+        return model_of(fields, checked=False)
 
-
-def _run(verb: str, space: Space, data: Chunk, free: Array, unit: Array, *options: bool) -> Any:
-    return select.run(verb, given_inputs(space.model(free, unit), data.u), data.data(), None, None, *options)
-
-
-@functools.partial(quick_jit, repeated=True)
-@full_precision
-def _score(space: Space, data: Chunk, free: Array, unit: Array) -> tuple[Array, Array]:
-    value, back = jax.vjp(lambda free: _run("log_likelihood", space, data, free, unit), free)
-    return value, back(jnp.ones_like(value))[0]
-
-
-@quick_jit
-@full_precision
-def _inspect(space: Space, data: Chunk, free: Array, unit: Array) -> tuple[Array, Array]:
-    residual = _run("filter", space, data, free, unit, False).standardized_residual
-    scored = ~jnp.isnan(residual)
-    return scored.sum(-2), (jnp.where(scored, residual, 0) ** 2).sum(-2)
-
-
-@quick_jit
-@full_precision
-def _last_state(space: Space, data: Chunk, free: Array, unit: Array) -> tuple[Array, Array]:
-    belief = _run("filter", space, data, free, unit, False).belief
-    return belief.mean, jnp.broadcast_to(jnp.diagonal(belief.cov, axis1=-2, axis2=-1), belief.mean.shape)
-
-
-def scorer(space: Space) -> Callable[..., Any]:
-    """Gives each series' log-likelihood and its gradient."""
-    return functools.partial(_score, space)
-
-
-def inspector(space: Space) -> Callable[..., Any]:
-    """Gives, for each series and channel, the readings scored and their squared residuals' sum."""
-    return functools.partial(_inspect, space)
-
-
-def last_state(space: Space) -> Callable[..., Any]:
-    """Gives the means and the variances of the states after each series."""
-    return functools.partial(_last_state, space)
+    def _fields(self, free: AnyArray, unit: AnyArray) -> dict[str, Any]:
+        values = self.values(free, unit)
+        return self.assembly.fields({name: a.astype(free.dtype) for name, a in values.items()}, free.dtype)

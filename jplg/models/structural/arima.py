@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import numpy as np
 
-from jplg.core.backend import AnyArray, namespace, outer
+from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import check_count, concrete
 from jplg.models.structural.blocks import Block, added, placed, scaled
 from jplg.models.structural.parameters import Domain, Parameter, Polynomial, Start, Variance
@@ -115,9 +115,8 @@ class ARIMA(Part):
         A[: min(k, 1)] = H
         A = added(A, placed(-ar[..., 1:, None], (n, n), k, k))
         shock = placed(ma, (n,), k)
-        variance, spread = namespace(values).broadcast_arrays(
-            values["variance"][..., None, None], outer(shock, shock).astype(values["variance"].dtype)
-        )
+        spread = (shock[..., :, None] * shock[..., None, :]).astype(values["variance"].dtype)
+        variance, spread = namespace(values).broadcast_arrays(values["variance"][..., None, None], spread)
         offsets = {}
         if "drift" in values:
             push = scaled(values["drift"], np.eye(n)[0])

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
-from jplg.models.lds import LDS
+from jplg.models.lds import LDS, unchecked_lds
 from jplg.models.markers import Diffuse, Stationary
 from jplg.models.regression import RegressionLDS
 
@@ -63,8 +63,8 @@ def placed(array: AnyArray, shape: Sequence[int], *corner: int) -> AnyArray:
     return namespace(array).pad(array, [(0, 0)] * (array.ndim - len(shape)) + widths)
 
 
-def side_by_side(blocks: Sequence[Block], dtype: Any) -> LDS:
-    """The model whose readings are the sum of the blocks'."""
+def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
+    """The fields of the model whose readings are the sum of the blocks'."""
     m = blocks[0].H.shape[-2]
     if not any(len(block.diffuse) for block in blocks):  # An LDS needs a state.
         blocks = [*blocks, Block(np.zeros((1, 1)), np.zeros((m, 1)), np.zeros((1, 1)), np.zeros(1, bool))]
@@ -89,8 +89,13 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> LDS:
     arrays |= {"initial_mean": np.zeros(n, dtype), "initial_cov": start}
     for block, at in zip(blocks, corners, strict=False):
         if block.coefficients is not None:
-            return RegressionLDS(block.coefficients + at, **arrays)
-    return LDS(**arrays)
+            arrays["coefficients"] = tuple(map(tuple, (block.coefficients + at).tolist()))
+    return arrays
+
+
+def model_of(fields: dict[str, Any], checked: bool = True) -> LDS:
+    kind: Any = RegressionLDS if "coefficients" in fields else LDS
+    return kind(**fields) if checked else unchecked_lds(fields, kind)
 
 
 def _diagonal(matrices: AnyArray, count: int) -> AnyArray:

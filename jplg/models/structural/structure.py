@@ -13,7 +13,7 @@ import numpy as np
 from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, as_float, as_numpy, check_count, common_dtype, concrete
 from jplg.models.lds import LDS
-from jplg.models.structural.blocks import Block, diagonal, side_by_side
+from jplg.models.structural.blocks import Block, diagonal, model_of, side_by_side
 from jplg.models.structural.parameters import Domain, Parameter, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
 
@@ -232,7 +232,7 @@ class Assembly:
         check_states(sum(len(block.diffuse) for block in blocks.values()))
         return blocks
 
-    def build(self, values: Mapping[str, AnyArray], dtype: Any) -> LDS:
+    def fields(self, values: Mapping[str, AnyArray], dtype: Any) -> dict[str, Any]:
         return side_by_side(list(self.blocks(values).values()), dtype)
 
     def values(self, params: Mapping[str, ArrayInput]) -> dict[str, AnyArray]:
@@ -254,7 +254,7 @@ class Assembly:
         values = self.values(params)
         traced = [value for value in values.values() if isinstance(value, jax.Array)]
         dtype = common_dtype(*(traced or params.values()))
-        return self.build({name: value.astype(dtype) for name, value in values.items()}, dtype)
+        return model_of(self.fields({name: value.astype(dtype) for name, value in values.items()}, dtype))
 
     def starts(self, sketch: Sketch) -> dict[str, Start]:
         return {
