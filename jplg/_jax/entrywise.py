@@ -7,7 +7,7 @@ products with known zeros then cost nothing, and what is left is elementwise, wh
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -56,9 +56,28 @@ def entrywise(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
 
 def size(program: Any) -> int:
     """How many entries a traced function reads and computes."""
-    own = (v.aval for equation in program.eqns for v in (*equation.invars, *equation.outvars))
-    inner = (p for equation in program.eqns for p in equation.params.values() if hasattr(p, "eqns"))
-    return sum(math.prod(aval.shape) for aval in own) + sum(map(size, inner))
+    return sum(math.prod(v.aval.shape) for e in equations(program) for v in (*e.invars, *e.outvars))
+
+
+def takes(program: Any) -> bool:
+    """Whether a traced function is pure arithmetic on numbers, with derivatives in both directions."""
+
+    def plain(equation: Any) -> bool:
+        name, arrays = equation.primitive.name, (*equation.invars, *equation.outvars)
+        keyed = any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in arrays)
+        return not (keyed or name == "while" or name.startswith("custom_vjp") or name.endswith("callback"))
+
+    return not program.effects and all(map(plain, equations(program)))
+
+
+def equations(program: Any) -> Iterator[Any]:
+    """Those of a traced function, and of all that it calls."""
+    for equation in program.eqns:
+        yield equation
+        for setting in equation.params.values():
+            for inner in setting if isinstance(setting, tuple) else (setting,):
+                if hasattr(inner, "eqns"):
+                    yield from equations(inner)
 
 
 def _objects(items: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:

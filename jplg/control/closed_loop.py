@@ -27,7 +27,7 @@ from jplg.core.matrices import require
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
-from jplg.inference.online import initial_belief, predict, update
+from jplg.inference.online import initial_belief, predict, prefactored, update
 from jplg.inference.schemes.system import steps_given
 from jplg.methods.base import Method
 from jplg.models import Model
@@ -237,7 +237,7 @@ def _run(
         return each(lambda *own: act(policy, *own, inputs, t=t, data=rows_of(data, t)), batch)(belief, memory)
 
     count = inputs or jax.eval_shape(decide, prior, memory, jnp.int32(0))[0].shape[-1]
-    system = run_plant(plant, key, batch, steps, count)
+    system, model = run_plant(plant, key, batch, steps, count), prefactored(model, method)
     covariances = steps * prior.cov.size <= 2**24 if covariances is None else covariances
 
     def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Any, ...]]:

@@ -356,7 +356,7 @@ def _affine(planner: MPC, start: _Start) -> tuple[tuple[Array, ...], Array, Arra
         return (), start.push, jnp.int32(Status.OK)
     space, push = planner.model.state_space(), start.push
     A, B = with_time(space.A, 2), with_time(space.B, 2)
-    b = jnp.zeros_like(A[..., :1, 0]) if space.state_offset is None else with_time(space.state_offset, 1)
+    b = jnp.zeros_like(A[..., :1, :, 0]) if space.state_offset is None else with_time(space.state_offset, 1)
     if space.readout is not None:
         M, offset = with_time(space.readout.matrix, 2), with_time(space.readout.offset, 1)
         A, B, push = solve(M.mT, (M @ A).mT).mT, M @ B, jnp.matvec(M[..., 0, :, :], push)

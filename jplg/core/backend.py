@@ -4,10 +4,11 @@ Building a model is a few thousand operations on small matrices, done once. NumP
 where XLA would compile for seconds. Such code takes `xp = namespace(array)` and the control flow below.
 """
 
+import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
@@ -30,6 +31,9 @@ T = TypeVar("T")
 
 # NumPy loops over a batch in Python, so beyond this many models it is quicker to compile.
 _MOST_IN_NUMPY = 128
+
+ACCELERATOR_MEMORY = 2**31
+"""How many numbers the items of a batch that run together on an accelerator may work on."""
 
 
 def namespace(*trees: PyTree) -> Any:
@@ -79,6 +83,32 @@ def to_jax(tree: T) -> T:
     """Make JAX arrays of NumPy's. They stay concrete under `jit`."""
     with jax.ensure_compile_time_eval():
         return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
+
+
+@contextlib.contextmanager
+def host_float64() -> Iterator[None]:
+    """Work in float64 whatever the caller's setting, and on the CPU, since a TPU has no float64."""
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield
+
+
+def in_batches(function: Callable, items: PyTree, on_cpu: int, numbers: int) -> PyTree:
+    """Map a function over the first axis: `on_cpu` items at a time, or on an accelerator as many as fit.
+
+    Args:
+        numbers: About how many one item works on.
+    """
+    count = len(jax.tree.leaves(items)[0])
+
+    def by(size: int) -> PyTree:
+        if size >= count:
+            return jax.vmap(function)(items)
+        return lax.map(function, items, batch_size=size if size > 1 else None)
+
+    if count <= on_cpu or not isinstance(numbers, int):  # It is symbolic under `jax.export`.
+        return by(on_cpu)
+    fitting = max(1, ACCELERATOR_MEMORY // numbers)
+    return lax.platform_dependent(cpu=lambda: by(on_cpu), default=lambda: by(fitting))
 
 
 def scan(step: Callable, carry: PyTree, length: int) -> tuple[PyTree, PyTree]:

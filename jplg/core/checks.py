@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -14,6 +15,11 @@ from jplg._jax.tracing import concrete
 
 ArrayInput = Any
 """Anything that NumPy can read as numbers: arrays, scalars, nested lists, masked arrays, pandas objects."""
+
+_MOST_FETCHED = 2**20
+
+# JAX's caches are keyed on it, as they are on the precision itself.
+_chosen_precision = jax.make_user_context("highest")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,6 +77,9 @@ def cast(array: Any, dtype: Any) -> Any:
     if array.dtype == dtype and not array.weak_type:
         return array
     with jax.ensure_compile_time_eval():
+        if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype) and readable(array):
+            # It was worked out under `host_float64`, and the default device may have no float64.
+            return jax.device_put(cast(np.asarray(array), dtype))
         return array.astype(dtype)
 
 
@@ -89,6 +98,14 @@ def broadcast_batches(shapes: dict[str, tuple[Any, ...]]) -> tuple[Any, ...]:
 def readable(array: Any) -> bool:
     """Whether the values can be read on the host without gathering them from several devices."""
     return concrete(array) and not (isinstance(array, jax.Array) and len(array.devices()) > 1)
+
+
+def cheap_to_read(array: Any) -> bool:
+    """Whether it is `readable`, and not a large array that would have to be fetched from an accelerator."""
+    if not readable(array):
+        return False
+    remote = isinstance(array, jax.Array) and next(iter(array.devices())).platform != "cpu"
+    return not remote or array.size <= _MOST_FETCHED
 
 
 def check_finite(name: str, array: Float[Array | np.ndarray, "..."]) -> None:
@@ -168,6 +185,11 @@ def shaped(name: str, value: Any, shape: tuple[int | None, ...], dtype: Any, rea
     return array.astype(dtype)
 
 
+def callers_precision() -> AbstractContextManager[None]:
+    """Inside `full_precision`, restore any precision that the caller chose, for their own function."""
+    return jax.default_matmul_precision(_chosen_precision.value)
+
+
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     """Trace a function under the settings that the library is written for, whatever the caller's are.
 
@@ -177,6 +199,9 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if (chosen := jax.default_matmul_precision.value) not in (None, "highest"):
+            with _chosen_precision(chosen), jax.default_matmul_precision("highest"):
+                return wrapped(*args, **kwargs)
         with (
             jax.default_matmul_precision("highest"),
             jax.numpy_rank_promotion("allow"),

@@ -5,9 +5,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Complex, Float
 
-from jplg.core.checks import ArrayInput, as_float, check_count, check_finite, full_precision
+from jplg.core.backend import namespace, to_jax
+from jplg.core.checks import ArrayInput, as_float, check_count, check_finite, full_precision, readable
 from jplg.models.lds import LDS
 from jplg.models.markers import PerStep
 from jplg.models.state_space import LinearModel
@@ -15,8 +17,39 @@ from jplg.models.state_space import LinearModel
 
 def poles(model: Any) -> Complex[Array, "... n"]:
     """The eigenvalues of the dynamics of an LDS or a PLG, slowest first. Stable ones have modulus under 1."""
-    values = jnp.linalg.eigvals(_constant(as_lds(model), "A"))
-    return jnp.take_along_axis(values, jnp.argsort(-jnp.abs(values), -1), -1)
+    A = _constant(as_lds(model), "A")
+    values = _on_host(A)[0] if readable(A) else _eigenvalues(A)
+    xp = namespace(values)
+    return to_jax(xp.take_along_axis(values, xp.argsort(-xp.abs(values), -1, stable=True), -1))
+
+
+def _on_host(A: Array) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors, or NaN for a matrix that is not finite."""
+    finite, dtype = np.isfinite(np.asarray(A)).all((-2, -1), keepdims=True), np.result_type(A.dtype, 1j)
+    values, vectors = np.linalg.eig(np.where(finite, np.asarray(A), 0))
+    return np.where(finite[..., 0], values, np.nan).astype(dtype), vectors.astype(dtype)
+
+
+def _decomposed(A: Array) -> tuple[Array, Array]:
+    """A TPU has no eigensolver."""
+    dtype = np.result_type(A.dtype, 1j)
+    shapes = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in (A.shape[:-1], A.shape))
+    return jax.lax.platform_dependent(
+        tpu=lambda: jax.pure_callback(_on_host, shapes, A, vmap_method="expand_dims"),
+        default=lambda: tuple(jnp.linalg.eig(A)),
+    )
+
+
+@jax.custom_jvp
+def _eigenvalues(A: Array) -> Array:
+    return _decomposed(A)[0]
+
+
+@_eigenvalues.defjvp
+@full_precision
+def _eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    values, vectors = _decomposed(*primals)
+    return values, (jnp.linalg.inv(vectors) @ tangents[0] * vectors.mT).sum(-1)
 
 
 @full_precision

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.inference.data import read_data
 from jplg.models.plg.skyline import Skyline, as_skyline
@@ -116,8 +117,8 @@ def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dty
             "y and u must be concrete, got traced values: this estimator chooses shapes from the data. "
             "Call it outside jit, vmap and grad; jplg.refine can be traced."
         )
-    with jax.enable_x64(True):
-        data = read_data(y, u)
+    with host_float64():
+        data = read_data(y, u, on_host=True)
     readings = np.asarray(data.y, float)
     inputs = np.zeros((*readings.shape[:-1], 0)) if data.u is None else np.asarray(data.u, float)
     batch = np.broadcast_shapes(readings.shape[:-2], inputs.shape[:-2])

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput
 from jplg.identify.candidates import Candidate, Proposals
 from jplg.identify.episodes import Episodes, in_precision, read_episodes, read_shape, resolution
@@ -53,7 +54,7 @@ class _Models:
 
     def __getitem__(self, rank: int) -> PLG:
         candidate = self.candidates[rank]
-        with jax.enable_x64(True):
+        with host_float64():
             model = self.units.restore(candidate.system).to_plg(self.feedthrough, candidate.skyline)
         return in_precision(model, self.dtype)
 
@@ -159,7 +160,7 @@ def fit(
     sample = standard.sample(
         _SEARCHED_STEPS_WITH_GAPS if episodes.gaps.any() else _SEARCHED_STEPS, _LONGEST_PIECE
     )
-    with jax.enable_x64(True):
+    with host_float64():
         proposals = Proposals(sample, feedthrough, whole=episodes.y.shape[1] <= _LONGEST_PIECE)
         _check_noise(proposals.noise() * units.y_scale, episodes, dtype)
         if episodes.inputs and not feedthrough:

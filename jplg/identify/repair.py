@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jplg.core.backend import host_float64
 from jplg.identify.episodes import Episodes
 from jplg.identify.kalman_numpy import System, log_likelihood
 from jplg.models.plg import PLG
@@ -22,7 +22,7 @@ class Valid(NamedTuple):
 
 def best_valid(estimates: list[dict[str, Any]], episodes: Episodes) -> Valid:
     """Builds or repairs each set of `PLG` arguments, and keeps the model that explains the data best."""
-    with jax.enable_x64(True):
+    with host_float64():
         models = [valid for arguments in estimates for valid in _build(_centre(arguments), episodes)]
         if not models:
             raise ValueError(

@@ -11,7 +11,16 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jplg.core.backend import AnyArray, namespace, to_jax
-from jplg.core.checks import ArrayInput, as_float, as_numpy, cast, common_dtype, concrete, first_index
+from jplg.core.checks import (
+    ArrayInput,
+    as_float,
+    as_numpy,
+    cast,
+    common_dtype,
+    concrete,
+    first_index,
+    full_precision,
+)
 from jplg.core.status import Status, flag
 
 
@@ -202,22 +211,36 @@ def _with_pattern(y: Float[AnyArray, "... T m"], lengths: AnyArray | None) -> Da
 
 @jax.ensure_compile_time_eval()
 def _with_gaps(y: AnyArray, values: AnyArray, lengths: AnyArray | None) -> Data:
-    xp = values.__array_namespace__()
-    # Readings too large to square make their trajectory fail, which the shortcuts do not allow for.
-    limit = np.sqrt(np.finfo(y.dtype).max)
-    if (infinite := xp.isinf(values)).any():
+    answers, always, ends = (_gaps if isinstance(values, np.ndarray) else _gaps_on_device)(values)
+    infinite, common, padded = np.asarray(answers)
+    if infinite:
         raise ValueError(
             "y must be finite, or NaN where a reading is missing; got an infinite value at index "
-            f"{first_index(np.asarray(infinite))} in {y.dtype}."
+            f"{first_index(np.isinf(np.asarray(values)))} in {y.dtype}."
         )
-    seen, batch = ~xp.isnan(values), tuple(range(y.ndim - 2))
-    if not (abs(values) >= limit).any():
-        if ((always := seen.all(batch)) == seen.any(batch)).all():
-            return Data(y, lengths=lengths, seen=always)
+    if common:
+        return Data(y, lengths=lengths, seen=always)
+    return Data(y, lengths=lengths, ends=ends if padded else None, irregular=not padded)
+
+
+def _gaps(y: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray | None]:
+    """Whether any reading is infinite, the gaps are common, and they are all padding; then where they are.
+
+    The answers come in one array, so that an accelerator is waited for once.
+    """
+    xp = namespace(y)
+    # Readings too large to square make their trajectory fail, which the shortcuts do not allow for.
+    tame = ~(abs(y) >= np.sqrt(np.finfo(y.dtype).max)).any()
+    seen, batch = ~xp.isnan(y), tuple(range(y.ndim - 2))
+    always, ends, padded = seen.all(batch), None, False
+    if batch:
         ends = seen.all(-1).sum(-1, dtype=np.int32)
-        if (seen == (np.arange(y.shape[-2]) < ends[..., None])[..., None]).all():
-            return Data(y, lengths=lengths, ends=ends, irregular=False)
-    return Data(y, lengths=lengths, irregular=True)
+        padded = (seen == (xp.arange(y.shape[-2], dtype=np.int32) < ends[..., None])[..., None]).all()
+    common = (always == seen.any(batch)).all()
+    return xp.stack([xp.isinf(y).any(), tame & common, tame & padded]), always, ends
+
+
+_gaps_on_device = jax.jit(full_precision(_gaps))
 
 
 def _check_rows(y: AnyArray, lengths: Any, u: AnyArray, input_lengths: Any, ahead: int) -> None:

@@ -35,6 +35,7 @@ from jplg.models.lds import LDS
 from jplg.models.markers import Diagonal, with_time
 from jplg.models.nonlinear import Nonlinear, replaced
 from jplg.models.regression import given_row
+from jplg.models.state_space import LinearModel, Prefactored
 from jplg.models.switching import Switching
 
 _LARGEST_HISTORY = 2048
@@ -200,6 +201,17 @@ def predict(
     return select.run("predict", model, (None, u), belief, method)
 
 
+def prefactored(model: Any, method: Method | None) -> Any:
+    """The model for a loop of online steps, in which XLA would factor its noises at every turn."""
+    if isinstance(model, Nonlinear):
+        noises = {name: a for name in "QR" if eqx.is_array(a := getattr(model, name))}
+        return replaced(model, _factors={name: factor_frozen(with_time(a, 2)) for name, a in noises.items()})
+    if not isinstance(model, LinearModel) or approximation(model, method) is not None:
+        return model
+    space = model.state_space()
+    return Prefactored(dataclasses.replace(space, initial=space.initial.frozen(), noise=space.noise.frozen()))
+
+
 def _prepare(
     model: Any, belief: Any, u_t: Any, inputs: int | None, y_t: Any = None, strict: bool = True
 ) -> tuple[Any, ...]:
@@ -207,7 +219,7 @@ def _prepare(
     dtype = step_precision(model, belief, y_t, u_t)
     u = None if u_t is None else cast(read_row("u_t", u_t, inputs, False, strict), dtype)
     model = in_precision(model, dtype)
-    if isinstance(model, Nonlinear) and not concrete(belief):
+    if isinstance(model, Nonlinear) and not concrete(belief) and not model._factors:
         # A known noise is factored while tracing, and not at each call of a compiled control step.
         known = {name: a for name in "QR" if eqx.is_array(a := getattr(model, name)) and concrete(a)}
         with jax.ensure_compile_time_eval():

@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import AnyArray, namespace, to_jax
-from jplg.core.checks import concrete, readable
+from jplg.core.checks import cheap_to_read, concrete
 from jplg.core.lbfgs import Limits, select
 from jplg.core.optimize import Minimum, Objective, descend, iterate, progress_bar, ravel, to_host, trimmed
 from jplg.learning.pooling import Pool, by_epochs
@@ -165,8 +165,8 @@ def prior(goal: Goal, coordinates: PyTree) -> AnyArray:
 
 
 def _survey(goal: Goal, point: PyTree) -> _Survey:
-    """In NumPy around the verbs, unless the data are traced or spread over devices."""
-    on_host = all(map(readable, jax.tree.leaves((goal, point))))
+    """In NumPy around the verbs, if the data are cheap to read."""
+    on_host = all(map(cheap_to_read, jax.tree.leaves((goal, point))))
     with np.errstate(all="ignore"):
         return to_host(measure(goal, point) if on_host else _compiled_measure(goal, point))
 

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Float, PyTree
 
 from jplg.core.backend import AnyArray, namespace, to_jax
-from jplg.core.checks import check_count, concrete, readable
+from jplg.core.checks import cheap_to_read, check_count, concrete
 from jplg.core.optimize import to_host
 from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
@@ -136,7 +136,7 @@ def _pooled(
 
     data = dataclasses.replace(data, u=u, lengths=None, status=None)
     pool = Pool(data, to_jax(np.ones((), y.dtype)), readings, method)
-    if reduce and shape and not models and is_exact(model, method) and readable(y) and readable(u):
+    if reduce and shape and not models and is_exact(model, method) and cheap_to_read(y) and cheap_to_read(u):
         pool = _reduced(pool, shape)
         shape = pool.weights.shape
     if batch_size is not None and math.prod(shape) > check_count("batch_size", batch_size):
@@ -147,8 +147,8 @@ def _pooled(
 
 
 def on_host(*arrays: Any) -> tuple[Any, ...]:
-    """NumPy views, unless any of the arrays is traced or spread over devices."""
-    return to_host(arrays) if all(map(readable, arrays)) else arrays
+    """NumPy views, if all the arrays are cheap to read."""
+    return to_host(arrays) if all(map(cheap_to_read, arrays)) else arrays
 
 
 def is_exact(model: Any, method: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jplg.core.backend import namespace, to_jax
-from jplg.core.checks import readable
+from jplg.core.checks import cheap_to_read
 from jplg.learning.pooling import Pool, on_host
 from jplg.learning.trainable import Layout, Mask, as_array
 from jplg.models.markers import Diffuse
@@ -22,7 +22,7 @@ def screen(model: Any, free: tuple[Mask, ...], pool: Pool) -> Array | None:
     entries = free_noise(model, free, channels)
     if not entries.any():
         return None
-    if not readable(pool.y):
+    if not cheap_to_read(pool.y):
         xp, axes = namespace(pool.y), tuple(range(pool.y.ndim - 1))
         varies = xp.nanmax(pool.y, axes) > xp.nanmin(pool.y, axes)
         return (varies | ~np.diag(entries) | ((~xp.isnan(pool.y)).sum(axes) < FEWEST_READINGS)).all()

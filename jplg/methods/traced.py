@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from jplg._jax.fusion import stored
 from jplg._jax.lanewise import call_in_lanes, in_lanes
 from jplg._jax.tracing import Traced, trace
-from jplg.core.checks import shaped
+from jplg.core.checks import callers_precision, shaped
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector, eye, spread
 from jplg.core.moments import Moments
@@ -57,7 +57,8 @@ def trace_function(
     def checked(name: str, part: Any, shape: tuple[int | None, ...]) -> Traced:
         def call(point: Any, inputs: PyTree) -> Any:
             rest = (inputs,) if unpack is None else unpack(inputs)
-            return shaped(name, part(point, *rest), shape, x.dtype, reason)
+            with callers_precision():
+                return shaped(name, part(point, *rest), shape, x.dtype, reason)
 
         return trace(name, call, x, inputs)
 

@@ -4,6 +4,7 @@ A short step is expanded in a series and then doubled until it has the length wa
 exponential holds exp(-A dt), which overflows on long steps of a stable system; doubling never forms it.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jplg.core.backend import in_batches
 from jplg.core.checks import ArrayInput, as_float, check_covariance, check_finite, full_precision
 from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import read_arrays, require, symmetrize
@@ -125,9 +127,11 @@ def _integrate(A: Array, Q: Array, dt: Array) -> tuple[Array, Array, Array]:
     longest = jnp.nanmax(_rate(A)[..., None] * lax.stop_gradient(dt))
     count = jnp.minimum(MARGIN + jnp.ceil(jnp.log2(jnp.fmax(longest, 1))), MAX_DOUBLINGS).astype(jnp.int32)
 
+    models = math.prod(jnp.broadcast_shapes(A.shape[:-2], Q.shape[:-2], dt.shape[:-1]))
+
     def series(A: Array, Q: Array, dt: Array) -> tuple[Array, Array, Array]:
         step = jax.checkpoint(lambda dt: _one_step(A, Q, dt, count))
-        return lax.map(step, dt, batch_size=CHUNK) if len(dt) > CHUNK else jax.vmap(step)(dt)
+        return in_batches(step, dt, CHUNK, 8 * MAX_DOUBLINGS * A.size * models)
 
     return jnp.vectorize(series, signature="(n,n),(n,n),(t)->(t,n,n),(t,n,n),(t,n,n)")(A, symmetrize(Q), dt)
 
@@ -147,7 +151,15 @@ def _one_step(A: Array, Q: Array, dt: Array, count: Array) -> tuple[Array, Array
         return 2 * change + change @ change, noise, average + change @ average / 2
 
     def step(state: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
-        return lax.cond(index < count, double, lambda state: state, state), None
+        def branching() -> tuple[Array, ...]:
+            return lax.cond(index < count, double, lambda state: state, state)
+
+        def masking() -> tuple[Array, ...]:
+            """At a branch, an accelerator would wait for the host."""
+            doubled = double(tuple(jnp.where(index < count, a, 0) for a in state))
+            return tuple(jnp.where(index < count, *pair) for pair in zip(doubled, state, strict=True))
+
+        return lax.platform_dependent(cpu=branching, default=masking), None
 
     start: tuple[Array, ...] = (short @ average, noise, average)
     (change, noise, average), _ = lax.scan(step, start, jnp.arange(MAX_DOUBLINGS))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jplg.core.checks import ArrayInput, readable
+from jplg.core.checks import ArrayInput, full_precision, readable
 from jplg.models.functions import check_signature, hold
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep, Stationary, values
@@ -83,6 +83,7 @@ class _Affine(eqx.Module):
                     "Only the model's Q may be PerStep or have batch axes. For a batch, use jax.vmap."
                 )
 
+    @full_precision
     def __call__(self, x: Array, u: Array | None) -> Array:
         value = self.matrix @ x + (0 if self.offset is None else self.offset)
         if self.drive is None:

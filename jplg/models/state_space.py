@@ -91,3 +91,12 @@ class LinearModel(Printable):
         """Raise if the model is malformed. Verbs call this, since optimisers bypass constructors."""
         if type(self).state_space is LinearModel.state_space:
             self.to_lds().check()
+
+
+class Prefactored(LinearModel):
+    """A linear model whose covariances have been factored already."""
+
+    space: StateSpace
+
+    def state_space(self) -> StateSpace:
+        return self.space

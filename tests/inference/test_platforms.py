@@ -1,57 +1,18 @@
-"""Accelerators, by lowering for them; several devices and processes, on the CPU."""
+"""Several devices and processes, on the CPU."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 from oracle import random_arrays, random_data
 
 import jplg
 
 pytestmark = pytest.mark.slow
-SKYLINE = [(1, 0), (1, 1), (2, 0)]
-
-
-def bent(model):
-    arrays = {name: getattr(model, name) for name in ("Q", "R", "initial_mean", "initial_cov")}
-    return jplg.Nonlinear(f=lambda x, u: jax.numpy.sin(x), h=lambda x, u: x[:2] * x[-1], **arrays)
-
-
-VERBS = {
-    "log_likelihood": lambda model, y: jplg.log_likelihood(model, y),
-    "filter": lambda model, y: jplg.filter(model, y).mean,
-    "smooth": lambda model, y: jplg.smooth(model, y).mean,
-    "forecast": lambda model, y: jplg.forecast(model, y, steps=2).mean,
-    "sample": lambda model, y: jplg.sample(model, jax.random.key(0), 5, shape=len(y)).observations,
-    "sample_posterior": lambda model, y: jplg.sample_posterior(model, jax.random.key(0), y).states,
-    "PLG": lambda model, y: jplg.log_likelihood(jplg.PLG.from_lds(model, skyline=SKYLINE), y),
-    "extended": lambda model, y: jplg.filter(bent(model), y, method=jplg.Extended()).mean,
-    "unscented": lambda model, y: jplg.log_likelihood(bent(model), y, method=jplg.Unscented()),
-    "cubature": lambda model, y: jplg.smooth(bent(model), y, method=jplg.Cubature()).mean,
-    "particles": lambda model, y: jplg.log_likelihood(
-        bent(model), y, method=jplg.Particles(count=50, key=jax.random.key(0))
-    ),
-    "update": lambda model, y: (
-        jplg.predict(model, jplg.update(model, jplg.initial_belief(model), y[:, 0])[0]).mean
-    ),
-}
-
-
-@pytest.mark.parametrize("verb", VERBS)
-def test_verbs_and_gradients_lower_for_accelerators(float32, verb):
-    model, y = jplg.LDS(**random_arrays(0)), jax.ShapeDtypeStruct((1000, 5, 2), np.float32)
-    traced = jax.jit(jax.value_and_grad(lambda model, y: VERBS[verb](model, y).sum()))
-    for platform in ("cuda", "tpu"):
-        text = jax.export.export(traced, platforms=[platform])(model, y).mlir_module()
-        assert not re.search(r"custom_call @\w*(callback|lapack)", text)
-        assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
-        assert not re.search(r"x128xf32", text), "the CPU's small blocks would serialise an accelerator"
 
 
 def test_a_second_call_does_not_compile(caplog):

@@ -9,11 +9,15 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jplg.control.pilco.features import AngleFeatures, Squash, exact_moments
+from jplg.core.backend import in_batches
 from jplg.core.checks import ArrayInput, check_count, check_covariance, full_precision
 from jplg.core.factored import factor
 from jplg.core.matrices import read_unbatched
 from jplg.core.printing import Printable
 from jplg.methods.traced import prepared
+
+_NUMBERS_IN_A_STEP = 4096
+"""A generous guess at what one step of a rollout works on: the waves and centres of a drawn function."""
 
 
 class Task(Printable):
@@ -177,7 +181,8 @@ def pathwise_rollouts(
         plant = dynamics.draw(draw_key) if hasattr(dynamics, "draw") else dynamics
         return run_episode(plant, policy, task, noise_key, noise)
 
-    return jax.lax.map(episode, jax.random.split(key, check_count("count", count)), batch_size=64)
+    keys = jax.random.split(key, check_count("count", count))
+    return in_batches(episode, keys, 64, _NUMBERS_IN_A_STEP * task.steps)
 
 
 def run_episode(

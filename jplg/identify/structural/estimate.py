@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jplg.core.backend import to_jax
+from jplg.core.backend import host_float64, to_jax
 from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import progress_bar
 from jplg.identify.structural.climb import MOST_STARTS, Peaks, climb
@@ -80,7 +80,7 @@ def estimate(
         )
     setting = Setting(records.channels, records.inputs, pooled and len(records) > 1)
     space = Space(Assembly(structure, setting))
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with host_float64(), np.errstate(all="ignore"):
         problems = _Problems(space, records, pooled)
         starts, unit, scored, status = _begin(space, problems)
         if pooled and status[0]:

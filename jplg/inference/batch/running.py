@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change
+from jplg.core.backend import ACCELERATOR_MEMORY
 from jplg.inference.batch.failures import differentiable_where
 from jplg.inference.batch.layout import Batched, align
 
@@ -21,9 +22,6 @@ Outcome = tuple[PyTree, Int[Array, "..."]]
 
 GRADIENT_MEMORY = 2**25
 """How many numbers a loop may store for its gradient. A larger loop stores a few, and recomputes the rest."""
-
-_ACCELERATOR_MEMORY = 2**31
-"""How many numbers the trajectories that run together on an accelerator may work on."""
 
 
 class Cost(NamedTuple):
@@ -46,7 +44,7 @@ class Cost(NamedTuple):
     @property
     def accelerator_block(self) -> int:
         """How many fit in memory, with a step's temporaries and a gradient's checkpoints."""
-        return max(2, _ACCELERATOR_MEMORY // (self.state * (32 + 2 * math.isqrt(self.known_steps))))
+        return max(2, ACCELERATOR_MEMORY // (self.state * (32 + 2 * math.isqrt(self.known_steps))))
 
     @property
     def state(self) -> int:

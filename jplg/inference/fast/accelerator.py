@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jplg._jax import entrywise
 from jplg.core.checks import full_precision
 from jplg.core.factored import Factored
 from jplg.core.status import Status, first, flag
@@ -63,9 +63,7 @@ def serves(verb: str, model: Any, data: Data, start: Any, method: Any) -> str | 
     elif _is_plain(model, method):
         functions, n, size, batch = traced(model, data.u), model.dim, model.dim, ()
         held = [a for function in functions for a in function.constants]
-        odd = any(
-            f.jaxpr.effects or re.search(r"custom_vjp|callback|while|key<", str(f.jaxpr)) for f in functions
-        )
+        odd = not all(entrywise.takes(function.jaxpr) for function in functions)
         if odd or sum(a.size for a in held) > _LARGEST_FUNCTION or not all(a.size for a in held):
             return None
     else:
@@ -270,7 +268,8 @@ def smooth(model: Any, data: Data, start: None, covariances: bool = True, method
 
 
 def _half(model: Any, data: Data, start: Belief, method: Any, updates: bool) -> tuple[Belief, Array]:
-    belief = dataclasses.replace(start, status=first(start.status, initial_belief(model, method).status))
+    sound = initial_belief(model).status if method is None else start.status
+    belief = dataclasses.replace(start, status=first(start.status, sound))
     problem = pose(model, data, belief, method, jnp.int32(0), "update")
     plan = problem.plan._replace(stages=functools.partial(half_stages, problem.plan, updates))
     last, total, _ = passes.forward(plan, *problem[1:3])

@@ -31,9 +31,14 @@ def in_lanes(tree: PyTree, lanes: int) -> PyTree:
 
 
 class Earlier(NamedTuple):
-    """Marks arrays of which each step of a scan gets the row before its own, and the first step any row."""
+    """Marks arrays of which each step of a scan gets the row before its own, and the first step any row.
+
+    Attributes:
+        is_first: One true entry, which becomes false after the first step.
+    """
 
     arrays: PyTree
+    is_first: Array
 
 
 def _scan(step: Step, carry: PyTree, given: PyTree, reverse: bool) -> tuple[PyTree, PyTree]:
@@ -42,7 +47,7 @@ def _scan(step: Step, carry: PyTree, given: PyTree, reverse: bool) -> tuple[PyTr
     def rows(t: Array, tree: PyTree) -> PyTree:
         def row(a: Any) -> PyTree:
             if isinstance(a, Earlier):
-                return Earlier(rows(jnp.maximum(t, 1) - 1, a.arrays))
+                return Earlier(rows(jnp.maximum(t, 1) - 1, a.arrays), jnp.full(a.is_first.shape[1:], t == 0))
             return a[0] if len(a) == 1 else lax.dynamic_index_in_dim(a, t, keepdims=False)
 
         return jax.tree.map(row, tree, is_leaf=lambda a: isinstance(a, Earlier))

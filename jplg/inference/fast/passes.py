@@ -151,18 +151,14 @@ def recorded(plan: Plan, given: Given, start: State) -> tuple[State, Array, PyTr
     return forward(plan, given, start, riders, record)
 
 
-def _earlier(given: Given, start: State, records: PyTree) -> PyTree:
+def _earlier(start: State, records: PyTree) -> PyTree:
     """What `_before` needs. A step records its new state, since recording the old one takes copies."""
-    return (
-        jnp.arange(given.t.shape[1])[None] == 0,
-        (start.mean[:, None], start.root[:, None]),
-        Earlier(records),
-    )
+    return (start.mean[:, None], start.root[:, None]), Earlier(records, jnp.ones((1, 1), bool))
 
 
-def _before(is_first: Array, start: tuple[Matrix, Matrix], earlier: Earlier) -> tuple[Matrix, Matrix]:
+def _before(start: tuple[Matrix, Matrix], earlier: Earlier) -> tuple[Matrix, Matrix]:
     """The mean and root that a step began with. A record's last stage begins with those that it made."""
-    (mean, root, *_), n = earlier.arrays[-1], len(start[0])
+    (mean, root, *_), n, is_first = earlier.arrays[-1], len(start[0]), earlier.is_first
     return jnp.where(is_first, start[0], mean[:n]), jnp.where(is_first, tril(start[1]), root[:n, :n])
 
 
@@ -224,7 +220,7 @@ def backward(
     sums = {i: jnp.zeros_like(leaves[i][:, 0]) for i in constant}
     carry, row = (
         in_lanes((later, sums), lanes),
-        (given, records, _earlier(given, start, records), weight[:, None]),
+        (given, records, _earlier(start, records), weight[:, None]),
     )
     (by_start, sums), series = plan.layout.scan(step, carry, row, reverse=True)
     return plan.layout.arrays(series, given.t.shape[1]) | {i: a[:, None] for i, a in sums.items()}, by_start
@@ -317,5 +313,5 @@ def smoother_pass(
 
     last, total, records = forward(plan, given, start, riders, record)
     unread = jnp.zeros_like(last.mean), jnp.broadcast_to(np.eye(n, dtype=total.dtype), last.root.shape)
-    _, series = plan.layout.scan(step, unread, (records, _earlier(given, start, records)), reverse=True)
+    _, series = plan.layout.scan(step, unread, (records, _earlier(start, records)), reverse=True)
     return last, total, plan.layout.arrays(series, given.t.shape[1])

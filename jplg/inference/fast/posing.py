@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from jplg._jax import entrywise
 from jplg._jax.tracing import Traced, trace
+from jplg.core.checks import callers_precision
 from jplg.core.factored import factor_frozen
 from jplg.core.status import Status, first, flag
 from jplg.inference.belief import Belief
@@ -103,7 +104,8 @@ def traced(model: Any, u: Any) -> list[Traced]:
     row = None if u is None else jax.ShapeDtypeStruct(u.shape[-1:], u.dtype)
 
     def call(function: Any, x: Array, u: Array | None) -> Array:
-        return jnp.atleast_1d(jnp.asarray(function(x, u), x.dtype))
+        with callers_precision():
+            return jnp.atleast_1d(jnp.asarray(function(x, u), x.dtype))
 
     return [trace(name, functools.partial(call, getattr(model, name)), x, row) for name in "hf"]
 
@@ -148,8 +150,9 @@ def pose(model: Any, data: Data, start: Belief, method: Any, end: Array, verb: s
             reported = (with_time(r.matrix, 2), with_time(r.offset, 1), with_time(r.cov, 2))
     else:
         functions, law, axes = traced(model, data.u), [], []
-        for function, cov in zip(functions, (model.R, model.Q), strict=True):
-            noise, valid = factor_frozen(with_time(cov, 2))
+        for function, name in zip(functions, "RQ", strict=True):
+            known = (model._factors or {}).get(name)
+            noise, valid = known or factor_frozen(with_time(getattr(model, name), 2))
             status = first(status, flag(~valid.all(-1), Status.INVALID_MODEL))
             function = jax.tree.map(lambda a: a[None], function)
             law.append((function, Spread(noise.root, noise.slack)))

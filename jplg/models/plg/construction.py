@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 
 from jplg.core.backend import (
     AnyArray,
+    host_float64,
     matvec,
     namespace,
     numpy_or_jit,
@@ -101,7 +102,7 @@ def build(
     eps = float(np.finfo(dtype).eps)
     if concrete(arguments):
         # The skyline basis needs more digits than the realisation, so leave it in float64, unrounded.
-        with jax.enable_x64(True):
+        with host_float64():
             precise = jax.tree.map(lambda x: np.asarray(x, float), read_parameters(skyline, arguments))
             realisation, _, holds = construct(precise, skyline, eps)
             realisation, tangents = jax.tree.map(lambda x: x.astype(dtype), realisation), None
