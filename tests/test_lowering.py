@@ -16,8 +16,8 @@ from jplg import control, structural
 pytestmark = pytest.mark.usefixtures("float32")
 Y, U = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3, 1), np.ones((3, 1), np.float32)
 EYE = np.eye(2, dtype=np.float32)
-UNTRACEABLE = "by_step ce choose_order fit iv load policy_search save using which_path"
-SEARCHES_IN_A_LOOP = {"Laplace", "mpc", "ilqr", "em", "refine", "maximize_likelihood"}
+UNTRACEABLE = "backtest by_step components ce choose_order fit iv load policy_search save using which_path"
+ITERATIVE = "Laplace PLG em ilqr lqr maximize_likelihood mpc refine solve_lyapunov solve_riccati steady_state"
 """These iterate until they converge, so the host must read a flag at each turn."""
 
 
@@ -68,7 +68,13 @@ def views(s):
 
 def gp_queries(s, **more):
     model, x = gp(s, **more), s * np.ones(3, np.float32)
-    return model(x), model.variance(x), model.moments(x, jnp.diag(x)), model.log_evidence()
+    return (
+        model(x),
+        model.variance(x),
+        model.moments(x, jnp.diag(x)),
+        model.covariance(x),
+        model.log_evidence(),
+    )
 
 
 def along_states(s):
@@ -81,10 +87,10 @@ def rollouts(s):
     task = control.Task(
         cost=control.SaturatingCost(EYE[0], EYE), initial_mean=EYE[0], initial_cov=EYE, steps=2, input_limit=1
     )
-    dynamics, policy = control.GPDynamics(gp(1.0)), control.RBFPolicy(s * EYE, s * EYE[:, :1], s * EYE[0] + 1)
+    dynamics, policy = control.GPDynamics(gp(1.0)), control.RBFPolicy(s * EYE, s * EYE[:1], s * EYE[0] + 1)
     return (
         control.moment_rollout(dynamics, policy, task),
-        control.sample_rollouts(dynamics, control.LinearPolicy(s * EYE[:1]), task, key(), 100),
+        control.pathwise_rollouts(dynamics, control.LinearPolicy(s * EYE[:1]), task, key(), 100),
     )
 
 
@@ -133,7 +139,7 @@ DIFFERENTIABLE = {
     "GP": gp_queries,
     "GP with inducing points": functools.partial(gp_queries, inducing=np.eye(2, 3, dtype=np.float32)),
     "GP along states": along_states,
-    "moment_rollout, sample_rollouts": rollouts,
+    "moment_rollout, pathwise_rollouts": rollouts,
     "structural": parts,
 }
 OTHERS = {
@@ -141,10 +147,9 @@ OTHERS = {
     "mpc": lambda s: jplg.mpc(lds(s), cost, 3)(jplg.initial_belief(lds(s))),
     "em": lambda s: jplg.em(lds(s), Y, U).model,
     "refine": lambda s: jplg.refine(lds(0.5), s * Y, U, trainable="Q").model,
-    "maximize_likelihood": lambda s: jplg.maximize_likelihood(lds, jplg.Positive(s), Y, U).params,
-    "standard_errors": None,
-    "backtest": None,
-    "components": None,
+    "maximize_likelihood, standard_errors": lambda s: (
+        jplg.standard_errors(jplg.maximize_likelihood(lds, jplg.Positive(s), Y, U), Y, U).cov
+    ),
 }
 
 
@@ -181,6 +186,9 @@ def waits_in_loops(text):
 
 
 def total(function):
+    """Under `jit`, rules for derivatives are traced after the function has returned."""
+
+    @jax.jit
     def summed(s):
         return sum((a * a).sum() for a in jax.tree.leaves(function(s)) if a.dtype == np.float32)
 
@@ -191,11 +199,12 @@ def total(function):
 @pytest.mark.parametrize("name", DIFFERENTIABLE | OTHERS)
 def test_full_precision_and_no_waiting_in_a_loop(name):
     function = OTHERS[name] if name in OTHERS else jax.value_and_grad(total(DIFFERENTIABLE[name]))
-    text = lowered(function, "tpu")
+    # On a TPU `poles` calls back to the host, which cannot be lowered without one.
+    text = lowered(function, "cuda" if name == "poles" else "tpu")
     assert rounded_products(text) == []
     assert not re.search(r"\b(f64|c128)\[", text)
-    assert name == "poles" or "callback" not in text
-    assert name in SEARCHES_IN_A_LOOP or not waits_in_loops(text)
+    assert "callback" not in text
+    assert name.partition(",")[0] in ITERATIVE.split() or not waits_in_loops(text)
 
 
 def test_every_public_function_is_listed():

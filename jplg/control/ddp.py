@@ -19,6 +19,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jplg._jax.tracing import Traced, varying_alike
+from jplg.core.checks import full_precision
 from jplg.core.geometry import Geometry
 from jplg.core.matrices import symmetrize
 
@@ -392,6 +393,7 @@ def _lagrangian(point: tuple[Array, Array, Array], problem: ControlProblem, side
 
 
 @_optimum.defjvp
+@full_precision
 def _optimum_jvp(max_steps: int, tolerance: float, primals: tuple, tangents: tuple) -> tuple[Solution, Any]:
     """The optimality conditions keep holding, and their linearisation is one more quadratic problem."""
     problem, found = primals[0], _optimum(*primals, max_steps, tolerance)

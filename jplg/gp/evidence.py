@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg.core.backend import host_float64
 from jplg.core.checks import full_precision
 from jplg.core.optimize import Objective, minimize
 from jplg.gp.regression import condition, noise_floor
@@ -29,7 +30,7 @@ def best_hyperparameters(
     size = np.sqrt(np.nanmean(targets**2, axis=1))
     size = np.where(size > 0, size, 1)
     points = None if inducing is None else np.asarray(inducing, float) / spread
-    with jax.enable_x64(True):
+    with host_float64():
         logs = [_maximise(inputs / spread, t, points, floor, kernel) for t in targets / size[:, None]]
     found = np.exp(logs)
     signal = (size * found[:, -2]) ** 2

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jplg.core.checks import full_precision
+
 SMOOTH = "squared_exponential"
 Kernel = Literal["squared_exponential", "matern12", "matern32", "matern52"]
 
@@ -43,6 +45,7 @@ def _distance(square: Array) -> Array:
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, jnp.minimum(square, 1e8))))
 
 
+@full_precision
 def _squares(x: Array, centres: Array, precision: Array) -> Array:
     # Differences first: expanding the square would cancel for points far from the origin.
     return precision @ (x[:, None] - centres.T) ** 2
@@ -83,6 +86,7 @@ def kernel_sum(
 
 
 @kernel_sum.def_jvp
+@full_precision
 def _kernel_sum_jvp(primals: tuple, tangents: tuple, *, kernel: str) -> tuple[Array, Array]:
     # A rollout is differentiated by its states alone. Forming the small Jacobian on the way forward
     # spares the backward pass from storing and revisiting every centre.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jplg.core.backend import in_batches
 from jplg.core.checks import ArrayInput, as_float, check_count, concrete, full_precision
 from jplg.core.moments import Moments
 from jplg.core.printing import Printable
@@ -228,10 +229,12 @@ def _factor(gp: GP) -> Posterior:
     scale, precision = jnp.sqrt(gp.signal_variance.astype(dtype)), gp.lengthscales.astype(dtype) ** -2
     residuals = _residuals(gp)
     targets = jnp.where(jnp.isnan(gp.y), jnp.nan, jnp.where(jnp.isnan(gp.y), 0, residuals) / scale)
-    # One output after another: batched LAPACK calls that are independent can deadlock on a CPU.
-    fit = jax.lax.map(
+    # On a CPU, one output after another: batched LAPACK calls that are independent can deadlock there.
+    fit = in_batches(
         lambda output: condition(x, output[0], output[1], output[2], inducing, gp.kernel),
         (targets.T, precision, gp.noise_variance / scale**2),
+        on_cpu=1,
+        numbers=(8 + x.shape[1]) * len(x) * len(x if inducing is None else inducing),
     )
     parts = x if inducing is None else inducing, precision, scale, fit, gp._mean, gp.kernel
     if gp.kernel != SMOOTH:

@@ -97,6 +97,7 @@ def _wave_sum(x: Array, waves: Waves) -> Array:
 
 
 @_wave_sum.def_jvp
+@full_precision
 def _wave_sum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # As for `kernel_sum`: keep the small Jacobian for the backward pass, not every wave.
     x, waves = primals

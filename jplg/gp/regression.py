@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
+from jplg.core.checks import full_precision
 from jplg.gp.kernel import gram
 
 
@@ -67,6 +68,7 @@ def _misfit(cov: Array, y: Array) -> Array:
 
 
 @_misfit.defjvp
+@full_precision
 def _misfit_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # One inverse is several times cheaper than differentiating the factorisation.
     (cov, y), (d_cov, d_y) = primals, tangents

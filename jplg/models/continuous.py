@@ -6,6 +6,7 @@ exponential holds exp(-A dt), which overflows on long steps of a stable system; 
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -129,14 +130,18 @@ def _integrate(A: Array, Q: Array, dt: Array) -> tuple[Array, Array, Array]:
 
     models = math.prod(jnp.broadcast_shapes(A.shape[:-2], Q.shape[:-2], dt.shape[:-1]))
 
-    def series(A: Array, Q: Array, dt: Array) -> tuple[Array, Array, Array]:
-        step = jax.checkpoint(lambda dt: _one_step(A, Q, dt, count))
+    def series(branches: bool, A: Array, Q: Array, dt: Array) -> tuple[Array, Array, Array]:
+        step = jax.checkpoint(lambda dt: _one_step(A, Q, dt, count, branches))
         return in_batches(step, dt, CHUNK, 8 * MAX_DOUBLINGS * A.size * models)
 
-    return jnp.vectorize(series, signature="(n,n),(n,n),(t)->(t,n,n),(t,n,n),(t,n,n)")(A, symmetrize(Q), dt)
+    whole = jnp.vectorize(series, excluded={0}, signature="(n,n),(n,n),(t)->(t,n,n),(t,n,n),(t,n,n)")
+    # At each branch, an accelerator would wait for the host.
+    return lax.platform_dependent(
+        A, symmetrize(Q), dt, cpu=partial(whole, True), default=partial(whole, False)
+    )
 
 
-def _one_step(A: Array, Q: Array, dt: Array, count: Array) -> tuple[Array, Array, Array]:
+def _one_step(A: Array, Q: Array, dt: Array, count: Array, branches: bool) -> tuple[Array, Array, Array]:
     """It carries exp(A h) - I, and the integrals as averages over h, so a very short h loses no digits."""
     identity = jnp.eye(len(A), dtype=A.dtype)
     short = A * (dt * jnp.ldexp(jnp.ones((), A.dtype), -count))
@@ -151,15 +156,10 @@ def _one_step(A: Array, Q: Array, dt: Array, count: Array) -> tuple[Array, Array
         return 2 * change + change @ change, noise, average + change @ average / 2
 
     def step(state: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
-        def branching() -> tuple[Array, ...]:
-            return lax.cond(index < count, double, lambda state: state, state)
-
-        def masking() -> tuple[Array, ...]:
-            """At a branch, an accelerator would wait for the host."""
-            doubled = double(tuple(jnp.where(index < count, a, 0) for a in state))
-            return tuple(jnp.where(index < count, *pair) for pair in zip(doubled, state, strict=True))
-
-        return lax.platform_dependent(cpu=branching, default=masking), None
+        if branches:
+            return lax.cond(index < count, double, lambda state: state, state), None
+        doubled = double(tuple(jnp.where(index < count, a, 0) for a in state))
+        return tuple(jnp.where(index < count, *pair) for pair in zip(doubled, state, strict=True)), None
 
     start: tuple[Array, ...] = (short @ average, noise, average)
     (change, noise, average), _ = lax.scan(step, start, jnp.arange(MAX_DOUBLINGS))

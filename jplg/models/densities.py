@@ -42,7 +42,7 @@ def with_density(
     if not isinstance(model, LDS):
         raise TypeError(f"model must be an LDS, got {type(model).__name__}.")
     check_signature("log_density", log_density, "y", "signal")
-    if model.cross_cov is not None or (readable(values(model.R)) and np.any(values(model.R))):
+    if model.cross_cov is not None or (readable(values(model.R)) and np.asarray(values(model.R)).any()):
         raise ValueError(
             "log_density takes the place of the model's noise, so give it R=0, or the part Noise(0)."
         )

@@ -18,6 +18,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.entrywise import entrywise, join, split
+from jplg.core.backend import AnyArray
 
 Step = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
@@ -75,7 +76,7 @@ class Matrices:
         return outputs
 
     @staticmethod
-    def rotate(head: Float[Array, "r p"], body: Float[Array, "r k"]) -> Float[Array, "r _"]:
+    def rotate(head: Float[AnyArray, "r p"], body: Float[Array, "r k"]) -> Float[Array, "r _"]:
         """Rotate the columns of [head, body] until `body` is zero in the first p rows.
 
         `head` is lower triangular with a non-negative diagonal, and stays so.
@@ -160,7 +161,7 @@ class Entries:
         return _moved(whole(tables), -1, 0)
 
     @staticmethod
-    def rotate(head: Float[Array, "r p"], body: Float[Array, "r k"]) -> Float[Array, "r _"]:
+    def rotate(head: Float[AnyArray, "r p"], body: Float[Array, "r k"]) -> Float[Array, "r _"]:
         """As for `Matrices`, by Householder reflections that each mix one column of `head` with `body`."""
         precision, columns = jnp.finfo(body.dtype), []
         for j in range(head.shape[1]):

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg.core.checks import full_precision
 from jplg.inference.fast.layouts import Layout
 
 Matrix = Float[Array | np.ndarray, "_ _"]
@@ -213,6 +214,7 @@ def _as_cholesky(layout: Layout, mean: Matrix, spread: Spread) -> Spread:
 
 
 @_as_cholesky.defjvp
+@full_precision
 def _as_cholesky_jvp(layout: Layout, primals: Any, tangents: Any) -> tuple[Spread, Spread]:
     (mean, spread), (_, (d_root, d_slack)) = primals, tangents
     root, eps = tril(spread.root), jnp.finfo(mean.dtype).eps
