@@ -89,7 +89,7 @@ struct Job {
         diffuse(call[kDirections].cols),
         ahead(call.verb == Verb::kForecast ? call[kObservationMean].steps : 0),
         steps(call[kY].steps + ahead),
-        per_stage(m) {
+        per_stage(std::max(m, 1)) {
     const int few = std::max(8, n);
     if (2 * m > 3 * few && sensors_are_independent()) per_stage = few;
     stages = (m + per_stage - 1) / per_stage;

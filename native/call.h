@@ -11,7 +11,7 @@ namespace jplg {
 // Raised whenever the slots or their meaning change, so that a stale build is refused.
 constexpr int kInterfaceVersion = 1;
 
-enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth };
+enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth, kStationary };
 
 // The arrays of a call, in the order of `SLOTS` in jplg/_native/slots.py. Most are optional.
 enum Slot : std::uint8_t {
@@ -82,6 +82,7 @@ enum Status : std::uint8_t {
   kInvalidData = 2,
   kSingular = 3,
   kNotFinite = 4,
+  kUnstable = 5,
   kUnresolved = 6
 };
 

@@ -68,7 +68,6 @@ class FilterReport {
     Matrix<C> predicted;
     Matrix<C> filtered;
     Matrix<C> observation;
-    const bool wants_cov = job_[kObservationCov].given;
     for (Index t = stretch.begin; t < std::min(stretch.end, group_.steps); ++t) {
       const auto at = static_cast<int>(stretch.position(t));
       const Step<C>* const* steps = stretch.at(t);
@@ -76,11 +75,11 @@ class FilterReport {
       if (job_[kFinalMean] && group_.ends_at(t + 1)) write_belief(t + 1, steps, trail.means.col(at + last + 1), arena);
       if (!group_.keeps(kObservationMean, t)) continue;
       write_readings(t, steps, trail, at);
-      if (wants_cov && (group_.keeps(kObservationCov, t))) {
+      if (group_.keeps(kObservationCov, t) || group_.keeps(kCov, t)) {
         if (known != &step) {
           known = &step;
           arena.release(empty);
-          observation = readings_cov(job_, steps, steps[0]->before, arena);
+          if (job_[kObservationCov]) observation = readings_cov(job_, steps, steps[0]->before, arena);
           if (job_[kCov]) predicted = state_cov(steps[0]->before, arena);
           if (job_[kCov]) filtered = readout_.rows > 0 ? state_cov(step.after, arena) : covariance<C>({step.leftover, step.directions}, arena);
         }

@@ -63,7 +63,8 @@ struct Plan {
   // Waking a thread costs about as much as 100,000 multiplications.
   [[nodiscard]] int useful_helpers() const {
     const double size = job.n + job.m;
-    const double work = static_cast<double>(job.batch.size * job.steps) * size * size * (shares ? 1 : job.n + 4);
+    const Index steps = job.call.verb == Verb::kStationary ? 100 : job.steps;
+    const double work = static_cast<double>(job.batch.size * steps) * size * size * (shares ? 1 : job.n + 4);
     return static_cast<int>(std::min({work / 400'000, static_cast<double>(tasks() - 1), 1024.0}));
   }
 

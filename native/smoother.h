@@ -32,7 +32,7 @@ class SmoothedCovariances {
         job_(group.job),
         readings_(readings),
         later_(arena.zeros<C>(job_.n + job_.diffuse, job_.n + job_.diffuse)),
-        no_gaps_(job_[kCov] ? arena.zeros<C>(job_.m, job_.m) : Matrix<C>{}),
+        no_gaps_(job_[kObservationCov] ? arena.zeros<C>(job_.m, job_.m) : Matrix<C>{}),
         settling_(arena.zeros<C>(later_.rows, later_.rows)) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
@@ -87,7 +87,7 @@ class SmoothedCovariances {
     const Matrix<C> root = scratch.matrix<C>(n, n + before.directions.cols);
     from_coordinates(root, before.root, before.directions, later_);
     found.state = covariance<C>({root, {}}, arena);
-    if (all(complete)) return found;
+    if (all(complete) || !job_[kObservationCov]) return found;
     found.readings = readings ? readings : readings_cov<C>(job_, steps, {root, {}}, arena);
     const C* y = readings_.at(t);
     each_entry(found.readings, [&](int i, int j) {

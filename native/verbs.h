@@ -7,6 +7,7 @@
 #include "filtered.h"
 #include "scores.h"
 #include "smoother.h"
+#include "stationary.h"
 
 namespace jplg::JPLG_BUILD {
 
@@ -101,6 +102,7 @@ template <class V>
 void run_separate(const Group<V>& group, Memory& memory) {
   const Scope scope(memory.lasting);
   const Verb verb = group.job.call.verb;
+  if (verb == Verb::kStationary) return run_stationary(group, memory.lasting, memory.scratch);
   if (verb == Verb::kScores) return run_both_ways<Scores>(group, memory);
   if (verb == Verb::kSmooth) return run_both_ways<SmoothedMeans>(group, memory);
   run_forward(group, memory);

@@ -70,12 +70,13 @@ def call(verb: str, arguments: Mapping[str, Any], results: Mapping[str, Shape]) 
 
     Args:
         verb: One of `VERBS`.
-        arguments: Arrays by slot. If `y` is NumPy's, they all must be, and so will the results be.
+        arguments: Arrays by slot. If `y`, or without that `A`, is NumPy's, they all must be, and so
+            will the results be.
         results: The shapes of the results, all of one rank. The status has the whole batch's.
     """
-    dtype, rank = arguments["y"].dtype, len(results["status"])
-    run = _directly if isinstance(arguments["y"], np.ndarray) else _through_xla
-    return run(verb, arguments, results, dtype, rank)
+    leading = arguments["y" if "y" in arguments else "A"]
+    run = _directly if isinstance(leading, np.ndarray) else _through_xla
+    return run(verb, arguments, results, leading.dtype, len(results["status"]))
 
 
 def _directly(

@@ -2,7 +2,7 @@
 
 VERSION = 1
 
-VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth")
+VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth", "stationary")
 
 ARGUMENTS = (
     *("A", "H", "Q", "R", "R_variances", "cross_cov", "noise_root"),

@@ -45,7 +45,7 @@ def holds_arrays(tree: Any) -> bool:
 
 def _through_property(module: Printable, name: str) -> Any:
     # A property may repeat its array for a whole batch, which printing must not pay for.
-    if eqx.is_array(getattr(module, f"_{name}")):
+    if hasattr(getattr(module, f"_{name}"), "size"):
         if (stored := getattr(module, f"_{name}")).size > _MOST_ENTRIES:
             with contextlib.suppress(ValueError):  # A large ensemble has only the variances.
                 return eqx.filter_eval_shape(getattr, module, name)

@@ -13,6 +13,7 @@ from jplg.core.backend import AnyArray, once_per_model
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.inference.data import Data, Sizes, read_data, read_floats, warn_if_coarse
+from jplg.inference.resolution import warn_if_too_slow
 from jplg.inference.schemes.system import channels, steps_given
 from jplg.methods.base import Method, Rule
 from jplg.methods.ensemble import Ensemble
@@ -22,7 +23,7 @@ from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
 from jplg.models.lds import LDS, is_plain
-from jplg.models.markers import Diffuse, Stationary, values, with_time
+from jplg.models.markers import Diagonal, Diffuse, Stationary, values, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
@@ -137,6 +138,7 @@ def traits(model: Any) -> Traits:
     if isinstance(model, RegressionLDS):
         return Traits(model.dim, Sizes(*np.shape(model.coefficients)), False, True, False, None)
     if is_plain(model):
+        warn_if_too_slow(model)
         space, correlated, steps = model, model.cross_cov is not None, model.steps
     else:
         space = outline(model)
@@ -199,8 +201,10 @@ def prepare(
 def _noise_deviation(model: Any) -> np.ndarray:
     """The largest deviation that one step's noise gives each reading."""
     if is_plain(model):
-        H, Q, R = (with_time(jax.tree.map(np.asarray, a), 2) for a in (model.H, model.Q, model.R))
-        variance = np.diagonal(R, axis1=-2, axis2=-1) + (H @ Q * H).sum(-1)
+        H, Q, R = jax.tree.map(np.asarray, (model.H, model.Q, model.R))
+        H, Q = with_time(H, 2), with_time(Q, 2)
+        own = with_time(R.variances, 1) if isinstance(R, Diagonal) else with_time(R, 2).diagonal(0, -2, -1)
+        variance = own + (H @ Q * H).sum(-1)
     else:
         with jax.ensure_compile_time_eval():
             space = jax.tree.map(np.asarray, model.state_space())

@@ -1,46 +1,73 @@
-"""Padding ragged lists to a few standard lengths, so that similar lists share a compilation."""
+"""Padding series to a few standard lengths, so that many lengths share a compilation."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from jplg.core.checks import concrete
+from jplg.core.checks import concrete, readable
 from jplg.inference.data import Data
 from jplg.inference.fast import select
 from jplg.inference.results import Estimates, Forecast
+from jplg.methods.particles import Particles
 from jplg.models.markers import PerStep
+
+_EXACT_LENGTHS = 3
+"""Padding costs time at every call, so the first few lengths that a kind of call brings get none."""
 
 
 def in_bucket(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
     """Run a verb on the data with gaps appended, and cut those from its result."""
-    if data.lengths is None or method is not None or select.is_direct(verb, model, data, start, method):
-        return select.run(verb, model, data, start, method, *options)
-    steps = data.y.shape[-2]
-    varies = any(isinstance(a, PerStep) for a in jax.tree.leaves(model, lambda a: isinstance(a, PerStep)))
-    extra = -steps % max(8, 2 ** (steps.bit_length() - 3))
-    if not extra or varies or not concrete(model, data):
+    extra = _padding(verb, model, data, start, method)
+    if not extra:
         return select.run(verb, model, data, start, method, *options)
 
     def longer(series: Any, value: Any) -> Any:
-        if series is None:
-            return None
-        widths = [(0, 0)] * (series.ndim - 2) + [(0, extra), (0, 0)]
-        return jax.device_put(np.pad(series, widths, constant_values=value))
+        widths = [(0, 0)] * (np.ndim(series) - 2) + [(0, extra), (0, 0)]
+        return None if series is None else np.pad(series, widths, constant_values=value)
 
+    lengths = np.int32(data.y.shape[-2]) if data.lengths is None else data.lengths
     padded = dataclasses.replace(
-        data, y=longer(data.y, np.nan), u=longer(data.u, 0), seen=longer(data.seen, False)
+        data, y=longer(data.y, np.nan), u=longer(data.u, 0), seen=longer(data.seen, False), lengths=lengths
     )
     result = select.run(verb, model, padded, start, method, *options)
-    if not isinstance(result, Estimates) or isinstance(result, Forecast):
+    if not isinstance(result, Estimates):
         return result
-    time = result.status.ndim
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    cut = {
-        name: jax.lax.slice_in_dim(array, 0, -extra, axis=time)
-        for name, array in fields.items()
-        if eqx.is_array(array) and array.ndim > max(time, 1)
-    }
-    return dataclasses.replace(result, **cut)
+    time, cut = result.status.ndim, {}
+    for field in () if isinstance(result, Forecast) else dataclasses.fields(result):
+        if eqx.is_array(array := getattr(result, field.name)) and array.ndim > time:
+            cut[field.name] = _shorter(array, extra, time)
+    return dataclasses.replace(result, **cut | {"lengths": None if data.lengths is None else result.lengths})
+
+
+def _padding(verb: str, model: Any, data: Data, start: Any, method: Any) -> int:
+    """How many rows to append."""
+    if select.is_direct(verb, model, data, start, method) or not all(map(readable, jax.tree.leaves(data))):
+        return 0
+    steps = data.y.shape[-2]
+    leaves, structure = jax.tree.flatten((model, method), lambda a: isinstance(a, PerStep))
+    # Drawn paths and the first guess of an iteration have the record's own length.
+    whole = verb == "smooth" and (isinstance(method, Particles) or jax.tree.leaves(method))
+    if whole or any(isinstance(a, PerStep) for a in leaves):
+        return 0
+    if data.lengths is None or method is not None or not concrete(model):
+        known = _lengths_met(verb, structure, data.y.shape[:-2], data.y.shape[-1])
+        if len(known) < _EXACT_LENGTHS:
+            known.add(steps)
+        if steps in known:
+            return 0
+    return -steps % max(16, 2 ** (steps.bit_length() - 3))
+
+
+@functools.lru_cache(maxsize=256)
+def _lengths_met(*kind_of_call: Any) -> set[int]:
+    return set()
+
+
+def _shorter(array: jax.Array, rows: int, axis: int) -> jax.Array:
+    index = (*[slice(None)] * axis, slice(-rows))
+    # JAX would compile a slice for each length.
+    return jax.device_put(np.asarray(array)[index]) if readable(array) else array[index]

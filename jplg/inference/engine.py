@@ -271,10 +271,11 @@ def keeping(result: Result, covariances: bool) -> Result:
 
 def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
     """Pick the forecast from a filter's predictions for `steps` rows beyond the data."""
-    assert result._observation_cov is not None
-    if data.lengths is None:
-        mean, cov = result.observation_mean[..., -steps:, :], result._observation_cov[..., -steps:, :, :]
-        rows: Any = (slice(-steps, None),)
+    assert isinstance(result._observation_cov, jax.Array)
+    if data.lengths is None or not data.lengths.ndim:
+        end = result.mean.shape[-2] - steps if data.lengths is None else data.lengths
+        rows: Any = (end + np.arange(steps, dtype=np.int32),)
+        mean, cov = result.observation_mean[..., *rows, :], result._observation_cov[..., *rows, :, :]
     else:
         rows = (
             np.arange(len(data.lengths))[:, None],

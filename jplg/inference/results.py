@@ -4,22 +4,53 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jplg.core.checks import full_precision
 from jplg.core.moments import Moments
 from jplg.core.printing import Printable
 from jplg.inference.belief import AnyBelief
 
 
-def _for_each(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
+class SensorCov(eqx.Module):
+    """The covariances H P Hᵀ + diag(variances) of many independent sensors, held as those parts.
+
+    Attributes:
+        unread: If given, only the entries between these readings are kept. The others are zero.
+    """
+
+    P: Float[Array, "... T n n"]
+    H: Float[Array, "... _T m n"]
+    variances: Float[Array, "... _T m"]
+    unread: Bool[Array, "... T m"] | None
+
+    @property
+    def size(self) -> int:
+        return self.P[..., 0, 0].size * self.H.shape[-2] ** 2
+
+    @full_precision
+    def matrices(self) -> Float[Array, "... T m m"]:
+        cov = self.H @ self.P @ self.H.mT + jnp.vectorize(jnp.diag, signature="(m)->(m,m)")(self.variances)
+        unread = self.unread
+        return cov if unread is None else jnp.where(unread[..., None] & unread[..., None, :], cov, 0)
+
+    @full_precision
+    def diagonal(self) -> Float[Array, "... T m"]:
+        variances = (self.H @ self.P * self.H).sum(-1) + self.variances
+        return variances if self.unread is None else jnp.where(self.unread, variances, 0)
+
+
+def _for_each(cov: Float[Array, "..."] | SensorCov | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
     """Covariances that a batch shares are stored once, and repeated only when asked for."""
     if cov is None:
         raise ValueError("This result holds no covariances: it was computed with covariances=False.")
+    cov = cov.matrices() if isinstance(cov, SensorCov) else cov
     if cov.shape[-1] != cov.shape[-2]:
         raise ValueError("An Ensemble forms no covariance matrix this large. Use the result's variance.")
     return jnp.broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
 
 
-def _variances(cov: Float[Array, "..."] | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
+def _variances(cov: Float[Array, "..."] | SensorCov | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
     """A large ensemble stores them alone, as a column."""
+    cov = cov.diagonal()[..., None] if isinstance(cov, SensorCov) else cov
     if cov is not None and cov.shape[-1] == 1:
         return jnp.broadcast_to(cov[..., 0], mean.shape[:-1] + cov.shape[-2:-1])
     return jnp.diagonal(_for_each(cov, mean), 0, -2, -1)
@@ -63,7 +94,7 @@ class Forecast(Estimates):
 class _StateEstimates(Estimates):
     log_likelihood: Float[Array, "*batch"]
     observation_mean: Float[Array, "*batch T m"]
-    _observation_cov: Float[Array, "... T m m"] | None
+    _observation_cov: Float[Array, "... T m m"] | SensorCov | None
 
     @property
     def observation_cov(self) -> Float[Array, "*batch T m m"]:

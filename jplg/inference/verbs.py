@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
-from jplg.inference import engine, regime_sampling, sampling
+from jplg.inference import regime_sampling, sampling
 from jplg.inference.arguments import (
     approximation,
     check_key,
@@ -24,6 +24,7 @@ from jplg.inference.arguments import (
 from jplg.inference.belief import AnyBelief
 from jplg.inference.buckets import in_bucket
 from jplg.inference.data import Data, read_inputs
+from jplg.inference.ragged import in_groups
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.inference.rounding import warn_if_state_is_coarse
 from jplg.methods.base import Method
@@ -64,7 +65,11 @@ def log_likelihood(
         -1.8379
     """
     method = approximation(model, method)
-    return _run("log_likelihood", *prepare(model, y, u, start, 0, method, on_host=True), method)
+
+    def run(model: Any, y: ArrayInput, u: ArrayInput | None) -> Array:
+        return _run("log_likelihood", *prepare(model, y, u, start, 0, method, on_host=True), method)
+
+    return in_groups(run, model, y, u, start, method)
 
 
 @full_precision
@@ -115,10 +120,7 @@ def smooth(
         1.00
     """
     method = approximation(model, method)
-    model, data, start = prepare(model, y, u, start, 0, method, on_host=True)
-    if start is not None:
-        return engine.smooth(model, data, covariances, method, start)
-    return _run("smooth", model, data, None, method, covariances)
+    return _run("smooth", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
 
 
 @full_precision
@@ -136,7 +138,11 @@ def forecast(
     `u` and any `PerStep` arrays cover `T + steps` rows. The other arguments are those of `log_likelihood`.
     """
     steps, method = check_count("steps", steps), approximation(model, method)
-    return _run("forecast", *prepare(model, y, u, start, steps, method, on_host=True), method, steps)
+
+    def run(model: Any, y: ArrayInput, u: ArrayInput | None) -> Forecast:
+        return _run("forecast", *prepare(model, y, u, start, steps, method, on_host=True), method, steps)
+
+    return in_groups(run, model, y, u, start, method)
 
 
 @full_precision

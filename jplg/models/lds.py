@@ -13,9 +13,10 @@ from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import ArrayInput, check_covariance, check_finite, full_precision, readable
 from jplg.core.factored import Factored, factor_frozen
 from jplg.core.lyapunov import solve_stable, stationary_root
+from jplg.core.matrices import require
 from jplg.core.status import Status, first, flag
 from jplg.models.fields import check_fields, read_fields
-from jplg.models.markers import Diffuse, PerStep, Stationary, values, with_time
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, dense, values, with_time
 from jplg.models.state_space import LinearModel, StateSpace
 
 AXES = {
@@ -42,7 +43,7 @@ class LDS(LinearModel):
 
     Covariances may be singular. Leading axes of any array are batch axes, a scalar stands for a 1 × 1
     matrix, and `PerStep` marks an array that varies in time. `initial_cov` may be `Diffuse()` or
-    `Stationary()`.
+    `Stationary()`. `R` may be `Diagonal(variances)`, which keeps many sensors cheap.
 
     Example:
         >>> level = jplg.LDS(A=1, H=1, Q=0.1, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
@@ -53,7 +54,7 @@ class LDS(LinearModel):
     A: Float[Array, "... n n"] | PerStep
     H: Float[Array, "... m n"] | PerStep
     Q: Float[Array, "... n n"] | PerStep
-    R: Float[Array, "... m m"] | PerStep
+    R: Float[Array, "... m m"] | PerStep | Diagonal
     initial_mean: Float[Array, "... n"]
     initial_cov: Float[Array, "... n n"] | Diffuse | Stationary
     B: Float[Array, "... n l"] | PerStep | None
@@ -79,7 +80,7 @@ class LDS(LinearModel):
     ) -> None:
         given = (A, H, Q, R, initial_mean, initial_cov, B, D, state_offset, observation_offset, cross_cov)
         for name, value in read_fields(AXES, dict(zip(AXES, given, strict=True))).items():
-            setattr(self, name, value)
+            setattr(self, name, value if name == "R" else dense(value))
 
     def __check_init__(self) -> None:
         self.check()
@@ -92,11 +93,20 @@ class LDS(LinearModel):
     @property
     def steps(self) -> int | None:
         """The length of the `PerStep` arrays, if there are any."""
-        fields = ((getattr(self, name), len(axes)) for name, axes in AXES.items())
-        return next((a.array.shape[-core - 1] for a, core in fields if isinstance(a, PerStep)), None)
+        fields, axes = self._stored()
+        return next(
+            (a.array.shape[-len(axes[k]) - 1] for k, a in fields.items() if isinstance(a, PerStep)), None
+        )
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The fields and their axes, with its variances in the place of a `Diagonal`."""
+        fields = {name: getattr(self, name) for name in AXES}
+        if isinstance(self.R, Diagonal):
+            return fields | {"R": self.R.variances}, AXES | {"R": "m"}
+        return fields, AXES
 
     def check(self) -> None:
-        fields = {name: getattr(self, name) for name in AXES}
+        fields, axes = self._stored()
         for name, field in fields.items():
             if field is None and name in list(AXES)[:6]:
                 raise TypeError(f"{name} must be an array, got None.")
@@ -104,11 +114,16 @@ class LDS(LinearModel):
                 raise TypeError(f"{name} describes the first step only, so it cannot be PerStep.")
         if isinstance(self.initial_cov, Diffuse | Stationary):
             del fields["initial_cov"]
-        check_fields(AXES, fields)
+        check_fields(axes, fields)
         for name, field in fields.items():
             if field is not None:
-                (check_covariance if name in ("Q", "R", "initial_cov") else check_finite)(name, values(field))
-        if self.cross_cov is not None and all(readable(values(a)) for a in (self.Q, self.R, self.cross_cov)):
+                is_cov = name in ("Q", "R", "initial_cov") and len(axes[name]) == 2
+                (check_covariance if is_cov else check_finite)(name, values(field))
+        if isinstance(self.R, Diagonal) and readable(variances := values(self.R.variances)):
+            require(np.asarray(variances) >= 0, "R must have no negative variance.")
+        if self.cross_cov is not None and all(
+            map(readable, jax.tree.leaves((self.Q, self.R, self.cross_cov)))
+        ):
             check_covariance("The joint covariance of R, cross_cov and Q", self._joint_noise(np))
         self._check_start()
 
@@ -117,12 +132,12 @@ class LDS(LinearModel):
         return self
 
     def state_space(self) -> StateSpace:
-        varies = any(isinstance(a, PerStep) for a in (self.Q, self.R, self.cross_cov))
+        varies = any(isinstance(dense(a), PerStep) for a in (self.Q, self.R, self.cross_cov))
         joint = self._joint_noise(jnp)
         noise, valid = factor_frozen(joint if varies else joint[..., 0, :, :])
         if self.starts_stationary:
-            root, slack, status = map(jnp.asarray, self.stationary_start())
-            initial = Factored(root, slack, lower=True)
+            root, slack, status = _stationary(*self.stationary_part())
+            initial = Factored(self.embedded(root), self.embedded(slack), lower=True)
         else:
             initial, proper = factor_frozen(jnp.asarray(self.finite_initial_cov()))
             status = flag(~proper, Status.INVALID_MODEL)
@@ -172,19 +187,22 @@ class LDS(LinearModel):
     def finite_initial_cov(self) -> Float[AnyArray, "... n n"]:
         """The first state's covariance, if it is given, with the identity or zeros for diffuse states."""
         cov = self._finite_start()[1]
-        return np.eye(self.dim, dtype=self.initial_mean.dtype) if cov is None else self._embedded(cov)
+        return np.eye(self.dim, dtype=self.initial_mean.dtype) if cov is None else self.embedded(cov)
 
-    def stationary_start(self) -> tuple[AnyArray, AnyArray, Int[AnyArray, "..."]]:
-        """The root and slack of the first state's covariance, if that is stationary, and a status."""
+    def stationary_part(self) -> tuple[Float[AnyArray, "*batch s s"], Float[AnyArray, "*batch s s"]]:
+        """The first step's A and Q, for the states that start from their stationary covariance."""
         states = self._finite_start()[0]
-        A, Q = (with_time(a, 2)[..., 0, :, :][..., states, :] for a in (self.A, self.Q))
-        root, slack, status = _stationary(A[..., states], Q[..., states])
-        xp, others = namespace(A), np.setdiff1d(np.arange(self.dim), states)
-        driven = (A[..., others] != 0).any((-2, -1))
-        status = xp.where(driven, np.int32(Status.UNSTABLE), status)
-        return self._embedded(root), self._embedded(slack), status
+        A, Q = (with_time(a, 2)[..., 0, :, :] for a in (self.A, self.Q))
+        if len(states) < self.dim:
+            select = np.eye(self.dim, dtype=A.dtype)[states]
+            # A state that a diffuse one drives has no stationary covariance.
+            driven = (A * np.outer(select.sum(0), 1 - select.sum(0)) != 0).any((-2, -1), keepdims=True)
+            A, Q = A[..., states[:, None], states], Q[..., states[:, None], states]
+            A = namespace(A).where(driven, 2 * select @ select.T, A)
+        A, Q = namespace(A, Q).broadcast_arrays(A, Q)
+        return A, Q
 
-    def _embedded(self, block: AnyArray) -> AnyArray:
+    def embedded(self, block: Float[AnyArray, "... s s"]) -> Float[AnyArray, "... n n"]:
         """A matrix of the states that are not diffuse, among zeros for those that are."""
         states = self._finite_start()[0]
         select = np.eye(self.dim, dtype=block.dtype)[:, states]
@@ -232,29 +250,10 @@ def is_plain(model: Any) -> bool:
     return isinstance(model, LDS) and type(model).state_space is LDS.state_space
 
 
-def _stationary(A: AnyArray, Q: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """A lower-triangular root of the stationary covariance, its slack, and a status."""
-    xp = namespace(A, Q)
-    A, Q = xp.broadcast_arrays(A, Q)
-    if xp is jnp:
-        return _traced_stationary(A, Q)
-    # The model has been checked, so Q is a covariance.
-    deviation = np.sqrt(np.diagonal(Q, axis1=-2, axis2=-1), dtype=float)[..., None]
-    variances, axes = np.linalg.eigh(Q / np.where(deviation * deviation.mT > 0, deviation * deviation.mT, 1))
-    variances[variances < Q.shape[-1] * np.finfo(Q.dtype).eps] = 0
-    with np.errstate(all="ignore"):
-        root, stable = stationary_root(A.astype(float), deviation * axes * np.sqrt(variances)[..., None, :])
-    signs = np.where(np.diagonal(root, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
-    return (
-        (root * signs).astype(A.dtype),
-        np.zeros_like(A),
-        np.where(stable, 0, Status.UNSTABLE).astype(np.int32),
-    )
-
-
 @jax.jit
 @full_precision
-def _traced_stationary(A: Array, Q: Array) -> tuple[Array, Array, Array]:
+def _stationary(A: Array, Q: Array) -> tuple[Array, Array, Int[Array, "..."]]:
+    """A lower-triangular root of the stationary covariance, its slack, and a status."""
     noise, valid = factor_frozen(Q)
     root, stable = stationary_root(lax.stop_gradient(A), noise.root)
     cov = solve_stable(jnp.where(stable[..., None, None], A, 0), (Q + Q.mT) / 2)

@@ -5,10 +5,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg.core.backend import namespace
 from jplg.core.checks import ArrayInput, as_float, check_count
 
 
@@ -26,7 +26,7 @@ class PerStep(eqx.Module):
 
 
 class Diagonal(eqx.Module):
-    """A covariance given by its variances. `Ensemble` and `sample` never form the matrix.
+    """A covariance given by its variances. `Ensemble`, `sample` and the CPU kernel form no matrix.
 
     Args:
         variances: `(..., n)`, or for `Q` and `R` a `PerStep` of `(..., T, n)`.
@@ -96,7 +96,9 @@ def dense(field: Any) -> Any:
     """A `Diagonal` as a matrix, or a `PerStep` of them. Anything else stays as it is."""
     if not isinstance(field, Diagonal):
         return field
-    return jax.tree.map(lambda a: a[..., None] * jnp.eye(a.shape[-1], dtype=a.dtype), field.variances)
+    return jax.tree.map(
+        lambda a: a[..., None] * namespace(a).eye(a.shape[-1], dtype=a.dtype), field.variances
+    )
 
 
 def values(array: Any) -> Any:

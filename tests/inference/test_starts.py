@@ -1,6 +1,8 @@
 """Diffuse and stationary starts, and figures from other programs."""
 
 import json
+import warnings
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -9,6 +11,8 @@ import pandas as pd
 import pytest
 import scipy.linalg
 from oracle import assert_close, random_arrays, random_data
+from scipy.linalg import block_diag
+from scipy.signal import lfilter
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 import jplg
@@ -112,3 +116,86 @@ def test_kfas_and_matlab(reference_data, name, tolerance):
     predicted = table.filter(regex=r"pred\d").to_numpy()
     ahead = "next_pred1" in table
     assert_close(filtered.predicted_mean[ahead:], predicted[: len(predicted) - ahead], tolerance)
+
+
+def autoregression(roots, dtype=np.float64):
+    n = len(roots)
+    A = np.eye(n, k=-1)
+    A[0] = -np.poly(roots)[1:]
+    arrays = {"A": A, "H": np.eye(1, n), "Q": np.diag(np.eye(n)[0]), "R": np.zeros((1, 1))}
+    return {name: a.astype(dtype) for name, a in (arrays | {"initial_mean": np.zeros(n)}).items()}
+
+
+def exact_autoregression(coefficients, y):
+    """Its log-likelihood in rational arithmetic, by running the Levinson recursion backwards."""
+    orders, variances = [[Fraction(a) for a in coefficients]], [Fraction(1)]
+    while a := orders[0]:
+        shrink = 1 - a[-1] ** 2
+        orders.insert(0, [(a[j] + a[-1] * a[-2 - j]) / shrink for j in range(len(a) - 1)])
+        variances.insert(0, variances[0] / shrink)
+    total = 0.0
+    for t, reading in enumerate(y):
+        k = min(t, len(coefficients))
+        error = Fraction(reading) - sum(a * Fraction(y[t - 1 - j]) for j, a in enumerate(orders[k]))
+        total -= (np.log(2 * np.pi * float(variances[k])) + float(error**2 / variances[k])) / 2
+    return total
+
+
+@pytest.mark.parametrize("path", ["auto", pytest.param("scan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("roots", "dtype", "nats"),
+    [
+        ([0.98] * 4, np.float64, 1e-5),
+        ([0.9] * 6, np.float64, 1e-5),
+        ([0.95, 0.9, 0.85, 0.8], np.float32, 0.02),
+        ([0.999, 0.99], np.float32, 0.02),
+    ],
+)
+def test_a_stationary_start_with_clustered_roots(roots, dtype, nats, path):
+    arrays = autoregression(roots, dtype)
+    y = lfilter([1], np.poly(roots), np.random.default_rng(0).normal(size=5000))[-60:].astype(dtype)
+    with jplg.using(path):
+        found = jplg.log_likelihood(jplg.LDS(**arrays, initial_cov=jplg.Stationary()), y)
+    assert found == pytest.approx(exact_autoregression(arrays["A"][0].tolist(), y.tolist()), abs=nats)
+
+
+def test_the_gradient_through_a_stationary_start_of_each_model_in_a_batch():
+    each = [autoregression(roots) for roots in ([0.9, 0.8], [0.5, -0.7], [1.5, 0.1], [0.99, 0.2], [0.0, 0.0])]
+    stacked, y = jax.tree.map(lambda *a: np.stack(a), *each), np.random.default_rng(0).normal(size=9)
+
+    def total(A):
+        found = jplg.log_likelihood(jplg.LDS(**stacked | {"A": A}, initial_cov=jplg.Stationary()), y)
+        return found.sum(where=found > -np.inf), found
+
+    gradient, values = jax.device_get(jax.jit(jax.grad(total, has_aux=True))(stacked["A"]))
+    assert values[2] == -np.inf and not gradient[2].any()
+    for k in (0, 1, 3, 4):
+        a, moves = each[k]["A"][0], 1e-7 * np.eye(2)
+        expected = [(exact_autoregression(a + d, y) - exact_autoregression(a - d, y)) / 2e-7 for d in moves]
+        assert_close(gradient[k, 0], np.array(expected), 1e-6)
+
+
+def trend_and_harmonics(period, dtype):
+    angles = 2 * np.pi * np.array([1, 2]) / period
+    A = block_diag([[1, 1], [0, 1]], *([[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in angles))
+    arrays = {"A": A, "H": [[1, 0] * 3], "Q": np.zeros((6, 6)), "R": 1, "initial_mean": np.zeros(6)}
+    return jplg.LDS(**{name: np.array(a, dtype) for name, a in arrays.items()}, initial_cov=jplg.Diffuse())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("period", [7, 12, 30.4, 52.18, 100, 365.25, 1000, 8766])
+def test_the_first_readings_fix_a_diffuse_start_or_there_is_a_warning(period, dtype):
+    y = np.random.default_rng(0).normal(size=730).astype(dtype)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        residuals = jplg.filter(trend_and_harmonics(period, dtype), y).standardized_residual
+    warned = any("Diffuse() states" in str(warning.message) for warning in caught)
+    assert warned or np.flatnonzero(np.isnan(residuals)).tolist() == list(range(6))
+    assert not warned or period > (30 if dtype is np.float32 else 365.25)
+
+
+def test_states_that_no_reading_tells_apart_give_no_warning():
+    model = jplg.LDS(
+        A=np.eye(2), H=[[1, 1]], Q=np.eye(2), R=1, initial_mean=[0, 0], initial_cov=jplg.Diffuse()
+    )
+    assert np.isfinite(jplg.log_likelihood(model, [1.0, 2.0, 3.0]))

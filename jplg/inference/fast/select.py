@@ -32,10 +32,11 @@ def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platfor
         return "scan"
     leaves = jax.tree.leaves((model, data, start))
     if platform == "cpu" and chosen() != "accelerator":
-        return "native" if native.serves(model, start, method, leaves) else "scan"
+        return "native" if native.serves(verb, model, start, method, leaves) else "scan"
     if method is not None and not isinstance(data, Data) and data[1] is None:
         return "scan"  # The half of the model that this step does not use may need the inputs.
-    if any(jax.typeof(a).sharding.mesh.explicit_axes for a in leaves):
+    resumed = verb == "smooth" and start is not None
+    if resumed or any(jax.typeof(a).sharding.mesh.explicit_axes for a in leaves):
         return "scan"
     return accelerator.serves(verb, model, _as_data(model, data), start, method) or "scan"
 
@@ -66,9 +67,10 @@ def _is_known(problem: tuple[Any, ...]) -> bool:
 
 def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
     """The definition of a verb. `options` holds `covariances`, for those that take it."""
+    if verb == "smooth":
+        return engine.smooth(model, data, *options, method, start)
     if isinstance(data, Data):
-        problem = (model, data) if verb == "smooth" else (model, data, start)
-        return getattr(engine, verb)(*problem, *options, method)
+        return getattr(engine, verb)(model, data, start, *options, method)
     return getattr(engine, verb)(model, start, *data[verb == "predict" :], method)
 
 

@@ -29,9 +29,11 @@ _VERBS: dict[str, Callable[..., Any]] = {
 }
 
 
-def serves(model: Any, start: Any, method: Any, leaves: list[Any]) -> bool:
+def serves(verb: str, model: Any, start: Any, method: Any, leaves: list[Any]) -> bool:
     """Whether the problem is a Kalman filter's, on arrays of known sizes that lie on one device."""
     if method is not None or not isinstance(model, LinearModel) or (start is not None and start.lag):
+        return False
+    if verb == "smooth" and start is not None and (start._diffuse is not None or not is_plain(model)):
         return False
     return all(map(_is_whole, leaves)) and library.load() is not None
 
@@ -57,6 +59,12 @@ def _known(model: Any) -> operands.Operands:
     plain = is_plain(model)
     found = operands.of_model(jax.tree.map(np.asarray, model) if plain else model)
     laws, start, readout = jax.tree.map(np.asarray, found[:3])
+    if "R" in laws and laws["R"].shape[-1] > verbs.FEW_SENSORS:
+        variances = np.diagonal(laws["R"], axis1=-2, axis2=-1)[..., None]
+        if np.count_nonzero(variances) == np.count_nonzero(laws["R"]):
+            laws = {name: array for name, array in laws.items() if name != "R"} | {
+                "R_variances": variances.copy()
+            }
     return operands.Operands(laws, start, readout, found.correlated, found.steps)
 
 

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jplg._jax.vanishing import change
-from jplg.core.backend import AnyArray
+from jplg.core.backend import AnyArray, stop_gradient
 from jplg.core.checks import broadcast_batches
 from jplg.core.factored import Factored
 from jplg.core.status import Status
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
+from jplg.inference.fast.native.stationary import stationary_change, stationary_root
 from jplg.inference.problem import check_steps
+from jplg.inference.schemes.system import steps_given
 from jplg.models.lds import LDS, is_plain
-from jplg.models.markers import Diffuse, PerStep, values
+from jplg.models.markers import Diagonal, Diffuse, PerStep, values
 from jplg.models.state_space import Readout, StateSpace
 
 Arrays = dict[str, Any]
@@ -64,27 +66,28 @@ def of_model(model: Any) -> Operands:
     """An LDS hands over its covariances, which the kernel factors. Other models hand over roots."""
     if not is_plain(model):
         return of_space(model.state_space())
-    laws, steps = _laws(model, _SHARED_FIELDS | {"Q": 2, "R": 2, "cross_cov": 2})
+    laws = _laws(model, _SHARED_FIELDS | {"Q": 2, "cross_cov": 2})
+    if isinstance(model.R, Diagonal):
+        laws["R_variances"] = shaped(model.R.variances, 1)
+    else:
+        laws["R"] = shaped(model.R, 2)
     start = {"initial_mean": shaped(model.initial_mean, 1)} | _first_cov(model)
-    return Operands(laws, start, None, "cross_cov" in laws, steps)
+    return Operands(laws, start, None, "cross_cov" in laws, model.steps)
 
 
 def of_space(space: StateSpace) -> Operands:
-    laws, steps = _laws(space, _SHARED_FIELDS)
+    laws, steps = _laws(space, _SHARED_FIELDS), steps_given(space)
     laws["noise_root"] = shaped(space.noise.root, 2, space.noise_varies)
     start = {"initial_mean": shaped(space.initial_mean, 1), "initial_root": shaped(space.initial.root, 2)}
     if space.diffuse is not None:
         start["directions"] = shaped(space.diffuse, 2)
     if space.status is not None:
         start["initial_status"] = shaped(space.status, 0)
-    steps = laws["noise_root"].shape[-3] if space.noise_varies else steps
     return Operands(laws, start, space.readout, space.correlated, steps, (space.noise, space.initial))
 
 
-def _laws(model: Any, fields: dict[str, int]) -> tuple[Arrays, int | None]:
-    given = {name: array for name in fields if (array := getattr(model, name)) is not None}
-    laws = {name: shaped(array, fields[name]) for name, array in given.items()}
-    return laws, next((laws[name].shape[-3] for name, a in given.items() if isinstance(a, PerStep)), None)
+def _laws(model: Any, fields: dict[str, int]) -> Arrays:
+    return {name: shaped(a, core) for name, core in fields.items() if (a := getattr(model, name)) is not None}
 
 
 def _first_cov(model: LDS) -> Arrays:
@@ -93,8 +96,8 @@ def _first_cov(model: LDS) -> Arrays:
         found["directions"] = shaped(model.diffuse_directions(), 2)
     if not model.starts_stationary:
         return found | {"initial_cov": shaped(model.finite_initial_cov(), 2)}
-    root, _, status = model.stationary_start()
-    return found | {"initial_root": shaped(root, 2), "initial_status": shaped(status, 0)}
+    root, status = stationary_root(*stop_gradient(model.stationary_part()))
+    return found | {"initial_root": shaped(model.embedded(root), 2), "initial_status": shaped(status, 0)}
 
 
 def of_belief(belief: Belief, size: int) -> Arrays:
@@ -174,7 +177,7 @@ def scored(model: Any, data: Data, belief: Belief | None) -> Arrays:
         operands = operands._replace(laws=operands.laws | blocks)
         operands.start["initial_cov"] = shaped(initial, 2)
     elif model.starts_stationary:
-        operands.start["initial_cov"] = shaped(model.stationary_start()[1], 2)
+        operands.start["initial_cov"] = shaped(model.embedded(stationary_change(*model.stationary_part())), 2)
     arrays = posed(jnp, operands, data, belief)
     if belief is not None:
         arrays["initial_cov"] = shaped(_derivative_of(belief._spread)[..., :n, :n], 2)

@@ -7,16 +7,19 @@ import numpy as np
 from jplg._jax.placing import placed
 from jplg._native.library import call
 from jplg._native.slots import FOR_COVARIANCES
-from jplg.core.backend import AnyArray
+from jplg.core.backend import AnyArray, to_jax
 from jplg.core.factored import Factored
 from jplg.core.status import Status
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
 from jplg.inference.fast.native.operands import Arrays, Operands, batch_of, padded, posed, shaped
-from jplg.inference.results import Filtered, Forecast, Smoothed
+from jplg.inference.results import Filtered, Forecast, SensorCov, Smoothed
 from jplg.models.state_space import Readout
 
 Shapes = dict[str, tuple[int, ...]]
+
+FEW_SENSORS = 16
+"""With more independent sensors than this, their covariance is formed only if it is asked for."""
 
 _READOUT = {"matrix": 2, "offset": 1, "cov": 2}
 
@@ -69,11 +72,15 @@ def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
     own = {name: (steps, m) for name in ("observation_mean", "innovation", "residual")}
     own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}  # type: ignore[dict-item]
     shared = {"cov": (steps, n, n), "predicted_cov": (steps, n, n), "observation_cov": (steps, m, m)}
+    if factored := covariances and _has_many_sensors(arrays) and "directions" not in arrays:
+        del shared["observation_cov"]
     found = run(
         "filter", arrays, own | final_shapes(arrays), shared if covariances else {}, data.seen is not None
     )
     taken = (steps if data.lengths is None else data.lengths) + (0 if start is None else start.step)
     found = in_jax(xp, with_belief(xp, model, found, taken, False), data)
+    if factored:
+        found["observation_cov"] = _sensor_cov(xp, arrays, found["predicted_cov"], None)
     return Filtered(
         mean=found["mean"],
         _cov=found.get("cov"),
@@ -89,6 +96,20 @@ def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
         standardized_residual=found["residual"],
         belief=belief_in(found, model),
     )
+
+
+def _has_many_sensors(arrays: Arrays) -> bool:
+    return "R_variances" in arrays and "cross_cov" not in arrays and arrays["H"].shape[-2] > FEW_SENSORS
+
+
+def _sensor_cov(xp: Any, arrays: Arrays, state_cov: AnyArray, unread: AnyArray | None) -> Any:
+    def ranked(array: Any, core: int) -> Any:
+        return None if array is None else array[(None,) * (state_cov.ndim - 3 + core - array.ndim)]
+
+    parts = ranked(arrays["H"], 3), ranked(arrays["R_variances"][..., 0], 2), ranked(unread, 2)
+    cov = SensorCov(state_cov, *to_jax(parts))
+    # The compiler drops a matrix that is not used.
+    return cov if xp is np else cov.matrices()
 
 
 def final_shapes(arrays: Arrays) -> Shapes:
@@ -154,13 +175,18 @@ def forecast(xp: Any, model: Operands, data: Data, start: Belief | None, steps: 
     return Forecast(found["mean"], found["cov"], found["status"], found.get("lengths"))
 
 
-def smooth(xp: Any, model: Operands, data: Data, start: None, covariances: bool) -> Smoothed:
+def smooth(xp: Any, model: Operands, data: Data, start: Belief | None, covariances: bool) -> Smoothed:
     arrays, (steps, m) = posed(xp, model, data, start), data.y.shape[-2:]
     n = arrays["A"].shape[-1]
     shared = {"cov": (steps, n, n), "lag_one_cov": (steps - 1, n, n), "observation_cov": (steps, m, m)}
     own = {"mean": (steps, n), "observation_mean": (steps, m)}
+    if factored := covariances and _has_many_sensors(arrays):
+        del shared["observation_cov"]
     found = run("smooth", arrays, dict(own), dict(shared) if covariances else {}, data.seen is not None)
     found = in_jax(xp, found, data)
+    if factored:
+        unread = xp.isnan(data.y) if data.seen is None else ~data.seen
+        found["observation_cov"] = _sensor_cov(xp, arrays, found["cov"], unread)
     return Smoothed(
         mean=found["mean"],
         _cov=found.get("cov"),
