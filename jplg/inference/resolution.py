@@ -44,7 +44,7 @@ def warn_if_too_slow(model: LDS) -> None:
 def _late(dynamics: bytes, sensors: bytes, dtype: np.dtype, n: int, states: tuple[int, ...]) -> int:
     """How many directions outlast the filter's elimination, as in jplg.core.diffuse, yet are seen later."""
     A, H = (np.frombuffer(raw, dtype).reshape(-1, n) for raw in (dynamics, sensors))
-    both, rounding = np.concatenate([H, A]), np.finfo(dtype).eps ** (2 / 3)
+    both, rounding = np.concatenate([H, A]), float(np.finfo(dtype).eps) ** (2 / 3)
     directions, before = np.eye(n, dtype=dtype)[:, states], None
     while 0 < directions.shape[1] != before:
         before = directions.shape[1]

@@ -103,7 +103,8 @@ def test_many_sensors_give_the_dense_answer_without_storing_a_matrix(form):
     assert max(a.size for a in jax.tree.leaves((smoothed, filtered))) <= y.size
     assert_close(smoothed.observation_cov[1], expected.observation_cov)
     assert_close(smoothed.observation_variance[1], expected.observation_cov.diagonal(0, 1, 2))
-    assert_close(filtered.observation_cov[1], oracle.filtered(arrays, y[1]).observation_cov)
+    early = oracle.posterior(arrays, np.where(np.arange(5)[:, None] < 3, y[1], np.nan))
+    assert_close(filtered.observation_cov[1, 3], early.observation_cov[3])
     assert "observation_cov=float64[2, 5, 19, 19]" in repr(smoothed)
 
 

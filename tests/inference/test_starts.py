@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 import scipy.linalg
 from oracle import assert_close, random_arrays, random_data
-from scipy.linalg import block_diag
 from scipy.signal import lfilter
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
@@ -177,7 +176,9 @@ def test_the_gradient_through_a_stationary_start_of_each_model_in_a_batch():
 
 def trend_and_harmonics(period, dtype):
     angles = 2 * np.pi * np.array([1, 2]) / period
-    A = block_diag([[1, 1], [0, 1]], *([[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in angles))
+    A = scipy.linalg.block_diag(
+        [[1, 1], [0, 1]], *([[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in angles)
+    )
     arrays = {"A": A, "H": [[1, 0] * 3], "Q": np.zeros((6, 6)), "R": 1, "initial_mean": np.zeros(6)}
     return jplg.LDS(**{name: np.array(a, dtype) for name, a in arrays.items()}, initial_cov=jplg.Diffuse())
 
