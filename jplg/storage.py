@@ -22,7 +22,7 @@ from jplg.core.checks import concrete
 from jplg.core.matrices import read_arrays
 from jplg.models import lds
 from jplg.models.lds import LDS
-from jplg.models.markers import Diffuse, PerStep, Stationary
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary
 from jplg.models.plg import PLG, realisation
 from jplg.models.plg.realisation import Realisation
 from jplg.models.plg.skyline import as_skyline, observed
@@ -70,11 +70,9 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
     model.check()
     if isinstance(model, Switching):
         version, (header, arrays) = VERSION, _describe_switching(model)
-    else:  # Older releases can read these.
-        version, (header, arrays) = (
-            1,
-            _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model),
-        )
+    else:
+        header, arrays = _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model)
+        version = VERSION if header.get("diagonal") else 1  # Older releases can read version 1.
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         # A bare ZipInfo has a fixed date, so that equal models give equal files.
@@ -187,6 +185,8 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 def _describe_lds(model: LDS) -> tuple[dict[str, Any], Arrays]:
     fields = {name: getattr(model, name) for name in lds.AXES}
+    if diagonal := isinstance(fields["R"], Diagonal):
+        fields["R"] = fields["R"].variances
     diffuse: Any = None
     if isinstance(start := model.initial_cov, Diffuse):
         diffuse, fields["initial_cov"] = "all" if start.states is None else start.states, start.rest
@@ -204,7 +204,7 @@ def _describe_lds(model: LDS) -> tuple[dict[str, Any], Arrays]:
     }
     if isinstance(model, RegressionLDS):
         header |= {"model": "RegressionLDS", "coefficients": model.coefficients}
-    return header, arrays
+    return header | ({"diagonal": True} if diagonal else {}), arrays
 
 
 def _build_lds(header: dict[str, Any], arrays: Arrays) -> LDS:
@@ -212,7 +212,7 @@ def _build_lds(header: dict[str, Any], arrays: Arrays) -> LDS:
     start = Stationary() if header["stationary"] else fields.get("initial_cov")
     if (diffuse := header["diffuse"]) is not None:
         start = Diffuse(None if diffuse == "all" else diffuse, start)
-    fields["initial_cov"] = start
+    fields |= {"initial_cov": start} | ({"R": Diagonal(fields["R"])} if header.get("diagonal") else {})
     return LDS(**fields) if header["model"] == "LDS" else RegressionLDS(header["coefficients"], **fields)
 
 

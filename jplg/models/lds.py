@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,8 +129,10 @@ class LDS(LinearModel):
         self._check_start()
 
     def to_lds(self) -> "LDS":
-        """The model itself."""
-        return self
+        """The model itself, with a matrix in the place of a `Diagonal`."""
+        if not isinstance(self.R, Diagonal):
+            return self
+        return eqx.tree_at(lambda model: model.R, self, dense(self.R))
 
     def state_space(self) -> StateSpace:
         varies = any(isinstance(dense(a), PerStep) for a in (self.Q, self.R, self.cross_cov))

@@ -129,3 +129,11 @@ def test_a_negative_variance_is_refused():
 def test_an_absurd_forecast_is_refused_at_once():
     with pytest.raises(ValueError, match="steps"):
         jplg.forecast(jplg.LDS(**random_arrays(0, 1, 1)), [1.0], steps=10**12)
+
+
+def test_variances_are_saved_as_they_are_and_convert_to_a_plg(tmp_path):
+    arrays, y = random_arrays(0) | {"R": np.diag([1.0, 2.0])}, random_data(0, (4, 2))
+    jplg.save(tmp_path / "model", jplg.LDS(**arrays | {"R": jplg.Diagonal([1.0, 2.0])}))
+    model = jplg.load(tmp_path / "model")
+    assert model.R.variances.tolist() == [1.0, 2.0]
+    assert_close(jplg.log_likelihood(jplg.PLG.from_lds(model), y), oracle.posterior(arrays, y).log_likelihood)

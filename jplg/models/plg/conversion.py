@@ -65,6 +65,7 @@ class Conditions(NamedTuple):
 
 def realise_lds(lds: Any, skyline: Any) -> tuple[Realisation, Tangents | None, Skyline]:
     """Check that an LDS has a PLG, choose a skyline unless one is given, and convert it."""
+    lds = lds.to_lds() if isinstance(lds, LDS) else lds
     _check_convertible(lds)
     m, n = lds.H.shape[-2:]
     with jax.ensure_compile_time_eval() if concrete(lds) else contextlib.nullcontext():
