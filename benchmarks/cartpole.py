@@ -3,7 +3,8 @@
     python benchmarks/cartpole.py --seed 0
 
 The plant, start distribution, sensor noise and cost are those of pilco-matlab. The learner sees only noisy
-states and its own inputs. The last line printed is JSON.
+states and its own inputs, in six episodes of 2.6 s. It is tested on episodes of 4 s.
+The last line printed is JSON.
 """
 
 from swing_up import learn_and_report
@@ -46,7 +47,7 @@ def plant(state, u):
     return jax.lax.fori_loop(0, SUBSTEPS, substep, state)
 
 
-def swing_up_task():
+def swing_up_task(steps=STEPS):
     # The tip's offset from the goal is linear in the features (position, velocity, spin, sine, cosine).
     tip = np.array([[1, 0, 0, LENGTH, 0], [0, 0, 0, 0, LENGTH]])
     near_goal = control.SaturatingCost(target=[0, 0, 0, 0, -1], weight=tip.T @ tip / 0.25**2)
@@ -55,7 +56,7 @@ def swing_up_task():
         initial_mean=np.zeros(4),
         initial_cov=0.1**2 * np.eye(4),
         R=0.01**2 * np.eye(4),
-        steps=STEPS,
+        steps=steps,
         input_limit=10,
         angles=[3],
     )
@@ -67,4 +68,4 @@ def tip_is_up(states):
 
 
 if __name__ == "__main__":
-    learn_and_report(__doc__, plant, swing_up_task(), tip_is_up, trials=6, dt=DT)
+    learn_and_report(__doc__, plant, swing_up_task, tip_is_up, trials=6, steps=26, dt=DT)

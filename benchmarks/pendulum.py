@@ -34,7 +34,7 @@ def plant(state, u):
     return jax.lax.fori_loop(0, SUBSTEPS, lambda _, x: x + h * rates(x + h / 2 * rates(x, u[0]), u[0]), state)
 
 
-def swing_up_task():
+def swing_up_task(steps=STEPS):
     # On the features (angular velocity, sine, cosine): the tip's distance from the top, in half lengths.
     near_top = control.SaturatingCost(target=[0, 0, -1], weight=np.diag([0, 4, 4]))
     return control.Task(
@@ -42,7 +42,7 @@ def swing_up_task():
         initial_mean=np.zeros(2),
         initial_cov=0.1**2 * np.eye(2),
         R=0.01**2 * np.eye(2),
-        steps=STEPS,
+        steps=steps,
         input_limit=TORQUE,
         angles=[1],
     )
@@ -53,4 +53,4 @@ def rod_is_up(states):
 
 
 if __name__ == "__main__":
-    learn_and_report(__doc__, plant, swing_up_task(), rod_is_up, trials=4, dt=DT)
+    learn_and_report(__doc__, plant, swing_up_task, rod_is_up, trials=4, steps=STEPS, dt=DT)

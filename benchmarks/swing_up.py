@@ -8,8 +8,8 @@ STARTED = time.perf_counter()
 TEST_EPISODES = 200
 
 
-def learn_and_report(description, plant, task, succeeded, trials, dt):
-    """Search for a policy, then count the fresh episodes whose states of the last second `succeeded`."""
+def learn_and_report(description, plant, task, succeeded, trials, steps, dt):
+    """Learn on `task(steps)`, then count the episodes of the whole `task()` whose last second `succeeded`."""
     # Imported after the clock has started, so that wall_seconds is all that the user waits.
     import jax
     import numpy as np
@@ -19,15 +19,16 @@ def learn_and_report(description, plant, task, succeeded, trials, dt):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trials", type=int, default=trials, help="episodes on the plant")
+    parser.add_argument("--steps", type=int, default=steps, help="the length of each")
     parser.add_argument("--method", choices=["pathwise", "moments"], default="pathwise")
     args = parser.parse_args()
 
     learn_key, test_key = jax.random.split(jax.random.key(args.seed))
-    result = control.policy_search(plant, task, learn_key, trials=args.trials, method=args.method)
+    result = control.policy_search(plant, task(args.steps), learn_key, trials=args.trials, method=args.method)
     np.set_printoptions(precision=1)
     print("cost of each episode on the plant:", result.episodes.costs.sum(axis=1))
     print("cost predicted after each episode:", result.predicted_costs)
-    states = control.pathwise_rollouts(plant, result.policy, task, test_key, TEST_EPISODES).states
+    states = control.pathwise_rollouts(plant, result.policy, task(), test_key, TEST_EPISODES).states
     report = {
         "seed": args.seed,
         "method": args.method,

@@ -1,5 +1,6 @@
 """Improving a policy on learned dynamics, with no further use of the plant."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -12,13 +13,14 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jplg.control.pilco.dynamics import GPDynamics
-from jplg.control.pilco.rollouts import Task, moment_rollout, run_episode
+from jplg.control.pilco.rollouts import Luck, Task, draw_luck, moment_rollout, run_episode
 from jplg.core.checks import full_precision
 from jplg.core.optimize import minimize
+from jplg.gp.pathwise import Draw
 
 _ROLLOUTS = 16  # for each gradient
-_FEATURES = 64  # few suffice, as each gradient draws new ones
-_TEST_BATCHES = 40  # of rollouts, to compare policies
+_BATCHES = 48  # of functions and of noises, drawn once for each model; any two batches may meet
+_FEATURES = 32  # few suffice, as each function has its own
 
 
 class _Settings(NamedTuple):
@@ -52,13 +54,15 @@ class Planner(eqx.Module):
     task: Task
     Q: Array
     step_size: Array  # a typical change of each state in one step
+    scenarios: PyTree = None
 
     @classmethod
-    def on(cls, dynamics: GPDynamics, task: Task) -> Any:
+    def on(cls, dynamics: GPDynamics, task: Task, key: PRNGKeyArray) -> Any:
         # The GP's noise includes the sensor noise of both readings in a difference.
-        noise = dynamics.gp.noise_variance
-        Q = jnp.diag(jnp.maximum(noise - 2 * jnp.diag(task.R), 0)).astype(noise.dtype)
-        return cls(dynamics.prepare(), task, Q, jnp.asarray(np.nanstd(np.asarray(dynamics.gp.y), axis=0)))
+        noise = np.asarray(dynamics.gp.noise_variance)
+        Q = np.diag(np.maximum(noise - 2 * np.diag(task.R), 0)).astype(noise.dtype)
+        step_size = np.nanstd(np.asarray(dynamics.gp.y), axis=0)
+        return cls(dynamics.prepare(), task, *jax.device_put((Q, step_size)))
 
 
 class PathwisePlanner(Planner):
@@ -68,58 +72,78 @@ class PathwisePlanner(Planner):
     candidates: ClassVar = 128
     restarts: ClassVar = 3
 
-    def score(self, policy: Callable, key: PRNGKeyArray) -> float:
-        """A quick measure of a start's promise; lower is better."""
-        return self._run(policy, key, 1, _SCREEN)[1]
+    @classmethod
+    def on(cls, dynamics: GPDynamics, task: Task, key: PRNGKeyArray) -> Any:
+        planner = super().on(dynamics, task, key)
+        return dataclasses.replace(planner, scenarios=_draw_scenarios(planner, key))
 
-    def explore(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
+    def score(self, policy: Callable) -> float:
+        """A quick measure of a start's promise; lower is better."""
+        return self._run(policy, 0, 1, _SCREEN)[1]
+
+    def explore(self, policy: Callable, rng: np.random.Generator, iterations: int) -> tuple[Callable, float]:
         """Take a new policy towards an optimum in large steps. Returns it and its expected cost."""
-        policy = self._run(policy, jax.random.fold_in(key, 0), iterations, _EXPLORE)[0]
-        return policy, self._test(policy, key)
+        policy = self._run(policy, rng.integers(_BATCHES**2), iterations, _EXPLORE)[0]
+        return policy, self._test(policy)
 
     def polish(
-        self, policy: Callable, key: PRNGKeyArray, iterations: int, rounds: int
+        self, policy: Callable, rng: np.random.Generator, iterations: int, rounds: int
     ) -> tuple[Callable, float]:
         """Settle a policy into the nearest optimum, in ever gentler rounds, undoing any that does harm."""
-        cost = self._test(policy, key)
+        cost = self._test(policy)
         for i in range(rounds):
             schedule = _POLISH._replace(rate=0.8**i * np.array(_POLISH.rate))
-            proposal = self._run(policy, jax.random.fold_in(key, i), iterations, schedule)[0]
-            if (proposal_cost := self._test(proposal, key)) < cost:
+            proposal = self._run(policy, rng.integers(_BATCHES**2), iterations, schedule)[0]
+            if (proposal_cost := self._test(proposal)) < cost:
                 policy, cost = proposal, proposal_cost
         return policy, cost
 
-    def _test(self, policy: Callable, key: PRNGKeyArray) -> float:
-        """The task's own expected cost. Policies tested with one key meet the same rollouts."""
-        return self._run(policy, jax.random.fold_in(key, 2**31 - 1), _TEST_BATCHES, _TEST)[1]
+    def _test(self, policy: Callable) -> float:
+        """The task's own expected cost. All policies meet the same rollouts."""
+        return self._run(policy, 0, _BATCHES, _TEST)[1]
 
-    def _run(self, policy: Callable, key: PRNGKeyArray, iterations: int, schedule: _Settings) -> tuple:
+    def _run(self, policy: Callable, first: Any, iterations: int, schedule: _Settings) -> tuple:
         # Passed as arrays, so that every run shares one compilation.
-        policy, cost = _adam(
-            self, policy, key, *jax.device_put((np.array(iterations), np.array(schedule, self.Q.dtype)))
-        )
+        run = np.array(first, np.int32), np.array(iterations, np.int32), np.array(schedule, self.Q.dtype)
+        policy, cost = _adam(self, policy, *run)
         return policy, float(cost)
 
-    def gradient(self, policy: Callable, key: PRNGKeyArray, settings: _Settings) -> tuple[Array, PyTree]:
+    def gradient(self, policy: Callable, turn: Array, settings: _Settings) -> tuple[Array, PyTree]:
         """The mean cost of a batch of rollouts, and a direction of unit length in which it rises."""
-        keys = jax.random.split(key, 1 + 2 * _ROLLOUTS)
         weights = jnp.where(jnp.arange(self.task.steps) < settings.attended * self.task.steps, 1, 0.03)
+        (functions, lucks), gp = self.scenarios, self.dynamics.gp
 
-        def cost(policy: Callable, draw_key: PRNGKeyArray, noise_key: PRNGKeyArray) -> Array:
-            draw = self.dynamics.draw(draw_key, features=_FEATURES, frequency_key=keys[0])
+        def cost(policy: Callable, function: PyTree, luck: Luck) -> Array:
+            change = Draw(function[0], gp.centres, gp.precision, function[1], gp.prior_mean, gp.kernel)
+            draw = GPDynamics(change, self.task.angles)
 
             def plant(x: Array, u: Array) -> Array:
                 return _tame(draw(x, u), settings.memory, self.step_size)
 
-            return (
-                run_episode(plant, policy, self.task, noise_key, self.Q, settings.spread).costs * weights
-            ).sum()
+            luck = luck._replace(start=settings.spread * luck.start)
+            return (run_episode(plant, policy, self.task, luck).costs * weights).sum()
 
         rollouts = jax.vmap(partial(eqx.filter_value_and_grad(cost), policy), axis_name="rollouts")
-        costs, gradients = rollouts(keys[1::2], keys[2::2])
+        costs, gradients = rollouts(
+            jax.tree.map(lambda a: a[turn % _BATCHES], functions),
+            jax.tree.map(lambda a: a[(turn + turn // _BATCHES) % _BATCHES], lucks),
+        )
         total = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0).sum(axis=0), gradients)
         norm = optax.tree.norm(total)
         return costs.mean(), jax.tree.map(lambda g: jnp.where(norm > 0, g / norm, 0).astype(g.dtype), total)
+
+
+@eqx.filter_jit
+@full_precision
+def _draw_scenarios(planner: Planner, key: PRNGKeyArray) -> tuple:
+    """Drawing a function and its noise costs as much as running it, so each serves many gradients."""
+
+    def draw(key: PRNGKeyArray) -> tuple:
+        draw_key, noise_key = jax.random.split(key)
+        function = planner.dynamics.gp.draw(draw_key, features=_FEATURES)
+        return (function.prior, function.weights), draw_luck(planner.task, noise_key, planner.Q)
+
+    return jax.lax.map(jax.vmap(draw), jax.random.split(key, (_BATCHES, _ROLLOUTS)))
 
 
 @jax.custom_vjp
@@ -141,7 +165,7 @@ _tame.defvjp(lambda x, *settings: (x, settings), _tame_backward)
 @eqx.filter_jit
 @full_precision
 def _adam(
-    planner: PathwisePlanner, policy: Callable, key: PRNGKeyArray, iterations: Array, schedule: Array
+    planner: PathwisePlanner, policy: Callable, first: Array, iterations: Array, schedule: Array
 ) -> tuple[Callable, Array]:
     leaves, rest = eqx.partition(policy, eqx.is_inexact_array)
     adam = optax.scale_by_adam(b2=0.99)
@@ -150,7 +174,7 @@ def _adam(
         leaves, state, total = carry
         shares = jnp.maximum(1 - jnp.abs(2 * (i + 1) / iterations - jnp.arange(3)), 0).astype(schedule.dtype)
         settings = _Settings(*(schedule @ shares))
-        cost, gradient = planner.gradient(eqx.combine(leaves, rest), jax.random.fold_in(key, i), settings)
+        cost, gradient = planner.gradient(eqx.combine(leaves, rest), first + i, settings)
         ascent, state = adam.update(gradient, state)
         leaves = jax.tree.map(lambda leaf, up: leaf - settings.rate.astype(leaf.dtype) * up, leaves, ascent)
         return leaves, state, total + cost.astype(total.dtype)
@@ -167,22 +191,22 @@ class MomentPlanner(Planner):
     candidates: ClassVar = 32
     restarts: ClassVar = 1
 
-    def score(self, policy: Callable, key: PRNGKeyArray) -> float:
+    def score(self, policy: Callable) -> float:
         """The policy's expected cost."""
         return float(_expected_cost(policy, self))
 
-    def explore(self, policy: Callable, key: PRNGKeyArray, iterations: int) -> tuple[Callable, float]:
+    def explore(self, policy: Callable, rng: np.random.Generator, iterations: int) -> tuple[Callable, float]:
         """Descend towards the nearest optimum. Returns the policy and its expected cost."""
         found = _minimize(_expected_cost, policy, self, max_steps=iterations, tolerance=1e-4)
         return found.params, float(found.value)
 
     def polish(
-        self, policy: Callable, key: PRNGKeyArray, iterations: int, rounds: int
+        self, policy: Callable, rng: np.random.Generator, iterations: int, rounds: int
     ) -> tuple[Callable, float]:
         """Descend again and again, until a round gains next to nothing."""
         cost = np.inf
         for _ in range(rounds):
-            before, (policy, cost) = cost, self.explore(policy, key, iterations)
+            before, (policy, cost) = cost, self.explore(policy, rng, iterations)
             if before - cost <= 0.01 * abs(cost):
                 break
         return policy, cost

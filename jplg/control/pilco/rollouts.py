@@ -1,6 +1,7 @@
 """An episodic control task, and two ways to predict a policy's episodes: moment matching and sampling."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -179,24 +180,32 @@ def pathwise_rollouts(
     def episode(key: PRNGKeyArray) -> Rollouts:
         draw_key, noise_key = jax.random.split(key)
         plant = dynamics.draw(draw_key) if hasattr(dynamics, "draw") else dynamics
-        return run_episode(plant, policy, task, noise_key, noise)
+        return run_episode(plant, policy, task, draw_luck(task, noise_key, noise))
 
     keys = jax.random.split(key, check_count("count", count))
     return in_batches(episode, keys, 64, _NUMBERS_IN_A_STEP * task.steps)
 
 
-def run_episode(
-    plant: Callable,
-    policy: Callable,
-    task: Task,
-    key: PRNGKeyArray,
-    Q: Array | None,
-    spread: Array | float = 1.0,
-) -> Rollouts:
-    """One episode on a plant that JAX can trace, from a start `spread` times as far from the mean."""
+class Luck(NamedTuple):
+    """All the noise of one episode."""
+
+    start: Float[Array, " n"]
+    sensor: Float[Array, "rows n"]
+    process: Float[Array, "steps n"] | None
+
+
+def draw_luck(task: Task, key: PRNGKeyArray, Q: Array | None = None) -> Luck:
     start_key, sensor_key, process_key = jax.random.split(key, 3)
-    start = task.initial_mean + spread * gaussian_noise(start_key, task.initial_cov, 1)[0]
-    start = start.astype(_dtype(plant, policy, task, Q))
+    start, sensor = (
+        gaussian_noise(start_key, task.initial_cov, 1)[0],
+        gaussian_noise(sensor_key, task.R, task.steps),
+    )
+    return Luck(start, sensor, None if Q is None else gaussian_noise(process_key, Q, task.steps))
+
+
+def run_episode(plant: Callable, policy: Callable, task: Task, luck: Luck) -> Rollouts:
+    """One episode on a plant that JAX can trace."""
+    start = (task.initial_mean + luck.start).astype(_dtype(plant, policy, task, luck))
 
     def step(x: Array, noise: tuple) -> tuple[Array, tuple[Array, Array]]:
         sensor, process = noise
@@ -206,8 +215,7 @@ def run_episode(
         x = x if process is None else x + process
         return x, (x, u)
 
-    process = None if Q is None else gaussian_noise(process_key, Q, task.steps)
-    states, inputs = jax.lax.scan(step, start, (gaussian_noise(sensor_key, task.R, task.steps), process))[1]
+    states, inputs = jax.lax.scan(step, start, (luck.sensor, luck.process))[1]
     return Rollouts(jnp.vstack([start, states]), inputs, jax.vmap(task.step_cost)(inputs, states))
 
 

@@ -80,17 +80,17 @@ def policy_search(
     readings = np.full((trials, task.steps + 1, len(task.initial_mean)), np.nan, dtype)
     inputs = np.zeros((trials, task.steps, len(task.input_limit)), dtype)
     inducing = _MOST_EXACT_POINTS if trials * task.steps > _MOST_EXACT_POINTS else None
-    predicted = np.zeros(trials, dtype)
+    predicted, rng = np.zeros(trials, dtype), np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
     with tqdm(range(trials), desc="policy search", unit="trial", disable=not progress) as bar:
         for trial in bar:
-            plant_key, start_key, search_key = jax.random.split(jax.random.fold_in(key, trial), 3)
+            plant_key, model_key = jax.random.split(jax.random.fold_in(key, trial))
             readings[trial], inputs[trial] = _try_on_plant(plant, policy if trial else None, task, plant_key)
             dynamics = GPDynamics.fit(readings, inputs, angles=task.angles, inducing=inducing)
-            planner = _PLANNERS[method].on(dynamics, task)
-            rivals = _promising_policies(planner, readings[0], start_key) if restart else []
+            planner = _PLANNERS[method].on(dynamics, task, model_key)
+            rivals = _promising_policies(planner, readings[0], rng) if restart else []
             last = trial == trials - 1
-            policy, predicted[trial] = _improve(planner, policy, rivals, search_key, iterations, last)
+            policy, predicted[trial] = _improve(planner, policy, rivals, rng, iterations, last)
             bar.set_postfix_str(f"expected cost {predicted[trial]:.3g}")
 
     assert policy is not None
@@ -132,7 +132,7 @@ def _episode_noise(task: Task, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
 
 
 def _promising_policies(
-    planner: PathwisePlanner | MomentPlanner, readings: np.ndarray, key: PRNGKeyArray
+    planner: PathwisePlanner | MomentPlanner, readings: np.ndarray, rng: np.random.Generator
 ) -> list:
     """The best few of many random policies. Most never come near enough to the goal to have a gradient."""
     task, features = planner.task, AngleFeatures(planner.task.angles)
@@ -143,16 +143,15 @@ def _promising_policies(
     circle = np.ones(2 * len(task.angles))
     origin, scale = np.r_[start, 0 * circle], np.r_[np.where(reach > 0, reach, 1), circle / np.sqrt(2)]
     d, l = len(origin), len(task.input_limit)
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
     def random_policy() -> Chain:
         centres, weights = rng.normal(size=(_BUMPS, d)), rng.normal(size=(l, _BUMPS)) / 3
         arrays = origin, scale, centres, weights, np.full(d, np.log(0.45 * d) / 2), np.zeros((l, d))
-        network = ScaledNetwork(*(jnp.asarray(a, readings.dtype) for a in arrays))
+        network = ScaledNetwork(*jax.device_put([np.asarray(a, readings.dtype) for a in arrays]))
         return Chain(features, network, Squash(task.input_limit))
 
     policies = [random_policy() for _ in range(planner.candidates)]
-    ranking = np.argsort([planner.score(policy, key) for policy in policies])
+    ranking = np.argsort([planner.score(policy) for policy in policies])
     return [policies[i] for i in ranking[: planner.restarts]]
 
 
@@ -160,17 +159,16 @@ def _improve(
     planner: PathwisePlanner | MomentPlanner,
     policy: Callable | None,
     rivals: list,
-    key: PRNGKeyArray,
+    rng: np.random.Generator,
     iterations: int,
     last: bool,
 ) -> tuple[Callable, float]:
     """Give the current policy and each rival a run, and the winner another: a long one, if the last."""
-    contest_key, polish_key = jax.random.split(key)
-    runs = [planner.explore(rival, contest_key, iterations) for rival in rivals]
+    runs = [planner.explore(rival, rng, iterations) for rival in rivals]
     if policy is not None:
-        runs.append(planner.polish(policy, contest_key, iterations, rounds=1))
+        runs.append(planner.polish(policy, rng, iterations, rounds=1))
     winner = runs[np.argsort([cost for _, cost in runs])[0]][0]
-    policy, cost = planner.polish(winner, polish_key, iterations, rounds=10 if last else 1)
+    policy, cost = planner.polish(winner, rng, iterations, rounds=10 if last else 1)
     if not np.isfinite(cost):
         raise ValueError(
             f"The policy's predicted cost is {cost}; wanted cost and policy to be finite at any state."
