@@ -3,17 +3,23 @@
 Each function draws on `ax` if it is given, or else on a new figure, and returns the axes.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jplg.core.checks import ArrayInput, as_numpy
 from jplg.diagnostics import responses
+from jplg.diagnostics.predictions import Prediction
+from jplg.diagnostics.residuals import Residuals
 from jplg.extras import require
 from jplg.identify.structural.components import Component
+from jplg.inference.results import Forecast
+from jplg.learning.result import Refined
 from jplg.learning.uncertainty import normal_quantile
-from jplg.models.plg.skyline import as_skyline
+from jplg.models.plg import PLG
+from jplg.models.plg.skyline import SkylineInput, as_skyline
+from jplg.models.state_space import LinearModel
 
 __all__ = [
     "components",
@@ -28,20 +34,27 @@ __all__ = [
     "step_response",
 ]
 
-Names = Sequence[Any] | None
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+else:  # Matplotlib is optional, and slow to import.
+    Axes = type("Axes", (), {})
+
+Panels = Axes | Sequence[Axes] | np.ndarray
+Names = Iterable[object] | None
+Index = int | tuple[int, ...] | None
 _AS_TEXT = {"parse_math": False, "usetex": False}  # A name may hold dollar signs.
 
 
 def forecast(
-    result: Any,
+    result: Forecast,
     y: ArrayInput | None = None,
     *,
-    index: Any = None,
+    index: Index = None,
     levels: Sequence[float] = (0.5, 0.95),
-    times: Any = None,
+    times: ArrayInput | None = None,
     names: Names = None,
-    ax: Any = None,
-) -> Any:
+    ax: Panels | None = None,
+) -> Panels:
     """A forecast with its bands, after the readings that led to it: one panel for each channel.
 
     Args:
@@ -53,6 +66,14 @@ def forecast(
             average spacing; or a batch's `times`. By default, steps from 0.
         names: The channels' names.
         ax: One axes for each channel.
+
+    Returns:
+        The axes: one, or an array with one for each channel.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.plot.forecast(jplg.forecast(level, [2.0], steps=2), [2.0], names="depth").get_ylabel()
+        'depth'
     """
     mean, deviation = _moments(result, index)
     past = np.empty((0, mean.shape[1])) if y is None else _record(y, index, mean.shape[1])
@@ -74,16 +95,35 @@ def forecast(
 
 
 def prediction(
-    result: Any,
+    result: Prediction,
     y: ArrayInput,
     *,
-    index: Any = None,
+    index: Index = None,
     levels: Sequence[float] = (0.95,),
-    times: Any = None,
+    times: ArrayInput | None = None,
     names: Names = None,
-    ax: Any = None,
-) -> Any:
-    """The result of `predict_ahead` or `simulate` over the readings. Arguments are as in `forecast`."""
+    ax: Panels | None = None,
+) -> Panels:
+    """A model's account of a record, over the readings: one panel for each channel.
+
+    Args:
+        result: From `predict_ahead` or `simulate`.
+        y: The readings, `(..., T, m)` or a ragged list.
+        index: Which trajectory of a batch to draw.
+        levels: The probabilities of the bands.
+        times: The time of each step, or a batch's `times`. By default, steps from 0.
+        names: The channels' names.
+        ax: One axes for each channel.
+
+    Returns:
+        The axes: one, or an array with one for each channel.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> y = [2.0, 4.0, 3.0]
+        >>> len(jplg.plot.prediction(jplg.predict_ahead(level, y, steps=2), y).lines)
+        2
+    """
     mean, deviation = _moments(result, index)
     readings, fit = _record(y, index, mean.shape[1]), _pick(result.fit, index, 1)
     steps = min(len(readings), len(mean))
@@ -105,12 +145,12 @@ def components(
     parts: Mapping[str, Component],
     y: ArrayInput | None = None,
     *,
-    index: Any = None,
+    index: Index = None,
     channel: int = 0,
     levels: Sequence[float] = (0.95,),
-    times: Any = None,
-    ax: Any = None,
-) -> Any:
+    times: ArrayInput | None = None,
+    ax: Panels | None = None,
+) -> Panels:
     """The parts of a structural model with their bands: one panel for each.
 
     Args:
@@ -148,8 +188,22 @@ def components(
     return _returned(axes)
 
 
-def residuals(result: Any, *, names: Names = None, ax: Any = None) -> Any:
-    """Autocorrelations from `check_residuals`, with the band of white noise: one panel for each channel."""
+def residuals(result: Residuals, *, names: Names = None, ax: Panels | None = None) -> Panels:
+    """Autocorrelations from `check_residuals`, with the band of white noise: one panel for each channel.
+
+    Args:
+        result: From `check_residuals`.
+        names: The channels' names.
+        ax: One axes for each channel.
+
+    Returns:
+        The axes: one, or an array with one for each channel.
+
+    Example:
+        >>> river = jplg.LDS(A=1, H=1, Q=1469, R=15099, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> jplg.plot.residuals(jplg.check_residuals(river, jplg.datasets.nile().y)).get_ylabel()
+        'channel 0'
+    """
     correlation = np.asarray(result.autocorrelation)
     lags = np.arange(1, len(correlation) + 1)
     axes = _channel_axes(ax, correlation.shape[1], names)
@@ -164,8 +218,21 @@ def residuals(result: Any, *, names: Names = None, ax: Any = None) -> Any:
     return _returned(axes)
 
 
-def poles(model: Any, *, ax: Any = None) -> Any:
-    """The poles of a linear model, or of a batch of them, and the unit circle."""
+def poles(model: LinearModel, *, ax: Panels | None = None) -> Axes:
+    """The poles of a linear model, or of a batch of them, and the unit circle.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.plot.poles(lag).get_xlabel()
+        'real part'
+    """
     values = np.asarray(responses.poles(model)).ravel()
     (panel,) = _axes(ax, 1, size=(4, 4))
     circle = np.exp(1j * np.linspace(0, 2 * np.pi, 200))
@@ -175,18 +242,69 @@ def poles(model: Any, *, ax: Any = None) -> Any:
     return panel
 
 
-def impulse_response(model: Any, steps: int = 50, *, names: Names = None, ax: Any = None) -> Any:
-    """The response to a unit pulse: one panel for each channel, and one line for each input."""
+def impulse_response(
+    model: LinearModel, steps: int = 50, *, names: Names = None, ax: Panels | None = None
+) -> Panels:
+    """The response to a unit pulse: one panel for each channel, and one line for each input.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        steps: How many steps to draw.
+        names: The channels' names.
+        ax: One axes for each channel.
+
+    Returns:
+        The axes: one, or an array with one for each channel.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.plot.impulse_response(lag, 3).get_xlabel()
+        'steps after the pulse'
+    """
     return _response(responses.impulse_response(model, steps), "steps after the pulse", names, ax)
 
 
-def step_response(model: Any, steps: int = 50, *, names: Names = None, ax: Any = None) -> Any:
-    """The response to a unit step: one panel for each channel, and one line for each input."""
+def step_response(
+    model: LinearModel, steps: int = 50, *, names: Names = None, ax: Panels | None = None
+) -> Panels:
+    """The response to a unit step: one panel for each channel, and one line for each input.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        steps: How many steps to draw.
+        names: The channels' names.
+        ax: One axes for each channel.
+
+    Returns:
+        The axes: one, or an array with one for each channel.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.plot.step_response(lag, 3).get_xlabel()
+        'steps after the change'
+    """
     return _response(responses.step_response(model, steps), "steps after the change", names, ax)
 
 
-def frequency_response(model: Any, frequencies: ArrayInput | None = None, *, ax: Any = None) -> Any:
-    """A Bode plot on two axes, gain and phase. Frequencies are in radians per step."""
+def frequency_response(
+    model: LinearModel, frequencies: ArrayInput | None = None, *, ax: Panels | None = None
+) -> Panels:
+    """A Bode plot on two axes, gain and phase. Frequencies are in radians per step.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        frequencies: `(k,)`. By default, 400 from 0.001 to π.
+        ax: Two axes.
+
+    Returns:
+        The two axes.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> gain, phase = jplg.plot.frequency_response(lag)
+        >>> gain.get_yscale()
+        'log'
+    """
     frequencies = (
         np.geomspace(1e-3, np.pi, 400) if frequencies is None else as_numpy("frequencies", frequencies)
     )
@@ -202,8 +320,21 @@ def frequency_response(model: Any, frequencies: ArrayInput | None = None, *, ax:
     return axes
 
 
-def skyline(model: Any, *, names: Names = None, ax: Any = None) -> Any:
-    """Which coming observations make up the state of a PLG, numbered in its order. Takes a skyline too."""
+def skyline(model: PLG | SkylineInput, *, names: Names = None, ax: Panels | None = None) -> Axes:
+    """Which coming observations make up the state of a PLG, numbered in its order.
+
+    Args:
+        model: A `PLG`, or a sequence of `(lead, channel)` pairs.
+        names: The channels' names.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> len(jplg.plot.skyline([(1, 0), (1, 1), (2, 0)]).patches)
+        3
+    """
     if not (hasattr(model, "skyline") or isinstance(model, Sequence)):
         raise TypeError(f"model must be a PLG or a skyline; got {type(model).__name__}. Use PLG.from_lds.")
     leads, channels = np.transpose(as_skyline(getattr(model, "skyline", model)))
@@ -218,8 +349,22 @@ def skyline(model: Any, *, names: Names = None, ax: Any = None) -> Any:
     return panel
 
 
-def history(result: Any, *, ax: Any = None) -> Any:
-    """How far the log-likelihood of a fit was below its final value, step by step."""
+def history(result: Refined, *, ax: Panels | None = None) -> Axes:
+    """How far the log-likelihood of a fit was below its final value, step by step.
+
+    Args:
+        result: From `fit`, `refine`, `em` or `maximize_likelihood`.
+        ax: The axes to draw on.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> nile = jplg.datasets.nile().y
+        >>> result = jplg.fit(nile, structure=jplg.structural.Level())
+        >>> jplg.plot.history(result).get_ylabel()
+        'nats below the best'
+    """
     values = _pick(result.history, None, 1)
     (panel,) = _axes(ax, 1)
     panel.plot(values.max() - values)
@@ -251,7 +396,7 @@ def _channel_axes(ax: Any, count: int, names: Names) -> np.ndarray:
 def _labels(names: Names, count: int) -> list[str]:
     if names is None:
         return [f"channel {channel}" for channel in range(count)]
-    names = [names] if isinstance(names, str) else names
+    names = [names] if isinstance(names, str) else list(names)
     if len(names) != count:
         raise ValueError(f"names must hold {count} names, one for each channel; got {len(names)}.")
     return [str(name) for name in names]

@@ -87,7 +87,7 @@ def load(path: str | os.PathLike) -> LDS | PLG | Switching:
     """Read a model that `save` wrote. It has the precision of the file, or float32 if JAX's x64 mode is off.
 
     Args:
-        path: A file that `save` wrote. See there for an example.
+        path: A file that `save` wrote.
 
     Returns:
         The model, checked as its constructor checks it.
@@ -98,6 +98,14 @@ def load(path: str | os.PathLike) -> LDS | PLG | Switching:
 
     Warns:
         UserWarning: If float32 turns a number that matters into zero.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jplg.save(path := pathlib.Path(folder, "level.jplg"), level)
+        ...     print(type(jplg.load(path)).__name__)
+        LDS
     """
     with Path(path).open("rb") as file:
         archive, header = _open(path, file)

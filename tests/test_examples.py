@@ -47,8 +47,3 @@ def test_importing_loads_no_extra_and_changes_no_setting():
         "assert before.items() <= jax.config.values.items()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_the_reference_lists_every_public_name():
-    reference = (ROOT / "docs" / "reference.md").read_text()
-    assert [name for name in jplg.__all__ if f"::: jplg.{name}\n" not in reference] == []

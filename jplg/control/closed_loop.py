@@ -54,6 +54,12 @@ class Rollout(Printable):
         cost: The cost of each run, summed over its steps; `inf` if it failed. None if no cost was given.
         policy_state: The state of a stateful policy after the last step.
         status: 0, or the code of `Status` that says why the run failed.
+
+    Example:
+        >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> runs = jplg.closed_loop(cart, jplg.lqr(cart, 1, 2).policy, jax.random.key(0), 20, shape=100)
+        >>> runs.cov.shape, runs.cost
+        ((100, 20, 1, 1), None)
     """
 
     states: Float[Array, "*batch T n"]

@@ -33,6 +33,11 @@ class Regulator(Printable):
             less a term in the process noise if the reading reveals any.
         input_setpoint: The input from which the input cost is measured, at the first step.
         status: 0, or the code of `Status` for a traced problem with no solution, whose gain is NaN.
+
+    Example:
+        >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.lqr(cart, 1, 2).policy(jplg.initial_belief(cart, mean=4))[0]:.1f}")
+        -2.0
     """
 
     gain: Float[Array, "..."]

@@ -50,6 +50,13 @@ class Plan(Printable):
         converged: Whether the plan is a local minimum, to within the tolerance. Derivatives assume it is.
         steps: How many iterations were taken.
         status: 0, or the code of `Status` for a plan that could not be made, whose arrays are NaN.
+
+    Example:
+        >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> cost = jplg.control.QuadraticCost([0, 0], np.eye(2))
+        >>> plan = jplg.ilqr(cart, cost, [4.0], horizon=3, input_limits=2)
+        >>> plan.inputs.shape, plan.states.shape
+        ((3, 1), (4, 1))
     """
 
     inputs: Float[Array, "*batch T l"]
@@ -68,6 +75,13 @@ class MPCState(NamedTuple):
         plan: The last `Plan`, from which the next search starts.
         step: The step at which it began, or -1 before the first.
         unconverged: How many plans so far ran out of iterations or stalled.
+
+    Example:
+        >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=4, initial_cov=1)
+        >>> cost = jplg.control.QuadraticCost([0, 0], np.eye(2))
+        >>> _, state = jplg.mpc(cart, cost, horizon=3, input_limits=2)(jplg.initial_belief(cart))
+        >>> print(state.step, state.unconverged)
+        0 0
     """
 
     plan: Plan
@@ -91,6 +105,12 @@ class MPC(eqx.Module):
         model: The model that it plans with.
         data: The side data for its costs, with time first, or None.
         horizon: The number of inputs in a plan.
+
+    Example:
+        >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=4, initial_cov=1)
+        >>> cost = jplg.control.QuadraticCost([0, 0], np.eye(2))
+        >>> jplg.mpc(cart, cost, horizon=3).initial_state().plan.inputs.shape
+        (3, 1)
     """
 
     model: Model
@@ -115,7 +135,7 @@ class MPC(eqx.Module):
         state = _replan(self, start, state, isinstance(belief, Belief | ParticleBelief))
         return state.plan.inputs[..., 0, :], state
 
-    def initial_state(self, dtype: jax.typing.DTypeLike | None = None) -> MPCState:
+    def initial_state(self, dtype: np.dtype | type | None = None) -> MPCState:
         """A state with no plan in it yet, for the carry of a `scan`."""
         dtype = dtype or common_dtype(*jax.tree.leaves(self.model))
         guess = jnp.zeros((self.horizon, _input_count(self, dtype))) if self._inputs is None else self._inputs
@@ -166,7 +186,8 @@ def ilqr(
 
     Example:
         >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
-        >>> plan = jplg.ilqr(cart, lambda x, u: x @ x + u @ u, [4.0], horizon=3, input_limits=2)
+        >>> cost = jplg.control.QuadraticCost([0, 0], np.eye(2))  # x² + u²
+        >>> plan = jplg.ilqr(cart, cost, [4.0], horizon=3, input_limits=2)
         >>> print(np.round(plan.inputs[:, 0], 2) + 0, plan.converged)
         [-2. -1.  0.] True
     """
@@ -217,7 +238,8 @@ def mpc(
 
     Example:
         >>> cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=4, initial_cov=1)
-        >>> policy = jplg.mpc(cart, lambda x, u: x @ x + u @ u, horizon=3, input_limits=2)
+        >>> cost = jplg.control.QuadraticCost([0, 0], np.eye(2))  # x² + u²
+        >>> policy = jplg.mpc(cart, cost, horizon=3, input_limits=2)
         >>> u, state = policy(jplg.initial_belief(cart))
         >>> print(u)
         [-2.]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -13,8 +13,14 @@ from jaxtyping import Array, Float
 
 from jplg._jax.tracing import concrete
 
-ArrayInput = Any
-"""Anything that NumPy can read as numbers: arrays, scalars, nested lists, masked arrays, pandas objects."""
+if TYPE_CHECKING:  # No static type covers these forms, so they are checked when they are read.
+    ArrayInput = Any
+else:
+
+    @runtime_checkable
+    class ArrayInput(Protocol):
+        """What NumPy can read as numbers: arrays, scalars, nested lists, masked arrays, pandas objects."""
+
 
 _MOST_FETCHED = 2**20
 

@@ -14,6 +14,10 @@ class Moments(Printable):
         cross_cov: Cov[x, function(x)].
         slope: The expected Jacobian, where it is known. It equals `cross_cov.T @ inv(Cov[x])`, and is
             still defined when Cov[x] is singular.
+
+    Example:
+        >>> print(f"{jplg.moments(jnp.square, 1.0, 0.5).cross_cov[0, 0]:.2f}")
+        1.00
     """
 
     mean: Float[Array, "*batch e"]

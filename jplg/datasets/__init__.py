@@ -22,6 +22,11 @@ class Dataset(Generic[Readings]):
         channels: The name of each column of `y`.
         labels: One label for each item of `y`: the name of an episode, or the date of a row.
         credit: Where the data come from, and on what terms.
+
+    Example:
+        >>> nile = jplg.datasets.nile()
+        >>> nile.y.shape, len(nile.labels)
+        ((100, 1), 100)
     """
 
     y: Readings = dataclasses.field(repr=False)
@@ -35,6 +40,9 @@ def storms() -> Dataset[list[np.ndarray]]:
 
     A track has 3 to 96 rows, six hours apart: latitude and longitude in degrees, wind in knots and
     pressure in millibars.
+
+    Returns:
+        A `Dataset` whose `y` is a list of `(T_i, 4)` arrays.
 
     Example:
         >>> import jplg
@@ -59,7 +67,15 @@ def storms() -> Dataset[list[np.ndarray]]:
 
 
 def nile() -> Dataset[np.ndarray]:
-    """Loads the annual flow of the Nile at Aswan from 1871 to 1970, as a `(100, 1)` array."""
+    """Loads the annual flow of the Nile at Aswan from 1871 to 1970.
+
+    Returns:
+        A `Dataset` whose `y` is `(100, 1)`, and whose labels are years.
+
+    Example:
+        >>> jplg.datasets.nile().labels[0]
+        '1871'
+    """
     header, *rows = _read("nile.csv")
     return Dataset(
         y=np.array([row[1:] for row in rows], dtype=float),

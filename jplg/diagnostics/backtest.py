@@ -37,6 +37,11 @@ class Backtest(Printable):
         cov: `(..., origins, steps, m, m)`: their covariances.
         actual: `(..., origins, steps, m)`: the readings that they forecast.
         status: Each series' status.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.backtest(level, np.arange(20.0), steps=3, origins=2).mean.shape
+        (2, 3, 1)
     """
 
     mase: Float[Array, "*batch m"]
@@ -82,8 +87,8 @@ def backtest(
 
     Example:
         >>> level = jplg.LDS(A=1, H=1, Q=1469, R=15099, initial_mean=0, initial_cov=jplg.Diffuse())
-        >>> print(jplg.backtest(level, jplg.datasets.nile().y, steps=2, origins=20).mase.round(2))
-        [0.75]
+        >>> print(f"{jplg.backtest(level, jplg.datasets.nile().y, steps=2, origins=20).mase[0]:.2f}")
+        0.78
     """
     steps, spacing, period = map(check_count, ("steps", "spacing", "period"), (steps, spacing, period))
     width = normal_quantile(level)

@@ -16,6 +16,7 @@ from jplg.diagnostics.responses import as_lds
 from jplg.inference.arguments import approximation, prepare
 from jplg.inference.verbs import filter
 from jplg.methods.base import Method
+from jplg.models import Model
 from jplg.models.lds import LDS
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
@@ -33,6 +34,11 @@ class Prediction(Printable):
         pooled_fit: The same for all the trajectories together, `(m,)`.
         status: Each trajectory's status.
         lengths: The lengths of a ragged batch, or None.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.predict_ahead(level, [2.0, 4.0, 3.0], steps=2).fit.shape
+        (1,)
     """
 
     mean: Float[Array, "... T m"]
@@ -40,12 +46,12 @@ class Prediction(Printable):
     fit: Float[Array, "... m"]
     pooled_fit: Float[Array, "... m"]
     status: Int[Array, "..."]
-    lengths: Any
+    lengths: Int[Array, "..."] | None
 
 
 @full_precision
 def predict_ahead(
-    model: Any, y: ArrayInput, u: ArrayInput | None = None, *, steps: int = 1, method: Method | None = None
+    model: Model, y: ArrayInput, u: ArrayInput | None = None, *, steps: int = 1, method: Method | None = None
 ) -> Prediction:
     """Predict each reading `y[t]` from the readings up to `y[t - steps]` and from all the inputs.
 
@@ -58,6 +64,14 @@ def predict_ahead(
         u: Inputs, likewise.
         steps: How far ahead to predict.
         method: How to approximate a `Nonlinear` model. By default, `Unscented()`.
+
+    Returns:
+        A `Prediction`, with a row for each row of `y`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.predict_ahead(level, [2.0, 4.0, 3.0], steps=2).mean[2, 0]:.1f}")
+        1.0
     """
     steps = check_count("steps", steps)
     method = approximation(model, method)
@@ -73,7 +87,7 @@ def predict_ahead(
 
 
 @full_precision
-def simulate(model: Any, y: ArrayInput, u: ArrayInput | None = None) -> Prediction:
+def simulate(model: Model, y: ArrayInput, u: ArrayInput | None = None) -> Prediction:
     """Run the model on the inputs alone, without noise, from the start that best fits each record.
 
     The readings serve only to choose that start, by least squares with each channel in units of its own
@@ -83,6 +97,14 @@ def simulate(model: Any, y: ArrayInput, u: ArrayInput | None = None) -> Predicti
         model: An `LDS`, a `PLG` or a `Nonlinear`, whose start is sought by Levenberg-Marquardt from its own.
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
         u: Inputs, likewise.
+
+    Returns:
+        A `Prediction` with no covariance, with a row for each row of `y`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.simulate(level, [2.0, 4.0, 3.0]).mean[0, 0]:.1f}")
+        3.0
     """
     if isinstance(model, Nonlinear):
         model, data, _ = prepare(model, y, u)
@@ -90,7 +112,7 @@ def simulate(model: Any, y: ArrayInput, u: ArrayInput | None = None) -> Predicti
         return Prediction(mean, None, *_fits(nonlinear.near(model, data.y, mean), mean), status, data.lengths)
     lds, data, _ = prepare(as_lds(model), y, u)
     status = filter(lds, y, u, covariances=False).status
-    mean, fit, pooled = _simulate(lds, data.y, data.u, status.shape)
+    mean, fit, pooled = _linear_free_run(lds, data.y, data.u, status.shape)
     overflowed = flag(~jnp.isfinite(mean).all((-2, -1)), Status.NOT_FINITE)
     return Prediction(mean, None, fit, pooled, first(status, overflowed), data.lengths)
 
@@ -132,7 +154,9 @@ def _ahead(
 
 
 @eqx.filter_jit
-def _simulate(lds: LDS, y: Array, u: Array | None, batch: tuple[int, ...]) -> tuple[Array, Array, Array]:
+def _linear_free_run(
+    lds: LDS, y: Array, u: Array | None, batch: tuple[int, ...]
+) -> tuple[Array, Array, Array]:
     length = y.shape[-2]
     A, H = _in_time(lds.A, 2, length), _in_time(lds.H, 2, length)
     one = jnp.vectorize(_best_run, signature="(t,n,n),(t,m,n),(t,n),(t,m),(n),(t,m)->(t,m)")

@@ -13,6 +13,8 @@ from jplg.core.checks import ArrayInput, check_count, concrete, full_precision
 from jplg.core.status import Status
 from jplg.inference.verbs import filter
 from jplg.learning.uncertainty import normal_quantile
+from jplg.methods.base import Method
+from jplg.models import Model
 
 
 class Residuals(eqx.Module):
@@ -31,6 +33,11 @@ class Residuals(eqx.Module):
         p_value: Its chi-squared tail probability. A small one says that the model has missed some dynamics.
         level: The probability of the intervals.
         status: Each trajectory's status. Those that failed are left out.
+
+    Example:
+        >>> river = jplg.LDS(A=1, H=1, Q=1469, R=15099, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> print(f"{jplg.check_residuals(river, jplg.datasets.nile().y).variance[0]:.1f}")
+        1.0
     """
 
     values: Float[Array, "... T m"]
@@ -58,13 +65,13 @@ class Residuals(eqx.Module):
 
 @full_precision
 def check_residuals(
-    model: Any,
+    model: Model,
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
     lags: int = 10,
     level: float = 0.95,
-    method: Any = None,
+    method: Method | None = None,
 ) -> Residuals:
     """Test the whiteness and the coverage of one-step prediction errors, pooled over the batch.
 
@@ -75,6 +82,14 @@ def check_residuals(
         lags: How many autocorrelations to test. Lags that no pair of readings spans do not count.
         level: The probability of the intervals whose coverage is measured.
         method: How to filter a nonlinear model.
+
+    Returns:
+        The `Residuals`, with a statistic of each kind for each channel.
+
+    Example:
+        >>> river = jplg.LDS(A=1, H=1, Q=1469, R=15099, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> print(jplg.check_residuals(river, jplg.datasets.nile().y).p_value > 0.05)
+        [ True]
     """
     lags, z = check_count("lags", lags), normal_quantile(level)
     filtered = filter(model, y, u, method=method)

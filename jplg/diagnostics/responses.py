@@ -15,8 +15,20 @@ from jplg.models.markers import PerStep
 from jplg.models.state_space import LinearModel
 
 
-def poles(model: Any) -> Complex[Array, "... n"]:
-    """The eigenvalues of the dynamics of an LDS or a PLG, slowest first. Stable ones have modulus under 1."""
+def poles(model: LinearModel) -> Complex[Array, "... n"]:
+    """The eigenvalues of the dynamics of an LDS or a PLG, slowest first. Stable ones have modulus under 1.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+
+    Returns:
+        `(..., n)` complex numbers.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(jplg.poles(lag))
+        [0.5+0.j]
+    """
     A = _constant(as_lds(model), "A")
     values = _on_host(A)[0] if readable(A) else _eigenvalues(A)
     xp = namespace(values)
@@ -53,24 +65,61 @@ def _eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 
 @full_precision
-def impulse_response(model: Any, steps: int) -> Float[Array, "... steps m l"]:
+def impulse_response(model: LinearModel, steps: int) -> Float[Array, "... steps m l"]:
     """Entry `[t, i, j]` is the change in channel i at step t that a unit pulse of input j at step 0 makes.
 
     So entry 0 is the feed-through D, and entry t is `H A^(t-1) B`.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        steps: How many steps to give.
+
+    Returns:
+        `(..., steps, m, l)`.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(jplg.impulse_response(lag, 3)[:, 0, 0])
+        [0.  1.  0.5]
     """
     return _impulse(*_system(model), check_count("steps", steps))
 
 
-def step_response(model: Any, steps: int) -> Float[Array, "... steps m l"]:
-    """Entry `[t, i, j]` is the change in channel i at step t when input j is raised by 1 from step 0 on."""
+def step_response(model: LinearModel, steps: int) -> Float[Array, "... steps m l"]:
+    """Entry `[t, i, j]` is the change in channel i at step t when input j is raised by 1 from step 0 on.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        steps: How many steps to give.
+
+    Returns:
+        `(..., steps, m, l)`.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(jplg.step_response(lag, 3)[:, 0, 0])
+        [0.  1.  1.5]
+    """
     return jnp.cumsum(impulse_response(model, steps), -3)
 
 
 @full_precision
-def frequency_response(model: Any, frequencies: ArrayInput) -> Complex[Array, "... frequencies m l"]:
+def frequency_response(model: LinearModel, frequencies: ArrayInput) -> Complex[Array, "... frequencies m l"]:
     """The complex gain `H (exp(i w) I - A)^-1 B + D` at each frequency w, in radians per step.
 
     The Nyquist frequency is pi. At a pole on the unit circle the gain is not finite.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time.
+        frequencies: `(k,)`.
+
+    Returns:
+        `(..., k, m, l)` complex numbers.
+
+    Example:
+        >>> lag = jplg.LDS(A=0.5, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(abs(jplg.frequency_response(lag, [0.0])[0, 0, 0]))
+        2.0
     """
     frequencies = jnp.atleast_1d(as_float("frequencies", frequencies))
     if frequencies.ndim != 1:

@@ -35,6 +35,13 @@ class Batch:
         step: The time between rows: a number, a `Timedelta` or a calendar offset.
         channels: The names of the columns of `y`.
         inputs: The names of the columns of `u`.
+
+    Example:
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"site": ["b", "a", "a"], "flow": [9, 7, 8]})
+        >>> batch = jplg.frames.from_frame(table, id="site")
+        >>> list(batch.ids), [len(y) for y in batch.y]
+        (['a', 'b'], [2, 1])
     """
 
     y: np.ndarray | list[np.ndarray]

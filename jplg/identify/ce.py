@@ -11,13 +11,15 @@ from jplg.identify.episodes import Episodes, covariance, in_precision, read_epis
 from jplg.identify.regression import Projection, estimate, project, skylines_of, whitener
 from jplg.identify.repair import best_valid
 from jplg.models.plg import PLG
-from jplg.models.plg.skyline import Skyline, longest_lead
+from jplg.models.plg.skyline import Skyline, SkylineInput, longest_lead
 
 # Means that move no more than sampling noise have a strength of about 1.
 _WEAK = 2.0
 
 
-def ce(y: ArrayInput, u: ArrayInput | None = None, *, dim: int | None = None, skyline: Any = None) -> PLG:
+def ce(
+    y: ArrayInput, u: ArrayInput | None = None, *, dim: int | None = None, skyline: SkylineInput | None = None
+) -> PLG:
     """Estimates a PLG from many episodes, by regressing the mean at each step on the means before it.
 
     It does not iterate, and its error falls as 1 / sqrt(K) in the number of episodes K. It needs episodes

@@ -19,6 +19,7 @@ from jplg.inference.verbs import log_likelihood
 from jplg.learning.records import in_classes, mostly_padding
 from jplg.learning.result import Refined
 from jplg.models.plg import PLG
+from jplg.models.plg.skyline import SkylineInput
 from jplg.models.structural.structure import Structure
 
 # Orders are compared on at most this many steps, in pieces no longer than this.
@@ -35,6 +36,10 @@ class Trial(NamedTuple):
         dim: Its dimension.
         refined: Whether the estimate was then refined.
         score: The penalised log-likelihood per reading, in nats and in standard units. Higher is better.
+
+    Example:
+        >>> jplg.fit(jplg.datasets.nile().y, dim=1).orders[0].dim
+        1
     """
 
     method: str
@@ -72,6 +77,11 @@ class Fitted(Refined):
 
     Attributes:
         orders: Every model tried, the best first. `runner_up(rank)` gives any of them.
+
+    Example:
+        >>> result = jplg.fit(jplg.datasets.nile().y, dim=1)
+        >>> result.model.dim, len(result.orders) > 1
+        (1, True)
     """
 
     orders: tuple[Trial, ...] = eqx.field(static=True, default=())
@@ -102,7 +112,7 @@ def fit(
     u: ArrayInput | None = None,
     *,
     dim: int | None = None,
-    skyline: Any = None,
+    skyline: SkylineInput | None = None,
     feedthrough: bool = False,
     structure: Structure | None = None,
     pooled: bool = True,

@@ -14,14 +14,23 @@ from jplg.identify.regression import Projection, Projector, estimate, grow_skyli
 from jplg.identify.repair import best_valid
 from jplg.identify.units import Units
 from jplg.models.plg import PLG
-from jplg.models.plg.skyline import Skyline, longest_lead
+from jplg.models.plg.skyline import Skyline, SkylineInput, longest_lead
 
 # With fewer episodes the means at each step are mostly noise, and as instruments they bias the estimate.
 _EPISODES_FOR_MEANS = 30
 
 
 class Order(NamedTuple):
-    """The size of a PLG's state, and the `(lead, channel)` pairs that make it up."""
+    """The size of a PLG's state, and the `(lead, channel)` pairs that make it up.
+
+    Attributes:
+        dim: The number of states.
+        skyline: Their pairs, as `fit`, `iv` and `ce` take them.
+
+    Example:
+        >>> jplg.choose_order(jplg.datasets.nile().y).dim
+        1
+    """
 
     dim: int
     skyline: Skyline
@@ -32,7 +41,7 @@ def iv(
     u: ArrayInput | None = None,
     *,
     dim: int | None = None,
-    skyline: Any = None,
+    skyline: SkylineInput | None = None,
     feedthrough: bool = False,
 ) -> PLG:
     """Estimates a PLG by instrumental variables, from one long series or from many episodes.
@@ -79,7 +88,15 @@ def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: boo
 
     A coming observation joins the state if the past predicts something in it that the state so far does
     not. The test errs towards too few states, and assumes that the actions do not depend on the readings.
-    `fit` compares likelihoods instead. The arguments are those of `iv`.
+    `fit` compares likelihoods instead.
+
+    Args:
+        y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
+        u: Inputs, in the same form.
+        feedthrough: Whether `u[t]` may act on `y[t]`.
+
+    Returns:
+        An `Order`.
 
     Example:
         >>> import jax, jplg

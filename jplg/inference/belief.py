@@ -76,6 +76,12 @@ class Belief(_Batchable):
         status: The first failure, as a code of `Status`.
         rejected: Under a `Gated` method, how many readings this step's last update rejected.
         converged: Under `Iterated`, whether this step's last update came within the tolerance.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> belief, _ = jplg.update(level, jplg.initial_belief(level), [2.0])
+        >>> print(f"{belief.mean[0]:.1f} {belief.cov[0, 0]:.1f}")
+        1.0 0.5
     """
 
     # The state, followed by the process noise if readings tell of that too.
@@ -224,6 +230,11 @@ class ParticleBelief(Printable, _Batchable):
         log_weights: The logarithms of weights that sum to one.
         step: How many times it has been advanced.
         status: The first failure, as a code of `Status`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.initial_belief(level, method=jplg.Particles(100, jax.random.key(0))).particles.shape
+        (100, 1)
     """
 
     particles: Float[Array, "*batch N n"]
@@ -285,6 +296,12 @@ class SwitchingBelief(Printable, _Batchable):
     Attributes:
         step: How many times it has been advanced.
         status: The first failure, as a code of `Status`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> either = jplg.Switching([level, level], transition=[[0.9, 0.1], [0.1, 0.9]])
+        >>> print(f"{jplg.initial_belief(either).probability[0]:.1f}")
+        0.5
     """
 
     # Each regime's mean, root and slack.
@@ -351,6 +368,11 @@ class EnsembleBelief(Printable, _Batchable):
         members: One state to a row.
         step: How many times it has been advanced.
         status: The first failure, as a code of `Status`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.initial_belief(level, method=jplg.Ensemble(20, jax.random.key(0))).members.shape
+        (20, 1)
     """
 
     members: Float[Array, "*batch N n"]

@@ -1,5 +1,6 @@
 """The public ways to push uncertainty through a function: once, or for many steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,8 +18,10 @@ from jplg.inference.arguments import check_belief, check_model, check_plain, in_
 from jplg.inference.belief import Belief
 from jplg.inference.data import is_ragged, read_inputs
 from jplg.inference.results import Expectation, Propagated, Transformed
+from jplg.methods.base import Method
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
+from jplg.models import Model
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.functions import check_signature, hold
 
@@ -26,7 +29,9 @@ _AXES = {"mean": "n", "cov": "nn"}
 
 
 @full_precision
-def moments(function: Any, mean: ArrayInput, cov: ArrayInput, *, method: Any = None) -> Transformed:
+def moments(
+    function: Callable, mean: ArrayInput, cov: ArrayInput, *, method: Method | None = None
+) -> Transformed:
     """The mean and covariance of `function(x)` for x ~ N(mean, cov), and Cov[x, function(x)].
 
     Args:
@@ -34,6 +39,9 @@ def moments(function: Any, mean: ArrayInput, cov: ArrayInput, *, method: Any = N
         mean: `(..., n)`. Leading axes are batch axes.
         cov: `(..., n, n)`, possibly singular.
         method: How to integrate. By default, `Unscented()`.
+
+    Returns:
+        A `Transformed`, with `mean` `(..., e)`, `cov` `(..., e, e)` and `cross_cov` `(..., n, e)`.
 
     Example:
         >>> square = jplg.moments(lambda x: x**2, 1.0, 0.5, method=jplg.GaussHermite(3))
@@ -54,7 +62,12 @@ def moments(function: Any, mean: ArrayInput, cov: ArrayInput, *, method: Any = N
 
 @full_precision
 def propagate(
-    model: Any, steps: int, u: ArrayInput | None = None, *, method: Any = None, start: Belief | None = None
+    model: Model,
+    steps: int,
+    u: ArrayInput | None = None,
+    *,
+    method: Method | None = None,
+    start: Belief | None = None,
 ) -> Propagated:
     """The distribution of the first state and of the `steps` after it, with nothing observed.
 
@@ -66,6 +79,9 @@ def propagate(
             trajectories, each keeping one function from a `GP`. By default, `Unscented()`.
         start: A Gaussian belief about the first state, in place of the model's initial one.
 
+    Returns:
+        A `Propagated`, with `mean` `(..., steps + 1, n)` and `cov`.
+
     Example:
         >>> walk = jplg.Nonlinear(f=lambda x, u: x, Q=0.5, initial_mean=0, initial_cov=1)
         >>> print(f"{jplg.propagate(walk, 4).cov[-1, 0, 0]:.2f}")
@@ -76,18 +92,28 @@ def propagate(
 
 @full_precision
 def expected_utility(
-    model: Any,
-    utility: Any,
+    model: Model,
+    utility: Callable,
     steps: int,
     u: ArrayInput | None = None,
     *,
-    method: Any = None,
+    method: Method | None = None,
     start: Belief | None = None,
 ) -> Expectation:
     """The expected sum of `utility(x)` over the `steps + 1` states that `propagate` gives.
 
-    It can be differentiated by the model, the inputs and whatever `utility` closes over. `utility` gives a
-    scalar, and is integrated by the same method. The other arguments are those of `propagate`.
+    It can be differentiated by the model, the inputs and whatever `utility` closes over.
+
+    Args:
+        model: A `Nonlinear` model, which needs no `h`, or an `LDS`.
+        utility: A function from one state, `(n,)`, to a scalar.
+        steps: How many times to apply the dynamics.
+        u: Inputs, `(..., steps, l)`.
+        method: How to propagate, and to integrate `utility`. By default, `Unscented()`.
+        start: A Gaussian belief about the first state, in place of the model's initial one.
+
+    Returns:
+        An `Expectation`, with the sum as `value`.
 
     Example:
         >>> walk = jplg.Nonlinear(f=lambda x, u: x, Q=0.5, initial_mean=0, initial_cov=1)

@@ -63,6 +63,11 @@ class Estimates(Printable):
         mean: The mean at each step.
         status: 0, or the code of `Status` that says why the trajectory failed.
         lengths: For a ragged list, how many rows of each item are its own. The rest are as for gaps.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> isinstance(jplg.smooth(level, [2.0]), jplg.Estimates)
+        True
     """
 
     mean: Float[Array, "*batch T n"]
@@ -86,6 +91,12 @@ class Forecast(Estimates):
 
     Attributes:
         probability: For a `Switching` model, that of each regime at each coming step.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> ahead = jplg.forecast(level, [2.0], steps=2)
+        >>> ahead.mean.shape, ahead.cov.shape
+        ((2, 1), (2, 1, 1))
     """
 
     probability: Float[Array, "*batch T k"] | None = None
@@ -127,6 +138,12 @@ class Filtered(_StateEstimates):
         converged: Under `Iterated`, whether every update came within the tolerance.
         last_move: Under `Iterated`, the largest last move of any update, in standard deviations.
         probability: For a `Switching` model, that of each regime given the readings so far.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> filtered = jplg.filter(level, [2.0])
+        >>> print(filtered.innovation, filtered.status)
+        [[2.]] 0
     """
 
     step_log_likelihood: Float[Array, "*batch T"]
@@ -163,6 +180,11 @@ class Smoothed(_StateEstimates):
         converged: Under `Iterated`, whether the passes came within the tolerance.
         last_move: Under `Iterated`, the largest move in the last pass, in standard deviations.
         probability: For a `Switching` model, that of each regime given all the readings.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.smooth(level, [2.0, None]).observation_mean[1, 0]:.1f}")
+        1.0
     """
 
     _lag_one_cov: Float[Array, "..."] | None
@@ -185,6 +207,11 @@ class Propagated(Estimates):
     Attributes:
         standard_error: Under `Particles`, that of `mean`.
         paths: Under `Particles`, the trajectories that were drawn.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.propagate(level, 2).cov.shape
+        (3, 1, 1)
     """
 
     standard_error: Float[Array, "*batch T d"] | None = None
@@ -199,6 +226,11 @@ class Expectation(Printable):
         step_value: The expected utility at each step.
         status: 0, or the code of `Status` that says why it failed.
         standard_error: Under `Particles`, that of `value`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.expected_utility(level, jnp.square, 2).step_value[2]:.1f}")
+        3.0
     """
 
     value: Float[Array, "*batch"]
@@ -208,7 +240,15 @@ class Expectation(Printable):
 
 
 class Transformed(Moments):
-    """`Moments` as a method found them, with a `status`: 0, or the code of `Status` for its failure."""
+    """`Moments` as a method found them.
+
+    Attributes:
+        status: 0, or the code of `Status` that says why the method failed.
+
+    Example:
+        >>> print(jplg.moments(jnp.square, 1.0, 0.5).status)
+        0
+    """
 
     status: Int[Array, "*batch"] = eqx.field(kw_only=True)
 
@@ -222,6 +262,11 @@ class Trajectory(Printable):
         status: 0, or the code of `Status` that says why the draw failed.
         lengths: For ragged inputs, how many rows of each item are its own.
         regimes: For a `Switching` model, the index of the model in force at each step.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.sample(level, jax.random.key(0), 2, shape=5).states.shape
+        (5, 2, 1)
     """
 
     states: Float[Array, "*batch T n"]

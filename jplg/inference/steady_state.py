@@ -1,6 +1,6 @@
 """The gain and covariances at which a linear filter settles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -29,6 +29,11 @@ class SteadyState(Printable):
         predicted_cov: The covariance before it.
         observation_cov: The covariance of the innovation.
         status: 0, or the code of `Status` for a traced model with no steady state, whose arrays are NaN.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=2, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> print(f"{jplg.steady_state(level).predicted_cov[0, 0]:.1f}")
+        2.0
     """
 
     gain: Float[Array, "*batch n m"]
@@ -48,8 +53,14 @@ class Gains(NamedTuple):
     observation_cov: Array
 
 
-def steady_state(model: Any) -> SteadyState:
+def steady_state(model: LinearModel) -> SteadyState:
     """The steady-state gain and covariances of an LDS or a PLG. They are differentiable.
+
+    Args:
+        model: An `LDS` or a `PLG` that is constant in time, with any batch axes.
+
+    Returns:
+        A `SteadyState`.
 
     Raises:
         ValueError: If the model is concrete and its filter does not settle at a stable gain.

@@ -43,11 +43,11 @@ def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: A
 
 @full_precision
 def log_likelihood(
-    model: Any,
+    model: Model,
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
-    method: Any = None,
+    method: Method | None = None,
     start: AnyBelief | None = None,
 ) -> Float[Array, "..."]:
     """The log density of each trajectory's readings, or `-inf` where the filter failed.
@@ -58,6 +58,9 @@ def log_likelihood(
         u: Inputs, in the same form. `u[t]` feeds through to `y[t]` and drives `x[t + 1]`.
         method: How to approximate. By default exact for linear models, and `Unscented()` for others.
         start: A belief about the first step, in place of the model's initial one.
+
+    Returns:
+        A number for each trajectory, with the batch axes of the model and the data.
 
     Example:
         >>> noise = jplg.LDS(A=0, H=0, Q=0, R=1, initial_mean=0, initial_cov=0)
@@ -74,18 +77,31 @@ def log_likelihood(
 
 @full_precision
 def filter(
-    model: Any,
+    model: Model,
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
-    method: Any = None,
+    method: Method | None = None,
     start: AnyBelief | None = None,
     covariances: bool = True,
 ) -> Filtered:
     """Estimate the state at each step from the readings up to that step.
 
-    The arguments are those of `log_likelihood`. To process a stream in pieces, pass each result's `belief`
-    as the next `start`. With `covariances=False` the result holds means alone, which saves memory.
+    Args:
+        model: An `LDS`, a `PLG`, a `Nonlinear` or a `Switching`.
+        y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
+        u: Inputs, in the same form.
+        method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+        start: A belief about the first step. To process a stream in pieces, pass the last result's `belief`.
+        covariances: Whether to keep the covariances. Means alone take less memory.
+
+    Returns:
+        A `Filtered`: the states `(..., T, n)` with their covariances, the innovations and the likelihood.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.filter(level, [2.0, None]).mean[1, 0]:.2f}")
+        1.00
     """
     method = approximation(model, method)
     return _run("filter", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
@@ -125,17 +141,31 @@ def smooth(
 
 @full_precision
 def forecast(
-    model: Any,
+    model: Model,
     y: ArrayInput,
     u: ArrayInput | None = None,
     *,
     steps: int,
-    method: Any = None,
+    method: Method | None = None,
     start: AnyBelief | None = None,
 ) -> Forecast:
     """Predict the `steps` observations after the last row of `y`, or after each ragged item's own end.
 
-    `u` and any `PerStep` arrays cover `T + steps` rows. The other arguments are those of `log_likelihood`.
+    Args:
+        model: An `LDS`, a `PLG`, a `Nonlinear` or a `Switching`.
+        y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
+        u: Inputs, in the same form. They cover `T + steps` rows, as do any `PerStep` arrays.
+        steps: How many rows to predict.
+        method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+        start: A belief about the first step, in place of the model's initial one.
+
+    Returns:
+        A `Forecast`, with the mean `(..., steps, m)` and the covariance of the coming readings.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.forecast(level, [2.0], steps=2).variance[1, 0]:.2f}")
+        3.50
     """
     steps, method = check_count("steps", steps), approximation(model, method)
 
@@ -147,7 +177,12 @@ def forecast(
 
 @full_precision
 def sample(
-    model: Any, key: ArrayInput, steps: int, u: ArrayInput | None = None, *, shape: int | tuple[int, ...] = ()
+    model: Model,
+    key: ArrayInput,
+    steps: int,
+    u: ArrayInput | None = None,
+    *,
+    shape: int | tuple[int, ...] = (),
 ) -> Trajectory:
     """Draw trajectories, independently for each batch element.
 
@@ -157,6 +192,14 @@ def sample(
         steps: The number of steps.
         u: Inputs, `(..., steps, l)`.
         shape: The batch shape. It broadcasts with the batch axes of the model and of `u`.
+
+    Returns:
+        A `Trajectory`, with states `(..., steps, n)` and observations `(..., steps, m)`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.sample(level, jax.random.key(0), 2, shape=5).observations.shape
+        (5, 2, 1)
     """
     sizes, steps = check_model(model), check_count("steps", steps)
     check_key(key)
@@ -171,7 +214,7 @@ def sample(
 
 @full_precision
 def sample_posterior(
-    model: Any,
+    model: Model,
     key: ArrayInput,
     y: ArrayInput,
     u: ArrayInput | None = None,
@@ -180,7 +223,20 @@ def sample_posterior(
 ) -> Trajectory:
     """Draw whole state paths of a linear model given the readings, with the missing readings filled in.
 
-    `shape` is the batch shape, and broadcasts with the batch axes of the model and the data.
+    Args:
+        model: An `LDS` or a `PLG`.
+        key: A random key.
+        y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
+        u: Inputs, in the same form.
+        shape: The batch shape. It broadcasts with the batch axes of the model and the data.
+
+    Returns:
+        A `Trajectory`, with states `(..., T, n)` and observations `(..., T, m)`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> jplg.sample_posterior(level, jax.random.key(0), [2.0, None], shape=5).states.shape
+        (5, 2, 1)
     """
     if isinstance(model, Nonlinear):
         raise TypeError(

@@ -51,6 +51,12 @@ class Refined(eqx.Module):
         params: From `maximize_likelihood`, the fitted parameters as plain arrays; otherwise None.
         scored_readings: The readings in the likelihood: all but those that a `Diffuse()` start conditions on.
         status: With `pooled=False` or a structure, the code of `FitStatus` for each series; otherwise None.
+
+    Example:
+        >>> river = jplg.LDS(A=1, H=1, Q=1469, R=15099, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> result = jplg.refine(river, jplg.datasets.nile().y, trainable=("Q", "R"))
+        >>> print(f"{result.log_likelihood:.1f} {result.converged}")
+        -632.5 True
     """
 
     model: Model

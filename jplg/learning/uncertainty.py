@@ -20,6 +20,7 @@ from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDef
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined, entry_name, path_name
 from jplg.learning.trainable import Layout, Mask, as_array
+from jplg.methods.base import Method
 from jplg.models.plg import PLG
 
 KINDS = ("hessian", "opg", "sandwich")
@@ -34,6 +35,12 @@ class StandardErrors(eqx.Module):
             for an estimate on its bound, such as a variance of zero. The others' errors hold it there.
         cov: The covariance of the free entries, in the order of `names`.
         names: The free entries. Of a symmetric matrix, only the lower triangle is listed.
+
+    Example:
+        >>> nile = jplg.datasets.nile().y
+        >>> result = jplg.fit(nile, structure=jplg.structural.Level())
+        >>> jplg.standard_errors(result, nile).cov.shape
+        (2, 2)
     """
 
     estimate: PyTree
@@ -63,7 +70,12 @@ class StandardErrors(eqx.Module):
 
 @full_precision
 def standard_errors(
-    result: Any, y: ArrayInput, u: ArrayInput | None = None, *, kind: str = "hessian", method: Any = None
+    result: Refined,
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    kind: str = "hessian",
+    method: Method | None = None,
 ) -> StandardErrors:
     """Standard errors and intervals for a fit whose parameters are identified.
 
@@ -79,9 +91,18 @@ def standard_errors(
             these are the `cov_type`s `"approx"`, `"opg"` and `"robust_approx"`.
         method: How to filter a nonlinear model.
 
+    Returns:
+        The `StandardErrors`, which print as a table.
+
     Raises:
         ValueError: If the likelihood is flat, or not at a maximum, along some combination of parameters.
             When traced, or with `pooled=False`, the errors are infinite instead.
+
+    Example:
+        >>> nile = jplg.datasets.nile().y
+        >>> result = jplg.fit(nile, structure=jplg.structural.Level())
+        >>> len(jplg.standard_errors(result, nile).names)
+        2
     """
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}; got {kind!r}.")

@@ -32,7 +32,12 @@ class Image(NamedTuple):
 
 
 class Method(eqx.Module):
-    """The base of everything that a verb's `method` may be."""
+    """The base of everything that a verb's `method` may be.
+
+    Example:
+        >>> isinstance(jplg.Iterated(jplg.Extended()), jplg.Method)
+        True
+    """
 
 
 class Rule(Method):

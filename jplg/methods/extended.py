@@ -15,6 +15,10 @@ class Extended(Rule):
 
     It is the cheapest method, and accurate while the function is nearly linear across the belief. It ignores
     curvature, so it tends to be overconfident.
+
+    Example:
+        >>> print(f"{jplg.moments(jnp.square, 1.0, 0.5, method=jplg.Extended()).mean[0]:.2f}")
+        1.00
     """
 
     needs_triangle: ClassVar[bool] = False

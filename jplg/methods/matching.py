@@ -18,7 +18,7 @@ from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Vector
 from jplg.core.moments import Moments
 from jplg.core.status import Status, first, flag
-from jplg.methods.base import Image, Rule
+from jplg.methods.base import Image, Method, Rule
 from jplg.methods.extended import Extended
 from jplg.methods.sigma import Unscented
 from jplg.methods.traced import Function, Traced, trace_moments
@@ -32,11 +32,15 @@ class MomentMatching(Rule):
 
     Args:
         otherwise: The method for a function that is none of these. By default, that is an error.
+
+    Example:
+        >>> print(f"{jplg.moments(lambda x: 2 * x, 1.0, 0.5, method=jplg.MomentMatching()).cov[0, 0]:.1f}")
+        2.0
     """
 
     otherwise: Rule | None
 
-    def __init__(self, otherwise: Any = None) -> None:
+    def __init__(self, otherwise: Method | None = None) -> None:
         if otherwise is not None and not isinstance(otherwise, Rule):
             raise TypeError(f"otherwise must be a Gaussian method, such as Unscented(); got {otherwise!r}.")
         self.otherwise = otherwise

@@ -1,6 +1,7 @@
 """Methods that wrap another: iteration, and the rejection of outliers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -77,13 +78,24 @@ class Gated(Method):
         probability: The chance that a reading passes, if the model is right.
         sizes: How many consecutive channels are judged together: one number, such as 2 for sightings of
             range and bearing, or a number for each sensor. By default, the whole row.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        >>> print(jplg.filter(level, [1.0, 90.0], method=jplg.Gated(jplg.Extended())).rejected[:, 0])
+        [False  True]
     """
 
     method: Method
     probability: float = eqx.field(static=True)
     sizes: int | tuple[int, ...] | None = eqx.field(static=True)
 
-    def __init__(self, method: Any = None, *, probability: Any = 0.9999, sizes: Any = None) -> None:
+    def __init__(
+        self,
+        method: Method | None = None,
+        *,
+        probability: float = 0.9999,
+        sizes: int | Sequence[int] | None = None,
+    ) -> None:
         self.method, self.probability = _read_inner(method, Gated), read_number("probability", probability)
         if not 0 < self.probability < 1:
             raise ValueError(f"probability must be between 0 and 1, got {probability}.")

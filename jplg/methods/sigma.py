@@ -38,13 +38,17 @@ class Unscented(Rule):
         alpha: Scales the spread of the points.
         beta: Adds to the centre's weight in the covariance.
         kappa: Adds to the dimension in the spread.
+
+    Example:
+        >>> print(f"{jplg.moments(jnp.square, 1.0, 0.5, method=jplg.Unscented()).cov[0, 0]:.2f}")
+        2.50
     """
 
     alpha: float = eqx.field(static=True)
     beta: float = eqx.field(static=True)
     kappa: float | None = eqx.field(static=True)
 
-    def __init__(self, alpha: Any = 1.0, beta: Any = 0.0, kappa: Any = None) -> None:
+    def __init__(self, alpha: float = 1.0, beta: float = 0.0, kappa: float | None = None) -> None:
         self.alpha, self.beta = read_number("alpha", alpha), read_number("beta", beta)
         self.kappa = None if kappa is None else read_number("kappa", kappa)
         if self.alpha <= 0:
@@ -67,7 +71,12 @@ class Unscented(Rule):
 
 
 class Cubature(Rule):
-    """The spherical-radial rule, on 2n points at ±√n deviations. Its means are exact for cubics."""
+    """The spherical-radial rule, on 2n points at ±√n deviations. Its means are exact for cubics.
+
+    Example:
+        >>> print(f"{jplg.moments(jnp.square, 1.0, 0.5, method=jplg.Cubature()).mean[0]:.2f}")
+        1.50
+    """
 
     def points(self, dim: int) -> int:
         return 2 * dim
@@ -81,11 +90,18 @@ class GaussHermite(Rule):
 
     Its means are exact for polynomials of degree 2 `order` - 1. Prefer it in few dimensions, where it can be
     as accurate as you like.
+
+    Args:
+        order: The number of points along each axis.
+
+    Example:
+        >>> print(f"{jplg.moments(jnp.square, 1.0, 0.5, method=jplg.GaussHermite(3)).cov[0, 0]:.2f}")
+        2.50
     """
 
     order: int = eqx.field(static=True)
 
-    def __init__(self, order: Any = 3) -> None:
+    def __init__(self, order: int = 3) -> None:
         self.order = check_count("order", order, 2)
         if self.order > 300:
             raise ValueError(f"order must be at most 300, beyond which the weights underflow; got {order}.")

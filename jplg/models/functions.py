@@ -83,7 +83,7 @@ class WithMoments(eqx.Module):
     function: Callable[..., Any]
     moments: Callable[..., Any]
 
-    def __init__(self, function: Any, moments: Any) -> None:
+    def __init__(self, function: Callable, moments: Callable) -> None:
         for name, value in (("function", function), ("moments", moments)):
             if not callable(value):
                 raise TypeError(f"{name} must be callable, got {type(value).__name__}.")
@@ -97,11 +97,20 @@ class NonAdditive(eqx.Module):
     """Marks `f` or `h` as taking its noise as a third argument: `function(x, u, noise)`.
 
     The noise is N(0, Q) for `f` and N(0, R) for `h`, and may have any dimension. Nothing more is added.
+
+    Args:
+        function: `function(x, u, noise)`, for one state `(n,)`, one input and one draw of the noise.
+
+    Example:
+        >>> grow = jplg.NonAdditive(lambda x, u, w: x * (1 + w))
+        >>> model = jplg.Nonlinear(f=grow, Q=0.01, initial_mean=10, initial_cov=0)
+        >>> print(f"{jplg.propagate(model, 1, method=jplg.Extended()).cov[1, 0, 0]:.2f}")
+        1.00
     """
 
     function: Callable[..., Any]
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable) -> None:
         check_signature("function", function, "x", "u", "noise")
         self.function = hold(function)
 

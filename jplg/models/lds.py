@@ -46,6 +46,19 @@ class LDS(LinearModel):
     matrix, and `PerStep` marks an array that varies in time. `initial_cov` may be `Diffuse()` or
     `Stationary()`. `R` may be `Diagonal(variances)`, which keeps many sensors cheap.
 
+    Args:
+        A: `(..., n, n)`, the dynamics.
+        H: `(..., m, n)`, the sensors.
+        Q: `(..., n, n)`, the covariance of the process noise.
+        R: `(..., m, m)`, the covariance of the sensor noise.
+        initial_mean: `(..., n)`.
+        initial_cov: `(..., n, n)`, or a marker.
+        B: `(..., n, l)`, the effect of the inputs on the next state.
+        D: `(..., m, l)`, their effect on the reading of the same step.
+        state_offset: `(..., n)`.
+        observation_offset: `(..., m)`.
+        cross_cov: `(..., n, m)`.
+
     Example:
         >>> level = jplg.LDS(A=1, H=1, Q=0.1, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
         >>> print(f"{jplg.filter(level, [4.0, 6.0]).mean[-1, 0]:.3f}")

@@ -17,6 +17,14 @@ class PerStep(eqx.Module):
 
     The array is `(..., T, *core)`, with `T + steps` rows for a forecast. `A[t]` and `Q[t]` lead from step
     `t` to `t + 1`; `H[t]` and `R[t]` give `y[t]`. A 1-D array is a scalar at each step.
+
+    Args:
+        array: The values, with the time axis just before those of one step.
+
+    Example:
+        >>> tiring = jplg.LDS(A=1, H=1, Q=0, R=jplg.PerStep([1, 1e9]), initial_mean=0, initial_cov=1)
+        >>> print(f"{jplg.filter(tiring, [2.0, 50.0]).mean[1, 0]:.2f}")
+        1.00
     """
 
     array: Float[Array, "..."]
@@ -60,6 +68,11 @@ class Stationary(eqx.Module):
     """An `initial_cov` that is the stationary covariance, the solution of P = A P Aᵀ + Q.
 
     The initial mean stays as given. If A or Q is `PerStep`, its first step is used.
+
+    Example:
+        >>> ar = jplg.LDS(A=0.5, H=1, Q=3, R=1, initial_mean=0, initial_cov=jplg.Stationary())
+        >>> print(f"{jplg.filter(ar, [0.0]).predicted_cov[0, 0, 0]:.1f}")
+        4.0
     """
 
 
@@ -72,6 +85,11 @@ class Diffuse(eqx.Module):
     Args:
         states: The indices of the diffuse states. By default, all.
         rest: The covariance of the other states, in their order, or `Stationary()`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
+        >>> print(f"{jplg.filter(level, [1000.0]).mean[0, 0]:.1f}")
+        1000.0
     """
 
     states: tuple[int, ...] | None = eqx.field(static=True)

@@ -31,7 +31,7 @@ class RegressionLDS(LDS):
 
     coefficients: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
-    def __init__(self, coefficients: ArrayInput, **arrays: Any) -> None:
+    def __init__(self, coefficients: ArrayInput, **arrays: ArrayInput) -> None:
         indices = np.asarray(coefficients)
         if indices.ndim != 2 or indices.dtype.kind not in "iu" or not indices.size:
             raise ValueError(f"coefficients must be (m, l) indices of states; got {coefficients!r}.")

@@ -1,7 +1,5 @@
 """What a linear model hands to the verbs."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
@@ -87,7 +85,7 @@ class LinearModel(Printable):
         """The model as the verbs run it."""
         return self.to_lds().state_space()
 
-    def check(self) -> Any:
+    def check(self) -> None:
         """Raise if the model is malformed. Verbs call this, since optimisers bypass constructors."""
         if type(self).state_space is LinearModel.state_space:
             self.to_lds().check()

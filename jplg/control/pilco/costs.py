@@ -39,6 +39,10 @@ class QuadraticCost(_Distance):
     Args:
         target: `(d,)`.
         weight: `(d, d)`, positive semidefinite.
+
+    Example:
+        >>> print(jplg.control.QuadraticCost([1], [[2]])([3]))
+        8.0
     """
 
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch"]:
@@ -64,6 +68,10 @@ class SaturatingCost(_Distance):
     Args:
         target: `(d,)`.
         weight: `(d, d)`, positive semidefinite: the inverse square of the width, which may be singular.
+
+    Example:
+        >>> print(jplg.control.SaturatingCost([1], [[2]])([30]))
+        1.0
     """
 
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch"]:

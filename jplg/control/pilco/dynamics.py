@@ -34,6 +34,11 @@ class GPDynamics(_Step):
     Args:
         gp: A GP from the features of a state and an input to the change of state.
         angles: The positions in the state of angles, which reach the GP as `AngleFeatures`.
+
+    Example:
+        >>> change = jplg.GP(x=[[0, 1]], y=[0.5], lengthscales=1, signal_variance=1, noise_variance=0)
+        >>> print(jplg.control.GPDynamics(change)([0.0], [1.0]))
+        [0.5]
     """
 
     def __init__(self, gp: Callable, angles: Sequence[int] = ()):
@@ -111,6 +116,8 @@ class GPDynamics(_Step):
             mean[:n] + change.mean, cov[:n, :n] + change.cov + cross + cross.T, slope, cov, size
         )
 
-    def draw(self, key: PRNGKeyArray, **options: Any) -> Callable:
-        """One plausible plant `(x, u) -> next x`. The options are those of `GP.draw`."""
-        return _Step(self.gp.draw(key, **options), self.features)
+    def draw(
+        self, key: PRNGKeyArray, *, features: int = 512, frequency_key: PRNGKeyArray | None = None
+    ) -> Callable:
+        """One plausible plant `(x, u) -> next x`. The arguments are those of `GP.draw`."""
+        return _Step(self.gp.draw(key, features=features, frequency_key=frequency_key), self.features)

@@ -21,6 +21,10 @@ class AngleFeatures(eqx.Module):
 
     Args:
         angles: The positions in `x` that hold angles, in radians. A second argument `u` is joined to `x`.
+
+    Example:
+        >>> print(jplg.control.AngleFeatures([0])([0.0, 5.0]))
+        [5. 0. 1.]
     """
 
     angles: tuple[int, ...] = eqx.field(static=True)
@@ -62,6 +66,10 @@ class Squash(eqx.Module):
 
     Args:
         limit: The largest magnitude, one for all entries or one for each. It is not a trainable leaf.
+
+    Example:
+        >>> print(jplg.control.Squash(10)([np.pi / 2]))
+        [10.]
     """
 
     limit: tuple[float, ...] = eqx.field(static=True)
@@ -96,6 +104,14 @@ class Chain(eqx.Module):
     """Functions applied one after another, such as `Chain(AngleFeatures([3]), RBFPolicy(...), Squash(10))`.
 
     Its moments are exact for each link, and take what passes between links to be Gaussian.
+
+    Args:
+        *links: Functions of one vector, in the order in which they apply.
+
+    Example:
+        >>> from jplg.control import Chain, LinearPolicy, Squash
+        >>> print(Chain(LinearPolicy([[np.pi / 2]]), Squash(10))([-1.0]))
+        [-10.]
     """
 
     links: tuple[Callable, ...]

@@ -19,6 +19,10 @@ class LinearPolicy(eqx.Module):
     Args:
         weights: `(l, d)`, for `l` inputs to the plant and `d` features of its state.
         bias: `(l,)`. Zero if left out, and trained all the same.
+
+    Example:
+        >>> print(jplg.control.LinearPolicy([[2, 1]], [3])([1, -1]))
+        [4.]
     """
 
     weights: Float[Array, "l d"]
@@ -47,6 +51,10 @@ class RBFPolicy(eqx.Module):
         centres: `(k, d)`.
         weights: `(l, k)`, for `l` inputs to the plant.
         lengthscales: `(d,)`, shared by all the bumps.
+
+    Example:
+        >>> print(jplg.control.RBFPolicy(centres=[[0.0]], weights=[[2.0]], lengthscales=[1.0])([0.0]))
+        [2.]
     """
 
     centres: Float[Array, "k d"]

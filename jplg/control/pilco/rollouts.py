@@ -35,6 +35,13 @@ class Task(Printable):
         R: The covariance of the noise with which the state is read, `(n, n)`. Zero if left out.
         angles: The positions in the state of angles.
         input_cost: A function from an input to a scalar.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[4], initial_cov=[[0]], steps=2, input_limit=9)
+        >>> print(task.step_cost(jnp.zeros(1), jnp.array([3.0])))
+        9.0
     """
 
     cost: Callable
@@ -94,6 +101,14 @@ class Rollouts(Printable):
         states: `(..., steps + 1, n)`.
         inputs: `(..., steps, l)`.
         costs: `(..., steps)`.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[4], initial_cov=[[0]], steps=2, input_limit=9)
+        >>> plant, policy = control.LinearPolicy([[1, 1]]), control.LinearPolicy([[-0.5]])
+        >>> control.pathwise_rollouts(plant, policy, task, jax.random.key(0), 5).states.shape
+        (5, 3, 1)
     """
 
     states: Float[Array, "*batch rows n"]
@@ -108,6 +123,14 @@ class GaussianRollout(Printable):
         mean: `(steps + 1, n)`.
         cov: `(steps + 1, n, n)`.
         costs: The expected cost of each step, `(steps,)`.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[4], initial_cov=[[0]], steps=2, input_limit=9)
+        >>> plant, policy = control.LinearPolicy([[1, 1]]), control.LinearPolicy([[-0.5]])
+        >>> print(control.moment_rollout(plant, policy, task).mean[:, 0])
+        [4. 2. 1.]
     """
 
     mean: Float[Array, "rows n"]
@@ -130,6 +153,17 @@ def moment_rollout(
         policy: A function of the reading, with `moments`.
         task: The start, the sensor noise, the costs and the horizon.
         Q: The covariance of noise added to each next state.
+
+    Returns:
+        A `GaussianRollout`.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[4], initial_cov=[[0]], steps=2, input_limit=9)
+        >>> plant, policy = control.LinearPolicy([[1, 1]]), control.LinearPolicy([[-0.5]])
+        >>> print(control.moment_rollout(plant, policy, task).costs)
+        [4. 1.]
     """
     dynamics, n = prepared(dynamics), len(task.initial_mean)
     noise = 0 if Q is None else _covariance("Q", Q, n)
@@ -173,6 +207,17 @@ def pathwise_rollouts(
         key: Chooses the functions, the starts and the noise.
         count: The number of episodes.
         Q: The covariance of noise added to each next state.
+
+    Returns:
+        `Rollouts`, with `count` as their leading axis.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[4], initial_cov=[[0]], steps=2, input_limit=9)
+        >>> plant, policy = control.LinearPolicy([[1, 1]]), control.LinearPolicy([[-0.5]])
+        >>> print(control.pathwise_rollouts(plant, policy, task, jax.random.key(0), 5).costs[0])
+        [4. 1.]
     """
     dynamics = prepared(dynamics)
     noise = None if Q is None else _covariance("Q", Q, len(task.initial_mean))

@@ -33,6 +33,15 @@ class SearchResult(Printable):
         dynamics: The model of the plant, fitted to all the episodes.
         episodes: What happened on the plant, one trial a row. States and costs are as read, with noise.
         predicted_costs: After each trial, the episode cost that the model expected of the improved policy.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[1], initial_cov=[[1]], steps=20, input_limit=3)
+        >>> start, key = control.LinearPolicy([[0.0]]), jax.random.key(0)
+        >>> result = control.policy_search(np.add, task, key, trials=1, policy=start, progress=False)
+        >>> result.episodes.states.shape, result.predicted_costs.shape
+        ((1, 21, 1), (1,))
     """
 
     policy: Callable
@@ -61,7 +70,7 @@ def policy_search(
     Args:
         plant: `plant(x, u)` gives the next state. It is called `trials * task.steps` times, in order, with
             concrete arrays, and never traced or differentiated: it may be any Python code.
-        task: The cost, the start, the horizon, the input limits and the sensor noise.
+        task: The cost, the start, the steps, the input limits and the sensor noise.
         key: Chooses the starts, the noise and the search.
         trials: The number of episodes on the plant.
         policy: Where to start: a pytree that maps a state to an input, whose floating-point arrays are
@@ -72,6 +81,18 @@ def policy_search(
         iterations: The length of one run of the optimiser, of which a trial takes a few. The default is
             300 for `"pathwise"` and 40 for `"moments"`.
         progress: Whether to show a bar.
+
+    Returns:
+        A `SearchResult`, with the policy, the model and the episodes.
+
+    Example:
+        >>> from jplg import control
+        >>> cost = control.QuadraticCost([0], [[1]])
+        >>> task = control.Task(cost=cost, initial_mean=[1], initial_cov=[[1]], steps=20, input_limit=3)
+        >>> start, key = control.LinearPolicy([[0.0]]), jax.random.key(0)
+        >>> result = control.policy_search(np.add, task, key, trials=1, policy=start, progress=False)
+        >>> print(result.policy([1.0]) < 0)
+        [ True]
     """
     _check(plant, task, policy, method)
     trials = check_count("trials", trials)

@@ -20,6 +20,12 @@ class StructuralFit(Refined):
             step. With several channels, each has a leading axis for them.
         errors: Their standard errors, from the observed information. They are 0 for what was given, NaN for
             an estimate on its bound, and infinite for one that the data do not determine.
+
+    Example:
+        >>> nile = jplg.datasets.nile().y
+        >>> result = jplg.fit(nile, structure=jplg.structural.Level())
+        >>> sorted(result.errors)
+        ['level.variance', 'noise.variance']
     """
 
     errors: dict[str, Array] = eqx.field(default_factory=dict)

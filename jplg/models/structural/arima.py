@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
-from jplg.core.checks import check_count, concrete
+from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.models.structural.blocks import Block, added, placed, scaled
 from jplg.models.structural.parameters import Domain, Parameter, Polynomial, Start, Variance
 from jplg.models.structural.sketch import Sketch
@@ -20,13 +20,17 @@ from jplg.models.structural.structure import (
 )
 
 
-def _read_orders(orders: Any) -> Any:
+def _read_orders(orders: ArrayInput) -> Any:
     if orders is not None and not np.iterable(orders):
         raise TypeError(f"order must be (p, d, q), and seasonal (P, D, Q, period); got {orders!r}.")
     return None if orders is None else tuple(check_count("An order", order, minimum=0) for order in orders)
 
 
-def _read_coefficients(value: Any) -> Any:
+def _read_drift(value: ArrayInput | None) -> Any:
+    return read_value("drift", np.nan if value is True else None if value is False else value)
+
+
+def _read_coefficients(value: ArrayInput) -> Any:
     return read_value("ARIMA's coefficients", value)
 
 
@@ -50,24 +54,24 @@ class ARIMA(Part):
     Example:
         >>> from jplg.structural import ARIMA
         >>> walk = ARIMA((1, 1, 0), ar=0.5, variance=1.0).model()
-        >>> print(jplg.forecast(walk, [0.0, 4.0], steps=2).mean[:, 0].round(3))
-        [6. 7.]
+        >>> print(f"{jplg.forecast(walk, [0.0, 4.0], steps=2).mean[1, 0]:.2f}")
+        7.00
     """
 
     wants_noise: ClassVar[bool] = False
 
     order: tuple[int, int, int] = eqx.field(static=True, converter=_read_orders)
     seasonal: tuple[int, int, int, int] | None = eqx.field(static=True, default=None, converter=_read_orders)
-    drift: Any = eqx.field(
+    drift: ArrayInput = eqx.field(
         default=None,
-        converter=lambda v: read_value("drift", np.nan if v is True else None if v is False else v),
+        converter=_read_drift,
         kw_only=True,
     )
-    ar: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
-    ma: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
-    seasonal_ar: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
-    seasonal_ma: Any = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
-    variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
+    ar: ArrayInput = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    ma: ArrayInput = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    seasonal_ar: ArrayInput = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    seasonal_ma: ArrayInput = eqx.field(default=None, converter=_read_coefficients, kw_only=True)
+    variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
 
     def __check_init__(self) -> None:
         if self.order is None or len(self.order) != 3:

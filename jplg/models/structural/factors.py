@@ -1,23 +1,34 @@
 """Common factors of several channels, which may be read at different frequencies."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import equinox as eqx
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
-from jplg.core.checks import as_numpy, check_count
+from jplg.core.checks import ArrayInput, as_numpy, check_count
 from jplg.models.structural.blocks import Block, added, diagonal, placed, scaled
 from jplg.models.structural.parameters import Domain, Parameter, Polynomial, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
-from jplg.models.structural.structure import Part, Setting, check_states, read_value, read_variance
+from jplg.models.structural.structure import (
+    Part,
+    Setting,
+    check_states,
+    counts,
+    read_flag,
+    read_variance,
+    reads,
+)
 
 # Mariano and Murasawa (2003): a quarter's growth, from that of its last month and the four before.
 _QUARTERLY = (1.0, 2.0, 3.0, 2.0, 1.0)
 
 
-def _read_weights(aggregate: Any) -> tuple[tuple[int, tuple[float, ...]], ...]:
+def _read_channels(channels: Iterable[int]) -> tuple[int, ...]:
+    return tuple(check_count("A channel", i, 0) for i in channels)
+
+
+def _read_weights(aggregate: ArrayInput) -> tuple[tuple[int, tuple[float, ...]], ...]:
     pairs = aggregate.items() if isinstance(aggregate, Mapping) else aggregate
     read = [(check_count("A channel", channel, 0), as_numpy("aggregate", row)) for channel, row in pairs]
     if not all(row.ndim == 1 and row.any() and np.isfinite(row).all() for _, row in read):
@@ -48,25 +59,25 @@ class Factors(Part):
     Example:
         >>> from jplg.structural import Constant, Factors, Noise
         >>> common = Factors(1, loadings=[[1.0], [2.0]], transition=0.5) + Noise([0, 1e-12]) + Constant(0)
-        >>> print(jplg.smooth(common.model(channels=2), [[3.0, None]]).observation_mean.round(3))
-        [[3. 6.]]
+        >>> print(f"{jplg.smooth(common.model(channels=2), [[3.0, None]]).observation_mean[0, 1]:.2f}")
+        6.00
     """
 
-    count: int = eqx.field(static=True, default=1, converter=lambda count: check_count("count", count))
-    order: int = eqx.field(static=True, default=1, converter=lambda order: check_count("order", order))
-    idiosyncratic: bool = eqx.field(static=True, default=False, converter=bool, kw_only=True)
+    count: int = eqx.field(static=True, default=1, converter=counts("count"))
+    order: int = eqx.field(static=True, default=1, converter=counts("order"))
+    idiosyncratic: bool = eqx.field(static=True, default=False, converter=read_flag, kw_only=True)
     quarterly: tuple[int, ...] = eqx.field(
         static=True,
         default=(),
-        converter=lambda some: tuple(check_count("A channel", i, 0) for i in some),
+        converter=_read_channels,
         kw_only=True,
     )
-    aggregate: Any = eqx.field(static=True, default=(), converter=_read_weights, kw_only=True)
-    loadings: Any = eqx.field(default=None, converter=lambda v: read_value("loadings", v), kw_only=True)
-    transition: Any = eqx.field(default=None, converter=lambda v: read_value("transition", v), kw_only=True)
-    shock_cov: Any = eqx.field(default=None, converter=lambda v: read_value("shock_cov", v), kw_only=True)
-    idiosyncratic_ar: Any = eqx.field(default=None, converter=lambda v: read_value("An AR", v), kw_only=True)
-    idiosyncratic_variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
+    aggregate: ArrayInput = eqx.field(static=True, default=(), converter=_read_weights, kw_only=True)
+    loadings: ArrayInput = eqx.field(default=None, converter=reads("loadings"), kw_only=True)
+    transition: ArrayInput = eqx.field(default=None, converter=reads("transition"), kw_only=True)
+    shock_cov: ArrayInput = eqx.field(default=None, converter=reads("shock_cov"), kw_only=True)
+    idiosyncratic_ar: ArrayInput = eqx.field(default=None, converter=reads("An AR"), kw_only=True)
+    idiosyncratic_variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
 
     @property
     def wants_noise(self) -> bool:  # type: ignore[override]

@@ -1,15 +1,14 @@
 """Regression on the inputs."""
 
-from typing import Any
-
 import equinox as eqx
 import numpy as np
 
 from jplg.core.backend import AnyArray
+from jplg.core.checks import ArrayInput
 from jplg.models.structural.blocks import Block, diagonal
 from jplg.models.structural.parameters import Domain, Parameter, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
-from jplg.models.structural.structure import Part, Setting, read_value, read_variance
+from jplg.models.structural.structure import Part, Setting, read_flag, read_variance, reads
 
 
 class Regression(Part):
@@ -31,11 +30,9 @@ class Regression(Part):
         [2.]
     """
 
-    drift: bool = eqx.field(static=True, default=False, converter=bool)
-    variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
-    coefficients: Any = eqx.field(
-        default=None, converter=lambda v: read_value("coefficients", v), kw_only=True
-    )
+    drift: bool = eqx.field(static=True, default=False, converter=read_flag)
+    variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
+    coefficients: ArrayInput = eqx.field(default=None, converter=reads("coefficients"), kw_only=True)
     diffuse: bool | None = eqx.field(static=True, default=None, kw_only=True)
 
     def __check_init__(self) -> None:

@@ -3,7 +3,7 @@
 import abc
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -35,6 +35,11 @@ class Structure(eqx.Module):
 
     Every parameter is estimated unless it is given, and NaN in a given array marks an entry to estimate.
     With several channels, each has its own copy of every part but `Factors`.
+
+    Example:
+        >>> from jplg.structural import Season, Trend
+        >>> len((Trend() + Season(12)).parts)
+        2
     """
 
     @property
@@ -128,6 +133,26 @@ def read_value(name: str, value: ArrayInput | None, domain: Domain = Domain()) -
     return array
 
 
+def reads(name: str, domain: Domain = Domain()) -> Callable:  # noqa: B008
+    """A field's converter. Equinox shows its annotation in the signature, so it cannot be a lambda."""
+
+    def read(value: ArrayInput | None) -> Any:
+        return read_value(name, value, domain)
+
+    return read
+
+
+def counts(name: str) -> Callable:
+    def read(value: int) -> int:
+        return check_count(name, value)
+
+    return read
+
+
+def read_flag(value: bool) -> bool:
+    return bool(value)
+
+
 def read_variance(value: ArrayInput | None) -> Any:
     return read_value("A variance", value, Variance())
 
@@ -145,7 +170,7 @@ class Noise(Part):
         [[0.]]
     """
 
-    variance: Any = eqx.field(default=None, converter=read_variance)
+    variance: ArrayInput = eqx.field(default=None, converter=read_variance)
 
     def parameters(self, setting: Setting) -> dict[str, Parameter]:
         return {"variance": Parameter(Variance(), (setting.channels,), self.variance)}
@@ -170,7 +195,7 @@ class Constant(Part):
         [3.]
     """
 
-    value: Any = eqx.field(default=None, converter=lambda value: read_value("value", value))
+    value: ArrayInput = eqx.field(default=None, converter=reads("value"))
 
     def parameters(self, setting: Setting) -> dict[str, Parameter]:
         return {"value": Parameter(Domain(), (setting.channels,), self.value)}

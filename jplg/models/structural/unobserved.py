@@ -1,13 +1,14 @@
 """Levels, trends, seasons and cycles."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
-from jplg.core.checks import check_count, concrete
+from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.models.structural.blocks import Block, added, scaled
 from jplg.models.structural.parameters import Interval, Parameter, Period, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
@@ -16,15 +17,21 @@ from jplg.models.structural.structure import (
     Setting,
     check_states,
     harmonics_of,
+    read_flag,
     read_value,
     read_variance,
+    reads,
 )
 
 _LONGEST_CYCLE = 1e6
 _TURN = np.array([[0.0, 1], [-1, 0]])
 
 
-def _read_damping(value: Any) -> Any:
+def _read_range(limits: Iterable[float]) -> tuple[float, ...]:
+    return tuple(limits)
+
+
+def _read_damping(value: ArrayInput) -> Any:
     return read_value("damping", value, Interval(0, 1))
 
 
@@ -41,7 +48,7 @@ class Level(Part):
         1469
     """
 
-    variance: Any = eqx.field(default=None, converter=read_variance)
+    variance: ArrayInput = eqx.field(default=None, converter=read_variance)
 
     def parameters(self, setting: Setting) -> dict[str, Parameter]:
         return {"variance": Parameter(Variance(), (setting.channels,), self.variance)}
@@ -74,10 +81,10 @@ class Trend(Part):
         [4. 5.]
     """
 
-    damped: bool = eqx.field(static=True, default=False, converter=bool)
-    level_variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
-    slope_variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
-    damping: Any = eqx.field(default=None, converter=_read_damping, kw_only=True)
+    damped: bool = eqx.field(static=True, default=False, converter=read_flag)
+    level_variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
+    slope_variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
+    damping: ArrayInput = eqx.field(default=None, converter=_read_damping, kw_only=True)
 
     def parameters(self, setting: Setting) -> dict[str, Parameter]:
         shape = (setting.channels,)
@@ -129,7 +136,7 @@ class Season(Part):
 
     period: float = eqx.field(static=True)
     harmonics: int | None = eqx.field(static=True, default=None)
-    variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
+    variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
 
     def __check_init__(self) -> None:
         if not (isinstance(self.period, int | float | np.number) and 2 <= self.period < math.inf):
@@ -194,11 +201,11 @@ class Cycle(Part):
         3
     """
 
-    period: Any = eqx.field(default=None, converter=lambda v: read_value("period", v, Interval(2, math.inf)))
-    damping: Any = eqx.field(default=None, converter=_read_damping, kw_only=True)
-    variance: Any = eqx.field(default=None, converter=read_variance, kw_only=True)
+    period: ArrayInput = eqx.field(default=None, converter=reads("period", Interval(2, math.inf)))
+    damping: ArrayInput = eqx.field(default=None, converter=_read_damping, kw_only=True)
+    variance: ArrayInput = eqx.field(default=None, converter=read_variance, kw_only=True)
     period_range: tuple[float, float] = eqx.field(
-        static=True, default=(2, math.inf), converter=tuple, kw_only=True
+        static=True, default=(2, math.inf), converter=_read_range, kw_only=True
     )
 
     def __check_init__(self) -> None:
