@@ -1,21 +1,25 @@
-"""Every example in the README, the manual and the docstrings."""
+"""Every example in the README, the manual and the docstrings. A warning fails it."""
 
 import doctest
 import importlib
-import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import jplg
 
 ROOT = Path(__file__).parents[1]
-MODULES = [module.name for module in pkgutil.walk_packages(jplg.__path__, "jplg.")]
+MODULES = [
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for file in sorted(ROOT.glob("jplg/**/*.py"))
+    if ">>> " in file.read_text()
+]
 
 
 def code_of(page):
@@ -25,19 +29,36 @@ def code_of(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
 
 
+@pytest.fixture
+def as_a_user(tmp_path, monkeypatch):
+    """JAX's own defaults, in an empty folder. An example may change them."""
+    defaults = {
+        "jax_enable_x64": False,
+        "jax_numpy_rank_promotion": "allow",
+        "jax_numpy_dtype_promotion": "standard",
+    }
+    before = {name: jax.config.values[name] for name in defaults}
+    monkeypatch.chdir(tmp_path)
+    for name, value in defaults.items():
+        jax.config.update(name, value)
+    yield
+    plt.close("all")
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path):
-    subprocess.run([sys.executable, "-c", code_of(page)], cwd=tmp_path, check=True)
+def test_page(page, as_a_user):
+    exec(compile(code_of(page), page.name, "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.slow
-def test_docstrings(float32, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize("module", MODULES)
+def test_docstrings(module, as_a_user):
     names = {"jplg": jplg, "jax": jax, "jnp": jax.numpy, "np": np}
-    results = [doctest.testmod(importlib.import_module(name), extraglobs=names) for name in MODULES]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 0
+    failed, attempted = doctest.testmod(importlib.import_module(module), extraglobs=names, verbose=False)
+    assert failed == 0 and attempted > 0
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():

@@ -64,7 +64,7 @@ def read_data(data: Any, steps: int) -> PyTree:
     """Side data as arrays with time first. A list is one array; a dict, a tuple or a module holds several."""
 
     def read(value: Any) -> Array:
-        whole = jnp.issubdtype(jnp.result_type(getattr(value, "dtype", float)), jnp.integer)
+        whole = getattr(getattr(value, "dtype", None), "kind", None) in ("i", "u")
         array = jnp.asarray(value) if whole else as_float("data", value)
         if array.ndim == 0 or len(array) < steps:
             raise ValueError(f"data must have a row for each of {steps} step(s), got shape {array.shape}.")

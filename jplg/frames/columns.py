@@ -10,6 +10,8 @@ import numpy as np
 
 from jplg.extras import require
 
+_SKIP_TITLE = " If a title stands above the header, skip its lines with pandas.read_csv(..., skiprows=)."
+
 
 def read_names(columns: Any, table: Any) -> tuple[Hashable, ...]:
     if columns is None:
@@ -27,7 +29,7 @@ def get_column(table: Any, name: Hashable) -> Any:
         return table[name]
     if name in table.index.names:
         return table.index.get_level_values(name).to_series(index=table.index)
-    cure = _misread(table, name) or ""
+    cure = misread(table, name) or ""
     raise ValueError(f"table has no column {name!r}; its columns are {list(table.columns)}.{cure}")
 
 
@@ -52,7 +54,7 @@ def default_channels(table: Any, names: list[Hashable]) -> tuple[Hashable, ...]:
 def check_split(table: Any) -> None:
     """Refuse a file of semicolons that was split at its decimal commas: its last digits look like data."""
     if table.shape[1] == 1 and (separator := _separator(table)) and separator in str(table.index[0]):
-        raise ValueError(f"table has the single column {table.columns[0]!r}.{_misread(table)}")
+        raise ValueError(f"table has the single column {table.columns[0]!r}.{misread(table)}")
 
 
 def read_numbers(table: Any, name: Hashable) -> np.ndarray:
@@ -67,9 +69,14 @@ def read_numbers(table: Any, name: Hashable) -> np.ndarray:
     if wrong.any():
         row = wrong.argmax()
         value = column.to_numpy(object)[row]
+        cure = _cure(str(value).strip(), name)
+        if wrong[0] and str(name).startswith("Unnamed: ") and not wrong[1:].any():
+            cure = _SKIP_TITLE
+        elif numeric.isna().all() and not column.astype(str).str.contains(r"\d").any():
+            cure = " It holds only text. Choose the columns of readings with y=, or name this one as id=."
         raise ValueError(
             f"Column {name!r} must hold finite numbers, but row {column.index[row]} has {value!r}."
-            f"{_misread(table) or _cure(str(value).strip(), name)}"
+            f"{misread(table) or cure}"
         )
     return values
 
@@ -103,7 +110,8 @@ def _check_spellings(column: Any) -> None:
         if len(alike) > 1:
             message = (
                 f"Column {column.name!r} has the ids {alike}, which differ only in spelling and "
-                "would be separate series. If they are one, use column.astype(str).str.strip().str.lower()."
+                "would be separate series. If they are one, replace one by the other, or use "
+                "column.astype(str).str.normalize('NFKC').str.strip().str.lower()."
             )
             if len(set(map(_visible, alike))) < len(alike):
                 raise ValueError(message)
@@ -121,7 +129,7 @@ def _separator(table: Any) -> str | None:
     return next((mark for mark in ";\t|" if mark in str(table.columns[0])), None)
 
 
-def _misread(table: Any, wanted: Hashable | None = None) -> str | None:
+def misread(table: Any, wanted: Hashable | None = None) -> str | None:
     """The `read_csv` argument that the header points to, if any."""
     if not len(table.columns):
         return None
@@ -129,6 +137,8 @@ def _misread(table: Any, wanted: Hashable | None = None) -> str | None:
     if len(headers) == 1 and (separator := _separator(table)):
         decimal = ", and decimal=',' if it has decimal commas" * (separator == ";")
         return f" Read the file with pandas.read_csv(..., sep={separator!r}){decimal}."
+    if wanted is not None and f" {wanted}" in headers:
+        return " Read the file with pandas.read_csv(..., skipinitialspace=True)."
     if wanted is not None and (alike := [h for h in headers if _plain(h) == _plain(wanted)]):
         return f" {alike[0]!r} differs only in spaces, quotes, capitals or type; use that name, or rename it."
     top = [
@@ -138,7 +148,7 @@ def _misread(table: Any, wanted: Hashable | None = None) -> str | None:
     below = wanted is not None and any(_plain(cell) == _plain(wanted) for row in top for cell in row)
     untitled = len(headers) > 1 and all(header.startswith("Unnamed: ") for header in headers[1:])
     if below or untitled or (len(headers) == 1 and table.index.nlevels > 1 and not any(table.index.names)):
-        return " If a title stands above the header, skip its lines with pandas.read_csv(..., skiprows=)."
+        return _SKIP_TITLE
     if all(re.match(r"-?\d", header) for header in headers[-1:]):
         return " If the file has no header, read it with pandas.read_csv(..., header=None, names=[...])."
     return None

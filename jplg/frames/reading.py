@@ -9,9 +9,23 @@ import numpy as np
 
 from jplg.core.checks import check_count
 from jplg.extras import require
-from jplg.frames.columns import check_split, default_channels, get_column, read_ids, read_names, read_numbers
+from jplg.frames.columns import (
+    check_split,
+    default_channels,
+    get_column,
+    misread,
+    read_ids,
+    read_names,
+    read_numbers,
+)
 from jplg.frames.grid import completed, infer_step, positions, read_step
-from jplg.frames.times import check_not_date_codes, find_clocks, own_frequency, read_times
+from jplg.frames.times import (
+    check_not_date_codes,
+    find_clocks,
+    own_frequency,
+    read_times,
+    warn_of_clock_among,
+)
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
@@ -137,8 +151,13 @@ def from_frame(
     if y is None:
         channels = default_channels(frame, [name for name in spare if name not in [c.name for c in clocks]])
     if not channels:
-        raise ValueError(f"table must have a column of readings; its columns are {list(frame.columns)}.")
+        cure = misread(frame) or ""
+        raise ValueError(
+            f"table must have a column of readings; its columns are {list(frame.columns)}.{cure}"
+        )
     values = np.column_stack([read_numbers(frame, name) for name in channels + inputs])
+    if y is None and time is None and not clocks:
+        warn_of_clock_among(frame, channels, series)
     if given and clocks:
         timeline = _timeline(clocks[0], series, step, max_gap)
     else:

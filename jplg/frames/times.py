@@ -122,7 +122,7 @@ def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[
     dates, numbers = [], []
     for name, column in zip(named, columns, strict=True):
         if column.dtype.kind in "iuf":
-            if str(name).strip().lower() in _CLOCK_NAMES and _distinct(column, series) == len(column):
+            if _counts_time(name, column, series):
                 numbers.append(column)
             continue
         first = next(iter(column.dropna()), None)
@@ -132,6 +132,24 @@ def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[
         if dated and _distinct(column, series) > series.max() + 1 and not any(map(column.equals, dates)):
             dates.append(column)
     return dates or numbers
+
+
+def warn_of_clock_among(table: Any, channels: tuple[Hashable, ...], series: np.ndarray) -> None:
+    """Numbers stay readings whatever their name, but a column that runs like a clock was seldom meant so."""
+    for name in channels if len(channels) > 1 else ():
+        column = get_column(table, name)
+        if column.dtype.kind in "iuf" and _counts_time(name, column, series):
+            runs = column.groupby(series)
+            if (runs.is_monotonic_increasing | runs.is_monotonic_decreasing).all():
+                warnings.warn(
+                    f"Column {name!r} is read as a channel. If it holds the times, pass time={name!r}; "
+                    "if not, time=False.",
+                    stacklevel=3,
+                )
+
+
+def _counts_time(name: Hashable, column: Any, series: np.ndarray) -> bool:
+    return str(name).strip().lower() in _CLOCK_NAMES and _distinct(column, series) == len(column)
 
 
 def own_frequency(index: Any, name: Hashable) -> Any:

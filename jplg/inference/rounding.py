@@ -18,7 +18,9 @@ def warn_if_state_is_coarse(model: Nonlinear, start: Any, result: Any) -> None:
 
     Where there are no estimates, ten times the deviation of one step's noise stands in for theirs.
     """
-    pairs = [(model.initial_mean, model.initial_cov)] if start is None else []
+    pairs = (
+        [(model.initial_mean, model.initial_cov)] if start is None and eqx.is_array(model.initial_cov) else []
+    )
     if start is not None and readable(start.status) and not np.any(start.status):
         pairs.append((start.mean, start.cov))
     if isinstance(result, Estimates) and result._cov is not None and readable(result.status):

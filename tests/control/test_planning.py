@@ -42,6 +42,7 @@ def bounded_least_squares(A, B, offset, start, reference, lower, upper):
     return found.x.reshape(HORIZON, l), 2 * found.cost
 
 
+@pytest.mark.slow
 def test_limited_plans_match_bounded_least_squares():
     for seed in range(30):
         rng = np.random.default_rng(seed)
@@ -134,10 +135,33 @@ def test_a_plan_for_a_plg_from_a_belief_is_the_regulator():
     assert_allclose(plan.inputs[1:], later, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_inputs_that_cost_nothing_and_do_nothing_are_no_obstacle():
     plan = jplg.ilqr(jplg.LDS(**CART), lambda x, u, t: (x[0] - t) ** 2, 2, horizon=4)
     assert plan.converged
     assert_allclose(plan.states[:4, 0], [2, 1, 2, 3], atol=1e-12)
+
+
+@pytest.mark.slow
+class TestAPolicyInALoopOfOnesOwn(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_it_is_the_finite_regulator_and_is_traced_once(self):
+        A, B, x = np.array([[1, 0.2], [0, 1]]), np.array([[0.02], [0.2]]), np.array([1.0, -0.5])
+        value = np.zeros((2, 2))
+        for _ in range(5):
+            gain = np.linalg.solve(0.1 + B.T @ value @ B, B.T @ value @ A)
+            value = np.eye(2) + A.T @ value @ (A - B @ gain)
+        policy = jplg.mpc(linear(A, B), jplg.control.QuadraticCost([0, 0, 0], np.diag([1, 1, 0.1])), 5)
+        chex.clear_trace_counter()
+        act, state = (
+            self.variant(chex.assert_max_traces(lambda *now: policy(*now), n=1)),
+            policy.initial_state(),
+        )
+        for _ in range(3):
+            u, after = act(x, state)
+            assert_allclose(u, -gain @ x, rtol=1e-9)
+            chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
+            x, state = A @ x + B @ np.asarray(u), after
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def linear_costs(gain, bias=0.0, Q=0.0):
     return np.array(costs)
 
 
+@pytest.mark.slow
 def test_both_rollouts_give_the_exact_cost_of_a_linear_loop():
     dynamics, policy, Q = control.LinearPolicy(np.c_[A, B]), control.LinearPolicy(GAIN), 0.01 * np.eye(2)
     expected = linear_costs(GAIN, Q=Q)

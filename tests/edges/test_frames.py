@@ -204,6 +204,8 @@ def test_row_numbers_and_blank_rows_and_columns_are_not_data():
     ("text", "cure"),
     [
         ("t;y\n0;1.5\n1;2.5\n", "sep=';'"),
+        ("t;y\n2024-01-01;1\n2024-01-02;2\n", "sep=';'"),
+        ("When,What,\nt,x,y\n0,1,2\n1,2,3\n", "skiprows="),
         ("t;y\n0;1,5\n1;2,5\n", "sep=';'.*decimal=','"),
         ('t,y\n0,"1,5"\n1,"2,5"\n', "decimal=','"),
         ('t,y\n0,"1,500.5"\n1,2\n', "thousands=','"),
@@ -216,6 +218,16 @@ def test_row_numbers_and_blank_rows_and_columns_are_not_data():
 def test_a_misread_file_is_refused_with_the_cure(text, cure, names):
     with pytest.raises(ValueError, match=cure):
         from_frame(pd.read_csv(io.StringIO(text)), **names)
+
+
+def test_a_column_that_was_hardly_meant_as_a_channel_is_named():
+    log = pd.DataFrame({"time": [45352.5, 45352.25, 45352.0], "y": [1, 2, 3]})
+    with pytest.warns(UserWarning, match="pass time='time'"):
+        assert from_frame(log).channels == from_frame(log, time=False).channels == ("time", "y")
+    with pytest.raises(ValueError, match=r"'note' .* only text.*y="):
+        from_frame(log.assign(note=["checked", None, "wet"]), time="time")
+    with pytest.raises(ValueError, match="skipinitialspace"):
+        from_frame(pd.read_csv(io.StringIO("t, y\n0, 1\n1, 2\n")), y="y")
 
 
 def test_ids_may_be_several_levels_of_the_index():

@@ -7,15 +7,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jplg.control.pilco.features import AngleFeatures, Squash, exact_moments
 from jplg.core.backend import in_batches
 from jplg.core.checks import ArrayInput, check_count, check_covariance, full_precision
 from jplg.core.factored import factor
 from jplg.core.matrices import read_unbatched
+from jplg.core.moments import Moments
 from jplg.core.printing import Printable
+from jplg.gp.inputs import state_moments
+from jplg.inference.propagation import propagate
+from jplg.methods.matching import MomentMatching
 from jplg.methods.traced import prepared
+from jplg.models.nonlinear import Nonlinear
 
 _NUMBERS_IN_A_STEP = 4096
 """A generous guess at what one step of a rollout works on: the waves and centres of a drawn function."""
@@ -123,6 +128,7 @@ class GaussianRollout(Printable):
         mean: `(steps + 1, n)`.
         cov: `(steps + 1, n, n)`.
         costs: The expected cost of each step, `(steps,)`.
+        status: 0, or the code of `Status` for a rollout that failed, whose arrays are NaN.
 
     Example:
         >>> from jplg import control
@@ -136,6 +142,7 @@ class GaussianRollout(Printable):
     mean: Float[Array, "rows n"]
     cov: Float[Array, "rows n n"]
     costs: Float[Array, " steps"]
+    status: Int[Array, ""] | None = None
 
 
 @eqx.filter_jit
@@ -165,26 +172,44 @@ def moment_rollout(
         >>> print(control.moment_rollout(plant, policy, task).costs)
         [4. 1.]
     """
-    dynamics, n = prepared(dynamics), len(task.initial_mean)
-    noise = 0 if Q is None else _covariance("Q", Q, n)
+    loop = _Loop(prepared(dynamics), policy, task)
+    noise = 0 * task.R if Q is None else _covariance("Q", Q, len(task.initial_mean))
+    model = Nonlinear(f=loop, Q=noise, initial_mean=task.initial_mean, initial_cov=task.initial_cov)
+    states = propagate(model, task.steps, method=MomentMatching())
+    mean, cov = (jnp.where(states.status == 0, a, jnp.nan) for a in (states.mean, states.cov))
+    costs = jax.vmap(lambda *x: exact_moments("cost", task.cost, *x)[0].sum())(mean[1:], cov[1:])
+    if task.input_cost is not None:
+        costs += jax.vmap(loop.input_cost)(mean[:-1], cov[:-1])
+    return GaussianRollout(mean, cov, costs, states.status)
 
-    @jax.checkpoint  # The N x N terms of one step are recomputed, not kept for every step.
-    def step(state: tuple, _: None) -> tuple:
-        mean, cov = state
-        u_mean, u_cov, gain = exact_moments("policy", policy, mean, cov + task.R)
+
+class _Loop(eqx.Module):
+    """The dynamics under the policy, as the `f` of a model with no inputs."""
+
+    dynamics: Callable
+    policy: Callable
+    task: Task
+
+    def __call__(self, x: Array, u: None) -> Array:
+        return self.dynamics(jnp.append(x, self.policy(x)))
+
+    def moments(self, mean: Array, cov: Array, u: None) -> Moments:
+        # The N x N terms of one step are recomputed, not kept for every step.
+        return eqx.filter_checkpoint(_Loop._step)(self, mean, cov)
+
+    def _step(self, mean: Array, cov: Array) -> Moments:
+        n, (u_mean, u_cov, gain) = len(mean), exact_moments("policy", self.policy, mean, cov + self.task.R)
         joint = jnp.block([[cov, cov @ gain.T], [gain @ cov, u_cov]])
-        mean, cov, _slope = exact_moments("dynamics", dynamics, jnp.concatenate([mean, u_mean]), joint)
-        _check_next_state(mean, n)
-        cov = cov + noise
-        cost = exact_moments("cost", task.cost, mean, cov)[0].sum()
-        if task.input_cost is not None:
-            cost += exact_moments("input_cost", task.input_cost, u_mean, u_cov)[0].sum()
-        return (mean, cov), (mean, cov, cost)
+        after, spread, slope = exact_moments(
+            "dynamics", self.dynamics, jnp.concatenate([mean, u_mean]), joint
+        )
+        _check_next_state(after, n)
+        return state_moments(after, spread, slope[:, :n] + slope[:, n:] @ gain, cov, n)
 
-    dtype = _dtype(dynamics, policy, task, noise)
-    start = task.initial_mean.astype(dtype), task.initial_cov.astype(dtype)
-    means, covs, costs = jax.lax.scan(step, start, length=task.steps)[1]
-    return GaussianRollout(jnp.vstack([start[0], means]), jnp.vstack([start[1][None], covs]), costs)
+    def input_cost(self, mean: Array, cov: Array) -> Array:
+        assert self.task.input_cost is not None
+        inputs = exact_moments("policy", self.policy, mean, cov + self.task.R)[:2]
+        return exact_moments("input_cost", self.task.input_cost, *inputs)[0].sum()
 
 
 @eqx.filter_jit
