@@ -114,10 +114,36 @@ struct Call {
   const Array& operator[](Slot slot) const { return arrays[slot]; }
 };
 
-// One build of run.cc for each instruction set and precision.
-#define JPLG_DECLARE(build) \
-  namespace build {         \
-  void run(const Call&);    \
+// The small operations, in the order of `OPERATIONS` in jplg/_native/lanes.py.
+enum class Operation : std::uint8_t { kFactor, kTriangle, kUpdate, kPredict, kUpdateAdjoint, kPredictAdjoint, kCholeskyAdjoint };
+
+enum Option : std::uint8_t {
+  kSlope = 1,   // A function's image comes as its Jacobian, and not as a root from sigma points.
+  kRecord = 2,  // A half step also writes all that its adjoint needs.
+};
+
+enum class Kind : std::uint8_t { kReal, kInteger, kBool };
+
+// A C-ordered array of shape (rows, cols, lanes). A single lane is shared by all.
+struct LaneArray {
+  void* data;
+  int rows, cols;
+  std::int64_t lanes;
+  Kind kind;
+};
+
+struct LaneCall {
+  Operation operation;
+  int options;
+  std::int64_t lanes;
+  std::array<LaneArray, 16> arrays;  // the arguments, and then the results
+};
+
+// One build of run.cc and operations.cc for each instruction set and precision.
+#define JPLG_DECLARE(build)      \
+  namespace build {              \
+  void run(const Call&);         \
+  void operate(const LaneCall&); \
   }
 JPLG_DECLARE(baseline_float)
 JPLG_DECLARE(baseline_double)

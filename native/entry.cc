@@ -1,4 +1,4 @@
-// The library's entry points: one for XLA, and one for a direct call that needs no compiling.
+// The library's entry points: a whole verb for XLA or for a direct call, and a small operation for XLA.
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -70,6 +70,31 @@ ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::
   return run(call, wide) ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory.");
 }
 
+ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t operation, std::int32_t options) {
+  LaneCall call{static_cast<Operation>(operation), options, 0, {}};
+  bool wide = false;
+  for (std::size_t i = 0; i < arguments.size() + results.size(); ++i) {
+    const ffi::AnyBuffer buffer = i < arguments.size() ? arguments.get<ffi::AnyBuffer>(i).value()
+                                                       : *results.get<ffi::AnyBuffer>(i - arguments.size()).value();
+    const auto shape = buffer.dimensions();
+    const auto size = [&](std::size_t axis) { return axis + 1 < shape.size() ? static_cast<int>(shape[axis]) : 1; };
+    const ffi::DataType type = buffer.element_type();
+    call.lanes = shape.back();  // Results have every lane.
+    call.arrays[i] = {buffer.untyped_data(), size(0), size(1), call.lanes, type == ffi::PRED ? Kind::kBool : type == ffi::S32 ? Kind::kInteger : Kind::kReal};
+    wide = wide || type == ffi::F64;
+  }
+  auto* build = wide ? baseline_double::operate : baseline_float::operate;
+#ifdef JPLG_HAS_AVX2
+  if (instruction_set == kAvx2) build = wide ? avx2_double::operate : avx2_float::operate;
+#endif
+  try {
+    build(call);
+  } catch (const std::exception&) {
+    return {ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory."};
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 static_assert(kSlots < 64);
@@ -82,6 +107,17 @@ JPLG_EXPORT XLA_FFI_Error* jplg_xla(XLA_FFI_CallFrame* frame) {
                                    .Attr<std::int32_t>("verb")
                                    .Attr<std::int64_t>("slots")
                                    .To(run_for_xla)
+                                   .release();
+  return handler->Call(frame);
+}
+
+JPLG_EXPORT XLA_FFI_Error* jplg_xla_lanes(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attr<std::int32_t>("operation")
+                                   .Attr<std::int32_t>("options")
+                                   .To(operate_for_xla)
                                    .release();
   return handler->Call(frame);
 }

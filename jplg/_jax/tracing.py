@@ -64,6 +64,12 @@ class Traced(eqx.Module):
         return self.jaxpr.outvars[0].aval.shape[0]
 
 
+def has_effects(tree: Any) -> bool:
+    """Whether any traced function in a pytree prints, or has another effect that JAX must keep."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return any(node.jaxpr.effects for node in nodes if isinstance(node, Traced))
+
+
 def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
     """Trace a function on arguments of which only the shapes and types count."""
     try:

@@ -19,6 +19,8 @@ INSTRUCTION_SETS = ("baseline", "avx2")
 
 Shape = tuple[int, ...]
 
+LANES_TARGET = "jplg_operation"
+
 _TARGET = "jplg_linear_filter"
 _ALIGNMENT = 64  # JAX takes over memory that is aligned so, without copying it.
 
@@ -46,6 +48,7 @@ def load() -> ctypes.CDLL | None:
     )
     library.jplg_calls.restype = ctypes.c_int64
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jplg_xla), platform="cpu")
+    jax.ffi.register_ffi_target(LANES_TARGET, jax.ffi.pycapsule(library.jplg_xla_lanes), platform="cpu")
     return library
 
 

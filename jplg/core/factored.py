@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float
 
 from jplg._jax.fusion import stored_cotangent
 from jplg._jax.vanishing import change, second_order, with_derivatives
-from jplg.core import lanes
+from jplg._native.lanes import operate
+from jplg.core import lanes, native
 from jplg.core.checks import covariance_tolerance
 from jplg.core.lanes import Matrix, diagonal, from_lanes, matmul, outer, plus_transpose, to_lanes, transpose
 from jplg.core.triangular import invert_lower, lower_root
@@ -85,7 +86,15 @@ def semidefinite_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
 
     This is Cholesky with pivoting on the correlation matrix, so that units do not matter.
     """
-    cov = lax.stop_gradient(cov)
+    return native.either(_native_root, _pivoted_root, lax.stop_gradient(cov))
+
+
+def _native_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
+    root, valid = operate("factor", [cov], [(cov.shape[:2], cov.dtype), ((), bool)], cov.ndim - 2)
+    return root, valid
+
+
+def _pivoted_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
     size = len(cov)
     scale = jnp.sqrt(jnp.maximum(diagonal(cov), 0))
     inverse = jnp.where(scale > 0, 1 / scale, 0)
@@ -105,8 +114,7 @@ def semidefinite_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
 
     rest, columns = lax.scan(eliminate, correlation, length=size)
     # The rows of zero variance dropped out of `correlation`; they must be zero throughout.
-    sound = (jnp.abs(rest) <= covariance_tolerance(cov.dtype)) & ~_stray(cov, scale)
-    valid = sound.all((0, 1))
+    valid = ((jnp.abs(rest) <= covariance_tolerance(cov.dtype)) & ~_stray(cov, scale)).all((0, 1))
     return jnp.where(valid, lower_root(transpose(columns)) * scale[:, None], 0), valid
 
 

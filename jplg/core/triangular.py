@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, UInt32
 
 from jplg._jax.fusion import stored
 from jplg._jax.tracing import varying_alike
+from jplg._native.lanes import operate
+from jplg.core import native
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, diagonal, eye, join, matvec, pad, pattern, spread
 
 _UNROLLED = 12
@@ -52,7 +54,18 @@ def triangularize(head: Matrix, body: Matrix, active: Mask | None = None, tracke
         active: Which of the first rows are pivots. The others are passed over.
         tracked: For how many columns of `body` the rotation is wanted.
     """
-    return _kernel(tracked)(*lax.stop_gradient((head, body)), active)
+    return _either(*lax.stop_gradient((head, body)), active, tracked)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _either(head: Matrix, body: Matrix, active: Mask | None, tracked: int) -> Triangle:
+    def natively(head: Matrix, body: Matrix, active: Mask | None) -> Triangle:
+        (rows, pivots), width, depth = head.shape[:2], body.shape[1], body.ndim - 2
+        active = jnp.zeros((0,) + (1,) * depth, bool) if active is None else active
+        shapes = [(rows, pivots), (rows - pivots, width), (tracked, pivots), (tracked, width)]
+        return Triangle(*operate("triangle", [head, body, active], [(s, body.dtype) for s in shapes], depth))
+
+    return native.either(natively, _kernel(tracked), head, body, active)
 
 
 @functools.cache
@@ -98,8 +111,8 @@ def _reflect(
     head: Vector, body: Matrix, rotation: Matrix, j: int | Array, use: Bool[Array, "..."] | np.bool_
 ) -> tuple[Vector, Vector, Matrix, Matrix]:
     """One reflection, which moves row `j` of `body` into the column `head`."""
-    # XLA would recompute the updated matrix in each later reflection, unless told to store it. A loop stores
-    # it anyway, and can overwrite it in place once the pivot row has been copied out.
+    # XLA would recompute the updated matrix in each later reflection, unless told to store it. A loop
+    # stores it anyway, and can overwrite it in place once the pivot row has been copied out.
     looping = not isinstance(j, int)
     row = stored(body[j]) if looping else body[j]
     products = matvec(body, row) + head * head[j]
@@ -144,11 +157,9 @@ def _positions(count: int) -> UInt32[Array, " count"]:
 
 @jax.jit
 def lower_root(root: Matrix) -> Matrix:
-    """The square lower-triangular matrix with the same `root rootᵀ`. Always a loop, to compile quickly."""
-    root = lax.stop_gradient(root)
+    """The square lower-triangular matrix with the same `root rootᵀ`."""
     size = len(root)
-    nothing = jnp.zeros((0, *root.shape[1:]), root.dtype)
-    lower = _reflect_many(0 * eye(size, root), root, nothing, jnp.ones((size, *root.shape[2:]), bool))[0]
+    lower = triangularize(0 * eye(size, root), root).lower
     # A row that depends on earlier ones gets a pivot of exactly zero, which marks a noiseless sensor.
     rounding = 4 * size * jnp.finfo(root.dtype).eps * jnp.abs(lower).max(1, keepdims=True)
     return jnp.where((eye(size, root) > 0) & (lower <= rounding), 0, lower)

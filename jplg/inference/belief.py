@@ -25,6 +25,7 @@ from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.mixtures import logarithm
 from jplg.core.printing import Printable, describe, describe_status, holds_arrays
+from jplg.core.pytrees import quick_pytree
 from jplg.core.status import Status, first, flag
 from jplg.models.state_space import Readout
 from jplg.models.switching import are_distributions
@@ -39,10 +40,10 @@ class History(NamedTuple):
     observed: Bool[Array, "... steps"]
 
 
-class _Batchable(eqx.Module):
+class _Batchable:
     """Every array of a belief begins with the axes of its `status`."""
 
-    status: eqx.AbstractVar[Array]
+    status: Array
 
     @property
     def lag(self) -> int:
@@ -68,6 +69,8 @@ class _Batchable(eqx.Module):
         return belief, given.get("mean"), given.get("cov")
 
 
+@quick_pytree("_dim")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Belief(_Batchable):
     """A Gaussian belief about the state. Its pytree structure never changes, so it can be a `scan` carry.
 
@@ -96,7 +99,7 @@ class Belief(_Batchable):
     step: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
     _readout: Readout | None
-    _dim: int = eqx.field(static=True)
+    _dim: int
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
     _history: History | None = None

@@ -1,11 +1,12 @@
 """The verbs as scans, on arguments that have been read and checked. They define what fast paths must give.
 
-In each, a `method` of None is the Kalman filter.
+In each, a `method` of None is the Kalman filter. A `path` may put quicker steps in place of the scheme's.
 """
 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -40,6 +41,12 @@ from jplg.models.switching import Switching
 
 Result = TypeVar("Result", Filtered, Smoothed)
 
+Path = Callable[[str, Callable[[Any, Problem], Outcome], Any, Problem], Outcome]
+
+
+def plainly(verb: str, function: Callable[[Any, Problem], Outcome], scheme: Any, problem: Problem) -> Outcome:
+    return function(scheme, problem)
+
 
 def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, Any]:
     """The scheme that runs a method, and the model in the form that it reads."""
@@ -58,39 +65,40 @@ def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, A
     return GaussianFilter(plan_of(method)._replace(smooths=smooths), geometry_of(model)), model
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="path")
 @full_precision
-def log_likelihood(model: Any, data: Data, start: Any, method: Any = None) -> Float[Array, "..."]:
+def log_likelihood(
+    model: Any, data: Data, start: Any, method: Any = None, path: Path = plainly
+) -> Float[Array, "..."]:
     scheme, model = scheme_of(model, method)
     if data.irregular is False and data.seen is None and method is None:
         # The only gaps are padding, which is not scored. So the batch can share its covariances.
         data = dataclasses.replace(data, seen=jnp.ones(data.y.shape[-2:], bool))
     problem, batch, cost = scheme.pose(model, data, start)
 
-    def total(problem: Problem) -> Outcome:
+    def total(scheme: Scheme, problem: Problem) -> Outcome:
         seen = problem.series.seen.any(1)
         ends = jnp.where(seen, jnp.arange(1, seen.shape[0] + 1, dtype=jnp.int32)[:, None], 0).max(0)
         ends = ends if problem.lengths is None else jnp.minimum(ends, problem.lengths)
-        if scheme.scores_whole_path:
-            smoothing, status = scheme.smooth(problem._replace(lengths=ends))
-            return smoothing.log_likelihood, status
-        found = scan(scheme.score, scheme.first(problem), problem.series, ends, padding_read=False)
-        return found.log_likelihood, found.state.status
+        return scheme.likelihood(problem._replace(lengths=ends))
 
     lengths = batched(data.lengths if data.ends is None else data.ends, 0)
-    return score(*run(total, problem._replace(lengths=lengths), batch, cost))
+    function = functools.partial(path, "log_likelihood", total, scheme)
+    return score(*run(function, problem._replace(lengths=lengths), batch, cost))
 
 
-@functools.partial(jax.jit, static_argnames="covariances")
+@functools.partial(jax.jit, static_argnames=("covariances", "path"))
 @full_precision
-def filter(model: Any, data: Data, start: Any, covariances: bool = True, method: Any = None) -> Filtered:
+def filter(
+    model: Any, data: Data, start: Any, covariances: bool = True, method: Any = None, path: Path = plainly
+) -> Filtered:
     scheme, model = scheme_of(model, method)
 
-    def steps(problem: Problem) -> Outcome:
+    def steps(scheme: Scheme, problem: Problem) -> Outcome:
         found = scan(scheme.step, scheme.first(problem), problem.series, problem.lengths)
         return found, found.state.status
 
-    found, status = run(steps, *scheme.pose(model, data, start))
+    found, status = run(functools.partial(path, "filter", steps, scheme), *scheme.pose(model, data, start))
     (before, after, reading), status = found.outputs, blame_data(status, data.y)
     report, read = reading.report, ~jnp.isnan(data.y).all(-1)
     move = None if report.last_move is None else jnp.where(read, report.last_move, 0).max(-1)
@@ -161,11 +169,13 @@ def _resumed(space: Any, start: Any) -> Any:
     return space
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@functools.partial(jax.jit, static_argnames=("steps", "path"))
 @full_precision
-def forecast(model: Any, data: Data, start: Any, steps: int, method: Any = None) -> Forecast:
+def forecast(
+    model: Any, data: Data, start: Any, steps: int, method: Any = None, path: Path = plainly
+) -> Forecast:
     return forecast_from(
-        filter(model, window.with_gap(data, steps, data.u), start, True, method), data, steps
+        filter(model, window.with_gap(data, steps, data.u), start, True, method, path), data, steps
     )
 
 
@@ -179,52 +189,57 @@ def initial_belief(model: Any, method: Any = None) -> Any:
 
 
 def update(
-    model: Any, belief: Any, y: Array, u: Array | None, method: Any = None
+    model: Any, belief: Any, y: Array, u: Array | None, method: Any = None, path: Path = plainly
 ) -> tuple[Any, Float[Array, "..."]]:
-    return _update(_factored(model) if method is None else model, belief, y, u, method)
+    return _update(_factored(model) if method is None else model, belief, y, u, method, path)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="path")
 @full_precision
 def _update(
-    model: Any, belief: Any, y: Array, u: Array | None, method: Any
+    model: Any, belief: Any, y: Array, u: Array | None, method: Any, path: Path
 ) -> tuple[Any, Float[Array, "..."]]:
     scheme, model = scheme_of(model, method)
 
-    def half(state: Any, now: Series) -> tuple[Any, ...]:
+    def half(scheme: Scheme, state: Any, now: Series) -> tuple[Any, ...]:
         state, reading = scheme.update(state, now)
         return scheme.tidy(state), reading.log_likelihood, reading.report
 
-    (state, log_likelihood, report), status = _once(half, scheme, model, belief, y, u, advances=False)
+    (state, log_likelihood, report), status = _once(path, half, scheme, model, belief, y, u, advances=False)
     state = state._replace(status=blame_data(status, y[..., None, :]))
     observed = getattr(belief, "_observed", False) | ~jnp.isnan(y).all(-1)
     return belief_of(scheme, model, state, belief.step, observed, report), score(log_likelihood, state.status)
 
 
-def predict(model: Any, belief: Any, u: Array | None, method: Any = None) -> Any:
-    return _predict(_factored(model) if method is None else model, belief, u, method)
+def predict(model: Any, belief: Any, u: Array | None, method: Any = None, path: Path = plainly) -> Any:
+    return _predict(_factored(model) if method is None else model, belief, u, method, path)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="path")
 @full_precision
-def _predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
+def _predict(model: Any, belief: Any, u: Array | None, method: Any, path: Path) -> Any:
     scheme, model = scheme_of(model, method)
 
-    def half(state: Any, now: Series) -> tuple[Any, ...]:
+    def half(scheme: Scheme, state: Any, now: Series) -> tuple[Any, ...]:
         return (scheme.predict(state, now.laws),)
 
     unread = jnp.zeros(1, belief.mean.dtype)
-    (state,), status = _once(half, scheme, model, belief, unread, u, senses=False)
+    (state,), status = _once(path, half, scheme, model, belief, unread, u, senses=False)
     return belief_of(scheme, model, state._replace(status=status), belief.step + 1, False)
 
 
-def _once(half: Any, scheme: Scheme, model: Any, belief: Any, y: Array, u: Any, **halves: bool) -> Outcome:
-    def one_row(problem: Problem) -> Outcome:
-        outputs = guarded(half, scheme.first(problem), jax.tree.map(lambda a: a[0], problem.series))
+def _once(
+    path: Path, half: Any, scheme: Scheme, model: Any, belief: Any, y: Array, u: Any, **halves: bool
+) -> Outcome:
+    def one_row(scheme: Scheme, problem: Problem) -> Outcome:
+        now = jax.tree.map(lambda a: a[0], problem.series)
+        outputs = guarded(functools.partial(half, scheme), scheme.first(problem), now)
         return outputs, outputs[0].status
 
     data = Data(y[..., None, :], None if u is None else u[..., None, :])
-    return run(one_row, *scheme.pose(model, data, belief, **halves))
+    return run(
+        functools.partial(path, "online", one_row, scheme), *scheme.pose(model, data, belief, **halves)
+    )
 
 
 def _factored(model: Any) -> StateSpace:
@@ -287,4 +302,4 @@ def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
         mean, cov = result.observation_mean[..., *rows, :], cov[..., *rows, :, :]
     status = first(result.status, flag(jnp.isinf(cov).any((-3, -2, -1)), Status.UNRESOLVED))
     probability = None if result.probability is None else result.probability[..., *rows, :]
-    return Forecast(mean, cov, status, data.lengths, probability)
+    return Forecast(mean, cov, status, data.lengths, probability, result.collapsed)

@@ -91,6 +91,7 @@ class Forecast(Estimates):
 
     Attributes:
         probability: For a `Switching` model, that of each regime at each coming step.
+        collapsed: Under `Particles`, whether they collapsed while reading the data, as for `Filtered`.
 
     Example:
         >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
@@ -100,6 +101,7 @@ class Forecast(Estimates):
     """
 
     probability: Float[Array, "*batch T k"] | None = None
+    collapsed: Bool[Array, "*batch"] | None = None
 
 
 class _StateEstimates(Estimates):

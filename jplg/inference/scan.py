@@ -15,7 +15,7 @@ from jplg.inference.batch.failures import Step, guarded
 from jplg.inference.batch.layout import choose, widen
 from jplg.inference.batch.running import GRADIENT_MEMORY
 
-_LONGEST_SUM = 2**14
+LONGEST_SUM = 2**14
 """A gradient adds up its steps as they come. Beyond this many it adds them in groups, to limit rounding."""
 
 
@@ -82,7 +82,7 @@ def scan(
     last = None if lengths is None else widen(start, (start, lengths))
     inputs = (jnp.arange(steps, dtype=jnp.int32), [None if leaf.shape[0] == 1 else leaf for leaf in leaves])
     size = sum(leaf.size for leaf in jax.tree.leaves(start))
-    long = isinstance(steps * size, int) and (steps * size > GRADIENT_MEMORY or steps > _LONGEST_SUM)
+    long = isinstance(steps * size, int) and (steps * size > GRADIENT_MEMORY or steps > LONGEST_SUM)
     carry = varying_alike((start, last, zero, zero), series)
     (state, last, total, _), stacked = (_in_groups if long else lax.scan)(
         body, carry, inputs, reverse=reverse

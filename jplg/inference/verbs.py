@@ -7,7 +7,6 @@ arrays; `u` is alike. Leading axes of the data and of the model's arrays are bat
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
@@ -23,10 +22,10 @@ from jplg.inference.arguments import (
 )
 from jplg.inference.belief import AnyBelief
 from jplg.inference.buckets import in_bucket
+from jplg.inference.cautions import warn_if_doubtful
 from jplg.inference.data import Data, read_inputs
 from jplg.inference.ragged import in_groups
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
-from jplg.inference.rounding import warn_if_state_is_coarse
 from jplg.methods.base import Method
 from jplg.models import Model
 from jplg.models.nonlinear import Nonlinear
@@ -36,8 +35,8 @@ from jplg.models.switching import Switching
 
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
     result = in_bucket(verb, model, data, start, method, *options)
-    if isinstance(model, Nonlinear) and data.y.dtype == np.float32:
-        warn_if_state_is_coarse(model, start, result)
+    if method is not None:
+        warn_if_doubtful(model, start, method, result, data.y.dtype)
     return result
 
 

@@ -59,15 +59,13 @@ class Unscented(Rule):
             raise ValueError(f"kappa must be above {-dim} for {dim} dimension(s), got {self.kappa}.")
         return 2 * dim + 1
 
+    def spacing(self, dim: int) -> tuple[float, float]:
+        """The points' squared distance from the mean, in variances, and β - α²."""
+        kappa = max(3 - dim, 0) if self.kappa is None else self.kappa
+        return self.alpha**2 * (dim + kappa), self.beta - self.alpha**2
+
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
-        n = len(x.mean)
-        reach = self.alpha**2 * (n + (max(3 - n, 0) if self.kappa is None else self.kappa))
-        if (rounding := jnp.finfo(x.mean.dtype).eps * n / reach) > 1e-4:
-            raise ValueError(
-                f"alpha={self.alpha} puts the points too close for {x.mean.dtype}: rounding would move the "
-                f"mean by {rounding:.0e} of its size. Use Unscented(), or float64."
-            )
-        return _pairs_image(function, x, inputs, jointly, reach, self.beta - self.alpha**2)
+        return _pairs_image(self, function, x, inputs, jointly)
 
 
 class Cubature(Rule):
@@ -81,8 +79,12 @@ class Cubature(Rule):
     def points(self, dim: int) -> int:
         return 2 * dim
 
+    def spacing(self, dim: int) -> tuple[float, float]:
+        """As for `Unscented`."""
+        return float(dim), -1.0
+
     def image(self, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
-        return _pairs_image(function, x, inputs, jointly, float(len(x.mean)), -1.0)
+        return _pairs_image(self, function, x, inputs, jointly)
 
 
 class GaussHermite(Rule):
@@ -225,29 +227,40 @@ def _points_image(
     return Image(joint._replace(slack=slack), deficit=deficit)
 
 
-def _pairs_image(
-    function: Function, x: Gaussian, inputs: PyTree, jointly: bool, reach: float, excess: float
-) -> Image:
-    """The image by pairs of points at ±√reach along each column, for β - α² = `excess`.
+def _pairs_image(rule: Any, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
+    x = with_cholesky(x)
+    mean, root, deficit = paired(rule, function, x.mean, x.root, inputs)
+    return Image(_joint(function, x, inputs, jointly, mean, root), deficit=deficit)
+
+
+def paired(
+    rule: Any, function: Function, mean: Vector, root: Matrix, inputs: PyTree
+) -> tuple[Vector, Matrix, Matrix | None]:
+    """The mean, root and any deficit that pairs of points give, at ±√reach along each column of a root.
 
     A pair's difference is the part that is linear in x. Let the columns of D be the pairs' midpoints less
     the centre's value. The rest of the covariance is D (I + excess 1 1ᵀ / reach) Dᵀ / reach, which has a root
     of n columns unless it is indefinite: a negative weight alone is no obstacle.
     """
-    n, scale, x = len(x.mean), math.sqrt(reach), with_cholesky(x)
-    stretch = 1 + excess * n / reach
-    offsets = lanes.matmul(x.root, lanes.pattern(np.kron([scale, -scale], np.eye(n)), x.root))
+    n = len(mean)
+    reach, excess = rule.spacing(n)
+    if (rounding := jnp.finfo(mean.dtype).eps * n / reach) > 1e-4:
+        raise ValueError(
+            f"alpha={getattr(rule, 'alpha', 1)} puts the points too close for {mean.dtype}: rounding would "
+            f"move the mean by {rounding:.0e} of its size. Use Unscented(), or float64."
+        )
+    scale, stretch = math.sqrt(reach), 1 + excess * n / reach
+    offsets = scale * jnp.concatenate([root, -root], 1)
     if reach == n and stretch == 0 and not function.range.angles:
-        centre, changes = 0.0, at_points(function.call, x.mean[:, None] + offsets, inputs)
+        centre, changes = 0.0, at_points(function.call, mean[:, None] + offsets, inputs)
     else:
-        centre, changes = _changes(function, x.mean, lanes.pad(offsets, columns=(1, 0)), inputs)
+        centre, changes = _changes(function, mean, lanes.pad(offsets, columns=(1, 0)), inputs)
     plus, minus = changes[:, -2 * n : -n], changes[:, -n:]
     middle = (plus + minus) / 2
     average = middle[:, 0] + _row_means(middle - middle[:, :1])
     rest = middle + (math.sqrt(max(stretch, 0)) - 1) * average[:, None]
-    root = lanes.join([(plus - minus) / 2, rest], 1) / scale
-    joint = _joint(function, x, inputs, jointly, centre + average * (n / reach), root)
-    return Image(joint, deficit=average[:, None] * math.sqrt(-stretch * n / reach) if stretch < 0 else None)
+    deficit = average[:, None] * math.sqrt(-stretch * n / reach) if stretch < 0 else None
+    return centre + average * (n / reach), lanes.join([(plus - minus) / 2, rest], 1) / scale, deficit
 
 
 def _row_means(a: Matrix) -> Vector:

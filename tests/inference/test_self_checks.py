@@ -31,7 +31,9 @@ def test_a_damped_update_finds_the_mode():
 
 @slow
 def test_an_undamped_update_says_that_it_diverged():
-    assert not jplg.filter(saturating(), [0.0], method=jplg.Iterated(jplg.Extended(), damped=False)).converged
+    with pytest.warns(UserWarning, match="Iterated did not converge"):
+        found = jplg.filter(saturating(), [0.0], method=jplg.Iterated(jplg.Extended(), damped=False))
+    assert not found.converged
 
 
 @slow
@@ -50,8 +52,26 @@ def test_a_smoother_finds_the_mode_from_a_given_trajectory():
 def test_particles_say_when_they_collapse():
     Q = np.array([0.0, 0.1])[:, None, None]
     model = jplg.Nonlinear(f=still, h=still, Q=Q, R=0.01, initial_mean=0, initial_cov=9)
-    found = jplg.filter(model, np.ones(300), method=jplg.Particles(2000, KEY))
+    with pytest.warns(UserWarning, match="collapsed in 1 of 2 trajectories"):
+        found = jplg.forecast(model, np.ones(300), steps=1, method=jplg.Particles(2000, KEY))
     assert found.collapsed.tolist() == [True, False]
+
+
+@slow
+def test_a_particle_smoother_of_constant_coefficients_warns():
+    rng = np.random.default_rng(0)
+    u = rng.normal(size=(100, 6))
+    counts = jplg.Nonlinear(
+        f=still,
+        h=lambda x, u: jnp.exp(x @ u)[None],
+        Q=np.zeros((6, 6)),
+        R=1,
+        initial_mean=np.zeros(6),
+        initial_cov=np.eye(6),
+        log_density=lambda y, x, u: jax.scipy.stats.poisson.logpmf(y, jnp.exp(x @ u)),
+    )
+    with pytest.warns(UserWarning, match="particles collapsed"):
+        assert jplg.smooth(counts, rng.poisson(1, 100), u, method=jplg.Particles(1000, KEY)).collapsed
 
 
 def in_a_band(y, x, u):

@@ -37,4 +37,4 @@ def which_path(
         model, y = LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1), [0.0]
     method = approximation(model, method)
     path = select.pick("log_likelihood", *prepare(model, y, u), method, jax.default_backend())
-    return path if path in ("native", "scan") else "accelerator"
+    return {"native": "native", "native steps": "native", "scan": "scan"}.get(path, "accelerator")

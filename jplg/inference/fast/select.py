@@ -18,12 +18,15 @@ from jplg.inference.arguments import check_model
 from jplg.inference.data import Data
 from jplg.inference.fast import accelerator
 from jplg.inference.fast.native import calling as native
+from jplg.inference.fast.native import halves
 from jplg.inference.fast.posing import traced
 from jplg.inference.fast.switch import chosen, using
 from jplg.models.switching import Switching
 
 Readings = Data | tuple[AnyArray | None, AnyArray | None]
 """The data, or for `update` and `predict` one step's y and u."""
+
+_ON_CPU = ("scan", "native", "native steps")
 
 
 def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platform: str) -> str:
@@ -32,6 +35,8 @@ def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platfor
         return "scan"
     leaves = jax.tree.leaves((model, data, start))
     if platform == "cpu" and chosen() != "accelerator":
+        if verb != "smooth" and halves.serves(model, method, leaves):
+            return "native steps"
         return "native" if native.serves(verb, model, start, method, leaves) else "scan"
     if method is not None and not isinstance(data, Data) and data[1] is None:
         return "scan"  # The half of the model that this step does not use may need the inputs.
@@ -66,18 +71,19 @@ def _is_known(problem: tuple[Any, ...]) -> bool:
 
 
 def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
-    """The definition of a verb. `options` holds `covariances`, for those that take it."""
+    """A verb as a scan. `options` holds `covariances`, for those that take it."""
     if verb == "smooth":
         return engine.smooth(model, data, *options, method, start)
+    path = halves.path if pick(verb, model, data, start, method, "cpu") == "native steps" else engine.plainly
     if isinstance(data, Data):
-        return getattr(engine, verb)(model, data, start, *options, method)
-    return getattr(engine, verb)(model, start, *data[verb == "predict" :], method)
+        return getattr(engine, verb)(model, data, start, *options, method, path)
+    return getattr(engine, verb)(model, start, *data[verb == "predict" :], method, path)
 
 
 def for_target(verb: str, options: tuple[bool, ...], shapes: PyTree, target: Target, *problem: Any) -> PyTree:
     """The result, in the given shapes, of `(model, data, start, method)` inside a deferred call."""
     offered = [(), ("reverse",)] if verb == "log_likelihood" else [()]
-    if target.derivatives in offered and pick(verb, *problem, target.platform) not in ("scan", "native"):
+    if target.derivatives in offered and pick(verb, *problem, target.platform) not in _ON_CPU:
         model, data, start, method = problem
         found = getattr(accelerator, verb)(model, _as_data(model, data), start, *options, method)
     else:

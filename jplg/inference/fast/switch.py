@@ -3,14 +3,10 @@
 from contextlib import AbstractContextManager
 from typing import Literal, get_args
 
-import jax
-
 from jplg._native import library
+from jplg.core.native import choice
 
 Choice = Literal["auto", "scan", "accelerator", "native"]
-
-# JAX's caches are keyed on it, so a function that is already compiled obeys it too.
-_choice = jax.make_user_context("auto")
 
 
 def using(path: Choice) -> AbstractContextManager[None]:
@@ -34,8 +30,8 @@ def using(path: Choice) -> AbstractContextManager[None]:
         raise ValueError(f"path must be one of {', '.join(map(repr, get_args(Choice)))}; got {path!r}.")
     if path == "native" and library.load() is None:
         raise RuntimeError("The native kernel was not built. Install jplg again, with GCC or Clang at hand.")
-    return _choice(path)
+    return choice(path)
 
 
 def chosen() -> Choice:
-    return _choice.value
+    return choice.value

@@ -1,7 +1,7 @@
 """What a scheme is, and the Gaussian state that several of them carry."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jplg.inference.batch.layout import Batched, batch_of, batched, widen
 from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
+from jplg.inference.scan import scan
 
 _RESOLUTION = 16
 """An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
@@ -88,9 +89,6 @@ class Scheme(abc.ABC):
     arrays whose batch axes come first. The other methods work in lanes, on what `prepare` gave.
     """
 
-    scores_whole_path: ClassVar[bool] = False
-    """Whether the log-likelihood is the smoother's, and not the sum of the filter's steps."""
-
     @abc.abstractmethod
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
         """The laws and the first state, as `Batched` arrays, and any failure found in the model."""
@@ -118,6 +116,11 @@ class Scheme(abc.ABC):
     @abc.abstractmethod
     def cost(self, model: Any, window: Window) -> Cost:
         """The size of one trajectory's work."""
+
+    def likelihood(self, problem: Problem) -> Outcome:
+        """The log-likelihood of a whole problem, and its status."""
+        found = scan(self.score, self.first(problem), problem.series, problem.lengths, padding_read=False)
+        return found.log_likelihood, found.state.status
 
     def score(self, state: Any, now: Series) -> tuple[Any, Scalar, None]:
         """A whole step, for the log-likelihood alone."""

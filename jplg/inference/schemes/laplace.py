@@ -1,7 +1,7 @@
 """The Laplace approximation: of the whole path for the smoother, and of each step for the filter."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,6 @@ _LARGEST_MOVE = 0.1
 
 class LaplaceFilter(GaussianFilter):
     """It predicts as the extended filter does. `h` and `R` serve only to describe the readings."""
-
-    scores_whole_path: ClassVar[bool] = True
 
     def __init__(self, method: Laplace, geometry: Geometry) -> None:
         super().__init__(Plan(Extended()), geometry)
@@ -109,6 +107,11 @@ class LaplaceFilter(GaussianFilter):
             whitened(cov, innovation, scored),
             Report(last_move=mode.last_move),
         )
+
+    def likelihood(self, problem: Problem) -> Outcome:
+        """The smoother's, and not the sum of the filter's steps."""
+        smoothing, status = self.smooth(problem)
+        return smoothing.log_likelihood, status
 
     def smooth(self, problem: Problem) -> Outcome:
         start, steps = self.first(problem), len(problem.series.y)

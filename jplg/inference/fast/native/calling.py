@@ -14,6 +14,7 @@ from jplg._jax.deferred import Target, deferred
 from jplg._jax.tracing import is_known
 from jplg._native import library
 from jplg.core.backend import once_per_model
+from jplg.core.native import usable
 from jplg.inference import window
 from jplg.inference.fast.native import gradient, online, operands, verbs
 from jplg.models.lds import is_plain
@@ -101,18 +102,14 @@ def deferring(
         otherwise: `otherwise(target, *problem)` gives the result where the kernel cannot.
     """
     if verb == "log_likelihood":
-        return gradient.log_likelihood(problem, _usable, otherwise)
+        return gradient.log_likelihood(problem, usable, otherwise)
 
     def later(target: Target, *problem: Any) -> PyTree:
-        usable = _usable(target) and not target.derivatives
-        return traced(verb, options, *problem) if usable else otherwise(target, *problem)
+        served = usable(target) and not target.derivatives
+        return traced(verb, options, *problem) if served else otherwise(target, *problem)
 
     # A root's derivative belongs with the rotation that made it, so the scan then gives the value too.
     call = eqx.filter_custom_jvp(lambda problem: deferred(later, shapes, *problem))
     by_scan = functools.partial(otherwise, Target("cpu").under("forward"))
     call.def_jvp(functools.partial(eqx.filter_jvp, lambda problem: by_scan(*problem)))
     return call(problem)
-
-
-def _usable(target: Target) -> bool:
-    return target.platform == "cpu" and not target.exported and not target.partitioned

@@ -1,0 +1,39 @@
+"""Pytrees that cross a `jit` boundary at every step of a control loop."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+
+Class = TypeVar("Class", bound=type)
+
+
+def quick_pytree(static: str) -> Callable[[Class], Class]:
+    """Register a frozen dataclass that has one static field.
+
+    It behaves as an Equinox module does, which takes longer to flatten than a small filter takes to step.
+    """
+
+    def register(cls: Any) -> Any:
+        names = [field.name for field in dataclasses.fields(cls) if field.name != static]
+        children, keys = operator.attrgetter(*names), [jax.tree_util.GetAttrKey(name) for name in names]
+
+        def unflatten(setting: Any, parts: Any) -> Any:
+            node = object.__new__(cls)
+            node.__dict__.update(zip(names, parts, strict=True))
+            node.__dict__[static] = setting
+            return node
+
+        jax.tree_util.register_pytree_with_keys(
+            cls,
+            lambda node: (list(zip(keys, children(node), strict=True)), getattr(node, static)),
+            unflatten,
+            lambda node: (children(node), getattr(node, static)),
+        )
+        cls.__eq__ = eqx.tree_equal
+        return cls
+
+    return register
