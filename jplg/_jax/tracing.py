@@ -30,12 +30,16 @@ def eager() -> bool:
     return get_opaque_trace_state() == _EAGER
 
 
+def in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def varying_alike(tree: Tree, *others: Any) -> Tree:
     """Inside `shard_map`, mark arrays as varying over every device axis on which any of them or `others` do.
 
     The first carry of a loop needs this, since it must have the type of the later ones.
     """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if not in_shard_map():
         return tree
 
     def axes(array: Any) -> frozenset[Any]:

@@ -20,6 +20,7 @@ from jplg.core.checks import (
     as_float,
     broadcast_batches,
     check_count,
+    check_room,
     common_dtype,
     full_precision,
 )
@@ -133,6 +134,7 @@ def closed_loop(
     steps = check_count("steps", steps)
     check_key(key)
     plant, model = read_loop(plant, policy, model, cost, steps)
+    check_room("steps and shape", steps * math.prod(read_shape(shape)) * (plant.dim + model.dim + 8))
     data = read_data(data, steps)
     if isinstance(policy, MPC) and policy.data is None:
         policy = dataclasses.replace(policy, data=data)

@@ -425,5 +425,5 @@ def _optimum_jvp(max_steps: int, tolerance: float, primals: tuple, tangents: tup
         return jax.jvp(lambda flat: conditions(flat, problem), (flat,), (direction,))[1]
 
     dx, du, dcostates = unravel(-lax.custom_linear_solve(hessian_times, drift, solve, symmetric=True))
-    none = (np.zeros(a.shape, jax.dtypes.float0) for a in found[2:])
+    none = jax.jvp(lambda _: found[2:], (flat,), (flat,))[1]
     return found, Solution(Law(dx, du, jnp.zeros_like(found.law.gain)), dcostates, *none)

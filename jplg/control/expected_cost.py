@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PyTree
 
+from jplg._jax import loops
 from jplg.control.closed_loop import read_loop, read_memory
 from jplg.control.plant import mean_move, mean_reading
 from jplg.control.signals import act, price, read_data, rows_of
@@ -189,9 +190,8 @@ def _total(loop: _Loop, start: Array, steps: int) -> tuple[Array, _Found]:
         return (mean, cov, after), (value, _Found((unit.status == 0).all(), *forms))
 
     cov = jnp.pad(loop.plant.initial.cov, (0, len(start) - len(loop.plant.initial_mean))).astype(start.dtype)
-    costs, found = lax.scan(step, (start, cov, _first_unit(loop.model)), jnp.arange(steps, dtype=jnp.int32))[
-        1
-    ]
+    first = start, cov, _first_unit(loop.model)
+    costs, found = loops.scan(step, first, jnp.arange(steps, dtype=jnp.int32))[1]
     return jnp.where(jnp.isfinite(costs.sum()), costs.sum(), jnp.inf), jax.tree.map(jnp.all, found)
 
 

@@ -4,12 +4,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import join
-from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, full_precision
+from jplg.core.checks import (
+    ArrayInput,
+    check_count,
+    check_covariance,
+    check_finite,
+    check_room,
+    full_precision,
+)
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
 from jplg.core.printing import Printable
@@ -80,6 +87,7 @@ class Stage(NamedTuple):
         return Riccati(self.A, self.B, self.Q, self.R, jnp.zeros_like(self.B))
 
 
+@full_precision
 def lqr(
     model: LinearModel,
     state_cost: ArrayInput | None = None,
@@ -128,7 +136,9 @@ def lqr(
     costs = dict(state_cost=state_cost, observation_cost=observation_cost, input_cost=input_cost)
     costs |= dict(final_cost=final_cost, setpoint=setpoint, input_setpoint=input_setpoint)
     horizon = None if horizon is None else check_count("horizon", horizon)
-    regulator = _lqr(model, _read_costs(model, costs, horizon), horizon)
+    costs = _read_costs(model, costs, horizon)
+    check_room("horizon", 12 * (horizon or 1) * model.dim)
+    regulator = _lqr(model, costs, horizon)
     require(
         regulator.status == 0,
         "model cannot be stabilised at this cost. The inputs must reach every mode on or outside the unit "
@@ -243,7 +253,7 @@ def _finite(stages: Stage, final: tuple[Array, Array], horizon: int) -> Float[Ar
 
     batch = jnp.broadcast_shapes(*(a.shape[:-3] for a in stages), *(a.shape[:-2] for a in final))
     start = tuple(jnp.broadcast_to(a, batch + a.shape[-2:]) for a in final)
-    return jnp.moveaxis(lax.scan(back, start, jnp.arange(horizon), reverse=True)[1], 0, -3)  # type: ignore[arg-type]
+    return jnp.moveaxis(loops.scan(back, start, jnp.arange(horizon), reverse=True)[1], 0, -3)  # type: ignore[arg-type]
 
 
 def _endless(stage: Stage, hold: bool) -> tuple[Array, Array, Array]:
@@ -276,4 +286,4 @@ def _fixed_point(slope: Float[Array, "... l l"], start: Float[Array, "... l 1"])
     """Solve r = start + slope r. Spare inputs leave many solutions; proximal steps find the cheapest."""
     damping = float(jnp.finfo(slope.dtype).eps) ** 0.5
     matrix = (1 + damping) * jnp.eye(slope.shape[-1], dtype=slope.dtype) - slope
-    return lax.fori_loop(0, 4, lambda _, r: solve(matrix, start + damping * r), jnp.zeros_like(start))
+    return loops.scan(lambda r, _: (solve(matrix, start + damping * r), None), 0 * start, None, length=4)[0]

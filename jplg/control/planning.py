@@ -1,6 +1,7 @@
 """Planning inputs for any model and any smooth cost: once with `ilqr`, or at every step with `mpc`."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jplg._jax.tracing import trace
+from jplg._jax.tracing import Traced, in_shard_map, trace, varying_alike
 from jplg.control.ddp import ControlProblem, Law, optimise, step_costs
 from jplg.control.linearize import mean_function
 from jplg.control.signals import asked_for, price, read_data, rows_of
@@ -19,6 +20,7 @@ from jplg.core.checks import (
     broadcast_batches,
     check_count,
     check_finite,
+    check_room,
     common_dtype,
     concrete,
     full_precision,
@@ -257,6 +259,7 @@ def mpc(
         inputs = inputs[:, None] if inputs.ndim == 1 else inputs
         horizon = inputs.shape[-2] if horizon is None and inputs.ndim else horizon
     horizon = check_count("horizon", horizon)
+    check_room("horizon", 8 * horizon * (model.dim + (l or 1)) ** 2)
     if inputs is not None:
         inputs = read_arrays({"T": horizon} | ({"l": l} if l else {}), inputs=(inputs, "Tl"))["inputs"]
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
@@ -388,7 +391,7 @@ def _affine(planner: MPC, start: _Start) -> tuple[tuple[Array, ...], Array, Arra
 
 def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[Array, ...]) -> Plan:
     """One plan, from the last one shifted to the present."""
-    model, horizon, x, ahead = planner.model, planner.horizon, start.x, jnp.arange(planner.horizon + 1)
+    model, x, ahead = planner.model, start.x, jnp.arange(planner.horizon + 1)
     guess = rows_of(guess, ahead + jnp.where(last < 0, 0, start.step - last))
     guess = Law(guess.states, guess.inputs[:-1], guess.gain[:-1])
     times = (start.step + ahead).astype(jnp.int32)
@@ -396,7 +399,7 @@ def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[
         A, B, b = rows_of(affine, times)
         affine = (A, B, b.at[0].add(start.push))
     rows = (times, rows_of(planner.data, times), affine)
-    row, function = jax.tree.map(lambda a: a[-1], rows), None if affine else mean_function(model, "f")
+    function = None if affine else mean_function(model, "f")
 
     def move(x: Array, u: Array, row: tuple) -> Array:
         if function is not None:
@@ -410,15 +413,20 @@ def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[
         given = release(planner._final_cost)
         return 0 * x[0] if given is None else price("final_cost", given, x, t=row[0], data=row[1])
 
-    u, limits = guess.inputs[0], planner._limits or (-jnp.inf, jnp.inf)
+    def traced(x: Array, guess: Law, rows: tuple) -> tuple[Traced, Traced, Traced, tuple, tuple]:
+        u, row, running = guess.inputs[0], *(jax.tree.map(itemgetter(k), rows) for k in (-1, slice(-1)))
+        functions = trace("f", move, x, u, row), trace("cost", cost, x, u, row)
+        return *functions, trace("final_cost", final_cost, x, row), running, row
+
+    limits = planner._limits or (-jnp.inf, jnp.inf)
+    lower, upper = (jnp.broadcast_to(jnp.asarray(limit, x.dtype), guess.inputs.shape) for limit in limits)
+    if in_shard_map():  # The path varies between devices if anything that the functions hold does.
+        x, guess, rows, lower, upper = varying_alike((x, guess, rows, lower, upper), traced(x, guess, rows))
     problem = ControlProblem(
-        trace("f", move, x, u, row),
-        trace("cost", cost, x, u, row),
-        trace("final_cost", final_cost, x, row),
-        jax.tree.map(lambda a: a[:-1], rows),
-        row,
+        *traced(x, guess, rows),
         x,
-        *(jnp.broadcast_to(jnp.asarray(limit, x.dtype), (horizon, len(u))) for limit in limits),
+        lower,
+        upper,
         bounded=planner._limits is not None,
         geometry=geometry_of(model),
     )

@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
 from jplg._jax.tracing import concrete
 from jplg.core.checks import full_precision, readable
@@ -114,7 +115,7 @@ def in_batches(function: Callable, items: PyTree, on_cpu: int, numbers: int) -> 
 def scan(step: Callable, carry: PyTree, length: int) -> tuple[PyTree, PyTree]:
     """`lax.scan` of `step(carry, index)` over `range(length)`."""
     if namespace(carry) is jnp:
-        return lax.scan(step, carry, jnp.arange(length))
+        return loops.scan(step, carry, jnp.arange(length))
     outputs = []
     for index in range(length):
         carry, output = step(carry, index)
@@ -124,7 +125,7 @@ def scan(step: Callable, carry: PyTree, length: int) -> tuple[PyTree, PyTree]:
 
 def while_loop(condition: Callable, step: Callable, carry: T) -> T:
     if namespace(carry) is jnp:
-        return lax.while_loop(condition, step, carry)
+        return loops.while_loop(condition, step, carry)
     while condition(carry):
         carry = step(carry)
     return carry

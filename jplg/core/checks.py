@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg._jax.tracing import concrete
+from jplg._jax.tracing import concrete, eager
 
 if TYPE_CHECKING:  # No static type covers these forms, so they are checked when they are read.
     ArrayInput = Any
@@ -23,6 +23,7 @@ else:
 
 
 _MOST_FETCHED = 2**20
+_MOST_STORED = 2**33  # 34 GB in float32
 
 # JAX's caches are keyed on it, as they are on the precision itself.
 _chosen_precision = jax.make_user_context("highest")
@@ -172,6 +173,15 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     if value >= 2**31:
         raise ValueError(f"{name} must be below 2**31, the most that jplg counts to; got {value:,}.")
     return int(value)
+
+
+def check_room(names: str, numbers: int) -> None:
+    """Refuse a result that no device would hold. Under a trace it may never be stored, so it passes."""
+    if numbers > _MOST_STORED and eager():
+        raise ValueError(
+            f"With this {names} the work would hold {numbers:.2g} numbers, of at most {_MOST_STORED:.2g}. "
+            "Ask for less at a time."
+        )
 
 
 def shaped(name: str, value: Any, shape: tuple[int | None, ...], dtype: Any, reason: str = "") -> Any:

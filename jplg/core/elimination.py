@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jplg._jax.tracing import varying_alike
 from jplg.core.backend import (
     AnyArray,
     namespace,
@@ -26,7 +27,7 @@ def solve(A: Float[AnyArray, "... n n"], B: Float[AnyArray, "... n k"]) -> Float
 
 @jax.jit
 def _solve_batch(A: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
-    return jnp.vectorize(_solve, signature=_SIGNATURE)(A, B)
+    return jnp.vectorize(_solve, signature=_SIGNATURE)(*varying_alike((A, B)))
 
 
 def _solve(A: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n k"]:

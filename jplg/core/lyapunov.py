@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg._jax.tracing import varying_alike
 from jplg.core.backend import AnyArray, namespace, while_loop
 from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.lanes import from_lanes, to_lanes
@@ -114,7 +115,7 @@ def solve_stable(A: Float[Array, "... n n"], Q: Float[Array, "... n n"]) -> Floa
             transpose_solve=lambda _, Q: _refined_sum(A.T, Q),
         )
 
-    return jnp.vectorize(solve, signature="(n,n),(n,n)->(n,n)")(A, Q)
+    return jnp.vectorize(solve, signature="(n,n),(n,n)->(n,n)")(*varying_alike((A, Q)))
 
 
 def _refined_sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array, "n n"]:

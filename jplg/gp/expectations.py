@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg._jax import loops
+
 
 class Tilt(NamedTuple):
     """What multiplying N(m, Σ) by a kernel of precision P does to it, with R = I + Σ P."""
@@ -30,7 +32,7 @@ def tilt(cov: Float[Array, "d d"], precision: Float[Array, " d"]) -> Tilt:
         return (table - jnp.outer(table[:, k], row)).at[k].set(row), jnp.log1p(excess)
 
     table = jnp.concatenate([cov * precision, jnp.eye(d, dtype=cov.dtype), cov], axis=1)
-    table, log_pivots = jax.lax.scan(eliminate, table, jnp.arange(d))
+    table, log_pivots = loops.scan(eliminate, table, jnp.arange(d))
     return Tilt(table[:, d : 2 * d], table[:, 2 * d :], log_pivots.sum())
 
 

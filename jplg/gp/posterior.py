@@ -40,6 +40,7 @@ class Posterior(eqx.Module):
     def variance(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         return self._pointwise_variance(join(x, u, self.centres.shape[-1]))
 
+    @full_precision
     def noise_cov(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e e"]:
         variance = self.variance(x, u)
         return variance[..., None] * jnp.eye(len(self.scale), dtype=variance.dtype)

@@ -3,6 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jplg.core.checks import ArrayInput, concrete, full_precision
@@ -65,7 +66,7 @@ class RBFPolicy(eqx.Module):
         self.centres = read_unbatched("centres", centres, "kd")
         self.weights = read_unbatched("weights", weights, "lk", k=len(self.centres))
         self.lengthscales = read_unbatched("lengthscales", lengthscales, "d", d=self.centres.shape[1])
-        if concrete(self.lengthscales) and not self.lengthscales.all():
+        if concrete(self.lengthscales) and not np.asarray(self.lengthscales).all():
             raise ValueError(f"lengthscales is {self.lengthscales}; wanted no zeros.")
 
     @full_precision

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jplg._jax import loops
 from jplg.control.pilco.features import AngleFeatures, Squash, exact_moments
 from jplg.core.backend import in_batches
-from jplg.core.checks import ArrayInput, check_count, check_covariance, full_precision
+from jplg.core.checks import ArrayInput, check_count, check_covariance, check_room, full_precision
 from jplg.core.factored import factor
 from jplg.core.matrices import read_unbatched
 from jplg.core.moments import Moments
@@ -75,6 +76,7 @@ class Task(Printable):
         self.initial_cov = _covariance("initial_cov", initial_cov, n)
         self.R = jnp.zeros_like(self.initial_cov) if R is None else _covariance("R", R, n)
         self.steps = check_count("steps", steps)
+        check_room("steps", 16 * self.steps * n)
         try:
             self.input_limit = Squash(input_limit).limit
         except ValueError as error:
@@ -285,7 +287,7 @@ def run_episode(plant: Callable, policy: Callable, task: Task, luck: Luck) -> Ro
         x = x if process is None else x + process
         return x, (x, u)
 
-    states, inputs = jax.lax.scan(step, start, (luck.sensor, luck.process))[1]
+    states, inputs = loops.scan(step, start, (luck.sensor, luck.process))[1]
     return Rollouts(jnp.vstack([start, states]), inputs, jax.vmap(task.step_cost)(inputs, states))
 
 

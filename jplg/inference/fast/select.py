@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jplg._jax.deferred import Target, deferred
-from jplg._jax.tracing import concrete, eager
+from jplg._jax.tracing import concrete, eager, varying_alike
 from jplg.core.backend import AnyArray, to_jax
 from jplg.inference import engine
 from jplg.inference.arguments import check_model
@@ -96,7 +96,7 @@ def _in_shapes(found: PyTree, shapes: PyTree) -> PyTree:
 
     def fitted(array: Array, shape: Any) -> Array:
         array = array[(None,) * (shape.ndim - array.ndim) + (0,) * (array.ndim - shape.ndim)]
-        return jnp.broadcast_to(array[tuple(map(slice, shape.shape))], shape.shape)
+        return varying_alike(jnp.broadcast_to(array[tuple(map(slice, shape.shape))], shape.shape), shape)
 
     return jax.tree.map(fitted, found, shapes)
 
@@ -104,7 +104,10 @@ def _in_shapes(found: PyTree, shapes: PyTree) -> PyTree:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _natively_where_possible(verb: str, options: tuple[Any, ...], *problem: Any) -> Any:
     """Neither the scan nor the accelerator's path is traced unless the program turns out to need it."""
-    choice, shapes = chosen(), jax.eval_shape(functools.partial(native.traced, verb, options), *problem)
+    choice, shapes = (
+        chosen(),
+        jax.eval_shape(lambda: varying_alike(native.traced(verb, options, *problem), problem)),
+    )
 
     def otherwise(target: Target, *problem: Any) -> PyTree:
         with using(choice):
