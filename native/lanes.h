@@ -21,7 +21,9 @@ constexpr Real kEpsilon = std::numeric_limits<Real>::epsilon();
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
 
-#ifdef __AVX2__
+#if defined(JPLG_512)
+constexpr int kRegisterBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kRegisterBytes = 32;
 #else
 constexpr int kRegisterBytes = 16;
@@ -93,8 +95,12 @@ JPLG_INLINE Real lane(const Lanes& x, int index) { return reinterpret_cast<const
 JPLG_INLINE bool any(bool mask) { return mask; }
 JPLG_INLINE bool any(const LaneMask& mask) {
   const RegisterBits either = mask.low | mask.high;
-#ifdef __AVX2__
+#if defined(__AVX2__)
   using Bytes __attribute__((vector_size(kRegisterBytes))) = char;
+#endif
+#if defined(JPLG_512)
+  return __builtin_ia32_cvtb2mask512(same_bits<Bytes>(either)) != 0;
+#elif defined(__AVX2__)
   return __builtin_ia32_pmovmskb256(same_bits<Bytes>(either)) != 0;
 #else
   Bits found = 0;
