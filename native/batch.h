@@ -139,6 +139,13 @@ class Group {
     }
   }
 
+  // Makes a lane begin at a later step of its trajectory's data.
+  void skip(int lane, Index steps) {
+    for (const Slot slot : {kY, kU}) {
+      if (job[slot]) starts_[slot][lane] += steps * job[slot].rows;
+    }
+  }
+
   // The lanes in which step `t` is the trajectory's own.
   [[nodiscard]] Mask<V> owns(Index t) const {
     V own = 0;
@@ -227,11 +234,22 @@ struct Readings {
     values = arena.take<V>(group.steps * channels);
     // Past its end a likelihood is not looked at, and made-up readings leave settled covariances settled.
     const Real filler = job.scores_only() ? 0 : kNaN;
+    std::array<const Real*, kWidth<V>> from;
+    std::array<Index, kWidth<V>> given;
     for (int k = 0; k < kWidth<V>; ++k) {
-      const Index given = channels * (job.scores_only() ? group.members[k].length : std::min(group.steps, job[kY].steps));
-      const Real* from = group.input(kY, k);
-      for (Index i = 0; i < given; ++i) lane(values[i], k) = from[i];
-      for (Index i = given; i < group.steps * channels; ++i) lane(values[i], k) = filler;
+      given[k] = channels * (job.scores_only() ? group.members[k].length : std::min(group.steps, job[kY].steps));
+      from[k] = group.input(kY, k);
+    }
+    // Row by row while every lane has readings, which writes each cache line once.
+    const Index common = *std::min_element(given.begin(), given.end());
+    V* out = values;
+    for (Index i = 0; i < common; ++i) {
+      V row;
+      JPLG_UNROLL for (int k = 0; k < kWidth<V>; ++k) lane(row, k) = from[k][i];
+      out[i] = row;
+    }
+    for (int k = 0; k < kWidth<V>; ++k) {
+      for (Index i = common; i < group.steps * channels; ++i) lane(out[i], k) = i < given[k] ? from[k][i] : filler;
     }
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "step.h"
@@ -171,6 +172,54 @@ struct Trail {
   V* scores;  // For each step, its log density, or minus infinity after a failure.
 };
 
+// One stage of the means' pass. Each function returns the sum of the squared residuals.
+template <class V>
+struct MeanStep {
+  V* x;
+  const V *y, *reading_shift;
+  V *state_shift, *innovation, *residual, *next;
+
+  template <class C>
+  [[nodiscard]] JPLG_INLINE V take(const Step<C>& step) const {
+    const Stage<C>& stage = *step.stage;
+    apply(innovation, stage.H, x);
+    apply(next, stage.A, x);
+    for (int j = 0; j < stage.m; ++j) innovation[j] = select(is_seen(y[j]), y[j] - (innovation[j] + reading_shift[j]), V(0));
+    apply<Into::kSet, Shape::kLeftLower>(residual, step.whitener, innovation);
+    for (int i = 0; i < stage.H.cols; i += kPackRows<V>) as<Pack<V>>(next[i]) += as<Pack<V>>(state_shift[i]);
+    apply<Into::kAdd>(next, step.gain, innovation);
+    V squares = 0;
+    for (int j = 0; j < stage.m; ++j) squares += residual[j] * residual[j];
+    return squares;
+  }
+
+  // The same for so few states that they stay in registers.
+  template <int kStates, class C>
+  [[nodiscard]] JPLG_INLINE V take_small(const Step<C>& step) const {
+    const Stage<C>& stage = *step.stage;
+    std::array<V, kStates> sums;
+    JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] = state_shift[i];
+    JPLG_UNROLL for (int k = 0; k < kStates; ++k) {
+      const C* column = stage.A.dense.col(k).data;
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += column[i] * x[k];
+    }
+    V squares = 0;
+    for (int j = 0; j < stage.m; ++j) {
+      V predicted = reading_shift[j];
+      JPLG_UNROLL for (int k = 0; k < kStates; ++k) predicted += stage.H(j, k) * x[k];
+      const V error = innovation[j] = select(is_seen(y[j]), y[j] - predicted, V(0));
+      const C* column = step.gain.col(j).data;
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += column[i] * error;
+      V whitened = step.whitener(j, j) * error;
+      for (int k = 0; k < j; ++k) whitened += step.whitener(j, k) * innovation[k];
+      residual[j] = whitened;
+      squares += whitened * whitened;
+    }
+    JPLG_UNROLL for (int i = 0; i < kStates; ++i) next[i] = sums[i];
+    return squares;
+  }
+};
+
 template <class V>
 class Means {
  public:
@@ -182,7 +231,7 @@ class Means {
   };
 
   JPLG_NOINLINE Means(const Group<V>& group, const Readings<V>& readings, const V& failure, Arena& arena)
-      : group(group), readings(readings), shifts(group, arena), state{arena.zeros<V>(group.job.n, 1), 0, 0, 0} {
+      : group(group), readings(readings), shifts(group, arena), state{arena.zeros<V>(group.job.n, 1), 0, 0, 0}, zeros_(arena.zeros<V>(group.job.n, 1)) {
     const Job& job = group.job;
     group.read(state.mean, kInitialMean);
     for (int k = 0; k < kWidth<V>; ++k) {
@@ -222,14 +271,10 @@ class Means {
         const Stage<C>& stage = *step.stage;
         const V* y = readings.at(t) + stage.first_channel;
         const V* shift = &shifts.readings[stage.first_channel];
-        apply(innovation, stage.H, x);
-        apply(next, stage.A, x);
-        for (int j = 0; j < stage.m; ++j) innovation[j] = select(is_seen(y[j]), y[j] - (innovation[j] + shift[j]), V(0));
-        apply(residual, step.whitener, innovation);
-        for (int i = 0; i < n && s + 1 == stretch.stages; i += kPackRows<V>) as<Pack<V>>(next[i]) += as<Pack<V>>(shifts.state[i]);
-        apply<Into::kAdd>(next, step.gain, innovation);
-        V squares = 0;
-        for (int j = 0; j < stage.m; ++j) squares += residual[j] * residual[j];
+        const MeanStep<V> move{x, y, shift, s + 1 == stretch.stages ? shifts.state.data : zeros_.data, innovation, residual, next};
+        V squares;
+        const auto small = [&](auto size) __attribute__((always_inline)) { squares = move.template take_small<decltype(size)::value>(step); };
+        if (!with_small<kInLanes<V> ? 6 : 0>(n, small)) squares = move.take(step);
         score += step.log_scale - V(0.5) * squares;
         failure = select(failure == V(0), V(step.failure), failure);
         std::swap(x, next);
@@ -289,6 +334,8 @@ class Means {
     }
     return status;
   }
+
+  const Matrix<V> zeros_;
 };
 
 }  // namespace jplg::JPLG_BUILD

@@ -21,22 +21,35 @@ constexpr Real kEpsilon = std::numeric_limits<Real>::epsilon();
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
 
-#if defined(JPLG_512)
+#if defined(__AVX512BW__)
 constexpr int kRegisterBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kRegisterBytes = 32;
 #else
 constexpr int kRegisterBytes = 16;
 #endif
+#if defined(__AVX512BW__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 constexpr int kRegisterWidth = kRegisterBytes / sizeof(Real);
 using Register __attribute__((vector_size(kRegisterBytes))) = Real;
 using RegisterBits __attribute__((vector_size(kRegisterBytes))) = Bits;
 
-// Two registers, so that one works while the other waits for a square root.
+// Two registers, so that one works while the other waits for a square root. Copies are spelt out, since GCC
+// would move 16 bytes at a time, and the next whole load would stall.
+// NOLINTBEGIN(modernize-use-equals-default)
 struct Lanes {
   Register low, high;
 
   Lanes() = default;
+  JPLG_INLINE Lanes(const Lanes& other) : low(other.low), high(other.high) {}
+  JPLG_INLINE Lanes& operator=(const Lanes& other) {
+    low = other.low;
+    high = other.high;
+    return *this;
+  }
   JPLG_INLINE Lanes(Register low, Register high) : low(low), high(high) {}
   JPLG_INLINE Lanes(Real x) : low(x - Register{}), high(low) {}  // NOLINT(google-explicit-constructor)
 };
@@ -45,10 +58,17 @@ struct LaneMask {
   RegisterBits low, high;
 
   LaneMask() = default;
+  JPLG_INLINE LaneMask(const LaneMask& other) : low(other.low), high(other.high) {}
+  JPLG_INLINE LaneMask& operator=(const LaneMask& other) {
+    low = other.low;
+    high = other.high;
+    return *this;
+  }
   JPLG_INLINE LaneMask(RegisterBits low, RegisterBits high) : low(low), high(high) {}
   // NOLINTNEXTLINE(google-explicit-constructor)
   JPLG_INLINE LaneMask(bool x) : low(RegisterBits{} - static_cast<Bits>(x)), high(low) {}
 };
+// NOLINTEND(modernize-use-equals-default)
 
 template <class V>
 constexpr bool kInLanes = std::is_same_v<V, Lanes>;
@@ -98,7 +118,7 @@ JPLG_INLINE bool any(const LaneMask& mask) {
 #if defined(__AVX2__)
   using Bytes __attribute__((vector_size(kRegisterBytes))) = char;
 #endif
-#if defined(JPLG_512)
+#if defined(__AVX512BW__)
   return __builtin_ia32_cvtb2mask512(same_bits<Bytes>(either)) != 0;
 #elif defined(__AVX2__)
   return __builtin_ia32_pmovmskb256(same_bits<Bytes>(either)) != 0;

@@ -29,12 +29,40 @@ JPLG_INLINE P& as(V& first) {
   return reinterpret_cast<P&>(first);
 }
 
+// Calls `function` with a small size as a constant, so that its loops unroll. Returns false if it is not small.
+template <int kLargest, class Function>
+JPLG_INLINE bool with_small(int size, Function function) {
+  if constexpr (kLargest == 0) {
+    return false;
+  } else {
+    if (size < kLargest) return with_small<kLargest - 1>(size, function);
+    if (size == kLargest) function(std::integral_constant<int, kLargest>());
+    return size == kLargest;
+  }
+}
+
 // A view. It owns nothing.
 template <class V>
 struct Matrix {
   V* data = nullptr;
   int rows = 0, cols = 0;
   std::ptrdiff_t down = 1, across = 0;
+
+  Matrix() = default;
+  JPLG_INLINE Matrix(V* data, int rows, int cols, std::ptrdiff_t down, std::ptrdiff_t across)
+      : data(data), rows(rows), cols(cols), down(down), across(across) {}
+  // Spelt out for the reason that those of `Lanes` are.
+  // NOLINTBEGIN(modernize-use-equals-default)
+  JPLG_INLINE Matrix(const Matrix& other) : Matrix(other.data, other.rows, other.cols, other.down, other.across) {}
+  JPLG_INLINE Matrix& operator=(const Matrix& other) {
+    data = other.data;
+    rows = other.rows;
+    cols = other.cols;
+    down = other.down;
+    across = other.across;
+    return *this;
+  }
+  // NOLINTEND(modernize-use-equals-default)
 
   explicit operator bool() const { return data != nullptr; }
   JPLG_INLINE V& operator()(int i, int j) const { return data[i * down + j * across]; }
@@ -174,14 +202,16 @@ class Scope {
 
 enum class Into : std::uint8_t { kSet, kAdd, kSubtract };
 
-// The zeros of a product's right factor that can be skipped.
-enum class Shape : std::uint8_t { kFull, kLower, kUpper };
+// What a product can skip: the zeros of its right factor or of its left, or the result's upper triangle.
+enum class Shape : std::uint8_t { kFull, kLower, kUpper, kLeftLower, kLeftUpper, kSymmetric };
 
 // kRows packs by kCols columns of a product, summed in registers.
 template <class P, int kRows, int kCols, class L, class V>
 JPLG_INLINE void product_tile(const Matrix<V>& out, const Matrix<L>& left, const Matrix<V>& right, int i, int j,
-                              int begin, int end, Into into) {
+                              Into into, Shape shape) {
   constexpr int kStep = sizeof(P) / sizeof(V);
+  const int begin = shape == Shape::kLower ? j : shape == Shape::kLeftUpper ? i : 0;
+  const int end = std::min(left.cols, shape == Shape::kUpper ? j + kCols : shape == Shape::kLeftLower ? i + kRows * kStep : left.cols);
   using LeftPack = std::conditional_t<std::is_same_v<L, V>, P, L>;
   P sums[kRows][kCols] = {};  // NOLINT(modernize-avoid-c-arrays)
   const std::ptrdiff_t left_down = kStep > 1 ? kStep : left.down;
@@ -205,17 +235,15 @@ template <class P, int kRows, int kCols, class L, class V>
 JPLG_INLINE void product_columns(const Matrix<V>& out, const Matrix<L>& left, const Matrix<V>& right, int j,
                                  Into into, Shape shape) {
   constexpr int kStep = sizeof(P) / sizeof(V);
-  const int begin = shape == Shape::kLower ? j : 0;
-  const int end = shape == Shape::kUpper ? std::min(j + kCols, left.cols) : left.cols;
-  int i = 0;
+  int i = shape == Shape::kSymmetric ? j / kStep * kStep : 0;
   for (; i + (kRows - 1) * kStep < out.rows; i += kRows * kStep) {
-    product_tile<P, kRows, kCols>(out, left, right, i, j, begin, end, into);
+    product_tile<P, kRows, kCols>(out, left, right, i, j, into, shape);
   }
   if (kRows > 2 && i + kStep < out.rows) {
-    product_tile<P, 2, kCols>(out, left, right, i, j, begin, end, into);
+    product_tile<P, 2, kCols>(out, left, right, i, j, into, shape);
     i += 2 * kStep;
   }
-  if (i < out.rows) product_tile<P, 1, kCols>(out, left, right, i, j, begin, end, into);
+  if (i < out.rows) product_tile<P, 1, kCols>(out, left, right, i, j, into, shape);
 }
 
 template <class P, class L, class V>
@@ -224,7 +252,7 @@ JPLG_INLINE void product(const Matrix<V> out, const Matrix<L> left, const Matrix
   if constexpr (!kInLanes<V>) {
     for (; j + 4 <= out.cols; j += 4) product_columns<P, 3, 4>(out, left, right, j, into, shape);
   }
-  for (; j + 2 <= out.cols; j += 2) product_columns<P, kInLanes<V> ? 2 : 4, 2>(out, left, right, j, into, shape);
+  for (; j + 2 <= out.cols; j += 2) product_columns<P, kInLanes<V> && kRegisters < 32 ? 2 : 4, 2>(out, left, right, j, into, shape);
   if (j < out.cols) product_columns<P, 4, 1>(out, left, right, j, into, shape);
 }
 
@@ -239,14 +267,14 @@ JPLG_NOINLINE void multiply(const Matrix<V>& out, const Matrix<L>& left, const M
 }
 
 // `multiply` for one column, without the cost of a call.
-template <Into kInto = Into::kSet, class L, class V>
+template <Into kInto = Into::kSet, Shape kShape = Shape::kFull, class L, class V>
 JPLG_INLINE void apply(V* out, const Matrix<L> left, V* vector) {
   const Matrix<V> column{out, left.rows, 1, 1, 0};
   const Matrix<V> right{vector, left.cols, 1, 1, 0};
   if constexpr (!kInLanes<V>) {
-    if (left.down != 1) return product_columns<Real, 4, 1>(column, left, right, 0, kInto, Shape::kFull);
+    if (left.down != 1) return product_columns<Real, 4, 1>(column, left, right, 0, kInto, kShape);
   }
-  product_columns<Pack<V>, 4, 1>(column, left, right, 0, kInto, Shape::kFull);
+  product_columns<Pack<V>, 4, 1>(column, left, right, 0, kInto, kShape);
 }
 
 template <class V>

@@ -102,10 +102,10 @@ class Scores {
         const bool careful = unusual != nullptr && unusual->careful;
         if (careful) step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
         if (!by_matrices_) continue;
-        if (!careful) apply(z_.data, step.before.root.t(), r_.data);
+        if (!careful) apply<Into::kSet, Shape::kLeftUpper>(z_.data, step.before.root.t(), r_.data);
         V* state = &smoothed(0, s * count + c);
         for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(state[i]) = as<Pack<V>>(trail.means(i, at));
-        apply<Into::kAdd>(state, step.before.root, z_.data);
+        apply<Into::kAdd, Shape::kLeftLower>(state, step.before.root, z_.data);
         if (step.before.directions && unusual != nullptr) {
           add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix, scratch);
         }
@@ -118,8 +118,8 @@ class Scores {
       if (by_matrices_) multiply(sums.matrix, own, smoothed.some_cols(s * count, count).t(), Into::kAdd);
       multiply(sums.by_readings.some_rows(0, job_[kByCrossCov] ? own.rows : m).some_cols(0, m), own, own.some_rows(0, m).t(), Into::kAdd);
     }
-    if (totals.sums.Q) multiply(totals.sums.Q, of_state, of_state.t(), Into::kAdd);
-    if (totals.sums.R) multiply(totals.sums.R, of_readings, of_readings.t(), Into::kAdd);
+    if (totals.sums.Q) multiply(totals.sums.Q, of_state, of_state.t(), Into::kAdd, Shape::kSymmetric);
+    if (totals.sums.R) multiply(totals.sums.R, of_readings, of_readings.t(), Into::kAdd, Shape::kSymmetric);
     add_by_shifts(begin, of_readings, of_state, totals, scratch);
   }
 
@@ -191,7 +191,7 @@ class Scores {
     const auto noise = [&](int s, int i, int j) { return sums.stages[s].by_readings(i, j) - less.stages[s].by_readings(i, j); };
     add_to(kByA, t, [&](int i, int j) { return matrix(last, top_ + i, j); });
     add_to(kByH, t, [&](int i, int j) { return matrix(i / size, i % size, j); });
-    add_to(kByQ, t, [&](int i, int j) { return V(0.5) * (sums.Q(i, j) - C(0.5) * (less.Q(i, j) + less.Q(j, i))); });
+    add_to(kByQ, t, [&](int i, int j) { return V(0.5) * (sums.Q(std::max(i, j), std::min(i, j)) - C(0.5) * (less.Q(i, j) + less.Q(j, i))); });
     add_to(kByCrossCov, t, [&](int i, int j) { return noise(last, top_ + i, j); });
     add_to(kByRVariances, t, [&](int i, int) { return V(0.5) * noise(i / size, i % size, i % size); });
     add_to(kByR, t, [&](int i, int j) {

@@ -118,7 +118,7 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
 
   const bool banded = stage.banded && !eliminated;
   V* row = scratch.take<V>(2 * body.cols);
-  const auto pivot = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row, int j, Mask<V> active) {
+  const auto pivot = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row, int j, Mask<V> active) __attribute__((always_inline)) {
     const Matrix<V> rest = body.some_rows(first_row, lower.rows);
     if (!banded) return reflect<V>({&lower(0, j), &noise(0, j), rest, j, active}, row);
     const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));

@@ -1,6 +1,8 @@
 // Triangular factors: by reflections, by plane rotations, and of a covariance that may be singular.
 #pragma once
 
+#include <array>
+
 #include "matrix.h"
 
 namespace jplg::JPLG_BUILD {
@@ -39,9 +41,52 @@ JPLG_INLINE void packs_below(const Pivot<V>& pivot, Tile tile) {
   if (i < rows) tile(std::integral_constant<int, 1>(), i);
 }
 
+// The factors of a Householder reflection, for a row with this variance and this entry in the head.
+template <class V>
+struct Reflection {
+  JPLG_INLINE Reflection(const V& variance, const V& head, const Mask<V>& active) {
+    const Mask<V> live = active && !(variance < V(kSmallestVariance));
+    const V deviation = sqrt(variance);
+    weight = select(live, V(1) / (variance + deviation * head), V(0));
+    inverse = weight * (deviation + head);
+    kept = select(live, head * inverse, select(active, V(1), V(0)));
+    diagonal = select(live, deviation, head * kept);
+  }
+
+  V weight, inverse, kept, diagonal;
+};
+
+// `reflect` for a body so narrow that its pivot row stays in registers.
+template <int kCols, class V>
+JPLG_INLINE void reflect_narrow(const Pivot<V>& pivot) {
+  using P = Pack<V>;
+  constexpr int kStep = kPackRows<V>;
+  const Matrix<V> body = pivot.body;
+  const int j = pivot.row;
+  V* head = pivot.head;
+  V* lower = pivot.lower;
+  std::array<V, kCols> row;
+  std::array<V, 2> squares{head[j] * head[j], V(0)};
+  JPLG_UNROLL for (int k = 0; k < kCols; ++k) {
+    row[k] = body.data[j + k * body.across];
+    squares[(k + 1) % 2] += row[k] * row[k];
+  }
+  const Reflection<V> by(squares[0] + squares[1], head[j], pivot.active);
+  for (int i = kInLanes<V> ? j + 1 : j / kStep * kStep; i < body.rows; i += kStep) {
+    V* entry = body.data + i;
+    P product = as<P>(*entry) * row[0];
+    JPLG_UNROLL for (int k = 1; k < kCols; ++k) product += as<P>(entry[k * body.across]) * row[k];
+    const P old = as<P>(head[i]);
+    as<P>(lower[i]) = from_row(product * by.inverse + old * by.kept, j - i);
+    product = product * by.weight + old * by.inverse;
+    JPLG_UNROLL for (int k = 0; k < kCols; ++k) as<P>(entry[k * body.across]) -= product * row[k];
+  }
+  if constexpr (kInLanes<V>) lower[j] = by.diagonal;
+}
+
 // By a Householder reflection. `row` has room for a row of the body.
 template <class V>
-JPLG_INLINE void reflect(const Pivot<V> pivot, V* __restrict row) {
+JPLG_INLINE void reflect_wide(const Pivot<V> pivot, V* __restrict row) {
   using P = Pack<V>;
   constexpr int kStep = kPackRows<V>;
   const int width = pivot.body.cols;
@@ -56,12 +101,7 @@ JPLG_INLINE void reflect(const Pivot<V> pivot, V* __restrict row) {
     variance = other;
     other = sum;
   }
-  variance += other;
-  const Mask<V> live = pivot.active && !(variance < V(kSmallestVariance));
-  const V deviation = sqrt(variance);
-  const V weight = select(live, V(1) / (variance + deviation * head), V(0));
-  const V inverse = weight * (deviation + head);
-  const V kept = select(live, head * inverse, select(pivot.active, V(1), V(0)));
+  const Reflection<V> by(variance + other, head, pivot.active);
 
   packs_below(pivot, [&](auto packs, int i) __attribute__((always_inline)) {
     constexpr int kCount = decltype(packs)::value;
@@ -72,9 +112,9 @@ JPLG_INLINE void reflect(const Pivot<V> pivot, V* __restrict row) {
     }
     JPLG_UNROLL for (int r = 0; r < kCount; ++r) {
       const P old = as<P>(pivot.head[i + r * kStep]);
-      const P moved = products[r] * inverse + old * kept;
+      const P moved = products[r] * by.inverse + old * by.kept;
       as<P>(pivot.lower[i + r * kStep]) = r == 0 ? from_row(moved, pivot.row - i) : moved;
-      products[r] = products[r] * weight + old * inverse;
+      products[r] = products[r] * by.weight + old * by.inverse;
     }
     entry = pivot.body.data + i;
     for (int k = 0; k < width; ++k, entry += across) {
@@ -82,14 +122,20 @@ JPLG_INLINE void reflect(const Pivot<V> pivot, V* __restrict row) {
       JPLG_UNROLL for (int r = 0; r < kCount; ++r) as<P>(entry[r * kStep]) -= products[r] * factor;
     }
   });
-  if constexpr (kInLanes<V>) pivot.lower[pivot.row] = select(live, deviation, head * kept);
+  if constexpr (kInLanes<V>) pivot.lower[pivot.row] = by.diagonal;
+}
+
+template <class V>
+JPLG_NOINLINE void reflect(const Pivot<V>& pivot, V* row) {
+  const auto narrow = [&](auto cols) __attribute__((always_inline)) { reflect_narrow<decltype(cols)::value>(pivot); };
+  if (!with_small<kInLanes<V> ? 8 : 4>(pivot.body.cols, narrow)) reflect_wide(pivot, row);
 }
 
 // By rotating neighbouring columns, from the right. That widens each later row by one entry at most, where a
 // reflection would fill it. `turns` has room for two rows of the body. Returns whether the body's first
 // column has been emptied, as it is when the head has nothing to put there.
 template <class V>
-JPLG_INLINE bool rotate(const Pivot<V> pivot, bool empty_head, V* __restrict turns) {
+JPLG_NOINLINE bool rotate(const Pivot<V> pivot, bool empty_head, V* __restrict turns) {
   using P = Pack<V>;
   constexpr int kStep = kPackRows<V>;
   const Matrix<V>& body = pivot.body;

@@ -27,23 +27,76 @@ std::size_t bytes_a_step(const Job& job) {
   return job.stages * size * size * sizeof(C);
 }
 
+// A pass that stores nothing for a way back.
 template <class V>
-JPLG_NOINLINE void run_forward(const Group<V>& group, Memory& memory) {
-  const Readings<V> readings(group, memory.lasting);
-  Covariances<V> covariances(group, readings, memory.lasting);
-  Means<V> means(group, readings, covariances.failure, memory.lasting);
-  std::optional<FilterReport<V, V>> report;
-  if (!group.job.scores_only()) report.emplace(means, group, memory.lasting);
-  Stretch<V> stretch;
-  while (covariances.state.t < group.steps) {
-    // Short stretches stay in the cache.
-    const Scope scope(memory.stretch);
-    const std::size_t bytes = std::max<std::size_t>(16 << 10, 4 * bytes_a_step<V>(group.job));
-    covariances.run(stretch, std::min(group.steps, covariances.state.t + 512), bytes, memory.stretch, memory.scratch);
-    const Trail<V> trail = means.run(stretch, report.has_value(), memory.stretch);
-    if (report) report->write(stretch, trail, memory.scratch);
+struct Forward {
+  JPLG_NOINLINE Forward(const Group<V>& group, Memory& memory)
+      : readings(group, memory.lasting),
+        covariances(group, readings, memory.lasting),
+        means(group, readings, covariances.failure, memory.lasting) {
+    if (!group.job.scores_only()) report.emplace(means, group, memory.lasting);
   }
-  means.finish();
+
+  JPLG_NOINLINE void run_to(Index end, Memory& memory) {
+    // Short stretches stay in the cache.
+    const std::size_t bytes = std::max<std::size_t>(16 << 10, 4 * bytes_a_step<V>(means.group.job));
+    Stretch<V> stretch;
+    while (covariances.state.t < end) {
+      const Scope scope(memory.stretch);
+      covariances.run(stretch, std::min(end, covariances.state.t + 512), bytes, memory.stretch, memory.scratch);
+      const Trail<V> trail = means.run(stretch, report.has_value(), memory.stretch);
+      if (report) report->write(stretch, trail, memory.scratch);
+    }
+  }
+
+  const Readings<V> readings;
+  Covariances<V> covariances;
+  Means<V> means;
+  std::optional<FilterReport<V, V>> report;
+};
+
+// Scores one long series as overlapping pieces, one to a lane, each of which starts from the prior. That is
+// right only if, by the end of each overlap, the later piece has forgotten its start: it must then agree with
+// the earlier one to within rounding. Returns false, having written nothing, if it does not.
+inline bool score_in_pieces(const Group<Real>& whole, Memory& memory) {
+  constexpr int kPieces = kWidth<Lanes>;
+  const Job& job = whole.job;
+  const bool constant = !job.any_varies(kA, kObservationOffset);
+  if (job.call.verb != Verb::kLogLikelihood || whole.steps < 512 * kPieces || job.n + job.m > 12 || !constant) return false;
+  const Index stride = (whole.steps - std::min<Index>(whole.steps / (4 * kPieces), 2048)) / kPieces;
+  const Index overlap = whole.steps - kPieces * stride;
+  const Member piece{whole.members[0].index, overlap + stride};
+  Group<Lanes> group(job, &piece, 1);
+  for (int k = 1; k < kPieces; ++k) group.skip(k, k * stride);
+
+  const Scope scope(memory.lasting);
+  Forward<Lanes> pass(group, memory);
+  pass.run_to(overlap, memory);
+  if (pass.covariances.state.spread.directions) return false;
+  const Matrix<Lanes> early_root = memory.lasting.copy_of(pass.covariances.state.spread.root);
+  const Means<Lanes>::State early = pass.means.state.copied(memory.lasting);
+  pass.means.state.total = pass.means.state.rounding = 0;
+  pass.run_to(group.steps, memory);
+  const Matrix<Lanes>& root = pass.covariances.state.spread.root;
+  const Means<Lanes>::State& late = pass.means.state;
+
+  bool agree = all(late.status == Lanes(kOk));
+  for (int i = 0; i < job.n; ++i) {
+    const Lanes deviation = largest_in_row(root, i);
+    for (int k = 1; k < kPieces; ++k) {
+      const auto same = [&](const Lanes& later, const Lanes& earlier) {
+        return abs(lane(later, k) - lane(earlier, k - 1)) <= 16 * kEpsilon * (lane(deviation, k - 1) + abs(lane(earlier, k - 1)));
+      };
+      agree = agree && same(early.mean[i], late.mean[i]);
+      for (int j = 0; j <= i; ++j) agree = agree && same(early_root(i, j), root(i, j));
+    }
+  }
+  if (!agree) return false;
+  double total = lane(early.total, 0);
+  for (int k = 0; k < kPieces; ++k) total += lane(late.total, k);
+  *whole.start(kLogLikelihood, 0) = static_cast<Real>(total);
+  job.batch.integer(kStatus, piece.index) = kOk;
+  return true;
 }
 
 // `Back` is `Scores` or `SmoothedMeans`.
@@ -105,7 +158,12 @@ void run_separate(const Group<V>& group, Memory& memory) {
   if (verb == Verb::kStationary) return run_stationary(group, memory.lasting, memory.scratch);
   if (verb == Verb::kScores) return run_both_ways<Scores>(group, memory);
   if (verb == Verb::kSmooth) return run_both_ways<SmoothedMeans>(group, memory);
-  run_forward(group, memory);
+  if constexpr (!kInLanes<V>) {
+    if (score_in_pieces(group, memory)) return;
+  }
+  Forward<V> pass(group, memory);
+  pass.run_to(group.steps, memory);
+  pass.means.finish();
 }
 
 // The covariances of one trajectory, for all those that have its model and its gaps.
