@@ -115,7 +115,15 @@ struct Call {
 };
 
 // The small operations, in the order of `OPERATIONS` in jplg/_native/lanes.py.
-enum class Operation : std::uint8_t { kFactor, kTriangle, kUpdate, kPredict, kUpdateAdjoint, kPredictAdjoint, kCholeskyAdjoint };
+enum class Operation : std::uint8_t {
+  kFactor,
+  kTriangle,
+  kUpdate,
+  kPredict,
+  kUpdateAdjoint,
+  kPredictAdjoint,
+  kCholeskyAdjoint
+};
 
 enum Option : std::uint8_t {
   kSlope = 1,   // A function's image comes as its Jacobian, and not as a root from sigma points.
@@ -149,6 +157,7 @@ JPLG_DECLARE(baseline_float)
 JPLG_DECLARE(baseline_double)
 JPLG_DECLARE(avx2_float)
 JPLG_DECLARE(avx2_double)
+JPLG_DECLARE(avx512_double)
 #undef JPLG_DECLARE
 
 }  // namespace jplg

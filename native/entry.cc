@@ -17,11 +17,13 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-enum InstructionSet : std::uint8_t { kBaseline, kAvx2 };
+enum InstructionSet : std::uint8_t { kBaseline, kAvx2, kAvx512 };
 
-int best_instruction_set() {
+int best_instruction_set() noexcept {
 #ifdef JPLG_HAS_AVX2
   __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    return kAvx512;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2;
 #endif
   return kBaseline;
@@ -35,7 +37,12 @@ bool run(const Call& call, bool wide) {
   ++calls;
   auto* build = wide ? baseline_double::run : baseline_float::run;
 #ifdef JPLG_HAS_AVX2
-  if (instruction_set == kAvx2) build = wide ? avx2_double::run : avx2_float::run;
+  if (instruction_set >= kAvx2) build = wide ? avx2_double::run : avx2_float::run;
+  // Sixteen lanes pay if there is work for them all, and their matrices stay in the cache. Floats have as many already.
+  std::int64_t trajectories = 1;
+  for (int axis = 0; axis < call.batch_rank; ++axis) trajectories *= call[kStatus].batch[axis];
+  const bool many = trajectories >= 16 || (call.verb == Verb::kLogLikelihood && call[kY].steps >= 1 << 15);
+  if (instruction_set == kAvx512 && wide && many && call[kA].rows + call[kH].rows <= 12) build = avx512_double::run;
 #endif
   try {
     build(call);
@@ -51,26 +58,30 @@ Array array_of(void* data, const std::int64_t* shape, int batch_rank) {
 }
 
 // `slots` has a bit for each array that is there. They come in order, first the arguments and then the results.
-ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t verb,
-                       std::int64_t slots) {
+ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                       std::int32_t verb, std::int64_t slots) {
   Call call;
   call.verb = static_cast<Verb>(verb);
   bool wide = false;
   std::size_t next = 0;
   for (int slot = 0; slot < kSlots; ++slot) {
     if ((slots >> slot & 1) == 0) continue;
-    const ffi::AnyBuffer buffer = next < arguments.size() ? arguments.get<ffi::AnyBuffer>(next).value()
-                                                          : *results.get<ffi::AnyBuffer>(next - arguments.size()).value();
+    const ffi::AnyBuffer buffer = next < arguments.size()
+                                      ? arguments.get<ffi::AnyBuffer>(next).value()
+                                      : *results.get<ffi::AnyBuffer>(next - arguments.size()).value();
     ++next;
     call.batch_rank = static_cast<int>(buffer.dimensions().size()) - 3;
     call.arrays[slot] = array_of(buffer.untyped_data(), buffer.dimensions().begin(), call.batch_rank);
     wide = wide || buffer.element_type() == ffi::F64;
   }
-  call.helpers = {static_cast<int>(pool.num_threads()) - 1, [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
-  return run(call, wide) ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory.");
+  call.helpers = {static_cast<int>(pool.num_threads()) - 1,
+                  [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+  return run(call, wide) ? ffi::Error::Success()
+                         : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory.");
 }
 
-ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t operation, std::int32_t options) {
+ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t operation,
+                           std::int32_t options) {
   LaneCall call{static_cast<Operation>(operation), options, 0, {}};
   bool wide = false;
   for (std::size_t i = 0; i < arguments.size() + results.size(); ++i) {
@@ -80,12 +91,15 @@ ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets resu
     const auto size = [&](std::size_t axis) { return axis + 1 < shape.size() ? static_cast<int>(shape[axis]) : 1; };
     const ffi::DataType type = buffer.element_type();
     call.lanes = shape.back();  // Results have every lane.
-    call.arrays[i] = {buffer.untyped_data(), size(0), size(1), call.lanes, type == ffi::PRED ? Kind::kBool : type == ffi::S32 ? Kind::kInteger : Kind::kReal};
+    call.arrays[i] = {buffer.untyped_data(), size(0), size(1), call.lanes,
+                      type == ffi::PRED  ? Kind::kBool
+                      : type == ffi::S32 ? Kind::kInteger
+                                         : Kind::kReal};
     wide = wide || type == ffi::F64;
   }
   auto* build = wide ? baseline_double::operate : baseline_float::operate;
 #ifdef JPLG_HAS_AVX2
-  if (instruction_set == kAvx2) build = wide ? avx2_double::operate : avx2_float::operate;
+  if (instruction_set >= kAvx2) build = wide ? avx2_double::operate : avx2_float::operate;
 #endif
   try {
     build(call);
@@ -150,6 +164,8 @@ JPLG_EXPORT int jplg_interface_version() { return kInterfaceVersion; }
 JPLG_EXPORT std::int64_t jplg_calls() { return calls; }
 
 // Uses the best instruction set that is no newer than `newest`, and says which that is.
-JPLG_EXPORT int jplg_choose_instruction_set(int newest) { return instruction_set = std::min(newest, best_instruction_set()); }
+JPLG_EXPORT int jplg_choose_instruction_set(int newest) {
+  return instruction_set = std::min(newest, best_instruction_set());
+}
 
 }  // namespace jplg

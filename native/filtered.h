@@ -21,7 +21,8 @@ JPLG_NOINLINE Matrix<C> covariance(const Spread<C>& spread, Arena& arena, Shape 
 
 // The covariance of all of a step's readings, for a state with this spread.
 template <class C>
-JPLG_NOINLINE Matrix<C> readings_cov(const Job& job, const Step<C>* const* steps, const Spread<C>& state, Arena& arena) {
+JPLG_NOINLINE Matrix<C> readings_cov(const Job& job, const Step<C>* const* steps, const Spread<C>& state,
+                                     Arena& arena) {
   Operator<C> H;
   H.dense = job.stages == 1 ? steps[0]->stage->H : arena.zeros<C>(job.m, job.n);
   for (int s = 0; s < job.stages && job.stages > 1; ++s) {
@@ -81,7 +82,9 @@ class FilterReport {
           arena.release(empty);
           if (job_[kObservationCov]) observation = readings_cov(job_, steps, steps[0]->before, arena);
           if (job_[kCov]) predicted = state_cov(steps[0]->before, arena);
-          if (job_[kCov]) filtered = readout_.rows > 0 ? state_cov(step.after, arena) : covariance<C>({step.leftover, step.directions}, arena);
+          if (job_[kCov])
+            filtered = readout_.rows > 0 ? state_cov(step.after, arena)
+                                         : covariance<C>({step.leftover, step.directions}, arena);
         }
         group_.write(kObservationCov, t, observation);
         group_.write(kPredictedCov, t, predicted);

@@ -75,7 +75,10 @@ class Covariances {
     Settling<C> settling;
 
     [[nodiscard]] State copied(Arena& arena) const {
-      return {t, {arena.copy_of(spread.root), arena.copy_of(spread.directions)}, arena.copy_of(scale), settling.copied(arena)};
+      return {t,
+              {arena.copy_of(spread.root), arena.copy_of(spread.directions)},
+              arena.copy_of(scale),
+              settling.copied(arena)};
     }
   };
 
@@ -85,7 +88,10 @@ class Covariances {
     root_ = arena.matrix<C>(n, n);
     directions_ = arena.zeros<C>(n, job_.diffuse);
     group.read(directions_, kDirections);
-    state = {0, {root_, is_zero(directions_) ? Matrix<C>{} : directions_}, arena.zeros<C>(job_.m, 1), Settling<C>(arena.zeros<C>(n, n))};
+    state = {0,
+             {root_, is_zero(directions_) ? Matrix<C>{} : directions_},
+             arena.zeros<C>(job_.m, 1),
+             Settling<C>(arena.zeros<C>(n, n))};
 
     const Scope scope(arena);
     const Slot slot = job_[kInitialCov] ? kInitialCov : kInitialRoot;
@@ -102,7 +108,8 @@ class Covariances {
     for (int k = 0; k < n; ++k) {
       C size = 0;
       for (int j = 0; j <= k; ++j) size += abs(root_(k, j));
-      for (int i = 0; i < job_.m; ++i) state.scale[i] += abs(stages[i / job_.per_stage].H(i % job_.per_stage, k)) * size;
+      for (int i = 0; i < job_.m; ++i)
+        state.scale[i] += abs(stages[i / job_.per_stage].H(i % job_.per_stage, k)) * size;
     }
     group.read(state.scale, kInitialScale);
     for (int s = 0; s < job_.stages; ++s) fail(failure, true, stages[s].failure);
@@ -184,7 +191,8 @@ struct MeanStep {
     const Stage<C>& stage = *step.stage;
     apply(innovation, stage.H, x);
     apply(next, stage.A, x);
-    for (int j = 0; j < stage.m; ++j) innovation[j] = select(is_seen(y[j]), y[j] - (innovation[j] + reading_shift[j]), V(0));
+    for (int j = 0; j < stage.m; ++j)
+      innovation[j] = select(is_seen(y[j]), y[j] - (innovation[j] + reading_shift[j]), V(0));
     apply<Into::kSet, Shape::kLeftLower>(residual, step.whitener, innovation);
     for (int i = 0; i < stage.H.cols; i += kPackRows<V>) as<Pack<V>>(next[i]) += as<Pack<V>>(state_shift[i]);
     apply<Into::kAdd>(next, step.gain, innovation);
@@ -231,11 +239,16 @@ class Means {
   };
 
   JPLG_NOINLINE Means(const Group<V>& group, const Readings<V>& readings, const V& failure, Arena& arena)
-      : group(group), readings(readings), shifts(group, arena), state{arena.zeros<V>(group.job.n, 1), 0, 0, 0}, zeros_(arena.zeros<V>(group.job.n, 1)) {
+      : group(group),
+        readings(readings),
+        shifts(group, arena),
+        state{arena.zeros<V>(group.job.n, 1), 0, 0, 0},
+        zeros_(arena.zeros<V>(group.job.n, 1)) {
     const Job& job = group.job;
     group.read(state.mean, kInitialMean);
     for (int k = 0; k < kWidth<V>; ++k) {
-      lane(state.status, k) = static_cast<Real>(job[kInitialStatus] ? job.batch.integer(kInitialStatus, group.members[k].index) : 0);
+      lane(state.status, k) =
+          static_cast<Real>(job[kInitialStatus] ? job.batch.integer(kInitialStatus, group.members[k].index) : 0);
     }
     fail(state.status, true, failure);
   }
@@ -271,9 +284,12 @@ class Means {
         const Stage<C>& stage = *step.stage;
         const V* y = readings.at(t) + stage.first_channel;
         const V* shift = &shifts.readings[stage.first_channel];
-        const MeanStep<V> move{x, y, shift, s + 1 == stretch.stages ? shifts.state.data : zeros_.data, innovation, residual, next};
+        const MeanStep<V> move{x,          y,        shift, s + 1 == stretch.stages ? shifts.state.data : zeros_.data,
+                               innovation, residual, next};
         V squares;
-        const auto small = [&](auto size) __attribute__((always_inline)) { squares = move.template take_small<decltype(size)::value>(step); };
+        const auto small = [&](auto size) __attribute__((always_inline)) {
+          squares = move.template take_small<decltype(size)::value>(step);
+        };
         if (!with_small<kInLanes<V> ? 6 : 0>(n, small)) squares = move.take(step);
         score += step.log_scale - V(0.5) * squares;
         failure = select(failure == V(0), V(step.failure), failure);

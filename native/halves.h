@@ -12,16 +12,9 @@ namespace jplg::JPLG_BUILD {
 // An innovation whose deviation is under this many roundings of its channel's scale counts as certain.
 constexpr Real kCertain = 16 * kEpsilon;
 
-// GCC would copy the whole struct in halves of a register, which the next load then has to wait for.
-JPLG_INLINE void assign(Lanes& to, const Lanes& from) {
-  to.low = from.low;
-  to.high = from.high;
-}
-JPLG_INLINE void assign(Real& to, Real from) { to = from; }
-
 template <class V>
 JPLG_INLINE void place(const Matrix<V> out, int row, const Matrix<V> from) {
-  each_entry(from, [&](int i, int j) { assign(out(row + i, j), from(i, j)); });
+  each_entry(from, [&](int i, int j) { out(row + i, j) = from(i, j); });
 }
 
 // A matrix whose entries will all be set. Only the rows that fill its last pack are zeroed.
@@ -53,17 +46,19 @@ JPLG_INLINE Matrix<V> times(const Matrix<V> left, const Matrix<V> right, Arena& 
 // Rotates the columns of [head, body] until `body` is zero in the pivot rows, and gives what `head` became.
 // The first `known` rows are pivots only where `active`.
 template <class V>
-JPLG_NOINLINE Matrix<V> rotated(const Matrix<V> head, const Matrix<V> body, const Mask<V>* active, int known, Arena& arena) {
+JPLG_NOINLINE Matrix<V> rotated(const Matrix<V> head, const Matrix<V> body, const Mask<V>* active, int known,
+                                Arena& arena) {
   const Matrix<V> lower = arena.zeros<V>(head.rows, head.cols);
   V* row = arena.take<V>(body.cols);
-  for (int j = 0; j < head.cols; ++j) reflect<V>({&lower(0, j), &head(0, j), body, j, j < known ? active[j] : Mask<V>(true)}, row);
+  for (int j = 0; j < head.cols; ++j)
+    reflect<V>({&lower(0, j), &head(0, j), body, j, j < known ? active[j] : Mask<V>(true)}, row);
   return lower;
 }
 
 // Sets the rows from `first` on to the identity's. A rotation then leaves its record there.
 template <class V>
 JPLG_INLINE void track(const Matrix<V> body, int first) {
-  each_entry(body.some_rows(first, body.rows - first), [&](int i, int j) { assign(body(first + i, j), V(i == j ? 1 : 0)); });
+  each_entry(body.some_rows(first, body.rows - first), [&](int i, int j) { body(first + i, j) = V(i == j ? 1 : 0); });
 }
 
 template <class V>
@@ -109,8 +104,8 @@ Matrix<V> seen_noise(const Matrix<V> noise, const Mask<V>* seen, Arena& arena) {
 
 // Conditions x on readings y of the image plus noise, and moves its mean. Only sigma points need a triangular root.
 template <class V>
-Rotation<V> update(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> noise, const Matrix<V> y, const Matrix<V> scale,
-                   bool tracks, V& log_likelihood, V& status, Arena& arena) {
+Rotation<V> update(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> noise, const Matrix<V> y,
+                   const Matrix<V> scale, bool tracks, V& log_likelihood, V& status, Arena& arena) {
   const int m = y.rows;
   const int n = x.mean.rows;
   const int k = image.matrix.cols;
@@ -126,7 +121,7 @@ Rotation<V> update(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> 
   const Matrix<V> body = blank<V>(m + n + tracked, k, arena);
   fail(status, !image.put_in(body, x.root), V(kNotFinite));
   place(body, m, x.root);
-  each_entry(x.root.some_cols(0, k - n), [&](int i, int j) { assign(body(m + i, n + j), V(0)); });
+  each_entry(x.root.some_cols(0, k - n), [&](int i, int j) { body(m + i, n + j) = 0; });
   track(body, m + n);
   const Matrix<V> lower = rotated(head, body, seen, m, arena);
   const Matrix<V> rest = image.is_slope ? body : lower.some_cols(m, n);
@@ -158,7 +153,8 @@ Rotation<V> update(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> 
 
 // The root of `image + noise`.
 template <class V>
-Rotation<V> predict(const Matrix<V> root, const Image<V>& image, const Matrix<V> noise, bool tracks, V& status, Arena& arena) {
+Rotation<V> predict(const Matrix<V> root, const Image<V>& image, const Matrix<V> noise, bool tracks, V& status,
+                    Arena& arena) {
   const int n = noise.rows;
   const int tracked = tracks ? image.matrix.cols : 0;
   const Matrix<V> body = blank<V>(n + tracked, image.matrix.cols, arena);
@@ -201,7 +197,8 @@ Adjoint<V> update_adjoint(const Rotation<V>& found, const Matrix<V> slope, const
   multiply(by_error, by.mean, turned.t(), Into::kAdd);
   const Matrix<V> by_residual = times(found.gain.t(), by_error, arena);
   each_entry(by_residual, [&](int i, int j) {
-    by_residual(i, j) = e(i, 0) * (weight * turned[j] + pulled[j]) - weight * found.to_residual(j, i) - by_residual(i, j);
+    by_residual(i, j) =
+        e(i, 0) * (weight * turned[j] + pulled[j]) - weight * found.to_residual(j, i) - by_residual(i, j);
   });
   const Matrix<V> by_shift = times(found.gain.t(), by.mean, arena);
   for (int i = 0; i < e.rows; ++i) by_shift[i] = weight * e(i, 0) - by_shift[i];
@@ -215,12 +212,15 @@ Adjoint<V> update_adjoint(const Rotation<V>& found, const Matrix<V> slope, const
     const Matrix<V> b = times(to_error.t(), by.mean, arena);
     const Matrix<V> square = times(to_residual.t(), to_residual, arena);
     const Matrix<V> out = sandwich(to_error, by.slack, arena);
-    each_entry(out, [&](int i, int j) { out(i, j) += V(0.5) * (weight * (a[i] * a[j] - square(i, j)) + a[i] * b[j] + b[i] * a[j]); });
+    each_entry(out, [&](int i, int j) {
+      out(i, j) += V(0.5) * (weight * (a[i] * a[j] - square(i, j)) + a[i] * b[j] + b[i] * a[j]);
+    });
     return out;
   };
   // Whitening the slope first keeps the digits of nearly collinear sensors.
   return {{by.mean, by_error.some_cols(0, n), by_covariance(times(found.whitener, slope, arena), true)},
-          {times(found.whitener.t(), by_shift, arena), times(found.whitener.t(), by_residual, arena), by_covariance(found.whitener, false)}};
+          {times(found.whitener.t(), by_shift, arena), times(found.whitener.t(), by_residual, arena),
+           by_covariance(found.whitener, false)}};
 }
 
 template <class V>

@@ -95,7 +95,8 @@ class Information {
           if (unusual.tracked != nullptr) found.unusual[at] = unusual;
           step_back(*steps[s], unusual, sums, s, repeats, scratch);
         }
-        settling_.watch(N_, [&](int i) { return [&, i](int j) { return C(16 * kEpsilon) * sqrt(abs(N_(i, i) * N_(j, j))); }; });
+        settling_.watch(
+            N_, [&](int i) { return [&, i](int j) { return C(16 * kEpsilon) * sqrt(abs(N_(i, i) * N_(j, j))); }; });
       }
     }
     found.N = arena.copy_of(N_);
@@ -153,8 +154,8 @@ class Information {
     const bool diffuse = by_matrices_ && step.before.directions;
     if (!careful_ && !diffuse) return unusual;
     const Stage<C>& stage = *step.stage;
-    unusual.tracked = take_step(stage, step.before, readings_.at(t) + stage.first_channel, step.scale, Track::kCoordinates,
-                                false, arena, scratch);
+    unusual.tracked = take_step(stage, step.before, readings_.at(t) + stage.first_channel, step.scale,
+                                Track::kCoordinates, false, arena, scratch);
     if (diffuse) prepare_diffuse(step, unusual, arena, scratch);
     return unusual;
   }
@@ -211,10 +212,14 @@ class Information {
     const Stage<C>& stage = *step.stage;
     const int n = job_.n;
     const int m = stage.m;
-    const auto transposed = [&](const Matrix<C>& matrix) { return kInLanes<C> ? matrix.t() : scratch.copy_of(matrix.t()); };
+    const auto transposed = [&](const Matrix<C>& matrix) {
+      return kInLanes<C> ? matrix.t() : scratch.copy_of(matrix.t());
+    };
     const Matrix<C> K_t = transposed(step.gain);
     const Matrix<C> W_t = transposed(step.whitener);
-    const auto joint = [&](int cols) { return padded<C>(m) < top_ ? scratch.zeros<C>(top_ + n, cols) : scratch.matrix<C>(top_ + n, cols); };
+    const auto joint = [&](int cols) {
+      return padded<C>(m) < top_ ? scratch.zeros<C>(top_ + n, cols) : scratch.matrix<C>(top_ + n, cols);
+    };
 
     // The columns of Ω for the readings are [WᵀW + KᵀNK; -NK].
     const Matrix<C> by_readings = joint(m);
@@ -259,7 +264,8 @@ class Information {
   }
 
   // `later_readings_` is the block of Ω between the readings of later stages and the state.
-  void pair_with_later_readings(const Step<C>& step, const Matrix<C>& own, const Matrix<C>& R, Real repeats, Arena& scratch) const {
+  void pair_with_later_readings(const Step<C>& step, const Matrix<C>& own, const Matrix<C>& R, Real repeats,
+                                Arena& scratch) const {
     const Stage<C>& stage = *step.stage;
     const int first = stage.first_channel / kPackRows<C> * kPackRows<C>;
     const Matrix<C> later = later_readings_.some_rows(first, job_.m - first);

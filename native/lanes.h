@@ -78,10 +78,8 @@ template <class V>
 using Mask = std::conditional_t<kInLanes<V>, LaneMask, bool>;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define JPLG_BINARY(Result, Argument, op)                                \
-  JPLG_INLINE Result operator op(const Argument& a, const Argument& b) { \
-    return {a.low op b.low, a.high op b.high};                           \
-  }
+#define JPLG_BINARY(Result, Argument, op) \
+  JPLG_INLINE Result operator op(const Argument& a, const Argument& b) { return {a.low op b.low, a.high op b.high}; }
 // NOLINTEND(bugprone-macro-parentheses)
 JPLG_BINARY(Lanes, Lanes, +)
 JPLG_BINARY(Lanes, Lanes, -)

@@ -211,7 +211,9 @@ JPLG_INLINE void product_tile(const Matrix<V>& out, const Matrix<L>& left, const
                               Into into, Shape shape) {
   constexpr int kStep = sizeof(P) / sizeof(V);
   const int begin = shape == Shape::kLower ? j : shape == Shape::kLeftUpper ? i : 0;
-  const int end = std::min(left.cols, shape == Shape::kUpper ? j + kCols : shape == Shape::kLeftLower ? i + kRows * kStep : left.cols);
+  const int end = std::min(left.cols, shape == Shape::kUpper       ? j + kCols
+                                      : shape == Shape::kLeftLower ? i + kRows * kStep
+                                                                   : left.cols);
   using LeftPack = std::conditional_t<std::is_same_v<L, V>, P, L>;
   P sums[kRows][kCols] = {};  // NOLINT(modernize-avoid-c-arrays)
   const std::ptrdiff_t left_down = kStep > 1 ? kStep : left.down;
@@ -232,8 +234,8 @@ JPLG_INLINE void product_tile(const Matrix<V>& out, const Matrix<L>& left, const
 }
 
 template <class P, int kRows, int kCols, class L, class V>
-JPLG_INLINE void product_columns(const Matrix<V>& out, const Matrix<L>& left, const Matrix<V>& right, int j,
-                                 Into into, Shape shape) {
+JPLG_INLINE void product_columns(const Matrix<V>& out, const Matrix<L>& left, const Matrix<V>& right, int j, Into into,
+                                 Shape shape) {
   constexpr int kStep = sizeof(P) / sizeof(V);
   int i = shape == Shape::kSymmetric ? j / kStep * kStep : 0;
   for (; i + (kRows - 1) * kStep < out.rows; i += kRows * kStep) {
@@ -252,14 +254,15 @@ JPLG_INLINE void product(const Matrix<V> out, const Matrix<L> left, const Matrix
   if constexpr (!kInLanes<V>) {
     for (; j + 4 <= out.cols; j += 4) product_columns<P, 3, 4>(out, left, right, j, into, shape);
   }
-  for (; j + 2 <= out.cols; j += 2) product_columns<P, kInLanes<V> && kRegisters < 32 ? 2 : 4, 2>(out, left, right, j, into, shape);
+  for (; j + 2 <= out.cols; j += 2)
+    product_columns < P, kInLanes<V>&& kRegisters<32 ? 2 : 4, 2>(out, left, right, j, into, shape);
   if (j < out.cols) product_columns<P, 4, 1>(out, left, right, j, into, shape);
 }
 
 // out = left right, or += or -=. A left factor of `Real` may serve a right one of `Lanes`.
 template <class L, class V>
-JPLG_NOINLINE void multiply(const Matrix<V>& out, const Matrix<L>& left, const Matrix<V>& right,
-                            Into into = Into::kSet, Shape shape = Shape::kFull) {
+JPLG_NOINLINE void multiply(const Matrix<V>& out, const Matrix<L>& left, const Matrix<V>& right, Into into = Into::kSet,
+                            Shape shape = Shape::kFull) {
   if constexpr (!kInLanes<V>) {
     if (left.down != 1) return product<Real>(out, left, right, into, shape);
   }

@@ -10,7 +10,10 @@ template <class V>
 class Cursor {
  public:
   Cursor(const LaneCall& call, std::int64_t first, Arena& arena)
-      : arena(arena), call_(call), first_(first), count_(static_cast<int>(std::min<std::int64_t>(kWidth<V>, call.lanes - first))) {}
+      : arena(arena),
+        call_(call),
+        first_(first),
+        count_(static_cast<int>(std::min<std::int64_t>(kWidth<V>, call.lanes - first))) {}
 
   [[nodiscard]] bool has(Option option) const { return (call_.options & option) != 0; }
   [[nodiscard]] const LaneArray& peek(int ahead = 0) const { return call_.arrays[next_ + ahead]; }
@@ -68,8 +71,12 @@ class Cursor {
     const Matrix<V> out = blank<V>(rows, cols, arena);
     each_entry(out, [&](int i, int j) {
       const std::int64_t entry = entry_ - static_cast<std::int64_t>(rows - i) * cols + j;
-      if (array.lanes == 1) return assign(out(i, j), V(number(array, entry)));
-      for (int k = 0; k < kWidth<V>; ++k) lane(out(i, j), k) = number(array, entry * array.lanes + first_ + std::min(k, count_ - 1));
+      if (array.lanes == 1) {
+        out(i, j) = number(array, entry);
+        return;
+      }
+      for (int k = 0; k < kWidth<V>; ++k)
+        lane(out(i, j), k) = number(array, entry * array.lanes + first_ + std::min(k, count_ - 1));
     });
     return out;
   }
@@ -152,7 +159,8 @@ void half_step(Cursor<V>& io, bool updates) {
   if (!io.has(kRecord)) return;
   for (const Matrix<V>& part : {x.mean, x.root, found.to_state}) io.write_part(part);
   if (!updates) return;
-  for (const Matrix<V>& part : {found.root, found.to_residual, found.gain, found.whitener, found.residual}) io.write_part(part);
+  for (const Matrix<V>& part : {found.root, found.to_residual, found.gain, found.whitener, found.residual})
+    io.write_part(part);
 }
 
 template <class V>
@@ -179,7 +187,8 @@ void half_step_adjoint(Cursor<V>& io, bool updates) {
   Rotation<V> found;
   found.to_state = io.read_part(k, n);
   if (updates) {
-    found = {io.read_part(n, n), found.to_state, io.read_part(k, m), io.read_part(n, m), io.read_part(m, m), io.read_part(m, 1)};
+    found = {io.read_part(n, n), found.to_state,     io.read_part(k, m),
+             io.read_part(n, m), io.read_part(m, m), io.read_part(m, 1)};
   }
   io.end_parts();
   Adjoint<V> out = updates ? update_adjoint(found, slope, by, weight, arena) : predict_adjoint(found, slope, by, arena);
@@ -208,13 +217,20 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
   const Scope scope(arena);
   Cursor<V> io(call, first, arena);
   switch (call.operation) {
-    case Operation::kFactor: return factor(io);
-    case Operation::kTriangle: return triangle(io);
-    case Operation::kUpdate: return half_step(io, true);
-    case Operation::kPredict: return half_step(io, false);
-    case Operation::kUpdateAdjoint: return half_step_adjoint(io, true);
-    case Operation::kPredictAdjoint: return half_step_adjoint(io, false);
-    case Operation::kCholeskyAdjoint: return cholesky_adjoint(io);
+    case Operation::kFactor:
+      return factor(io);
+    case Operation::kTriangle:
+      return triangle(io);
+    case Operation::kUpdate:
+      return half_step(io, true);
+    case Operation::kPredict:
+      return half_step(io, false);
+    case Operation::kUpdateAdjoint:
+      return half_step_adjoint(io, true);
+    case Operation::kPredictAdjoint:
+      return half_step_adjoint(io, false);
+    case Operation::kCholeskyAdjoint:
+      return cholesky_adjoint(io);
   }
 }
 

@@ -94,14 +94,19 @@ class Worker {
       leader_ = leader;
     }
     if (followers_.size() > 1 && shared_ && shared_->fits()) {
-      in_groups(followers_, [&](const Member* members, int count) { shared_->run({plan_.job, members, count}, memory_); });
+      in_groups(followers_,
+                [&](const Member* members, int count) { shared_->run({plan_.job, members, count}, memory_); });
     } else {
       others_.insert(others_.begin(), followers_.begin(), followers_.end());
     }
     in_groups(others_, [&](const Member* members, int count) {
       // Lanes take as long as their longest trajectory, and about three times as long as one alone.
-      const auto total = [&] { return std::accumulate(members, members + count, Index{0}, [](Index sum, const Member& a) { return sum + a.length; }); };
-      for (; count > 0 && (!plan_.in_lanes || count < 3 || (plan_.job.scores_only() && total() < 3 * members->length)); --count) {
+      const auto total = [&] {
+        return std::accumulate(members, members + count, Index{0},
+                               [](Index sum, const Member& a) { return sum + a.length; });
+      };
+      for (; count > 0 && (!plan_.in_lanes || count < 3 || (plan_.job.scores_only() && total() < 3 * members->length));
+           --count) {
         run_separate(Group<Real>(plan_.job, members++, 1), memory_);
       }
       if (count > 0) run_separate(Group<Lanes>(plan_.job, members, count), memory_);

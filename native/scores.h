@@ -31,11 +31,13 @@ class Scores {
     }
   }
 
-  JPLG_NOINLINE void run(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail, Arena& scratch) {
+  JPLG_NOINLINE void run(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail,
+                         Arena& scratch) {
     for (const auto& interval : informed.intervals) {
       const Scope scope(scratch);
       if (group_.ends_at(interval.end)) forget(!group_.owns(interval.end));
-      const Totals totals{{job_, top_, scratch}, scratch.zeros<V>(job_.m, job_.inputs + 1), scratch.zeros<V>(n_, job_.inputs + 1)};
+      const Totals totals{
+          {job_, top_, scratch}, scratch.zeros<V>(job_.m, job_.inputs + 1), scratch.zeros<V>(n_, job_.inputs + 1)};
       for (Index end = interval.end; end > interval.begin; end -= kChunk) {
         run_chunk(stretch, informed, trail, std::max(interval.begin, end - kChunk), end, totals, scratch);
       }
@@ -44,7 +46,8 @@ class Scores {
     if (stretch.begin > 0) return;
     if (informed.collapsed != nullptr) solve_at_start(stretch.steps[0]->before.root, informed.collapsed);
     add_to(kByInitialMean, 0, [&](int i, int) { return r_[i]; });
-    add_to(kByInitialCov, 0, [&](int i, int j) { return V(0.5) * (r_[i] * r_[j] - C(0.5) * (informed.N(i, j) + informed.N(j, i))); });
+    add_to(kByInitialCov, 0,
+           [&](int i, int j) { return V(0.5) * (r_[i] * r_[j] - C(0.5) * (informed.N(i, j) + informed.N(j, i))); });
   }
 
   void finish() {}
@@ -73,13 +76,14 @@ class Scores {
     }
   }
 
-  JPLG_NOINLINE void run_chunk(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail, Index begin,
-                               Index end, const Totals& totals, Arena& scratch) {
+  JPLG_NOINLINE void run_chunk(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail,
+                               Index begin, Index end, const Totals& totals, Arena& scratch) {
     const Scope scope(scratch);
     const auto count = static_cast<int>(end - begin);
     const int stages = job_.stages;
     // One column for each step, stage after stage.
-    const Matrix<V> rho = stages > 1 || top_ > padded<V>(job_.m) ? scratch.zeros<V>(top_ + n_, count * stages) : scratch.matrix<V>(top_ + n_, count);
+    const Matrix<V> rho = stages > 1 || top_ > padded<V>(job_.m) ? scratch.zeros<V>(top_ + n_, count * stages)
+                                                                 : scratch.matrix<V>(top_ + n_, count);
     const Matrix<V> smoothed = scratch.matrix<V>(n_, count * stages);
     const Matrix<V> of_readings = stages > 1 ? scratch.zeros<V>(job_.m, count) : rho.some_rows(0, job_.m);
     const Matrix<V> of_state = rho.some_rows(top_, n_).some_cols((stages - 1) * count, count);
@@ -98,7 +102,8 @@ class Scores {
         apply<Into::kAdd>(r_.data, stage.H_transposed, reading);
         for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
 
-        const Unusual<C>* unusual = static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
+        const Unusual<C>* unusual =
+            static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
         const bool careful = unusual != nullptr && unusual->careful;
         if (careful) step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
         if (!by_matrices_) continue;
@@ -107,7 +112,8 @@ class Scores {
         for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(state[i]) = as<Pack<V>>(trail.means(i, at));
         apply<Into::kAdd, Shape::kLeftLower>(state, step.before.root, z_.data);
         if (step.before.directions && unusual != nullptr) {
-          add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix, scratch);
+          add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix,
+                      scratch);
         }
       }
     }
@@ -116,7 +122,8 @@ class Scores {
       const int m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
       const auto& sums = totals.sums.stages[s];
       if (by_matrices_) multiply(sums.matrix, own, smoothed.some_cols(s * count, count).t(), Into::kAdd);
-      multiply(sums.by_readings.some_rows(0, job_[kByCrossCov] ? own.rows : m).some_cols(0, m), own, own.some_rows(0, m).t(), Into::kAdd);
+      multiply(sums.by_readings.some_rows(0, job_[kByCrossCov] ? own.rows : m).some_cols(0, m), own,
+               own.some_rows(0, m).t(), Into::kAdd);
     }
     if (totals.sums.Q) multiply(totals.sums.Q, of_state, of_state.t(), Into::kAdd, Shape::kSymmetric);
     if (totals.sums.R) multiply(totals.sums.R, of_readings, of_readings.t(), Into::kAdd, Shape::kSymmetric);
@@ -124,7 +131,8 @@ class Scores {
   }
 
   // z = Uᵀr, from the next step's z.
-  JPLG_NOINLINE void step_carefully(const Step<C>& step, const Step<C>& tracked, const Matrix<V>& residual, V* later, V* work) {
+  JPLG_NOINLINE void step_carefully(const Step<C>& step, const Step<C>& tracked, const Matrix<V>& residual, V* later,
+                                    V* work) {
     const Matrix<V> next{work, n_, 1, 1, 0};
     if (careful_) {
       copy(next, z_);
@@ -165,7 +173,8 @@ class Scores {
     multiply(by_directions_, step.stage->H_transposed, by_carried.some_rows(0, m), Into::kAdd);
   }
 
-  void add_by_shifts(Index begin, const Matrix<V>& of_readings, const Matrix<V>& of_state, const Totals& totals, Arena& scratch) {
+  void add_by_shifts(Index begin, const Matrix<V>& of_readings, const Matrix<V>& of_state, const Totals& totals,
+                     Arena& scratch) {
     const int inputs = job_.inputs;
     const Matrix<V> drives = scratch.zeros<V>(inputs + 1, of_state.cols);
     const Matrix<V> by_u = scratch.zeros<V>(inputs, 1);
@@ -188,10 +197,14 @@ class Scores {
     const int last = job_.stages - 1;
     const int size = job_.per_stage;
     const auto matrix = [&](int s, int i, int j) { return sums.stages[s].matrix(i, j) - less.stages[s].matrix(i, j); };
-    const auto noise = [&](int s, int i, int j) { return sums.stages[s].by_readings(i, j) - less.stages[s].by_readings(i, j); };
+    const auto noise = [&](int s, int i, int j) {
+      return sums.stages[s].by_readings(i, j) - less.stages[s].by_readings(i, j);
+    };
     add_to(kByA, t, [&](int i, int j) { return matrix(last, top_ + i, j); });
     add_to(kByH, t, [&](int i, int j) { return matrix(i / size, i % size, j); });
-    add_to(kByQ, t, [&](int i, int j) { return V(0.5) * (sums.Q(std::max(i, j), std::min(i, j)) - C(0.5) * (less.Q(i, j) + less.Q(j, i))); });
+    add_to(kByQ, t, [&](int i, int j) {
+      return V(0.5) * (sums.Q(std::max(i, j), std::min(i, j)) - C(0.5) * (less.Q(i, j) + less.Q(j, i)));
+    });
     add_to(kByCrossCov, t, [&](int i, int j) { return noise(last, top_ + i, j); });
     add_to(kByRVariances, t, [&](int i, int) { return V(0.5) * noise(i / size, i % size, i % size); });
     add_to(kByR, t, [&](int i, int j) {

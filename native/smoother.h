@@ -55,7 +55,8 @@ class SmoothedCovariances {
  private:
   // With no later readings z is standard normal. Padding tells nothing, even where it has overflowed.
   void forget(const Mask<C>& where) {
-    each_entry(later_, [&](int i, int j) { later_(i, j) = select(where, C(i == j && i < job_.n ? 1 : 0), later_(i, j)); });
+    each_entry(later_,
+               [&](int i, int j) { later_(i, j) = select(where, C(i == j && i < job_.n ? 1 : 0), later_(i, j)); });
   }
 
   SmoothedCov<C> step_back(Index t, const Step<C>* const* steps, Arena& arena, Arena& scratch) {
@@ -131,7 +132,9 @@ class SmoothedMeans {
         const Step<C>& step = *steps[s];
         apply(tracked_.data, step.tracked_gain, &trail.innovations(0, at + s));
         apply<Into::kAdd>(tracked_.data, step.rotation, later_.data);
-        if (step.directions) multiply(tracked_.some_rows(0, step.rotation.rows), step.directions, later_.some_rows(job_.n, job_.diffuse), Into::kAdd);
+        if (step.directions)
+          multiply(tracked_.some_rows(0, step.rotation.rows), step.directions, later_.some_rows(job_.n, job_.diffuse),
+                   Into::kAdd);
         for (int i = step.coordinates; i < step.rotation.rows; ++i) later_[i - step.coordinates] = tracked_[i];
         spent_ += step.spent;
       }

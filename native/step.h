@@ -118,12 +118,14 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
 
   const bool banded = stage.banded && !eliminated;
   V* row = scratch.take<V>(2 * body.cols);
-  const auto pivot = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row, int j, Mask<V> active) __attribute__((always_inline)) {
-    const Matrix<V> rest = body.some_rows(first_row, lower.rows);
-    if (!banded) return reflect<V>({&lower(0, j), &noise(0, j), rest, j, active}, row);
-    const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));
-    if (rotate<V>({&lower(0, j), &noise(0, j), rest, j, active}, empty, row)) body = body.some_cols(1, body.cols - 1);
-  };
+  const auto pivot = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row, int j, Mask<V> active)
+                         __attribute__((always_inline)) {
+                           const Matrix<V> rest = body.some_rows(first_row, lower.rows);
+                           if (!banded) return reflect<V>({&lower(0, j), &noise(0, j), rest, j, active}, row);
+                           const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));
+                           if (rotate<V>({&lower(0, j), &noise(0, j), rest, j, active}, empty, row))
+                             body = body.some_cols(1, body.cols - 1);
+                         };
   const Matrix<V> columns = work.template matrix<V>(rows, m);
   for (int j = 0; j < m; ++j) {
     if (any(scored[j])) {
@@ -160,7 +162,8 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   invert_lower(step.whitener, columns.some_rows(0, m), scored);
   const Matrix<V> gain = arena.matrix<V>(rows - top, m);
   if (eliminated) multiply(step.whitener, scratch.copy_of(step.whitener), step.mixing.some_rows(0, m));
-  multiply(gain, columns.some_rows(top, gain.rows), step.whitener, Into::kSet, eliminated ? Shape::kFull : Shape::kLower);
+  multiply(gain, columns.some_rows(top, gain.rows), step.whitener, Into::kSet,
+           eliminated ? Shape::kFull : Shape::kLower);
   if (eliminated) each_entry(gain, [&](int i, int j) { gain(i, j) -= step.mixing(top + i, j); });
   step.gain = gain.some_rows(0, n);
   if (tracked > 0) {

@@ -169,7 +169,8 @@ class System {
     }
     stage.failure = select(valid, V(kOk), V(kInvalidModel));
     stage.coupled = !is_zero(states.some_cols(0, m));
-    for (int j = 0; j + 1 < m; ++j) stage.coupled = stage.coupled || !is_zero(readings.col(j).some_rows(j + 1, m - j - 1));
+    for (int j = 0; j + 1 < m; ++j)
+      stage.coupled = stage.coupled || !is_zero(readings.col(j).some_rows(j + 1, m - j - 1));
     if (smooths && stage.coupled) copy(stage.noise.some_rows(top + padded<V>(n), m), readings);
   }
 

@@ -197,7 +197,8 @@ template <class V>
 void lower_root(const Matrix<V> out, const Matrix<V> root, Arena& arena) {
   triangularize(out, root, arena);
   const V rounding = static_cast<Real>(4 * out.rows) * kEpsilon;
-  for (int i = 0; i < out.rows; ++i) out(i, i) = select(out(i, i) <= rounding * largest_in_row(out, i), V(0), out(i, i));
+  for (int i = 0; i < out.rows; ++i)
+    out(i, i) = select(out(i, i) <= rounding * largest_in_row(out, i), V(0), out(i, i));
 }
 
 // Factors `cov`, which is overwritten, and says whether it was symmetric positive semidefinite. This is

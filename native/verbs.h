@@ -62,7 +62,8 @@ inline bool score_in_pieces(const Group<Real>& whole, Memory& memory) {
   constexpr int kPieces = kWidth<Lanes>;
   const Job& job = whole.job;
   const bool constant = !job.any_varies(kA, kObservationOffset);
-  if (job.call.verb != Verb::kLogLikelihood || whole.steps < 512 * kPieces || job.n + job.m > 12 || !constant) return false;
+  if (job.call.verb != Verb::kLogLikelihood || whole.steps < 512 * kPieces || job.n + job.m > 12 || !constant)
+    return false;
   const Index stride = (whole.steps - std::min<Index>(whole.steps / (4 * kPieces), 2048)) / kPieces;
   const Index overlap = whole.steps - kPieces * stride;
   const Member piece{whole.members[0].index, overlap + stride};
@@ -85,7 +86,8 @@ inline bool score_in_pieces(const Group<Real>& whole, Memory& memory) {
     const Lanes deviation = largest_in_row(root, i);
     for (int k = 1; k < kPieces; ++k) {
       const auto same = [&](const Lanes& later, const Lanes& earlier) {
-        return abs(lane(later, k) - lane(earlier, k - 1)) <= 16 * kEpsilon * (lane(deviation, k - 1) + abs(lane(earlier, k - 1)));
+        return abs(lane(later, k) - lane(earlier, k - 1)) <=
+               16 * kEpsilon * (lane(deviation, k - 1) + abs(lane(earlier, k - 1)));
       };
       agree = agree && same(early.mean[i], late.mean[i]);
       for (int j = 0; j <= i; ++j) agree = agree && same(early_root(i, j), root(i, j));
@@ -115,7 +117,8 @@ JPLG_NOINLINE void run_both_ways(const Group<V>& group, Memory& memory) {
   // With stretches of √T steps or more, the checkpoints take no more room than one of them.
   const auto root = static_cast<std::size_t>(std::sqrt(static_cast<double>(group.steps)));
   const std::size_t bytes = std::max(kStoredBytes, root * bytes_a_step<V>(job));
-  const auto longest = static_cast<Index>(std::max(root, kStoredBytes / (job.stages * sizeof(V) * (job.n + 2 * job.per_stage + 16))));
+  const auto longest =
+      static_cast<Index>(std::max(root, kStoredBytes / (job.stages * sizeof(V) * (job.n + 2 * job.per_stage + 16))));
 
   const Scope scope(memory.stretch);
   const Arena::Mark empty = memory.stretch.mark();
@@ -175,8 +178,10 @@ class Shared {
     failure_ = covariances.failure;
     covariances.run(stretch_, leader_.steps, kStoredBytes, arena_, scratch);
     if (!fits()) return;
-    if (job.call.verb == Verb::kScores) Information<Real>(leader_, readings_, arena_).run(stretch_, informed_, arena_, scratch);
-    if (job.call.verb == Verb::kSmooth) SmoothedCovariances<Real>(leader_, readings_, arena_).run(stretch_, smoothed_, arena_, scratch);
+    if (job.call.verb == Verb::kScores)
+      Information<Real>(leader_, readings_, arena_).run(stretch_, informed_, arena_, scratch);
+    if (job.call.verb == Verb::kSmooth)
+      SmoothedCovariances<Real>(leader_, readings_, arena_).run(stretch_, smoothed_, arena_, scratch);
   }
 
   [[nodiscard]] bool fits() const { return stretch_.end == leader_.steps; }
@@ -187,13 +192,15 @@ class Shared {
     const Readings<Lanes> readings(group, memory.lasting);
     Means<Lanes> means(group, readings, failure_, memory.lasting);
     const Trail<Lanes> trail = means.run(stretch_, verb != Verb::kLogLikelihood, memory.lasting);
-    if (verb == Verb::kScores) return Scores<Real, Lanes>(means, memory.lasting).run(stretch_, informed_, trail, memory.scratch);
+    if (verb == Verb::kScores)
+      return Scores<Real, Lanes>(means, memory.lasting).run(stretch_, informed_, trail, memory.scratch);
     if (verb == Verb::kSmooth) {
       SmoothedMeans<Real, Lanes> back(means, memory.lasting);
       back.run(stretch_, smoothed_, trail, memory.scratch);
       return back.finish();
     }
-    if (verb != Verb::kLogLikelihood) FilterReport<Real, Lanes>(means, leader_, memory.lasting).write(stretch_, trail, memory.scratch);
+    if (verb != Verb::kLogLikelihood)
+      FilterReport<Real, Lanes>(means, leader_, memory.lasting).write(stretch_, trail, memory.scratch);
     means.finish();
   }
 

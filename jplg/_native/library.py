@@ -15,7 +15,7 @@ import numpy as np
 
 from jplg._native.slots import SLOTS, VERBS, VERSION
 
-INSTRUCTION_SETS = ("baseline", "avx2")
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 Shape = tuple[int, ...]
 

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -20,9 +21,11 @@ COVARIANCES = ("Q", "R", "initial_cov")
 TOLERANCE = {np.float64: 1e-9, np.float32: 5e-4}
 
 
-@pytest.fixture(params=library.INSTRUCTION_SETS)
+@pytest.fixture(
+    params=["best", *(pytest.param(older, marks=pytest.mark.slow) for older in library.INSTRUCTION_SETS[:-1])]
+)
 def instructions(request):
-    if library.choose_instruction_set(request.param) != request.param:
+    if request.param != "best" and library.choose_instruction_set(request.param) != request.param:
         pytest.skip(f"this processor lacks {request.param}")
     yield
     library.choose_instruction_set(library.INSTRUCTION_SETS[-1])
@@ -232,6 +235,27 @@ def test_long_records_that_settle_or_are_run_twice(n, steps, gaps, count):
     local = jplg.smooth(model, y[:, window])
     for found, expected in ((smoothed.mean, local.mean), (smoothed._cov, local._cov)):
         assert_close(np.asarray(found)[:, steps // 2 - 50 :][:, :100], np.asarray(expected)[:, 350:450])
+
+
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("kind", ["forgets", "remembers", "explodes", "goes dark", "diffuse", "fails"])
+def test_a_long_series_scored_in_pieces_is_the_sum_of_its_steps(kind, dtype):
+    arrays = random_arrays(0, 3, 2, 1, correlated=True, offsets=True)
+    y, u = random_data(0, (33_333, 2), 0.1), random_data(1, (33_333, 1))
+    if kind in ("remembers", "explodes"):
+        A = np.diag([1.0 if kind == "remembers" else 1.2, 0.5, 0.2])
+        arrays |= {"A": A, "Q": np.diag([0.0, 1.0, 1.0]), "cross_cov": None}
+    if kind == "goes dark":
+        arrays["A"], y[5000:20_000] = np.diag([0.999, 0.5, 0.2]), np.nan
+    if kind == "diffuse":
+        arrays["initial_cov"] = jplg.Diffuse()
+    if kind == "fails":
+        y[20_000] = np.finfo(dtype).max / 2
+    model, y, u = jax.tree.map(lambda a: a.astype(dtype), (jplg.LDS(**arrays), y, u))
+    with warnings.catch_warnings(action="ignore"):  # of the reading that float32 cannot hold
+        total, steps = jplg.log_likelihood(model, y, u), jplg.filter(model, y, u).step_log_likelihood
+    assert float(total) == pytest.approx(np.asarray(steps).sum(dtype=float), rel=20 * np.finfo(dtype).eps)
 
 
 def test_a_slowly_converging_model_is_not_taken_for_settled():
