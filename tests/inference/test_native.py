@@ -14,6 +14,7 @@ from oracle import assert_close, random_arrays, random_data
 import jplg
 from jplg._native import library
 from jplg.inference.fast.native import operands, verbs
+from jplg.inference.results import SensorCov
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
 
@@ -121,13 +122,14 @@ def test_every_verb(name, layout, dtype):
             verb(model, y, u) for verb in (jplg.log_likelihood, jplg.filter, jplg.smooth)
         )
         forecast = jplg.forecast(model, y[:, :-2], u, steps=2)
-    total, filtered, smoothed, forecast = jax.tree.map(np.asarray, (total, filtered, smoothed, forecast))
+    total = np.asarray(total)
     assert total.dtype == filtered.mean.dtype == dtype
     for k in {len(y) // 2, len(y) - 1}:
         inputs = None if u is None else u[k]
 
         def check(result, field, expected, rows=slice(None), k=k):
             found = getattr(result, f"_{field}" if field.endswith("cov") else field)
+            found = np.asarray(found.matrices() if isinstance(found, SensorCov) else found)
             assert_close(found[min(k, len(found) - 1)][rows], expected, TOLERANCE[dtype])
 
         whole = oracle.posterior(each[k], y[k], inputs)
@@ -143,7 +145,9 @@ def test_every_verb(name, layout, dtype):
         check(filtered, "innovation", y[k, 4] - early.observation_mean[4], 4)
         check(forecast, "mean", early.observation_mean[4:])
         check(forecast, "cov", early.observation_cov[4:])
-        assert_close(filtered.step_log_likelihood[k, :4].sum(), early.log_likelihood, TOLERANCE[dtype])
+        assert_close(
+            np.asarray(filtered.step_log_likelihood)[k, :4].sum(), early.log_likelihood, TOLERANCE[dtype]
+        )
 
 
 @everywhere
@@ -192,7 +196,7 @@ def test_a_diffuse_start_is_the_limit_of_a_vague_one(name, layout):
         **arrays | {"initial_cov": model.finite_initial_cov() + 1e10 * directions @ directions.T}
     )
     found, expected = jplg.smooth(model, y, u), jplg.smooth(vague, y, u)
-    for field in ("mean", "_cov", "_lag_one_cov", "observation_mean", "_observation_cov"):
+    for field in ("mean", "_cov", "_lag_one_cov", "observation_mean", "observation_cov"):
         assert_close(getattr(found, field), getattr(expected, field), 1e-6)
     found, expected = (jax.tree.map(np.asarray, jplg.filter(a, y, u)) for a in (model, vague))
     assert (
@@ -255,7 +259,9 @@ def test_a_long_series_scored_in_pieces_is_the_sum_of_its_steps(kind, dtype):
     model, y, u = jax.tree.map(lambda a: a.astype(dtype), (jplg.LDS(**arrays), y, u))
     with warnings.catch_warnings(action="ignore"):  # of the reading that float32 cannot hold
         total, steps = jplg.log_likelihood(model, y, u), jplg.filter(model, y, u).step_log_likelihood
-    assert float(total) == pytest.approx(np.asarray(steps).sum(dtype=float), rel=20 * np.finfo(dtype).eps)
+    assert float(total) == pytest.approx(
+        np.asarray(steps).sum(dtype=float), rel=20 * float(np.finfo(dtype).eps)
+    )
 
 
 def test_a_slowly_converging_model_is_not_taken_for_settled():
