@@ -62,7 +62,8 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
     if isinstance(model, Switching) and not all(isinstance(regime, LDS) for regime in model.models):
         raise TypeError("A Switching model can be saved only if each of its models is an LDS.")
     if not isinstance(model, LDS | PLG | Switching):
-        raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call save(path, model).")
+        call = "save(path, result.model)" if hasattr(model, "model") else "save(path, model)"
+        raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call {call}.")
     if not concrete(model):
         raise ValueError(
             "model is traced, so it has no values to save; call save outside jit, vmap and grad."

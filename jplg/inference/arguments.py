@@ -41,6 +41,7 @@ def check_model(model: Any) -> Sizes:
     if not isinstance(model, LinearModel):
         raise TypeError(
             f"model must be an LDS, a PLG or a Nonlinear, or a Switching; got {type(model).__name__}."
+            + " Pass its .model." * hasattr(model, "model")
         )
     return traits(model).sizes
 

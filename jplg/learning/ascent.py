@@ -20,6 +20,7 @@ from jplg.core.checks import cheap_to_read, concrete
 from jplg.core.lbfgs import Limits, select
 from jplg.core.optimize import Minimum, Objective, descend, iterate, progress_bar, ravel, to_host, trimmed
 from jplg.learning.pooling import Pool, by_epochs
+from jplg.learning.screening import above_rounding
 
 FIRST_ROUND, LONGEST_ROUND = 40, 200  # Rounds double in length between these.
 STALE = 0.05  # After gaining this many nats a reading, coordinates are too old to vouch for convergence.
@@ -142,7 +143,8 @@ def ascend(
 
     with progress_bar(max_steps, label, progress) as bar:
         summit = iterate(one_round, state).summit
-    return to_jax(summit._replace(history=trimmed(summit.history, summit.steps)))
+    converged = summit.converged & above_rounding(summit.log_likelihood, goal.pool)
+    return to_jax(summit._replace(converged=converged, history=trimmed(summit.history, summit.steps)))
 
 
 def loss(coordinates: PyTree, chart: Chart, goal: Goal, batch: Any = None) -> AnyArray:

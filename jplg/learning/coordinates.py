@@ -104,6 +104,18 @@ class Covariance(Move):
         return [cov] if len(leaves) == 1 else [cov[:m, :m], cov[m:, :m], cov[m:, m:]]
 
 
+class Variances(Move):
+    """Each variance moves by its root, in units of `scale`."""
+
+    scale: AnyArray
+
+    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
+        return namespace(leaves, nudge).full(leaves[0].shape, nudge, leaves[0].dtype)
+
+    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
+        return [(leaves[0] ** 0.5 + namespace(step).broadcast_to(self.scale, step.shape) * step) ** 2]
+
+
 class Moves(Chart):
     """Coordinates about `model`, with one array for each move. Entries that are not free stay."""
 
@@ -196,6 +208,9 @@ class _Plan(Layout):
     def covariance(self, name: str, left: AnyArray) -> None:
         for place in self.waiting(name):
             leaf = self.leaves[place]
+            if place in self.variances(name):
+                self.moves.append(Variances((place,), _sizes(left)))
+                continue
             if leaf.shape[-2:] != left.shape:  # The part of a start that is not diffuse.
                 left = whiten(_typical(leaf))[0]
             # Rows that move together suit a mask badly.
@@ -244,7 +259,7 @@ def _plan_linear(plan: _Plan, model: LinearModel, matrices: tuple[AnyArray, ...]
         return _plan_plg(plan, model, felt)
     plan.equation(("H", "D", "observation_offset"), felt.reading, felt)
     plan.covariance("initial_cov", felt.start)
-    if all(plan.plain(name, 2) for name in ("R", "cross_cov", "Q")):
+    if all(plan.plain(name, 2) for name in ("R", "cross_cov", "Q")) and not plan.variances():
         left = _noise_step(felt.reading, felt.gain, felt.state)
         plan.moves.append(Covariance(tuple(plan.named("R", "cross_cov", "Q")), left, exact_root(noise)))
     plan.covariance("R", felt.reading)
@@ -281,7 +296,10 @@ def _plan_nonlinear(plan: _Plan, start: Layout, run: Run) -> None:
             size = size + state if name != "R" and size.shape == state.shape else size
             left = whiten(size * (length if name == "initial_cov" else 1))[0]
             plan.covariance(name, left)
-    initial = sum(_typical(plan.leaves[place]) for place in plan.named("initial_cov"))
+        for place in set(plan.waiting(name)) & set(plan.variances(name)):
+            size = plan.leaves[place] + start.leaves[place] / 100
+            plan.moves.append(Variances((place,), _nonzero(size**0.5)))
+    initial = sum(_typical(plan.leaves[place]) for place in plan.covariances("initial_cov"))
     plan.vector("initial_mean", whiten(length * (initial + state))[0])
 
 

@@ -18,14 +18,14 @@ from jplg._jax.compiling import quick_jit
 from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, concrete, full_precision
 from jplg.core.lbfgs import WINDOW, select
-from jplg.core.optimize import iterate, progress_bar, read_options, trimmed
+from jplg.core.optimize import iterate, progress_bar, read_options, to_host, trimmed
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
 from jplg.learning.scaling import ridge, whiten
-from jplg.learning.screening import count_scored, screen
+from jplg.learning.screening import above_rounding, count_scored, screen
 from jplg.learning.trainable import Layout, Mask, Selection, as_array, count_parameters, free_entries
 from jplg.models.lds import LDS
-from jplg.models.markers import Diffuse, Stationary
+from jplg.models.markers import Diagonal, Diffuse, Stationary, dense
 
 EQUATIONS = ("H", "D", "observation_offset"), ("A", "B", "state_offset")
 USE_REFINE = "jplg.refine has no such limit."
@@ -116,10 +116,11 @@ def em(
         to_jax(trimmed(state.history, state.steps)),
         count_parameters(model, free, pool.y.shape[-1]),
     )
+    converged = to_host(state.converged) & above_rounding(state.log_likelihood, pool)
     return Refined(
         state.best,
         state.log_likelihood,
-        state.converged if bounded is None else state.converged & bounded,
+        to_jax(converged if bounded is None else converged & bounded),
         state.steps,
         history,
         pool.readings,
@@ -162,7 +163,7 @@ def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> 
 
 def _enlarged(lds: Any) -> LDS:
     """The same model with the state (x, v, w)."""
-    m, n = lds.H.shape
+    lds, (m, n) = lds.to_lds(), lds.H.shape
     dtype = lds.A.dtype
     cross = jnp.zeros((n, m), dtype) if lds.cross_cov is None else lds.cross_cov
     noise = jnp.pad(jnp.block([[lds.R, cross.T], [cross, lds.Q]]), (n, 0))
@@ -209,7 +210,7 @@ def _maximised(lds: Any, free: tuple[Mask, ...], steps: _Moments, starts: _Momen
         target, level = rows[own], bias[own]
         if lds.cross_cov is not None:  # Given the other equation, only the part it does not explain is noise.
             cross, spread = (
-                (lds.cross_cov.T, lds.Q) if offset == "observation_offset" else (lds.cross_cov, lds.R)
+                (lds.cross_cov.T, lds.Q) if offset == "observation_offset" else (lds.cross_cov, dense(lds.R))
             )
             inverse = whiten(spread)[1]
             share = cross @ inverse.T @ inverse
@@ -226,7 +227,8 @@ def _maximised(lds: Any, free: tuple[Mask, ...], steps: _Moments, starts: _Momen
 
     noise = rows @ cov @ rows.T + jnp.outer(bias, bias)
     noise = (noise + noise.T) / 2
-    new |= {"R": noise[:m, :m], "Q": noise[m:, m:], "cross_cov": noise[m:, :m]}
+    R = jnp.diag(noise)[:m] if isinstance(lds.R, Diagonal) else noise[:m, :m]
+    new |= {"R": R, "Q": noise[m:, m:], "cross_cov": noise[m:, :m]}
     mean, cov, _ = starts
     miss = 0 * mean if is_free("initial_mean") else mean - lds.initial_mean
     rest = np.array(lds.initial_cov.split(n)[1] if isinstance(lds.initial_cov, Diffuse) else range(n), int)
@@ -285,18 +287,21 @@ def _check(lds: LDS, free: tuple[Mask, ...]) -> None:
     for name in vars(lds):
         for place in layout.named(name):
             leaf, mask = layout.leaves[place], as_array(free[place], layout.leaves[place].shape)
-            if leaf.ndim > (1 if name.endswith(("mean", "offset")) else 2):
+            diagonal = place in layout.variances()
+            if leaf.ndim > (1 if diagonal or name.endswith(("mean", "offset")) else 2):
                 raise ValueError(
                     f"em needs a model without batch axes, but {name} has shape {leaf.shape}. Use vmap."
                 )
             if not isinstance(free[place], bool) and not (
-                name in ("Q", "R", "initial_cov") and _blocks(leaf, mask)
+                diagonal or (name in ("Q", "R", "initial_cov") and _blocks(leaf, mask))
             ):
                 raise ValueError(
                     f"em can hold entries of {name} only if it is a covariance whose free entries form "
                     f"diagonal blocks, with zeros beside them. {USE_REFINE}"
                 )
     noises = {free[place] for place in layout.named("Q", "R", "cross_cov")}
+    if lds.cross_cov is not None and layout.variances() and any(noises):
+        raise ValueError(f"With a cross_cov, em cannot keep R diagonal. {USE_REFINE}")
     if lds.cross_cov is not None and noises not in ({True}, {False}):
         raise ValueError(f"With a cross_cov, em must fit all of Q, R and cross_cov, or none. {USE_REFINE}")
 

@@ -50,6 +50,17 @@ def screen(model: Any, free: tuple[Mask, ...], pool: Pool) -> Array | None:
     return None
 
 
+def above_rounding(log_likelihood: Any, pool: Pool) -> Any:
+    """Whether the fitted noise exceeds the rounding of the readings. If not, only that stopped the climb."""
+    y, value, readings = on_host(pool.y, log_likelihood, pool.readings)
+    xp = namespace(y, value)
+    size = xp.where(xp.isnan(y), 0, abs(y)).max(tuple(range(y.ndim - 1)))
+    return (
+        value / readings
+        < -xp.log(xp.maximum(size, np.finfo(y.dtype).tiny)).min() - np.log(np.finfo(y.dtype).eps).item()
+    )
+
+
 def count_scored(model: Any, pool: Pool) -> Array:
     """The readings that the likelihood scores: all but those that a `Diffuse()` start conditions on."""
     if not isinstance(getattr(model, "initial_cov", None), Diffuse):
@@ -77,4 +88,6 @@ def free_noise(model: Any, free: tuple[Mask, ...], channels: int) -> np.ndarray:
     for place in layout.covariances("R"):
         if (shape := layout.leaves[place].shape)[-2:] == entries.shape:
             entries |= as_array(free[place], shape).reshape(-1, channels, channels).any(0)
+    for place in layout.variances("R"):
+        entries |= np.diag(as_array(free[place], layout.leaves[place].shape).reshape(-1, channels).any(0))
     return entries

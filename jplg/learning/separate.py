@@ -79,7 +79,9 @@ def one_each(model: Any, shape: tuple[int, ...]) -> Any:
             return leaf
         names = [getattr(key, "name", "") for key in path]
         names = names[1:] if names[0] == "_realisation" else names
-        core = (1 if names[0] in _VECTORS else 2) + (names[1:] == ["array"])
+        vector = names[0] in _VECTORS or "variances" in names[1:2]
+        names = [name for name in names if name != "variances"]
+        core = (1 if vector else 2) + (names[1:] == ["array"])
         if names[0] in ("_f", "_h", "_log_density", "dt") or names[1:] not in ([], ["array"], ["rest"]):
             core = leaf.ndim
         own = leaf.shape[leaf.ndim - core :]

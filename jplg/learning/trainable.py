@@ -9,7 +9,7 @@ import numpy as np
 
 from jplg.core.checks import ArrayInput, concrete
 from jplg.models import Model
-from jplg.models.markers import Diffuse, PerStep
+from jplg.models.markers import Diagonal, Diffuse, PerStep
 from jplg.models.plg import PLG
 from jplg.models.state_space import LinearModel
 
@@ -57,9 +57,14 @@ class Layout:
         return self.places([getattr(self.parts, name, None) for name in names])
 
     def covariances(self, *names: str) -> list[int]:
-        """The places of these covariances, or of all. A covariance that is a function has none."""
+        """The places of these covariances, or of all. A function or a `Diagonal` has none."""
         nodes = [getattr(self.parts, name, None) for name in names or COVARIANCES]
-        return self.places([node for node in nodes if not callable(node)])
+        return self.places([node for node in nodes if not (callable(node) or isinstance(node, Diagonal))])
+
+    def variances(self, *names: str) -> list[int]:
+        """The places of those of these covariances, or of all, that are `Diagonal`."""
+        nodes = [getattr(self.parts, name, None) for name in names or COVARIANCES]
+        return self.places([node for node in nodes if isinstance(node, Diagonal)])
 
     def declared(self, declaration: str, node: Any = None) -> list[int]:
         """The places of the fields that modules list in a class attribute, such as a GP's `fixed_fields`."""

@@ -222,7 +222,9 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
             )
         layout = Layout(result.model)
         symmetric = tuple(layout.covariances())
-        entries, nodes = _Entries(result.model, None, result._free, symmetric), layout.leaves
+        entries, nodes = _Entries(result.model, None, result._free, symmetric), list(layout.leaves)
+        for place in layout.variances():
+            nodes[place] = Positive(1.0)
     else:
         nodes = jax.tree.leaves(result._constraints, is_leaf=lambda node: isinstance(node, Constraint))
         symmetric = tuple(place for place, node in enumerate(nodes) if isinstance(node, PositiveDefinite))

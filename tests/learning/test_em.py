@@ -72,3 +72,17 @@ def test_nile_variances_under_jit():
 def test_what_has_no_closed_form_is_refused(changes, options, message):
     with pytest.raises(ValueError, match=message):
         jplg.em(*problem(0, **changes), **options)
+
+
+@slow
+def test_variances_given_as_such_are_fitted_as_a_masked_matrix_is():
+    start, y, u = problem(0)
+    diagonal = problem(0, R=jplg.Diagonal([3.0, 0.5]))[0]
+    expected = jplg.refine(start, y, u, trainable={"R": np.eye(2, dtype=bool)})
+    results = [fit(diagonal, y, u, trainable="R", tolerance=1e-10) for fit in (jplg.refine, jplg.em)]
+    each = jplg.refine(diagonal, y[5:7], u[5:7], trainable="R", pooled=False)
+    for result in results:
+        np.testing.assert_allclose(result.model.R.variances, np.diag(expected.model.R), rtol=1e-3)
+        assert result.converged and result.parameter_count == 2
+    alone = jplg.refine(diagonal, y[6], u[6], trainable="R")
+    np.testing.assert_allclose(each.log_likelihood[1], alone.log_likelihood, atol=1e-3)

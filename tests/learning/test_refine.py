@@ -101,6 +101,12 @@ def test_bad_options_are_named(options, message):
         jplg.refine(jplg.LDS(**START), Y, U, **options)
 
 
+@slow
+def test_a_likelihood_without_a_maximum_has_not_converged():
+    trend = level(A=[[1, 1], [0, 1]], H=[[1, 0]], Q=np.eye(2), initial_mean=[0, 0])
+    assert not jplg.refine(trend, np.arange(50.0), trainable=("Q", "R")).converged
+
+
 def test_no_readings_are_refused():
     with pytest.raises(ValueError, match="no readings"):
         jplg.refine(jplg.LDS(**START), Y * np.nan, U)

@@ -58,3 +58,11 @@ def test_a_gp_keeps_its_data_and_positive_hyperparameters():
     np.testing.assert_array_equal(learned.y, gp.y)
     assert learned.lengthscales > 0 and learned.noise_variance > 0 and result.parameter_count == 3
     assert result.log_likelihood > result.history[0] + 100
+
+
+def test_diagonal_noises_stay_diagonal():
+    y = np.random.default_rng(0).normal(size=(50, 2)) * [1, 30]
+    one = jplg.Diagonal(np.ones(2))
+    start = jplg.Nonlinear(f=sensor, h=lambda x, u: 0 * x, Q=one, R=one, initial_mean=[0, 0], initial_cov=one)
+    result = jplg.refine(start, y, trainable="R", method=jplg.Extended())
+    np.testing.assert_allclose(result.model.R.variances, (y**2).mean(0), rtol=1e-3)

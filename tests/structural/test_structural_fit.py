@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy.signal import lfilter
 from statsmodels.tsa.statespace.tests.results import results_structural
 
 import jplg
@@ -232,16 +233,17 @@ def test_unemployment_has_the_results_that_statsmodels_stores_from_kfas(name):
         (Trend(damped=True) + Cycle() + Season(4) + Regression(drift=True), 1),
         (Factors(2, order=2, idiosyncratic=True, quarterly=[2]) + Regression(diffuse=True), 3),
         (ARIMA((0, 0, 2), variance=2.0) + Regression(), 1),
+        (Level() + Season(50, 2) + ARIMA((1, 0, 1)), 2),
     ],
-    ids=["arima", "unobserved", "factors", "regression"],
+    ids=["arima", "unobserved", "factors", "regression", "wide start"],
 )
 def test_the_gradient_that_compiles_nothing_is_that_of_the_likelihood(structure, channels):
     rng, inputs = np.random.default_rng(0), 2 * ("Regression" in repr(structure))
-    space = Space(Assembly(structure, Setting(channels, inputs)))
+    space = Space(Assembly(structure, Setting(channels, inputs, slow_seasons=True)))
     y = np.where(rng.random((3, 30, channels)) < 0.1, np.nan, rng.normal(size=(3, 30, channels)))
     data = Chunk(y, rng.normal(size=(3, 30, inputs)) if inputs else None, np.full(3, 30, np.int32))
     free, direction = rng.uniform(0.1, 0.3, (3, space.size)), rng.normal(size=(3, space.size))
-    unit = np.ones(free.shape)
+    unit = np.ones((3, space.size + channels * len(space.held)))
     _, gradient = direct.score(space, data, free, unit)
     up, down = (direct.score(space, data, free + step * direction, unit)[0] for step in (1e-6, -1e-6))
     np.testing.assert_allclose((gradient * direction).sum(1), (up - down) / 2e-6, rtol=1e-5)
@@ -298,6 +300,48 @@ def test_regression_with_arma_errors_and_gaps_matches_sarimax():
         type(result.model) is jplg.LDS and result.params["arima.ar"][1] == result.errors["arima.ar"][1] == 0
     )
     assert quietly(lambda: peer.fit(found, disp=False)).llf < result.log_likelihood + 1e-4
+
+
+def daily(steps=1100):
+    rng, t = np.random.default_rng(0), np.arange(steps)
+    year = 2 * np.sin(2 * np.pi * t / 365.25) + 0.5 * np.cos(6 * np.pi * t / 365.25)
+    level = 50 + 0.03 * rng.normal(size=steps).cumsum()
+    return level + year + np.sin(2 * np.pi * t / 7) + 0.3 * rng.normal(size=steps), year
+
+
+@pytest.mark.parametrize("errors", [Noise(), ARIMA((1, 0, 0)) + Noise(0)], ids=["white", "autoregressive"])
+def test_a_long_season_gets_a_start_that_float32_can_filter(errors, float32):
+    (y, year), structure = daily(), Level() + Season(7, variance=0) + Season(365.25, 5, variance=0) + errors
+    result = jplg.fit(y, structure=structure)
+    assert result.converged and result.parameter_count == len(result.estimates())
+    np.testing.assert_allclose(jplg.log_likelihood(result.model, y), result.log_likelihood, atol=0.05)
+    np.testing.assert_allclose(structure.model(result.params).initial_cov.rest, result.model.initial_cov.rest)
+    np.testing.assert_allclose(result.params["level.variance"], 0.03**2, rtol=0.5)
+    season = jplg.components(result, y)["season_365.25"]
+    assert (
+        np.abs(season.mean[:, 0] - year) < 4 * np.sqrt(season.cov[:, 0, 0])
+    ).all() and season.cov.max() < 0.05
+
+
+def test_smooth_regressors_are_parameters():
+    y, angles = daily()[0], 2 * np.pi * np.outer(np.arange(1100), np.arange(1, 6)) / 365.25
+    result = jplg.fit(y, np.c_[np.sin(angles), np.cos(angles)], structure=Level() + Season(7) + Regression())
+    misses = result.params["regression.coefficients"] - (2 * np.eye(10)[0] + 0.5 * np.eye(10)[7])
+    assert result.converged and (np.abs(misses) < 3.5 * result.errors["regression.coefficients"]).all()
+
+
+def test_an_autoregression_with_clustered_roots_is_found():
+    ar = np.poly([0.97] * 4)
+    y = lfilter([1], ar, np.random.default_rng(0).normal(size=2500))[1500:]
+    structure = ARIMA((4, 0, 0)) + Constant(0)
+    truth = jplg.log_likelihood(structure.model({"arima.ar": -ar[1:], "arima.variance": 1.0}), y)
+    assert truth < jplg.fit(y, structure=structure).log_likelihood < truth + 10
+
+
+def test_a_series_that_float32_cannot_hold_leaves_the_others_alone(nile, float32):
+    result = jplg.fit([NILE, 1e30 * NILE, 1e-30 * NILE], structure=Level(), pooled=False)
+    assert result.status.tolist() == [0, jplg.FitStatus.FAILED, jplg.FitStatus.FAILED]
+    np.testing.assert_allclose(result.model.Q[0], nile.model.Q, rtol=1e-6)
 
 
 def test_a_cycle_and_a_drifting_coefficient_are_found():

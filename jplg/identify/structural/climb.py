@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from jplg.core.descents import Minima, descend_each
 from jplg.core.lbfgs import Descent, Limits
+from jplg.identify.structural.space import Starts
 
 Evaluate = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From indices of problems and their free numbers to log-likelihoods and their gradients."""
@@ -17,7 +18,9 @@ MOST_STARTS = 4
 TOLERANCE = 1e-6  # Nats.
 _MOST_AT_ONCE = 2**22  # Numbers in the optimiser's memory.
 _DIFFERENCE = 1e-5  # The step of the finite differences of the gradient.
-_SAME_HILL = 0.25  # Two searches this close in every free number will end at one maximum.
+# The first of each pair is for variances, whose likelihood has none of an ARMA's long ridges.
+_SAME_HILL = 0.6, 0.25  # Two searches this close in every free number will end at one maximum.
+_HOPE = 10, 100  # No search gains this many times what its next step promises.
 
 
 class Peaks(NamedTuple):
@@ -29,13 +32,14 @@ class Peaks(NamedTuple):
     information: np.ndarray  # Minus the Hessian by the free numbers.
 
 
-def climb(evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np.ndarray, bar: tqdm) -> Peaks:
-    """The best maximum of each problem from `(starts, size)` free numbers, of which `even` have no sign."""
-    _, count, size = starts.shape
+def climb(evaluate: Evaluate, problems: np.ndarray, starts: Starts, even: np.ndarray, bar: tqdm) -> Peaks:
+    """The best maximum of each problem. The sign of the free numbers that are `even` has no effect."""
+    points = _most_promising(evaluate, problems, starts)
+    _, count, size = points.shape
     steps = 200 + 10 * size
-    wave = max(_MOST_AT_ONCE // (min(count, MOST_STARTS) * (steps + 2 * min(40, 2 * size + 4) * size)), 1)
+    wave = max(_MOST_AT_ONCE // (count * (steps + 2 * min(40, 2 * size + 4) * size)), 1)
     found = [
-        _climb(evaluate, problems[first : first + wave], starts[first : first + wave], even, steps, bar)
+        _climb(evaluate, problems[first : first + wave], points[first : first + wave], even, steps, bar)
         for first in range(0, len(problems), wave)
     ]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
@@ -44,9 +48,7 @@ def climb(evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np
 def _climb(
     evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np.ndarray, steps: int, bar: tqdm
 ) -> Peaks:
-    count, _, size = starts.shape
-    starts = _most_promising(evaluate, problems, starts)
-    each = starts.shape[1]
+    count, each, size = starts.shape
     owner = np.arange(count).repeat(each)
     values, positions, finished = np.full((count, each), np.inf), starts.copy(), 0
 
@@ -60,12 +62,14 @@ def _climb(
         value, position = state.best.value, np.where(even, np.abs(state.best.position), state.best.position)
         values.flat[lanes], positions.reshape(-1, size)[lanes] = value, position
         rivals = values[owner[lanes]] < value[:, None]
-        near = (np.abs(positions[owner[lanes]] - position[:, None]) < _SAME_HILL).all(-1)
+        near = (np.abs(positions[owner[lanes]] - position[:, None]) < np.where(even, *_SAME_HILL)).all(-1)
         promised = np.abs((state.current.gradient * state.line.direction).sum(-1))
-        hopeless = (state.steps > size) & (value - values[owner[lanes]].min(-1) > 100 * promised)
+        hopeless = (state.steps > size) & (
+            value - values[owner[lanes]].min(-1) > _HOPE[not even.all()] * promised
+        )
         abandoned = (rivals & near).any(-1) | hopeless
         done = count - len(np.unique(owner[lanes[~(abandoned | state.done)]]))
-        bar.update(done - finished)
+        bar.update(done - finished if bar.total else 1)
         finished = done
         return abandoned
 
@@ -93,13 +97,16 @@ def _climb(
     return Peaks(best.position, -best.value, best.converged, best.steps, -best.history, information)
 
 
-def _most_promising(evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    count, each, size = starts.shape
-    if each <= MOST_STARTS:
-        return starts
-    value = evaluate(problems.repeat(each), starts.reshape(-1, size))[0].reshape(count, each).copy()
-    value[:, 0] = np.inf
-    return np.take_along_axis(starts, np.argsort(-value, 1)[:, :MOST_STARTS, None], 1)
+def _most_promising(evaluate: Evaluate, problems: np.ndarray, starts: Starts) -> np.ndarray:
+    """The corners, and if other parameters have several starts, the usual one and the best of those."""
+    count, each, size = starts.others.shape
+    if not each and starts.corners.size:
+        return starts.corners
+    others = starts.others
+    if each >= MOST_STARTS:
+        value = evaluate(problems.repeat(each), others.reshape(-1, size))[0].reshape(count, each)
+        others = np.take_along_axis(others, np.argsort(-value, 1)[:, : MOST_STARTS - 1, None], 1)
+    return np.hstack([starts.usual[:, None], others, starts.corners])
 
 
 def _information(evaluate: Evaluate, problems: np.ndarray, best: Minima) -> np.ndarray:

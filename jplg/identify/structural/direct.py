@@ -6,9 +6,8 @@ model again with an imaginary step in each, which has no rounding error of its o
 
 import numpy as np
 
-from jplg.core.lyapunov import sum_of_powers
 from jplg.identify.structural.space import Space
-from jplg.inference.fast.native import operands, verbs
+from jplg.inference.fast.native import operands, stationary, verbs
 from jplg.learning.records import Chunk
 from jplg.models.lds import AXES, LDS
 from jplg.models.regression import given_inputs
@@ -22,9 +21,11 @@ def score(space: Space, data: Chunk, free: np.ndarray, unit: np.ndarray) -> tupl
     steps = free[:, None] + 1j * _IMAGINARY_STEP * np.eye(space.size)
     slopes = {
         name: array.imag / _IMAGINARY_STEP
-        for name, array in space.arrays(steps, np.broadcast_to(unit[:, None], steps.shape)).items()
+        for name, array in space.arrays(steps, unit[:, None].repeat(space.size, 1)).items()
         if np.ndim(array) > len(AXES[name])
     }
+    if "initial_cov" in slopes:
+        slopes["initial_cov"] = model.embedded(slopes["initial_cov"])
     arguments = operands.posed(np, operands.of_model(given_inputs(model, data.u)), data.data(), None)
     wanted = {f"by_{name}": (1, *arguments[name].shape[-2:]) for name in slopes}
     if through_start := model.starts_stationary and bool(slopes.keys() & {"A", "Q"}):
@@ -45,9 +46,8 @@ def _through_start(model: LDS, root: np.ndarray, by_start: np.ndarray) -> tuple[
     """What A and Q gain by way of `P = A P Aᵀ + Q`, whose adjoint is a Lyapunov equation too."""
     states = np.flatnonzero(~model.diffuse_directions().any(1))
     block = (..., states[:, None], states)
-    A, by_start, root = np.asarray(model.A)[block], by_start[block], root[..., states, :]
-    adjoint = sum_of_powers(A.mT, by_start)
-    adjoint += sum_of_powers(A.mT, A.mT @ adjoint @ A - adjoint + by_start)
+    A, root = model.stationary_part()[0], root[..., states, :]
+    adjoint = stationary.solve(A.mT, by_start[block])
     by_A, by_Q = np.zeros((2, len(root), model.dim, model.dim))
     by_A[block], by_Q[block] = 2 * adjoint @ A @ root @ root.mT, adjoint
     return by_A, by_Q

@@ -13,16 +13,18 @@ from jplg.core.optimize import progress_bar
 from jplg.identify.structural.climb import MOST_STARTS, Peaks, climb
 from jplg.identify.structural.passes import passes
 from jplg.identify.structural.result import StructuralFit
-from jplg.identify.structural.space import Space
+from jplg.identify.structural.setting import space_for
+from jplg.identify.structural.space import Space, Starts
 from jplg.learning.records import Chunks, Records
 from jplg.learning.result import FitStatus
 from jplg.learning.separate import read_records
 from jplg.models.lds import AXES, LDS
 from jplg.models.regression import RegressionLDS
+from jplg.models.structural.blocks import model_of
 from jplg.models.structural.parameters import Domain
 from jplg.models.structural.regression import Regression
 from jplg.models.structural.sketch import Sketch
-from jplg.models.structural.structure import Assembly, Setting, Structure
+from jplg.models.structural.structure import Structure
 
 _ON_BOUND = 0.03  # A variance this many standard errors of its root from zero is taken to be zero.
 
@@ -78,30 +80,38 @@ def estimate(
             f"y has shape {records.y[0].shape}, with more channels than steps. Time comes before the last "
             "axis: transpose it, or for a batch of series pass y[..., None]."
         )
-    setting = Setting(records.channels, records.inputs, pooled and len(records) > 1)
-    space = Space(Assembly(structure, setting))
     with host_float64(), np.errstate(all="ignore"):
+        space = space_for(structure, records, pooled)
         problems = _Problems(space, records, pooled)
-        starts, unit, scored, status = _begin(space, problems)
+        starts, scored, status = _begin(space, problems)
+        unit = starts.unit
         if pooled and status[0]:
             raise ValueError(_refusal(FitStatus(status[0]), space, problems, int(scored[0])))
-        with progress_bar(int((status == 0).sum()), "fit", progress) as bar:
-            peaks = _search(space, problems, starts, unit, status, bar)
+        with progress_bar(0 if pooled else int((status == 0).sum()), "fit", progress) as bar:
+            peaks = _search(space, problems, starts, status, bar)
         status = np.where(status, status, np.where(peaks.converged, FitStatus.OK, FitStatus.NOT_CONVERGED))
         status = np.where(
             (status < FitStatus.CONSTANT) & ~np.isfinite(peaks.log_likelihood), FitStatus.FAILED, status
         )
         if pooled and status[0] == FitStatus.FAILED:
             raise ValueError(_refusal(FitStatus.FAILED, space, problems, int(scored[0])))
+        lost = (status < FitStatus.CONSTANT) & _lost_in(records.dtype, space, peaks.free, unit)
+        if pooled and lost[0]:
+            raise ValueError(
+                f"{records.dtype} cannot hold the fitted model: a variance is out of its range, or an "
+                "autoregression is within rounding of a unit root. Rescale or difference y, or call "
+                'jax.config.update("jax_enable_x64", True).'
+            )
+        status[lost], peaks.log_likelihood[lost], peaks.history[lost] = FitStatus.FAILED, -np.inf, -np.inf
         estimates = _estimates(space, problems, peaks, unit, status)
     return _result(space, problems, peaks, estimates, scored, status)
 
 
-def _begin(space: Space, problems: _Problems) -> tuple[np.ndarray, ...]:
+def _begin(space: Space, problems: _Problems) -> tuple[Starts, np.ndarray, np.ndarray]:
     """Starts and units scaled by a first run of the filter, the readings scored, and who cannot be fitted."""
     sketch, everyone, records = problems.sketch(), np.arange(problems.count), problems.records
-    starts, unit = space.starts(sketch)
-    scored, squares = problems.map(problems.passes.inspect, everyone, starts[:, 0], unit)
+    starts = space.starts(sketch)
+    scored, squares = problems.map(problems.passes.inspect, everyone, starts.usual, starts.unit)
     ratio = np.sqrt(squares / scored)
     size = np.array([np.fmax.reduce(np.abs(record)) for record in sketch.y])
     # What the model predicts to within rounding, such as a straight line under a trend, has no noise to fit.
@@ -118,7 +128,29 @@ def _begin(space: Space, problems: _Problems) -> tuple[np.ndarray, ...]:
         FitStatus.OK,
     )
     sketch.deviation = sketch.deviation * np.where((ratio > 0) & np.isfinite(ratio) & ~exact, ratio, 1)
-    return *space.starts(sketch), scored.sum(1), status
+    starts = space.starts(sketch)
+    for corner in starts.corners.swapaxes(0, 1):
+        squares = problems.map(problems.passes.inspect, everyone, corner, starts.unit)[1]
+        ratio = np.sqrt(squares.sum(1) / scored.sum(1))[:, None]
+        np.copyto(
+            corner, np.arcsinh(ratio * np.sinh(corner)), where=space.variances & np.isfinite(np.log(ratio))
+        )
+    return starts, scored.sum(1), status
+
+
+def _lost_in(dtype: np.dtype, space: Space, free: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """`(K,)`: whether rounding to this precision overflows a model, takes its noise, or makes it unstable."""
+    count, limits, values = len(free), np.finfo(dtype), space.values(free, unit)
+    lost, noise = np.zeros(count, bool), np.zeros(count)
+    for name, value in values.items():
+        size = np.abs(np.broadcast_to(value, (count, *space.given[name].shape))).reshape(count, -1).max(1)
+        lost |= ~(size < limits.max)
+        noise = np.maximum(noise, size * ("variance" in name))
+    lost |= (noise > 0) & (noise < limits.tiny)
+    fields = space.assembly.fields({name: value.astype(dtype) for name, value in values.items()}, dtype)
+    if (model := model_of(fields, checked=False)).starts_stationary:
+        lost |= np.abs(np.linalg.eigvals(np.nan_to_num(model.stationary_part()[0]))).max(-1) >= 1
+    return lost
 
 
 def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) -> str:
@@ -128,9 +160,7 @@ def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) 
             f"A channel of y is constant in {problems.records.dtype}, or follows the structure exactly, so "
             "its likelihood has no maximum. Drop it, give the variances, or subtract its offset."
         )
-    if status == FitStatus.TOO_SHORT and (
-        scored or readings <= space.model(*np.ones((2, 1, space.size))).dim
-    ):
+    if status == FitStatus.TOO_SHORT and (scored or readings <= space.example().dim):
         return (
             f"y has too little data: of its {readings} readings, {scored} are left after the diffuse start, "
             f"for {space.size} parameters; and every channel needs some. Record more, or use fewer parts."
@@ -141,10 +171,8 @@ def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) 
     )
 
 
-def _search(
-    space: Space, problems: _Problems, starts: np.ndarray, unit: np.ndarray, status: np.ndarray, bar: Any
-) -> Peaks:
-    count, size = unit.shape
+def _search(space: Space, problems: _Problems, starts: Starts, status: np.ndarray, bar: Any) -> Peaks:
+    (count, size), unit = starts.usual.shape, starts.unit
     chosen, score = np.flatnonzero(status == 0), problems.passes.score
 
     def evaluate(some: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -152,14 +180,18 @@ def _search(
 
     found = None
     if len(chosen) and size:
-        found = climb(evaluate, chosen, starts[chosen], space.variances, bar)
+        found = climb(
+            evaluate, chosen, jax.tree.map(lambda array: array[chosen], starts), space.variances, bar
+        )
     elif len(chosen):
-        value, none = evaluate(chosen, starts[chosen, 0])[0], np.zeros(len(chosen), np.int32)
-        found = Peaks(starts[chosen, 0], value, np.isfinite(value), none, value[:, None], none[:, None, None])
+        value, none = evaluate(chosen, starts.usual[chosen])[0], np.zeros(len(chosen), np.int32)
+        found = Peaks(
+            starts.usual[chosen], value, np.isfinite(value), none, value[:, None], none[:, None, None]
+        )
     history = np.full((count, 1 if found is None else found.steps.max() + 1), -np.inf)
     no, steps = np.zeros(count, bool), np.zeros(count, np.int32)
     peaks = Peaks(
-        starts[:, 0].copy(), history[:, 0].copy(), no, steps, history, np.zeros((count, size, size))
+        starts.usual.copy(), history[:, 0].copy(), no, steps, history, np.zeros((count, size, size))
     )
     if found is not None:
         for whole, part in zip(
@@ -174,7 +206,8 @@ def _estimates(
 ) -> _Estimates:
     count, unfitted = len(unit), status >= FitStatus.CONSTANT
     # With no noise at all, the model of a series that was not fitted fails in the verbs too, and says so.
-    values = space.values(np.where(unfitted[:, None] & space.variances, 0, peaks.free), unit)
+    free = np.where(unfitted[:, None], 0, peaks.free)
+    values = space.values(free, np.where(unfitted[:, None], 1, unit))
     cov = _covariance(space, peaks, unit)
     deviations = np.sqrt(np.diagonal(cov, axis1=1, axis2=2))
     params, errors = {}, {}
@@ -186,7 +219,7 @@ def _estimates(
             for array in (values[name], error)
         )
 
-    model = space.model(peaks.free[:1], unit[:1])
+    model = space.example()
     if isinstance(model, RegressionLDS) and (len(problems.records) == 1 or not problems.pooled):
         name = next(name for name, part in space.assembly.parts.items() if isinstance(part, Regression))
         mean, variance = problems.map(problems.passes.last_state, np.arange(count), peaks.free, unit)
@@ -201,7 +234,7 @@ def _estimates(
 
 def _covariance(space: Space, peaks: Peaks, unit: np.ndarray) -> np.ndarray:
     """By the delta method. NaN for an estimate on its bound, and infinite for one that is not identified."""
-    count, size = unit.shape
+    count, size = peaks.free.shape
     if not size:
         return peaks.information
     scale = np.sqrt(np.maximum(np.abs(np.diagonal(peaks.information, axis1=1, axis2=2)), 1e-6))
@@ -212,7 +245,7 @@ def _covariance(space: Space, peaks: Peaks, unit: np.ndarray) -> np.ndarray:
     def moved(step: float) -> np.ndarray:
         """`(K, size, size)`: the free entries after a step in each free number."""
         free = peaks.free[:, None] + step * np.eye(size)
-        return space.gather(space.values(free, np.broadcast_to(unit[:, None], free.shape)), (count, size))
+        return space.gather(space.values(free, unit[:, None].repeat(size, 1)), (count, size))
 
     step = 1e-4
     up, centre, down = moved(step), moved(0), moved(-step)
@@ -243,15 +276,7 @@ def _result(
         return array.astype(dtype) if array.dtype.kind == "f" else array
 
     with np.errstate(over="ignore", under="ignore"):
-        exact, (params, errors, cov) = estimates.params, jax.tree.map(finished, estimates)
-    for name, value in params.items():
-        if not np.isfinite(value).all() or (
-            "variance" in name and 0 < exact[name].max() < np.finfo(dtype).tiny
-        ):
-            raise ValueError(
-                f"{name} is estimated at {np.abs(exact[name]).max():.3g}, which {dtype} cannot hold. Rescale "
-                'y, or call jax.config.update("jax_enable_x64", True).'
-            )
+        params, errors, cov = jax.tree.map(finished, estimates)
     model, names = assembly.model(params), sorted(params)
     domains = [assembly.parameters[name].domain if name in space.given else Domain() for name in names]
     return StructuralFit(

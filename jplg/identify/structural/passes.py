@@ -20,7 +20,7 @@ from jplg.learning.records import Chunk, Records
 from jplg.models.regression import given_inputs
 
 # With more derivatives of the models' entries than this, it pays to compile the chain rule.
-_MOST_SLOPES = 2**18
+_MOST_SLOPES = 2**15
 
 
 class Passes(NamedTuple):
@@ -32,7 +32,7 @@ class Passes(NamedTuple):
 
 
 def passes(space: Space, records: Records) -> Passes:
-    model = space.model(*np.ones((2, 1, space.size)))
+    model = space.example()
     chosen = _compiled
     if len(records.devices) < 2 and select.is_direct("filter", model, Data(records.y[0]), None, None):
         few = len(records) * space.size * (model.dim + records.channels) ** 2 <= _MOST_SLOPES

@@ -1,21 +1,32 @@
 """The free parameters of a structure as one vector."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
 from jplg.models.lds import AXES, LDS
 from jplg.models.structural.blocks import model_of
-from jplg.models.structural.parameters import Variance
+from jplg.models.structural.parameters import CORNERS, Variance
 from jplg.models.structural.sketch import Sketch
 from jplg.models.structural.structure import Assembly
 
 _ARRAYS = ("A", "H", "Q", "R", "D", "state_offset", "observation_offset")
 
 
+class Starts(NamedTuple):
+    """Free numbers from which to search, and their units. Each array has K first."""
+
+    usual: np.ndarray
+    corners: np.ndarray  # `(K, CORNERS, size)`, or none if there are no variances to share out the noise.
+    others: np.ndarray  # `(K, count, size)`: the usual start with one parameter changed.
+    unit: np.ndarray
+
+
 class Space:
-    """A point is a vector of free numbers and a vector of their units, each `(..., size)`.
+    """A point is a vector of free numbers and a vector of their units.
+
+    The free numbers are `(..., size)`. The units are followed by the values of the parameters that are held.
 
     Spaces of equal structures are equal, and so share their compilations.
     """
@@ -23,10 +34,10 @@ class Space:
     def __init__(self, assembly: Assembly):
         self.assembly, self.given, self.places = assembly, {}, {}
         self.size = 0
+        self.held = [name for name, parameter in assembly.parameters.items() if parameter.held]
         for name, parameter in assembly.parameters.items():
-            given = parameter.from_public(
-                np.asarray(np.nan if parameter.given is None else parameter.given), name
-            )
+            given = 0.0 if parameter.held else np.nan if parameter.given is None else parameter.given
+            given = parameter.from_public(np.asarray(given), name)
             if given.shape != parameter.shape:
                 raise ValueError(
                     f"{name} must have shape {parameter.public_shape}; got {parameter.given.shape}."
@@ -53,7 +64,9 @@ class Space:
 
     def values(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
         """Every parameter in its full shape. One that is wholly given has no batch axes."""
-        values = dict(self.given)
+        values, m = dict(self.given), self.assembly.setting.channels
+        for place, name in enumerate(self.held):
+            values[name] = unit[..., self.size + place * m : self.size + (place + 1) * m]
         for name, given in self.given.items():
             if len(self.places[name]):
                 domain = self.assembly.parameters[name].domain
@@ -80,8 +93,7 @@ class Space:
         ]
         return np.concatenate([np.zeros((*batch, 0)), *parts], -1)
 
-    def starts(self, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
-        """Free numbers `(K, starts, size)`: the usual ones, then with one parameter changed; and units."""
+    def starts(self, sketch: Sketch) -> Starts:
         starts, batch = self.assembly.starts(sketch), (len(sketch.y),)
         names = [name for name in self.given if len(self.places[name])]
 
@@ -89,14 +101,31 @@ class Space:
             value = np.broadcast_to(np.asarray(value, float), batch + self.given[name].shape)
             return self.assembly.parameters[name].domain.free(value, np.asarray(starts[name].unit))
 
+        def points(changes: list[dict[str, Any]]) -> np.ndarray:
+            moved = (usual | {name: free(name, value) for name, value in some.items()} for some in changes)
+            rows = np.array([self.gather(point, batch) for point in moved])
+            return rows.reshape(len(changes), *batch, self.size).swapaxes(0, 1)
+
         usual = {name: free(name, starts[name].values[0]) for name in names}
-        others = [usual | {name: free(name, value)} for name in names for value in starts[name].values[1:]]
-        points = np.stack([self.gather(point, batch) for point in (usual, *others)], 1)
-        return points, self.gather({name: starts[name].unit for name in names}, batch)
+        shared = [name for name in names if starts[name].corners]
+        corners = [{name: starts[name].corners[k] for name in shared} for k in range(CORNERS * bool(shared))]
+        others = [{name: value} for name in names for value in starts[name].values[1:]]
+        units = self.gather({name: starts[name].unit for name in names}, batch)
+        units = np.hstack([units, *(starts[name].values[0] for name in self.held)])
+        return Starts(points([{}])[:, 0], points(corners), points(others), units)
+
+    def example(self) -> LDS:
+        """The model at an ordinary point, with one batch axis."""
+        held = len(self.held) * self.assembly.setting.channels
+        return self.model(np.ones((1, self.size)), np.ones((1, self.size + held)))
 
     def arrays(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
         """The model's matrices and offsets. Only those that depend on the point have its batch axes."""
-        return {name: array for name, array in self._fields(free, unit).items() if name in _ARRAYS}
+        fields = self._fields(free, unit)
+        arrays = {name: array for name, array in fields.items() if name in _ARRAYS}
+        if self.held:
+            arrays["initial_cov"] = getattr(fields["initial_cov"], "rest", fields["initial_cov"])
+        return arrays
 
     def model(self, free: AnyArray, unit: AnyArray) -> LDS:
         """The model at a point, unchecked. One that overflows starts from NaN, so that the filter fails."""

@@ -8,7 +8,7 @@ import numpy as np
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.models.structural.blocks import Block, added, placed, scaled
-from jplg.models.structural.parameters import Domain, Parameter, Polynomial, Start, Variance
+from jplg.models.structural.parameters import Domain, Parameter, Polynomial, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
 from jplg.models.structural.structure import (
     Part,
@@ -106,10 +106,7 @@ class ARIMA(Part):
 
     def block(self, values: dict[str, AnyArray], setting: Setting) -> Block:
         """The states are the last few values of the series, and then an ARMA in Harvey's form."""
-        (_, d, _), (_, D, _, s), m = self.order, self._seasonal(), setting.channels
-        differences = np.ones(1)
-        for lag in [1] * d + [s] * D:
-            differences = np.convolve(differences, np.r_[1, np.zeros(lag - 1), -1])
+        differences, s, m = self._differences(), self._seasonal()[3], setting.channels
         ar, ma = (_product(values, name, sign, s, m) for name, sign in (("ar", -1), ("ma", 1)))
         k = len(differences) - 1
         n = k + max(ar.shape[-1] - 1, ma.shape[-1])
@@ -135,13 +132,25 @@ class ARIMA(Part):
         for name, count in self._counts().items():
             firsts = (-0.3, 0.6, -0.9) if "ma" in name else (0.2, 0.9, -0.6)
             starts[name] = Start([first * np.eye(1, count)[0] for first in firsts])
-        shares, least = ((0.5, 0.05, 1), 0.1) if setting.unobserved else ((1,), 0.1)
-        variance = Start([(share * deviation) ** 2 for share in shares], least * deviation)
+        if self.order[0] and self.ar is None and not setting.unobserved:
+            starts["ar"] = Start(
+                [sketch.autoregression(self._differences(), self.order[0]), *starts["ar"].values]
+            )
+        variance = Start([deviation**2], 0.1 * deviation)
+        if setting.unobserved:
+            variance = variance_start(deviation, 0.5, 0.1, (0.5, 0, 1))
         return starts | {"drift": Start([0.0], deviation), "variance": variance}
 
     def frequencies(self, taken: frozenset[float]) -> frozenset[float]:
         _, D, _, s = self._seasonal()
         return frozenset([0.0] * (self.order[1] + D) + (harmonics_of(s, s // 2) if D else []))
+
+    def _differences(self) -> np.ndarray:
+        """The coefficients of `(1 - L)ᵈ (1 - Lˢ)ᴰ`, from lag 0."""
+        (_, D, _, s), differences = self._seasonal(), np.ones(1)
+        for lag in [1] * self.order[1] + [s] * D:
+            differences = np.convolve(differences, np.r_[1, np.zeros(lag - 1), -1])
+        return differences
 
     def _seasonal(self) -> tuple[int, int, int, int]:
         return self.seasonal or (0, 0, 0, 0)

@@ -6,17 +6,23 @@ Arrays are NumPy's unless a traced parameter enters them, and their leading axes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
-from jplg.core.backend import AnyArray, namespace
+from jplg.core.backend import AnyArray, namespace, scan
 from jplg.models.lds import LDS, unchecked_lds
 from jplg.models.markers import Diffuse, Stationary
 from jplg.models.regression import RegressionLDS
 
+_DOUBLINGS = 25  # Enough for a root within a millionth of the unit circle.
+
 
 class Block(NamedTuple):
-    """A part's share of the arrays of an `LDS`. States that are not `diffuse` start stationary."""
+    """A part's share of the arrays of an `LDS`.
+
+    States that are not `diffuse` start stationary, or with the covariance `prior` if there is one.
+    """
 
     A: AnyArray
     H: AnyArray
@@ -26,6 +32,7 @@ class Block(NamedTuple):
     D: AnyArray | None = None
     state_offset: AnyArray | None = None
     observation_offset: AnyArray | None = None
+    prior: AnyArray | None = None
     coefficients: np.ndarray | None = None  # As in `RegressionLDS`.
 
     @classmethod
@@ -75,6 +82,7 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
         places = {
             "A": ((n, n), at, at),
             "Q": ((n, n), at, at),
+            "prior": ((n, n), at, at),
             "H": ((m, n), 0, at),
             "state_offset": ((n,), at),
         }
@@ -84,8 +92,13 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
 
     arrays = {name: added(*parts).astype(dtype) for name, parts in terms.items()}
     start: Any = Stationary()
+    if (prior := arrays.pop("prior", None)) is not None:
+        settled = np.concatenate([~block.diffuse & (block.prior is None) for block in blocks])
+        if settled.any():
+            prior = added(prior, _settled_cov(arrays["A"], arrays["Q"], settled))
+        start = prior[..., np.flatnonzero(~diffuse)[:, None], np.flatnonzero(~diffuse)]
     if diffuse.any():
-        start = Diffuse() if diffuse.all() else Diffuse(np.flatnonzero(diffuse).tolist(), start)
+        start = Diffuse() if diffuse.all() else _partly_diffuse(np.flatnonzero(diffuse), start)
     arrays |= {"initial_mean": np.zeros(n, dtype), "initial_cov": start}
     for block, at in zip(blocks, corners, strict=False):
         if block.coefficients is not None:
@@ -96,6 +109,24 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
 def model_of(fields: dict[str, Any], checked: bool = True) -> LDS:
     kind: Any = RegressionLDS if "coefficients" in fields else LDS
     return kind(**fields) if checked else unchecked_lds(fields, kind)
+
+
+def _partly_diffuse(states: np.ndarray, rest: Any) -> Diffuse:
+    """`rest` stays as it is, since a search builds models of NumPy's complex numbers too."""
+    return eqx.tree_at(lambda start: start.rest, Diffuse(states.tolist(), Stationary()), rest)
+
+
+def _settled_cov(A: AnyArray, Q: AnyArray, states: np.ndarray) -> AnyArray:
+    """The stationary covariance of some states, among zeros. Each round doubles the steps that it covers."""
+
+    def double(carry: tuple[AnyArray, AnyArray], _: Any) -> tuple[tuple[AnyArray, AnyArray], None]:
+        power, cov = carry
+        return (power @ power, cov + power @ cov @ power.mT), None
+
+    xp = namespace(A, Q)
+    A, Q, own = xp.broadcast_arrays(A, Q, np.outer(states, states))
+    cov = scan(double, (xp.where(own, A, 0), xp.where(own, Q, 0)), _DOUBLINGS)[0][1]
+    return (cov + cov.mT) / 2
 
 
 def _diagonal(matrices: AnyArray, count: int) -> AnyArray:

@@ -97,12 +97,16 @@ class Polynomial(Domain):
 
 
 class Parameter(NamedTuple):
-    """`shape` begins with the channels if the parameter is `channelwise`. NaN in `given` is a free entry."""
+    """`shape` begins with the channels if the parameter is `channelwise`. NaN in `given` is a free entry.
+
+    One that is `held` is not estimated: a fit leaves it at its starting value.
+    """
 
     domain: Domain
     shape: tuple[int, ...]
     given: Any
     channelwise: bool = True
+    held: bool = False
 
     @property
     def public_shape(self) -> tuple[int, ...]:
@@ -123,13 +127,26 @@ class Parameter(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Starting values, the usual one first, and the size of a step. Each broadcasts to `(K, *shape)`."""
+    """Starting values, the usual one first, and the size of a step. Each broadcasts to `(K, *shape)`.
+
+    The likelihood of several variances often has a maximum for each way of sharing out the noise. A variance
+    has a value for each of the `CORNERS`, from which searches approach those maxima from different sides.
+    """
 
     values: Sequence[Any]
     unit: Any = 1.0
+    corners: Sequence[Any] = ()
 
 
-def variance_start(deviation: np.ndarray, usual: Any, least: Any) -> Start:
-    """For a noise whose deviation is usually this share of the innovations', and is just felt at `least`."""
-    shares = (usual, least / 2, np.sqrt(usual))
-    return Start([(deviation * share) ** 2 for share in shares], deviation * least)
+CORNERS = 3
+
+
+def variance_start(deviation: np.ndarray, usual: Any, least: Any, corners: Sequence[Any] = ()) -> Start:
+    """For a noise whose deviation is usually this share of the innovations', and is just felt at `least`.
+
+    `corners` are shares too, of which zero stands for one that is hardly felt.
+    """
+    shares = [np.maximum(share, least / 2) for share in corners or (usual, np.sqrt(usual), 0)]
+    return Start(
+        [(deviation * usual) ** 2], deviation * least, [(deviation * share) ** 2 for share in shares]
+    )

@@ -23,6 +23,12 @@ class Sketch:
         self.deviation = np.array([[_size(np.diff(column)) for column in one] for one in columns])
 
     @functools.cached_property
+    def variance(self) -> np.ndarray:
+        """`(K, m)`: that of each channel, or 1 if it is constant."""
+        centred = (record - mean for record, mean in zip(self.y, self.mean, strict=True))
+        return np.array([[_size(column[~np.isnan(column)]) ** 2 for column in one.T] for one in centred])
+
+    @functools.cached_property
     def regression(self) -> tuple[np.ndarray, np.ndarray]:
         """`(K, m, l)`: least squares between changes, which trends do not mislead, and the changes' size."""
         assert self.u is not None
@@ -43,6 +49,24 @@ class Sketch:
             return self.mean
         inputs = np.array([record.mean(0) for record in self.u])
         return self.mean - (self.regression[0] @ inputs[..., None])[..., 0]
+
+    def autoregression(self, differences: np.ndarray, count: int) -> np.ndarray:
+        """`(K, m, count)`: Burg's stationary coefficients, for what the regression and differencing leave."""
+        found = np.zeros((*self.mean.shape, count))
+        for k, channel in np.ndindex(self.mean.shape):
+            column = self.y[k][:, channel] - self.intercept[k, channel]
+            if self.u is not None:
+                column = column - self.u[k] @ self.regression[0][k, channel]
+            forward = backward = np.convolve(column, differences, "valid")
+            coefficients = np.zeros(0)
+            for _ in range(count):
+                forward, backward = forward[1:], backward[:-1]
+                size = np.nansum(forward**2 + backward**2)
+                last = np.clip(2 * np.nansum(forward * backward) / size, -0.9999, 0.9999) if size > 0 else 0
+                forward, backward = forward - last * backward, backward - last * forward
+                coefficients = np.r_[coefficients - last * coefficients[::-1], last]
+            found[k, channel] = coefficients
+        return found
 
     def periods(self, count: int, shortest: float, longest: float) -> np.ndarray:
         """`(count, K, m)`: where the periodograms of the readings and of their changes peak, by turns."""

@@ -28,6 +28,8 @@ class Setting(NamedTuple):
     pooled: bool = False  # Whether several series share the parameters.
     taken: frozenset[float] = frozenset()  # Frequencies, in cycles a step, that other parts hold.
     unobserved: bool = True  # Whether the sum has more than regressions and ARIMA.
+    slow_seasons: bool = False  # Whether the first readings hardly tell harmonics apart...
+    slow_inputs: bool = False  # ...or regressors.
 
 
 class Structure(eqx.Module):
@@ -72,7 +74,8 @@ class Structure(eqx.Module):
             [[5.]]
         """
         channels, inputs = check_count("channels", channels), check_count("inputs", inputs, minimum=0)
-        return Assembly(self, Setting(channels, inputs)).model(params or {})
+        slow = any(name.endswith(".initial_variance") for name in params or {})
+        return Assembly(self, Setting(channels, inputs, slow_seasons=slow)).model(params or {})
 
 
 class Part(Structure):
@@ -179,7 +182,7 @@ class Noise(Part):
         return Block.stateless(setting.channels, R=diagonal(values["variance"]))
 
     def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
-        return {"variance": variance_start(sketch.deviation, 0.6, 0.3)}
+        return {"variance": variance_start(sketch.deviation, 0.6, 0.3, (0.6, 0.6, 0))}
 
 
 class Constant(Part):

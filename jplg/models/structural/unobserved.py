@@ -9,7 +9,7 @@ import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import ArrayInput, check_count, concrete
-from jplg.models.structural.blocks import Block, added, scaled
+from jplg.models.structural.blocks import Block, added, diagonal, scaled
 from jplg.models.structural.parameters import Interval, Parameter, Period, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
 from jplg.models.structural.structure import (
@@ -24,6 +24,7 @@ from jplg.models.structural.structure import (
 )
 
 _LONGEST_CYCLE = 1e6
+_WIDE = 10  # A harmonic's variance at the start, over that of the readings.
 _TURN = np.array([[0.0, 1], [-1, 0]])
 
 
@@ -58,7 +59,7 @@ class Level(Part):
         return Block.channelwise(setting.channels, one, one[0], scaled(values["variance"], one), True)
 
     def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
-        return {"variance": _level_start(sketch)}
+        return {"variance": _level_start(sketch, (0, 0.4, 0.7))}
 
     def frequencies(self, taken: frozenset[float]) -> frozenset[float]:
         return frozenset([0.0])
@@ -105,8 +106,8 @@ class Trend(Part):
     def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
         least = np.minimum(5 / sketch.length**1.5, 0.05)
         return {
-            "level_variance": _level_start(sketch),
-            "slope_variance": variance_start(sketch.deviation, np.maximum(0.01, least), least),
+            "level_variance": _level_start(sketch, (0, 0, 0.4)),
+            "slope_variance": variance_start(sketch.deviation, np.maximum(0.01, least), least, (0, 0.1, 0.1)),
             "damping": Start([0.9, 0.99, 0.6]),
         }
 
@@ -114,12 +115,15 @@ class Trend(Part):
         return frozenset([0.0])
 
 
-def _level_start(sketch: Sketch) -> Start:
-    return variance_start(sketch.deviation, 0.4, np.clip(10 / sketch.length, 0.01, 0.2))
+def _level_start(sketch: Sketch, corners: tuple[float, ...]) -> Start:
+    return variance_start(sketch.deviation, 0.4, np.clip(10 / sketch.length, 0.01, 0.2), corners)
 
 
 class Season(Part):
     """A pattern that repeats, and may change slowly.
+
+    It starts diffuse. The first readings hardly tell the harmonics of a long period apart, so `fit` gives
+    those a wide normal start instead, and reports it as the parameter `initial_variance`.
 
     Args:
         period: Its length in steps.
@@ -150,7 +154,10 @@ class Season(Part):
         check_states(int(self.period) - 1 if self.harmonics is None else 2 * self.harmonics)
 
     def parameters(self, setting: Setting) -> dict[str, Parameter]:
-        return {"variance": Parameter(Variance(), (setting.channels,), self.variance)}
+        parameters = {"variance": Parameter(Variance(), (setting.channels,), self.variance)}
+        if setting.slow_seasons and self.harmonics is not None:
+            parameters["initial_variance"] = Parameter(Variance(), (setting.channels,), None, held=True)
+        return parameters
 
     def block(self, values: dict[str, AnyArray], setting: Setting) -> Block:
         if self.harmonics is None:
@@ -169,13 +176,20 @@ class Season(Part):
                 :n, :n
             ]
             A, H, noise = np.where(np.abs(A) < 1e-15, 0, A), np.resize([1.0, 0], n), np.eye(n)
-        return Block.channelwise(setting.channels, A, H, scaled(values["variance"], noise), True)
+        prior = values.get("initial_variance")
+        block = Block.channelwise(setting.channels, A, H, scaled(values["variance"], noise), prior is None)
+        return block if prior is None else block._replace(prior=diagonal(prior.repeat(n, -1)))
 
     def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
         # Every harmonic adds its noise to the reading at every step.
         share = 1 if self.harmonics is None else 1 / math.sqrt(self.harmonics * self.period)
         least = np.clip(self.period / sketch.length, 0.01, 0.1)
-        return {"variance": variance_start(sketch.deviation, share * 0.1, share * least)}
+        return {
+            "variance": variance_start(
+                sketch.deviation, share * 0.1, share * least, (share * 0.1, share * 0.6, 0)
+            ),
+            "initial_variance": Start([_WIDE * sketch.variance]),
+        }
 
     def frequencies(self, taken: frozenset[float]) -> frozenset[float]:
         own = frozenset(harmonics_of(self.period, self.harmonics or int(self.period) // 2))
