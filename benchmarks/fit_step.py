@@ -2,7 +2,9 @@
 
     python benchmarks/fit_step.py [K ...]
 
-One model with 4 states and 2 channels scores K complete trajectories of 200 steps, in float64.
+One model with 4 states and 2 channels scores K complete trajectories of 200 steps, in float64. `refine`
+first reduces them, once, to 401 made-up trajectories that give every linear model the same sum. dynamax
+filters all K, so most of the first ratio comes from that reduction. The second is jplg's on all K.
 """
 
 import sys
@@ -58,16 +60,22 @@ def main(counts):
     jax.config.update("jax_enable_x64", True)
     arrays = random_arrays()
     model = jplg.LDS(**arrays)
-    print(f"{describe_device()}; times in ms")
-    print(f"{'K':>7} {'reduction':>10} {'jplg step':>10} {'dynamax':>10} {'ratio':>7}")
+    print(f"{describe_device()}; times in ms\n")
+    print(
+        "| K | reducing, once | step on reduced data | step on all | dynamax | ratio, reduced | ratio, all |"
+    )
+    print("|---" * 7 + "|")
     for count in counts:
         y = jplg.sample(model, jax.random.key(0), STEPS, shape=(count,)).observations
         once, _, (_, pool, _) = timed(pool_data, model, y, None, compiled=False)
         step, _, found = timed(ours, arrays, pool)
+        whole, _, unreduced = timed(ours, arrays, pool_data(model, y, None, reduce=False)[1])
         peer, _, expected = timed(theirs, arrays, y)
         check_agreement(found, expected)
-        print(f"{count:7} {1e3 * once:10.1f} {1e3 * step:10.2f} {1e3 * peer:10.1f} {peer / step:7.1f}")
+        check_agreement(unreduced, expected)
+        figures = (1e3 * once, 1e3 * step, 1e3 * whole, 1e3 * peer, peer / step, peer / whole)
+        print(f"| {count} |", " | ".join(f"{figure:.1f}" for figure in figures), "|")
 
 
 if __name__ == "__main__":
-    main([int(count) for count in sys.argv[1:]] or [2048, 8192, 32768])
+    main([int(count) for count in sys.argv[1:]] or [2048, 8192])

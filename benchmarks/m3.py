@@ -1,12 +1,13 @@
 """A trend and a season for each of M3's 1,428 monthly and 756 quarterly series, beside the usual tools.
 
-    pip install -e ".[m3]"
+    pip install ".[m3]"
     python benchmarks/m3.py [--every N] [--without statsmodels AutoETS Theta]
 
 jplg and statsmodels fit the same model to the logarithms, by maximum likelihood, and forecast the median.
 AutoETS and Theta get the raw series, as in the competition. Times cover fitting and forecasting in one
 process, compiling included; the peers are plain loops, on one core. MASE is scaled by the seasonal naive
-forecast.
+forecast. The peers take about six minutes for all the series; `--every 6` takes one, and charges jplg's
+compiling to a sixth of the work.
 """
 
 import argparse

@@ -3,7 +3,6 @@
 import importlib.util
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from jplg import datasets
 from jplg.extras import how_to_install
 from jplg.identify.ce import ce
+from jplg.inference.fast.asking import which_path
 from jplg.inference.results import Forecast
 from jplg.inference.verbs import forecast, log_likelihood, sample
 from jplg.learning.refine import refine
@@ -24,6 +24,12 @@ SAMPLED, SAMPLED_STEPS = 10_000, 30
 HORIZON = 8  # Two days.
 PICTURE = Path("storm_forecasts.png")
 
+PATHS = {
+    "native": "the native CPU kernel",
+    "accelerator": "the accelerator's fused steps",
+    "scan": "the JAX scan, without the native kernel",
+}
+
 Tracks = list[np.ndarray]
 
 
@@ -34,18 +40,12 @@ def main() -> None:
     test, names = storms.y[3::4], storms.labels[3::4]
     print(f"Atlantic storms, 2000 to 2022: {', '.join(storms.channels)}, every six hours.")
     print(f"Data: {storms.credit}")
+    print(f"Running on {PATHS[which_path()]}.")
     print(f"\nLearning from {len(train)} storms, with {len(test)} held out.", flush=True)
 
-    with warnings.catch_warnings(record=True) as notes:
-        warnings.simplefilter("always", UserWarning)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # They advise the next line.
         estimate = ce(train, skyline=even_skyline(LAGS * len(storms.channels), len(storms.channels)))
-    for note in notes:
-        print(f"  Note: {note.message}", flush=True)
-    with ThreadPoolExecutor(1) as spare_core:
-        # The refined model has the estimate's shapes, so what is to run on it can compile meanwhile.
-        rehearsal = spare_core.submit(_rehearse, estimate, test)
-        model = refine(estimate, train, max_steps=40).model
-        rehearsal.result()
+    model = refine(estimate, train, max_steps=40).model
 
     totals = {
         "PLG, by CE": float(log_likelihood(estimate, test).sum()),
@@ -65,12 +65,6 @@ def main() -> None:
     else:
         draw_forecasts(model, train, test, names).savefig(PICTURE, dpi=120)
         print(f"Saved forecasts of held-out storms in {PICTURE.resolve()}")
-
-
-def _rehearse(model: PLG, test: Tracks) -> None:
-    log_likelihood(model, test)
-    time_scoring(model)
-    forecast_strongest(model, test)
 
 
 def autoregression_log_likelihood(train: Tracks, test: Tracks) -> float:
@@ -94,7 +88,7 @@ def autoregression_log_likelihood(train: Tracks, test: Tracks) -> float:
 
 
 def time_scoring(model: PLG) -> float:
-    """Milliseconds for the best of five calls, after the first has compiled."""
+    """Milliseconds for the best of five calls, after a first that may compile."""
     tracks = sample(model, jax.random.key(0), SAMPLED_STEPS, shape=(SAMPLED,)).observations
     seconds = []
     for _ in range(6):

@@ -19,5 +19,5 @@ def test_the_demo_learns_the_storms_and_draws_them(float32, tmp_path, monkeypatc
     demo.main()
     printed = capsys.readouterr().out
     assert float(re.search(r"PLG, refined +(\S+)", printed)[1]) >= 1.37
-    assert "NOAA" in printed
+    assert "NOAA" in printed and "Running on the native CPU kernel" in printed
     assert (tmp_path / demo.PICTURE).stat().st_size > 20_000
