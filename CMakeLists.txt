@@ -46,7 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(kernel PRIVATE JPLG_HAS_AVX2)
   add_build(avx2 double "${both}" -mavx2 -mfma)
   add_build(avx2 float "${both}" -mavx2 -mfma)
-  add_build(avx512 double native/run.cc -mfma -mavx512bw -mavx512dq -mavx512vl)
+  add_build(avx512 double "${both}" -mfma -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
 install(TARGETS kernel LIBRARY DESTINATION .)

@@ -100,6 +100,7 @@ ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets resu
   auto* build = wide ? baseline_double::operate : baseline_float::operate;
 #ifdef JPLG_HAS_AVX2
   if (instruction_set >= kAvx2) build = wide ? avx2_double::operate : avx2_float::operate;
+  if (instruction_set >= kAvx512 && wide && call.lanes >= 16) build = avx512_double::operate;
 #endif
   try {
     build(call);

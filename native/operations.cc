@@ -5,6 +5,18 @@
 namespace jplg::JPLG_BUILD {
 namespace {
 
+// To and from memory that need not be aligned.
+JPLG_INLINE void load(Real& to, const Real* from) { to = *from; }
+JPLG_INLINE void load(Lanes& to, const Real* from) {
+  std::memcpy(&to.low, from, sizeof(Register));
+  std::memcpy(&to.high, from + kRegisterWidth, sizeof(Register));
+}
+JPLG_INLINE void store(Real* to, Real from) { *to = from; }
+JPLG_INLINE void store(Real* to, const Lanes& from) {
+  std::memcpy(to, &from.low, sizeof(Register));
+  std::memcpy(to + kRegisterWidth, &from.high, sizeof(Register));
+}
+
 // Reads a call's arguments and writes its results, each in their order, for one group of trajectories.
 template <class V>
 class Cursor {
@@ -37,12 +49,17 @@ class Cursor {
   }
 
   JPLG_NOINLINE void write_part(const Matrix<V> matrix) {
-    if (const Matrix<V> out = in_place(matrix.rows, matrix.cols)) {
-      place(out.t(), 0, matrix.t());
+    const LaneArray array = peek();
+    const std::int64_t start = entry_ * array.lanes + first_;
+    if (array.kind == Kind::kReal && count_ == kWidth<V>) {
+      Real* data = static_cast<Real*>(array.data) + start;
+      for (int i = 0; i < matrix.rows; ++i) {
+        for (int j = 0; j < matrix.cols; ++j, data += array.lanes) store(data, matrix(i, j));
+      }
     } else {
       each_entry(matrix, [&](int i, int j) {
-        const std::int64_t at = (entry_ + static_cast<std::int64_t>(i) * matrix.cols + j) * peek().lanes + first_;
-        for (int k = 0; k < count_; ++k) set(peek(), at + k, lane(matrix(i, j), k));
+        const std::int64_t at = start + (static_cast<std::int64_t>(i) * matrix.cols + j) * array.lanes;
+        for (int k = 0; k < count_; ++k) set(array, at + k, lane(matrix(i, j), k));
       });
     }
     entry_ += static_cast<std::int64_t>(matrix.rows) * matrix.cols;
@@ -67,17 +84,26 @@ class Cursor {
 
   // A copy of the entries just passed. Spare lanes repeat the last one.
   JPLG_NOINLINE Matrix<V> gathered(int rows, int cols) {
-    const LaneArray& array = peek();
+    const LaneArray array = peek();
     const Matrix<V> out = blank<V>(rows, cols, arena);
-    each_entry(out, [&](int i, int j) {
-      const std::int64_t entry = entry_ - static_cast<std::int64_t>(rows - i) * cols + j;
-      if (array.lanes == 1) {
-        out(i, j) = number(array, entry);
-        return;
+    const auto fill = [&](auto function) {
+      std::int64_t at =
+          (entry_ - static_cast<std::int64_t>(rows) * cols) * array.lanes + (array.lanes > 1 ? first_ : 0);
+      for (int i = 0; i < rows; ++i) {
+        for (int j = 0; j < cols; ++j, at += array.lanes) function(out(i, j), at);
       }
-      for (int k = 0; k < kWidth<V>; ++k)
-        lane(out(i, j), k) = number(array, entry * array.lanes + first_ + std::min(k, count_ - 1));
-    });
+    };
+    const auto* data = static_cast<const Real*>(array.data);
+    if (array.kind == Kind::kReal && array.lanes == 1) {
+      fill([&](V& entry, std::int64_t at) { entry = data[at]; });
+    } else if (array.kind == Kind::kReal && count_ == kWidth<V>) {
+      fill([&](V& entry, std::int64_t at) { load(entry, data + at); });
+    } else {
+      const int last = array.lanes > 1 ? count_ - 1 : 0;
+      fill([&](V& entry, std::int64_t at) {
+        for (int k = 0; k < kWidth<V>; ++k) lane(entry, k) = number(array, at + std::min(k, last));
+      });
+    }
     return out;
   }
 

@@ -1,5 +1,6 @@
 """Asking about values while they are traced, and holding a traced function as a pytree."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -74,12 +75,32 @@ def has_effects(tree: Any) -> bool:
     return any(node.jaxpr.effects for node in nodes if isinstance(node, Traced))
 
 
-def trace(name: str, function: Callable[..., Any], *args: Any) -> Traced:
-    """Trace a function on arguments of which only the shapes and types count."""
+def trace(name: str, function: Callable[..., Any], *args: Any, plain: bool = True) -> Traced:
+    """Trace a function on arguments of which only the shapes and types count.
+
+    Inside `shard_map`, a `plain` result is for arrays with no device axes, as a deferred call sees them.
+    """
+    tracing = functools.partial(jax.make_jaxpr(function, return_shape=True), *args)
     try:
-        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*args)
+        closed, outputs = _unchecked(tracing) if plain and in_shard_map() else tracing()
     except Exception as error:
         shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", args)
         error.add_note(f"jplg was calling {name} on {shapes}.")
         raise
     return Traced([jnp.asarray(value) for value in closed.consts], closed.jaxpr, jax.tree.structure(outputs))
+
+
+def plain_types(tree: Tree) -> Tree:
+    """The shapes and types of some arrays, without the device axes over which they vary in a `shard_map`."""
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+
+
+def _unchecked(function: Callable[[], Tree]) -> Tree:
+    """Call a function with `shard_map`'s check of device axes turned off, so that what it traces has none."""
+    found: list[Tree] = []
+    axes = set(jax.sharding.get_abstract_mesh().manual_axes)
+    inner = jax.shard_map(
+        lambda: found.append(function()), in_specs=(), out_specs=None, axis_names=axes, check_vma=False
+    )
+    jax.eval_shape(inner)
+    return found[0]

@@ -415,8 +415,8 @@ def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[
 
     def traced(x: Array, guess: Law, rows: tuple) -> tuple[Traced, Traced, Traced, tuple, tuple]:
         u, row, running = guess.inputs[0], *(jax.tree.map(itemgetter(k), rows) for k in (-1, slice(-1)))
-        functions = trace("f", move, x, u, row), trace("cost", cost, x, u, row)
-        return *functions, trace("final_cost", final_cost, x, row), running, row
+        functions = trace("f", move, x, u, row, plain=False), trace("cost", cost, x, u, row, plain=False)
+        return *functions, trace("final_cost", final_cost, x, row, plain=False), running, row
 
     limits = planner._limits or (-jnp.inf, jnp.inf)
     lower, upper = (jnp.broadcast_to(jnp.asarray(limit, x.dtype), guess.inputs.shape) for limit in limits)

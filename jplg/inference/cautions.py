@@ -7,10 +7,11 @@ import equinox as eqx
 import numpy as np
 
 from jplg.core.checks import readable
-from jplg.inference.results import Estimates
+from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.results import Filtered, Smoothed
 from jplg.methods.options import plan_of
 from jplg.models.functions import NonAdditive
-from jplg.models.markers import values
+from jplg.models.markers import Diagonal, values
 from jplg.models.nonlinear import Nonlinear
 
 
@@ -53,20 +54,17 @@ def _warn_if_state_is_coarse(model: Nonlinear, start: Any, result: Any) -> None:
 
     Where there are no estimates, ten times the deviation of one step's noise stands in for theirs.
     """
-    pairs = (
-        [(model.initial_mean, model.initial_cov)] if start is None and eqx.is_array(model.initial_cov) else []
-    )
-    if start is not None and readable(start.status) and not np.any(start.status):
-        pairs.append((start.mean, start.cov))
-    if isinstance(result, Estimates) and result._cov is not None and readable(result.status):
-        pairs.append((np.asarray(result.mean)[..., -1, :], np.asarray(result._cov)[..., -1, :, :]))
-    elif model.dt is None and eqx.is_array(Q := values(model.Q)) and readable(Q):
-        additive = not isinstance(model.f, NonAdditive)
-        pairs += [(mean, 100 * np.asarray(Q)) for mean, _ in pairs if additive]
+    pairs = [(model.initial_mean, _variances(model.initial_cov))] if start is None else []
+    if isinstance(start, Belief | ParticleBelief) and readable(start.status) and not np.any(start.status):
+        pairs.append((start.mean, _variances(start.cov)))
+    if isinstance(result, Filtered | Smoothed) and result._cov is not None and readable(result.status):
+        pairs.append((np.asarray(result.mean)[..., -1, :], np.asarray(result.variance)[..., -1, :]))
+    elif model.dt is None and not isinstance(model.f, NonAdditive) and (Q := _variances(model.Q)) is not None:
+        pairs += [(mean, 100 * Q) for mean, _ in pairs]
     starts = np.array(model.state_rotations, int)
-    for mean, cov in (pair for pair in pairs if all(map(readable, pair))):
+    for mean, variances in (pair for pair in pairs if pair[1] is not None and readable(pair[0])):
         size = np.fmax.reduce(np.abs(np.asarray(mean)).reshape(-1, model.dim))
-        variance = np.fmax.reduce(np.diagonal(np.asarray(cov), 0, -2, -1).reshape(-1, model.freedom))
+        variance = np.fmax.reduce(variances.reshape(-1, model.freedom))
         variance = np.insert(variance, starts - np.arange(len(starts)), 0)
         spacing = np.spacing(np.where(np.isfinite(size), size, 0).astype(np.float32))
         if (coarse := (variance > 0) & (100 * spacing.astype(float) ** 2 > variance)).any():
@@ -77,3 +75,11 @@ def _warn_if_state_is_coarse(model: Nonlinear, start: Any, result: Any) -> None:
                 'float64: jax.config.update("jax_enable_x64", True).'
             )
             return
+
+
+def _variances(cov: Any) -> np.ndarray | None:
+    """The diagonal of a covariance whose values are known."""
+    array = values(cov.variances if isinstance(cov, Diagonal) else cov)
+    if not (eqx.is_array(array) and readable(array)):
+        return None
+    return np.asarray(array) if isinstance(cov, Diagonal) else np.diagonal(np.asarray(array), 0, -2, -1)

@@ -121,7 +121,7 @@ class Gated(Method):
         return high
 
 
-class Plan(NamedTuple):
+class MethodPlan(NamedTuple):
     """A Gaussian method with its wrappers taken off."""
 
     rule: Rule
@@ -138,7 +138,7 @@ class Plan(NamedTuple):
         return move <= (0.01 if self.tolerance is None else self.tolerance)
 
 
-def plan_of(method: Any) -> Plan:
+def plan_of(method: Any) -> MethodPlan:
     if isinstance(method, Iterated):
         return plan_of(method.method)._replace(
             **{
@@ -148,7 +148,7 @@ def plan_of(method: Any) -> Plan:
         )
     if isinstance(method, Gated):
         return plan_of(method.method)._replace(gate=method)
-    return Plan(method)
+    return MethodPlan(method)
 
 
 def _read_inner(method: Any, wrapper: type) -> Method:

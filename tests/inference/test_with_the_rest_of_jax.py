@@ -102,3 +102,17 @@ def test_export_with_a_symbolic_batch_and_length(name):
     total = jax.jit(lambda y: jplg.log_likelihood(own, y, method=METHODS.get(name)))
     exported = jax.export.export(total)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("K, T, 1"), Y.dtype))
     np.testing.assert_allclose(exported.call(Y), total(Y), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "name", ["extended", *(pytest.param(name, marks=slow) for name in ("hermite", "particles"))]
+)
+def test_a_gradient_inside_shard_map_by_what_the_functions_close_over(name):
+    def total(rate, y):
+        own = model(lambda x, u: jax.nn.softplus(2 * rate * x) + jnp.ones(1), lambda x, u: jnp.sin(x))
+        return jplg.log_likelihood(own, y, method=METHODS[name])
+
+    mesh, split = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x")
+    mapped = jax.shard_map(total, mesh=mesh, in_specs=split, out_specs=split)
+    slopes = [jax.jit(jax.grad(lambda a, f=f: f(a, Y).sum()))(np.array([0.3])) for f in (mapped, total)]
+    np.testing.assert_allclose(*slopes, 1e-9)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg._jax.tracing import varying_alike
+from jplg._jax.deferred import deferred
+from jplg._jax.tracing import in_shard_map, plain_types
 from jplg._jax.vanishing import change
 from jplg.core.backend import ACCELERATOR_MEMORY
 from jplg.inference.batch.failures import differentiable_where
@@ -63,8 +64,7 @@ def run(function: Callable[[Any], Outcome], inputs: PyTree, batch: tuple[Any, ..
     sources = [_source(leaf, batch) for leaf in leaves]
 
     def in_lanes(arrays: list[Array]) -> Outcome:
-        arrays = varying_alike([jnp.moveaxis(a, 0, -1) for a in arrays])
-        outputs, status = function(jax.tree.unflatten(structure, arrays))
+        outputs, status = function(jax.tree.unflatten(structure, [jnp.moveaxis(a, 0, -1) for a in arrays]))
         outcome = differentiable_where(status == 0, outputs), status
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), outcome)
 
@@ -73,7 +73,12 @@ def run(function: Callable[[Any], Outcome], inputs: PyTree, batch: tuple[Any, ..
 
     local = functools.partial(_on_one_device, in_lanes, cost)
     meshes = [mesh for array in arrays if (mesh := jax.typeof(array).sharding.mesh).size > 1]
-    if meshes and not meshes[0].manual_axes and size != 1:
+    if in_shard_map():
+        # A deferred function sees plain arrays, so no loop or model need say what varies across devices.
+        whole = jax.jit(functools.partial(local, size))
+        shapes = jax.eval_shape(whole, *plain_types((arrays, sources)))
+        outputs, status = deferred(lambda _, *given: whole(*given), shapes, arrays, sources)
+    elif meshes and size != 1:
         outputs, status = _on_each_device(local, size, arrays, sources, meshes[0])
     else:
         outputs, status = local(size, arrays, sources)
@@ -111,7 +116,7 @@ def _in_blocks(
     function: Any, size: int, largest: int, recompute: bool, arrays: list[Array], sources: list[Any]
 ) -> Outcome:
     count = -(-size // largest)
-    width = min(largest, -(-size // (8 * count)) * 8)
+    width = min(largest, -(-size // (16 * count)) * 16)
     blocks = jnp.minimum(jnp.arange(count * width), size - 1).reshape(count, width)
     pairs = list(zip(arrays, sources, strict=True))
 

@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jplg._jax.tracing import varying_alike
 from jplg.core import lanes
 from jplg.core.factored import Factored, factor_frozen
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise
@@ -44,7 +43,7 @@ from jplg.inference.schemes.conditional import (
 )
 from jplg.inference.schemes.laws import laws_of
 from jplg.methods.base import Image, zeros
-from jplg.methods.options import Gated, Plan
+from jplg.methods.options import Gated, MethodPlan
 from jplg.models.markers import values
 from jplg.models.nonlinear import Nonlinear
 
@@ -52,7 +51,7 @@ from jplg.models.nonlinear import Nonlinear
 class GaussianFilter(Scheme):
     """Each half of a step replaces its function by a Gaussian, and then is the Kalman filter's."""
 
-    def __init__(self, plan: Plan, geometry: Geometry) -> None:
+    def __init__(self, plan: MethodPlan, geometry: Geometry) -> None:
         self.plan, self.geometry = plan, geometry
 
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
@@ -213,7 +212,7 @@ class GaussianFilter(Scheme):
         blank = functools.partial(zeros, like=prior.x.root)
         line = Affine(blank(m, n), blank(m, 1)[:, 0], no_noise(m, prior.x.root))
         found = widen((prior, blank(1, 1)[0, 0], line.offset, line, blank(1, 1)[0, 0] + jnp.inf), prior)
-        return lax.scan(again, varying_alike(found), length=plan.updates)[0]
+        return lax.scan(again, found, length=plan.updates)[0]
 
     def _linearising_step(self, state: State, now: Series) -> tuple[State, Scalar, Any]:
         """A step, with the affine model that makes the same prediction, and that model's anchors."""

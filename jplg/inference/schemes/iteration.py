@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.factored import semidefinite_root
@@ -30,7 +29,7 @@ from jplg.inference.schemes.base import Posterior, State
 from jplg.inference.schemes.conditional import Affine, Conditional, approximate, linearise, without_noise
 from jplg.inference.schemes.system import System
 from jplg.methods.base import Image, Rule
-from jplg.methods.options import Plan
+from jplg.methods.options import MethodPlan
 
 _FRACTIONS = np.array([0, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64, 1 / 256, 1 / 2048])
 
@@ -72,7 +71,7 @@ def update_fraction(
     return _fraction(misfit, len(mean))
 
 
-def smooth(plan: Plan, problem: Problem, system: System | None) -> tuple[Posterior, Scalar, Any, Array]:
+def smooth(plan: MethodPlan, problem: Problem, system: System | None) -> tuple[Posterior, Scalar, Any, Array]:
     """The posterior, the log-likelihood, the size of the last move if there were several, and the status.
 
     Args:
@@ -128,7 +127,7 @@ def smooth(plan: Plan, problem: Problem, system: System | None) -> tuple[Posteri
         return lax.cond(done, lambda carry, _: carry, one_pass, carry, is_first), None
 
     posterior, zero = Posterior(mean, blank(n, n), blank(n, n), blank(m), blank(m, m)), blank()[0]
-    carry = varying_alike(((posterior, zero, zero + jnp.inf, status), (system, status)), problem)
+    carry = (posterior, zero, zero + jnp.inf, status), (system, status)
     return lax.scan(next_pass, carry, jnp.arange(plan.passes) == 0)[0][0]
 
 

@@ -31,7 +31,7 @@ from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.laws import laws_of
 from jplg.methods.extended import Extended
 from jplg.methods.laplace import Laplace
-from jplg.methods.options import Plan
+from jplg.methods.options import MethodPlan
 from jplg.methods.traced import jacobian_at
 from jplg.models.markers import Diffuse
 from jplg.models.nonlinear import Nonlinear, replaced
@@ -44,7 +44,7 @@ class LaplaceFilter(GaussianFilter):
     """It predicts as the extended filter does. `h` and `R` serve only to describe the readings."""
 
     def __init__(self, method: Laplace, geometry: Geometry) -> None:
-        super().__init__(Plan(Extended()), geometry)
+        super().__init__(MethodPlan(Extended()), geometry)
         self.iterations = method.iterations
 
     def prepare(self, model: Nonlinear, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
