@@ -28,9 +28,8 @@ class _Settings(NamedTuple):
 
     Near an unstable point a rollout is chaotic: its exact gradient is huge and says nothing. So what flows
     back through each step is scaled by `memory`. Steps after the share `attended` of the episode count
-    little, which favours reaching the goal early over passing it again and again. Starts, functions and
-    process noise are `spread` times as far from their mean: a small batch seldom meets the rare start from
-    which a policy fails, and a GP fitted to few episodes is too sure of itself.
+    little, which favours reaching the goal early over passing it again and again. Starts are `spread` times
+    as far from their mean, since a small batch seldom meets the rare starts from which a policy fails.
     """
 
     rate: Any
@@ -115,15 +114,13 @@ class PathwisePlanner(Planner):
         (functions, lucks), gp = self.scenarios, self.dynamics.gp
 
         def cost(policy: Callable, function: PyTree, luck: Luck) -> Array:
-            prior = dataclasses.replace(function[0], amplitudes=settings.spread * function[0].amplitudes)
-            terms = gp.weights + settings.spread * (function[1] - gp.weights)
-            change = Draw(prior, gp.centres, gp.precision, terms, gp.prior_mean, gp.kernel)
+            change = Draw(function[0], gp.centres, gp.precision, function[1], gp.prior_mean, gp.kernel)
             draw = GPDynamics(change, self.task.angles)
 
             def plant(x: Array, u: Array) -> Array:
                 return _tame(draw(x, u), settings.memory, self.step_size)
 
-            luck = luck._replace(start=settings.spread * luck.start, process=settings.spread * luck.process)
+            luck = luck._replace(start=settings.spread * luck.start)
             return (run_episode(plant, policy, self.task, luck).costs * weights).sum()
 
         rollouts = jax.vmap(partial(eqx.filter_value_and_grad(cost), policy), axis_name="rollouts")
