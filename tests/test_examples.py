@@ -1,7 +1,8 @@
-"""Every example in the README, the manual and the docstrings. A warning fails it."""
+"""Every example in the README, the manual, the notebooks and the docstrings. A warning fails it."""
 
 import doctest
 import importlib
+import json
 import re
 import subprocess
 import sys
@@ -41,7 +42,8 @@ def as_a_user(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in defaults.items():
         jax.config.update(name, value)
-    yield
+    with plt.rc_context():
+        yield
     plt.close("all")
     for name, value in before.items():
         jax.config.update(name, value)
@@ -51,6 +53,16 @@ def as_a_user(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, as_a_user):
     exec(compile(code_of(page), page.name, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.name)
+def test_notebook(notebook, as_a_user):
+    cells = json.loads(notebook.read_text("utf-8"))["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    if "import numpyro" in code:
+        pytest.importorskip("numpyro")
+    exec(compile(code.replace("%matplotlib inline", ""), notebook.name, "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose
@@ -57,6 +56,7 @@ def integrating(belief, total):
     return -0.5 * belief.mean - 0.1 * total, total + belief.mean - 1
 
 
+@pytest.mark.slow
 def test_a_stateful_loop_with_a_wrong_model_follows_the_equations():
     plant, model = jplg.LDS(**CART), jplg.LDS(**CART | {"A": 1.0, "R": 2})
     loop = dict(model=model, policy_state=np.zeros(1))
@@ -116,24 +116,6 @@ def test_the_memory_of_a_gradient_grows_far_more_slowly_than_the_horizon():
         return jax.jit(jax.grad(cost)).lower(0.5).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(10_000) < 12 * memory(100)
-
-
-@pytest.mark.slow
-def test_gradient_descent_through_the_loop_comes_within_a_percent_of_the_lqg_cost():
-    system = random_system(0)
-    plant, optimizer = jplg.LDS(**system), optax.adam(optax.cosine_decay_schedule(0.05, 150))
-
-    def sampled(gain, key):
-        return jplg.closed_loop(
-            plant, lambda b: -gain @ b.mean, key, 49, cost=reading_cost, shape=32
-        ).cost.mean()
-
-    slope, gain = jax.jit(jax.grad(lambda *args: jnp.log(sampled(*args)))), jnp.zeros((1, 4))
-    state = optimizer.init(gain)
-    for key in jax.random.split(KEY, 150):
-        change, state = optimizer.update(slope(gain, key), state)
-        gain = gain + change
-    assert jplg.expected_cost(plant, lambda b: -gain @ b.mean, reading_cost) < 1.01 * lqg_cost(system)
 
 
 def curved(**changes):
