@@ -160,6 +160,10 @@ class _Evaluator:
             return np.empty(aval.shape, object)
         if name in _CALLS:
             return self.run(p[_CALLS[name]], inputs)
+        if name == "optimization_barrier":
+            unknown = {id(e): e for a in inputs for e in a.flat if not isinstance(e, np.generic)}
+            held = dict(zip(unknown, lax.optimization_barrier(list(unknown.values())), strict=True))
+            return [_each(lambda e: held.get(id(e), e), a) for a in inputs]
         if (moved := _moved(name, inputs, p, aval.shape)) is not None:
             return moved
         if name == "add_any" or name in _ELEMENTWISE.split():

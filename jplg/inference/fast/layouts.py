@@ -146,16 +146,19 @@ class Entries:
         """As for `Matrices`. Whatever depends only on shared arrays is computed once."""
         start = _entries(_moved(carry, 0, -1))
 
-        def body(flat: list[Array], now: PyTree) -> tuple[list[Array], _Packed]:
+        def body(flat: list[Array], now: PyTree) -> tuple[list[Array], PyTree]:
             after, outputs = entrywise(step, _shaped(flat, start), _entries(now))
             pairs = zip(_flattened(after), flat, strict=True)
-            return [jnp.broadcast_to(new, old.shape) for new, old in pairs], _Packed.of(outputs)
+            # Named series are stored apart, so that the compiler can drop those that nobody reads.
+            named = isinstance(outputs, dict)
+            packed = {name: _Packed.of(a) for name, a in outputs.items()} if named else _Packed.of(outputs)
+            return [jnp.broadcast_to(new, old.shape) for new, old in pairs], packed
 
         flat, outputs = _scan(body, _flattened(start), _moved(given, 0, -1), reverse)
         return _moved((jax.tree.map(join, _shaped(flat, start)), outputs), -1, 0)
 
     @staticmethod
-    def arrays(outputs: _Packed, steps: int) -> PyTree:
+    def arrays(outputs: PyTree, steps: int) -> PyTree:
         tables = _moved(outputs, 0, -1)
         whole = jax.vmap(lambda row: jax.tree.map(join, _entries(row)), axis_size=steps)
         return _moved(whole(tables), -1, 0)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jplg.core.status import Status, first, flag
@@ -189,6 +190,8 @@ def backward(
         # A trajectory that has ended or failed adds nothing, even where its numbers are NaN.
         live, arrays = now.t <= now.end, jax.tree.leaves(now)
         counted = functools.partial(jnp.where, live[None])
+        # The step's kernels all read this and one overwrites it, which would take a copy of each entry.
+        by_mean = lax.optimization_barrier(counted(by_mean, 0))
         found = {i: jnp.zeros_like(arrays[i]) for i in moving}
         for stage, (_, rotated, gain, whitener, residual) in reversed(list(enumerate(links))):
             mean, root = links[stage - 1][:2] if stage else _before(*earlier)
@@ -244,6 +247,11 @@ def _square(root: Matrix) -> Matrix:
     return root @ root.T
 
 
+def _finished(series: PyTree) -> PyTree:
+    """Otherwise the kernel that stores a series works it out again, from copies of the old state."""
+    return jax.tree.map(lax.optimization_barrier, series)
+
+
 def filter_pass(
     plan: Plan, given: Given, start: State, covariances: bool, ragged: bool
 ) -> tuple[State, Array, dict[str, Array]]:
@@ -273,7 +281,7 @@ def filter_pass(
         }
         reading_cov = _square(joint.root[:m]) + _square(noise.root[:m])
         covs = {"_predicted_cov": moments[0][1], "_cov": moments[1][1], "_observation_cov": reading_cov}
-        return series | covs if covariances else series
+        return _finished(series | covs if covariances else series)
 
     last, total, records = forward(plan, given, start, riders, record, ragged)
     return last, total, plan.layout.arrays(records, given.t.shape[1])
@@ -306,10 +314,11 @@ def smoother_pass(
             z_root = jnp.hstack([roots[n:, :n] @ z_root[:n], roots[n:, n:]])
         series = {"mean": mean + root @ z_mean[:n], "observation_mean": z_mean[n:]}
         if not covariances:
-            return (z_mean[:n], later[1]), series
+            return (z_mean[:n], later[1]), _finished(series)
         spread, lower = root @ z_root[:n], plan.layout.rotate(np.zeros((n, n), root.dtype), z_root[:n])
         covs = {"_cov": _square(spread), "_observation_cov": _square(z_root[n : n + m])}
-        return (z_mean[:n], lower[:, :n]), series | covs | {"_lag_one_cov": following @ spread[:, :n].T}
+        lag = {"_lag_one_cov": following @ spread[:, :n].T}
+        return (z_mean[:n], lower[:, :n]), _finished(series | covs | lag)
 
     last, total, records = forward(plan, given, start, riders, record)
     unread = jnp.zeros_like(last.mean), jnp.broadcast_to(np.eye(n, dtype=total.dtype), last.root.shape)
