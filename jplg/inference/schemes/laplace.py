@@ -23,7 +23,6 @@ from jplg.inference.batch.layout import Batched, choose, widen
 from jplg.inference.batch.running import Outcome
 from jplg.inference.belief import Belief, with_infinite
 from jplg.inference.problem import Problem, Series, Window
-from jplg.inference.scan import scan
 from jplg.inference.schemes import modes
 from jplg.inference.schemes.base import Posterior, Reading, Report, Smoothing, State
 from jplg.inference.schemes.conditional import Laws, approximate, whitened
@@ -119,14 +118,8 @@ class LaplaceFilter(GaussianFilter):
         lengths = jnp.full(1, steps) if problem.lengths is None else problem.lengths
         given = (start.x.mean, start.x.cov, start.directions, series, jnp.arange(steps)[:, None] < lengths)
 
-        def guiding(state: State, now: Series) -> tuple[State, None, Vector]:
-            """A step that finds no mode of its own is passed over, as the whole path may still have one."""
-            updated = self.update(state, now)[0]
-            updated = choose(updated.status == 0, updated, state)
-            return self.predict(updated, now.laws), None, updated.x.mean
-
-        guide = scan(guiding, *lax.stop_gradient((start, problem.series)), problem.lengths)
-        path = self._search(given, jnp.concatenate([guide.outputs, guide.state.x.mean[None]]))
+        guide = in_lanes(lambda given: modes.rough_filter(self._posed(given)), lax.stop_gradient(given))
+        path = self._search(given, guide)
 
         def finish(state: State, given: Any) -> tuple[State, Smoothing]:
             mode = self._polish(*given)

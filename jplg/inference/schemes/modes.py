@@ -18,11 +18,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jplg._jax.tracing import varying_alike
+from jplg.core import diffuse
 from jplg.core.curvature import absolute, flat_directions, inverse_and_log_det
 from jplg.core.geometry import Geometry
 
 _FRACTIONS = 4.0 ** -np.arange(4)
+_ROUGH_FRACTIONS, _ROUGH_TURNS = np.append(0, 4.0 ** -np.arange(15)), 5
 _SMALLEST_FRACTION = 1e-12
+_FADING = 0.3
 _LEAST_GAIN = 1e-7
 """In nats. From so near the mode, two plain Newton steps reach it to rounding."""
 
@@ -97,7 +100,7 @@ def _backward(posed: Posed, path: Path, exact: Any, pull: Any) -> tuple[_Entry, 
     """The entries into the states, the slope of each move, and the directions left flat.
 
     Args:
-        exact: Whether to use the true curvature, and not a positive one, which is sure to lead uphill.
+        exact: The weight of the true curvature. The rest goes to a positive one, sure to lead uphill.
         pull: The weight of the readings' slope. At zero, the step only joins up a path that has gaps.
     """
     n, steps = len(posed.mean), len(posed.own)
@@ -106,7 +109,7 @@ def _backward(posed: Posed, path: Path, exact: Any, pull: Any) -> tuple[_Entry, 
     def step(later: tuple[Array, Array], given: Any) -> tuple[tuple[Array, Array], Any]:
         row, own, x, following = given
         curvature, score = jax.jacfwd(lambda x: (jax.grad(posed.density, 1)(row, x),) * 2, has_aux=True)(x)
-        information = -curvature if exact is True else jnp.where(exact, -curvature, absolute(curvature))
+        information = -curvature if exact is True else (1 - exact) * absolute(curvature) - exact * curvature
         score, entry, slope = pull * score, None, None
         if (move := posed.move) is not None:
             entry = _enter(posed, *later, following, *move(row, x))
@@ -114,7 +117,7 @@ def _backward(posed: Posed, path: Path, exact: Any, pull: Any) -> tuple[_Entry, 
                 x
             )
             information += slope.T @ entry.information @ slope
-            information -= jnp.where(exact, jnp.tensordot(entry.costate, bend, 1), 0)
+            information -= jnp.where(exact > 0, exact * jnp.tensordot(entry.costate, bend, 1), 0)
             score += entry.costate @ slope
         return (jnp.where(own, score, 0), jnp.where(own, information, 0)), (entry, slope)
 
@@ -164,26 +167,60 @@ def _forward(posed: Posed, path: Path, entries: _Entry, fraction: Any) -> tuple[
     return new, values.sum()
 
 
+def rough_filter(posed: Posed) -> Float[Array, "N n"]:
+    """A guide for `search`: a filter that takes a few safe steps towards each row's mode."""
+    move = posed.move
+    assert move is not None
+    fractions = jnp.asarray(_ROUGH_FRACTIONS, posed.mean.dtype)
+
+    def step(belief: tuple[Array, Array, Array | None], given: Any) -> tuple[Any, Array]:
+        row, own = jax.tree.map(lambda a: a[None], given)
+        alone = Posed(*belief, row, own, posed.density, None, posed.geometry)
+
+        def turn(carry: tuple[Path, Any], _: None) -> tuple[tuple[Path, Any], None]:
+            entry, _, flat = _backward(alone, carry[0], 0, 1)
+            paths, values = jax.vmap(functools.partial(_forward, alone, carry[0], entry))(fractions)
+            best = jnp.argmax(jnp.where(jnp.isfinite(values), values, -jnp.inf))
+            found = jax.tree.map(lambda a: a[best], paths), (entry.cov[0], flat)
+            usable = jnp.isfinite(values[best] + entry.cov.sum())
+            return jax.tree.map(functools.partial(jnp.where, usable), found, carry), None
+
+        start = Path(belief[0][None], jnp.zeros_like(belief[0])[None]), belief[1:]
+        path, (cov, flat) = lax.scan(turn, start, length=_ROUGH_TURNS)[0]
+        slope, (mean, noise) = jax.jacfwd(lambda x: (move(given[0], x)[0], move(given[0], x)), has_aux=True)(
+            path.x[0]
+        )
+        flat = None if flat is None else diffuse.carry(slope[..., None], flat[..., None])[..., 0]
+        return (mean, slope @ cov @ slope.T + noise, flat), path.x[0]
+
+    last, means = lax.scan(step, varying_alike(posed[:3], posed.rows), (posed.rows, posed.own))
+    return jnp.concatenate([means, last[0][None]])
+
+
 def search(posed: Posed, guide: Float[Array, "N n"], iterations: int) -> Path:
     """Climb from a guide, which need not obey the dynamics. It has no derivatives.
 
-    Each turn tries Newton's step and a safe one, each at several fractions, and keeps the best.
+    Each turn tries Newton's step, a safe one and a blend, each at several fractions, and keeps the best.
+    Newton's step heads for a saddle as readily as for a peak, so it counts only where the density is concave.
+    The blend is kept near the edge of concavity, where its step leaves a saddle fastest.
     """
     fractions = jnp.asarray(_FRACTIONS, guide.dtype)
 
     def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, path, value, scale, _ = carry
+        count, path, value, scale, caution, _ = carry
         # Only a whole step closes the gaps of a guide.
         gaps = (count == 0) & (posed.move is not None)
 
-        def candidates(bold: Array) -> tuple[Path, Array]:
-            entries = _backward(posed, path, bold & ~gaps, (bold | ~gaps).astype(guide.dtype))[0]
-            tried = jnp.where(gaps, 1, scale * fractions)
-            return jax.vmap(functools.partial(_forward, posed, path, entries))(tried)
+        def candidates(boldness: Array) -> tuple[tuple[Path, Array], Array]:
+            pull = ((boldness > 0) | ~gaps).astype(guide.dtype)
+            entries = _backward(posed, path, jnp.where(gaps, 0, boldness), pull)[0]
+            tried, concave = jnp.where(gaps, 1, scale * fractions), ~jnp.isnan(entries.log_det.sum())
+            paths, values = jax.vmap(functools.partial(_forward, posed, path, entries))(tried)
+            return (paths, jnp.where(concave, values, -jnp.inf)), concave
 
-        paths, values = jax.tree.map(
-            lambda a: a.reshape(-1, *a.shape[2:]), jax.vmap(candidates)(np.arange(2) > 0)
-        )
+        found, concave = jax.vmap(candidates)(jnp.array([0, 1 - caution, 1], guide.dtype))
+        paths, values = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), found)
+        caution = jnp.clip(jnp.where(concave[1], caution / 1.5, 2 * caution), 1e-3, 0.9)
         values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
         best, least = jnp.argmax(values), _LEAST_GAIN + jnp.finfo(value.dtype).eps * jnp.abs(values.max())
         gain = values[best] - value
@@ -191,13 +228,14 @@ def search(posed: Posed, guide: Float[Array, "N n"], iterations: int) -> Path:
         path = jax.tree.map(lambda new, old: jnp.where(better, new[best], old), paths, path)
         scale = jnp.where(better, 1, scale * fractions[-1] / 4)
         done = (jnp.isfinite(gain) & (jnp.abs(gain) <= least)) | (scale < _SMALLEST_FRACTION)
-        return count + 1, path, jnp.where(better, values[best], value), scale, done
+        return count + 1, path, jnp.where(better, values[best], value), scale, caution, done
 
     value = jnp.full((), -jnp.inf, guide.dtype)
     if posed.move is None:
         value = posed.density(jax.tree.map(lambda a: a[0], posed.rows), guide[0])
         value = jnp.where(jnp.isnan(value), -jnp.inf, value)
-    start = (jnp.int32(0), Path(guide, jnp.zeros_like(guide)), value, jnp.ones_like(value), jnp.array(False))
+    one = jnp.ones_like(value)
+    start = (jnp.int32(0), Path(guide, jnp.zeros_like(guide)), value, one, one / 2, jnp.array(False))
     start = varying_alike(start, posed.rows)
     return lax.while_loop(lambda carry: (carry[0] < iterations) & ~carry[-1], turn, start)[1]
 
@@ -209,16 +247,17 @@ def polish(posed: Posed, path: Path) -> Mode:
     pass finds the curvature there.
     """
 
-    def newton(carry: tuple[Path, Any], _: None) -> tuple[tuple[Path, Any], None]:
+    def newton(carry: tuple[Path, Any], _: None) -> tuple[tuple[Path, Any], Array]:
         found = _backward(posed, carry[0], True, 1)
         new, value = _forward(posed, carry[0], found[0], 1)
-        return (new, (carry[0].x, value, *found)), None
+        log_det = jnp.where(posed.own, found[0].log_det[: len(posed.own)], 0).sum()
+        return (new, (carry[0].x, value, *found)), log_det
 
     shapes = jax.eval_shape(lambda path: newton((path, None), None)[0][1], path)
     blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-    new, (mean, value, entries, slopes, flat) = lax.scan(
+    (new, (mean, value, entries, slopes, flat)), log_dets = lax.scan(
         newton, varying_alike((path, blank), path), length=3
-    )[0]
+    )
 
     def spread(cov: Array, given: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         matrix, own = given
@@ -234,5 +273,9 @@ def polish(posed: Posed, path: Path) -> Mode:
     # A negative variance marks a saddle.
     rounding = eps**0.5 * jnp.diagonal(entries.prior_cov[:steps], 0, 1, 2) + (256 * eps * mean) ** 2
     moves = jnp.where(variance < -rounding - eps * variance.max(0), jnp.inf, jnp.where(step == 0, 0, moves))
-    log_det = jnp.where(posed.own, entries.log_det[:steps], 0).sum()
-    return Mode(mean, cov, lag, flat, value - log_det / 2, jnp.where(posed.own[:, None], moves, 0).max())
+    last_move = jnp.where(posed.own[:, None], moves, 0).max()
+    if posed.move is not None:
+        # Where the density rises for ever, the steps are small in deviations, but the curvature keeps fading.
+        fading = lax.stop_gradient(log_dets[1] - log_dets[2] - 16 * eps * jnp.abs(log_dets[2]))
+        last_move = jnp.where(fading > _FADING, jnp.inf, last_move)
+    return Mode(mean, cov, lag, flat, value - log_dets[2] / 2, last_move)
