@@ -36,6 +36,7 @@ from jplg.models.functions import NonAdditive
 from jplg.models.markers import values
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel
+from jplg.models.switching import Switching
 
 FEED_THROUGH = (
     "In a closed loop the action is chosen from the reading, so the reading cannot depend on it. "
@@ -168,6 +169,10 @@ def _check_part(name: str, part: Any, steps: int | None) -> tuple[int | None, in
     except (TypeError, ValueError) as error:
         error.add_note(f"This is about the loop's {name}.")
         raise
+    if isinstance(part, Switching) and name == "model":
+        for regime in part.models:
+            _check_part(name, regime, steps)
+        return sizes.channels, sizes.inputs
     if isinstance(part, Nonlinear):
         _check_sensor(name, part)
         given = part.steps

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jplg.core.checks import ArrayInput, as_float, common_dtype, full_precision, shaped
 from jplg.core.geometry import Geometry
 from jplg.core.matrices import read_arrays, symmetrize
-from jplg.inference.arguments import check_model, in_precision
+from jplg.inference.arguments import check_model, in_precision, refuse_switching
 from jplg.methods.traced import prepared
 from jplg.models import Model
 from jplg.models.functions import NonAdditive
@@ -41,6 +41,7 @@ def linearize(model: Model, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
         >>> print(tangent.A, tangent.B)
         [[1.]] [[2.]]
     """
+    refuse_switching(model, "linearize")
     sizes, dtype = check_model(model), common_dtype(*jax.tree.leaves(model), x, u)
     known = {"n": model.dim} | ({"l": sizes.inputs} if sizes.inputs else {})
     x = read_arrays(known, x=(as_float("x", x), "n"))["x"].astype(dtype)

@@ -31,7 +31,7 @@ from jplg.core.matrices import read_arrays, require
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_belief, check_model, in_precision, outline
-from jplg.inference.belief import Belief, ParticleBelief
+from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief
 from jplg.inference.schemes.laws import geometry_of
 from jplg.inference.schemes.system import steps_given
 from jplg.models import Model
@@ -127,14 +127,14 @@ class MPC(eqx.Module):
 
     @full_precision
     def __call__(
-        self, belief: Belief | ParticleBelief | ArrayInput, state: MPCState | None = None
+        self, belief: Belief | ParticleBelief | EnsembleBelief | ArrayInput, state: MPCState | None = None
     ) -> tuple[Float[Array, "... l"], MPCState]:
         start = _read_start("belief", belief, self.model)
         if state is not None and not isinstance(state, MPCState):
             raise TypeError(
                 f"state must be None or what the policy last returned, got {type(state).__name__}."
             )
-        state = _replan(self, start, state, isinstance(belief, Belief | ParticleBelief))
+        state = _replan(self, start, state, isinstance(belief, Belief | ParticleBelief | EnsembleBelief))
         return state.plan.inputs[..., 0, :], state
 
     def initial_state(self, dtype: np.dtype | type | None = None) -> MPCState:
@@ -152,7 +152,7 @@ class MPC(eqx.Module):
 def ilqr(
     model: Model,
     cost: Callable,
-    start: Belief | ParticleBelief | ArrayInput,
+    start: Belief | ParticleBelief | EnsembleBelief | ArrayInput,
     horizon: int | None = None,
     *,
     final_cost: Callable | None = None,
@@ -301,7 +301,7 @@ def _read_start(name: str, start: Any, model: Model) -> _Start:
         if start._diffuse is not None and concrete(start._diffuse) and np.any(start._diffuse):
             raise ValueError(f"{name} has states that are still Diffuse(); update it with readings first.")
         return _Start(start.mean, start.process_noise, start.step, start.status)
-    known = isinstance(start, ParticleBelief)
+    known = isinstance(start, ParticleBelief | EnsembleBelief)
     x = read_arrays({"n": model.dim}, **{name: (start.mean if known else start, "n")})[name]
     check_finite(name, x)
     x = x.astype(common_dtype(*jax.tree.leaves(model), x if known else start))

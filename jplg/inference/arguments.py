@@ -149,10 +149,14 @@ def traits(model: Any) -> Traits:
     return Traits(n, sizes, space.B is not None, space.D is not None, correlated, steps)
 
 
+def refuse_switching(model: Any, what: str) -> None:
+    if isinstance(model, Switching):
+        raise TypeError(f"{what} does not take a Switching model. Pass one of its .models.")
+
+
 def outline(model: Any) -> Any:
     """The model's `StateSpace`, with shapes in place of arrays."""
-    if isinstance(model, Switching):
-        raise TypeError("This function does not take a Switching model. Pass one of its .models.")
+    refuse_switching(model, "This function")
     leaves, structure = jax.tree.flatten(model)
     return _outline(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 

@@ -19,11 +19,14 @@ from jplg.inference.belief import Belief
 from jplg.inference.data import is_ragged, read_inputs
 from jplg.inference.results import Expectation, Propagated, Transformed
 from jplg.methods.base import Method
+from jplg.methods.ensemble import Ensemble
+from jplg.methods.laplace import Laplace
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
 from jplg.models import Model
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.functions import check_signature, hold
+from jplg.models.switching import Switching
 
 _AXES = {"mean": "n", "cov": "nn"}
 
@@ -49,7 +52,7 @@ def moments(
         1.50 2.50
     """
     check_signature("function", function, "x")
-    function, method = hold(function), read_method(method) or Unscented()
+    function, method = hold(function), _integrating("moments", method)
     if mean is None or cov is None:
         raise TypeError(f"{'mean' if mean is None else 'cov'} must hold real numbers, got None.")
     dtype = common_dtype(mean, cov, *jax.tree.leaves(function))
@@ -121,14 +124,22 @@ def expected_utility(
         -4.50
     """
     check_signature("utility", utility, "x")
-    model, *rest = _prepare(model, steps, u, start, method)
+    model, *rest = _prepare(model, steps, u, start, _integrating("expected_utility", method))
     return prediction.expected_utility(
         model, in_precision(hold(utility), common_dtype(*jax.tree.leaves(model))), *rest
     )
 
 
+def _integrating(what: str, method: Any) -> Method:
+    if isinstance(method, Ensemble | Laplace):
+        raise TypeError(f"{what} needs a Gaussian method or Particles, got {type(method).__name__}.")
+    return read_method(method) or Unscented()
+
+
 def _prepare(model: Any, steps: Any, u: Any, start: Any, method: Any) -> tuple[Any, ...]:
     method = read_method(method) or Unscented()
+    if isinstance(model, Switching):
+        raise TypeError("For a Switching model, use forecast, or filter on rows of NaN, or sample.")
     sizes, steps = check_model(model), check_count("steps", steps)
     if isinstance(method, Particles):
         check_plain(model, "Particles")

@@ -29,6 +29,7 @@ from jplg.learning.trainable import Selection, count_parameters, free_entries
 from jplg.methods.base import Method
 from jplg.models import Model
 from jplg.models.regression import RegressionLDS
+from jplg.models.switching import Switching
 
 _REGRESSION = (
     "A RegressionLDS is fitted by jplg.fit(y, u, structure=...) or jplg.maximize_likelihood. To refine its "
@@ -98,6 +99,11 @@ def refine(
     transformation = read_options(optimizer, max_steps, tolerance)
     if not 0 <= shrinkage < math.inf:
         raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")
+    if isinstance(model, Switching):
+        raise TypeError(
+            "refine cannot keep a Switching model valid. Use maximize_likelihood, with Stochastic for the "
+            "transition matrix."
+        )
     if not pooled:
         settings = Settings(
             method, penalty, shrinkage, transformation, int(max_steps), tolerance, batch_size, progress

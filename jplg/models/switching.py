@@ -17,6 +17,7 @@ from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS
+from jplg.models.state_space import LinearModel
 
 _SUM_TOLERANCE = 1e-5
 _SQUARINGS = 50
@@ -48,7 +49,7 @@ class Switching(Printable):
 
     def __init__(
         self,
-        models: Sequence[LDS | Nonlinear],
+        models: Sequence[LinearModel | Nonlinear],
         transition: ArrayInput,
         initial_probability: ArrayInput | None = None,
     ) -> None:
@@ -56,7 +57,7 @@ class Switching(Printable):
             raise TypeError(
                 f"models must be a list with a model for each regime, got {type(models).__name__}."
             )
-        self.models = tuple(models)
+        self.models = tuple(a.to_lds() if isinstance(a, LinearModel) else a for a in models)
         given = [a for a in (transition, initial_probability) if a is not None]
         dtype = common_dtype(*given)
         self.transition = read_array("transition", transition, 2, dtype)

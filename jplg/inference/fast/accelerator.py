@@ -21,7 +21,7 @@ from jplg.inference.data import Data
 from jplg.inference.engine import blame_data, initial_belief, score, steps_after
 from jplg.inference.fast import long, passes
 from jplg.inference.fast.layouts import Entries, Matrices, in_lanes
-from jplg.inference.fast.posing import Posed, half_stages, layout_for, pose, spacing, traced
+from jplg.inference.fast.posing import Posed, half_stages, layout_for, pose, traced
 from jplg.inference.results import Filtered, Smoothed
 from jplg.methods.extended import Extended
 from jplg.methods.sigma import Cubature, Unscented
@@ -87,7 +87,7 @@ def _is_plain(model: Any, method: Any) -> bool:
         or model.state_rotations
     ):
         return False
-    reach, excess = (1, 0) if isinstance(method, Extended) else spacing(method, model.dim)
+    reach, excess = (1, 0) if isinstance(method, Extended) else method.spacing(model.dim)
     special = any(
         isinstance(f, NonAdditive) or hasattr(f, "prepare") or hasattr(f, "noise_cov")
         for f in (model.f, model.h)

@@ -30,7 +30,6 @@ from jplg.inference.fast.step import (
 )
 from jplg.inference.schemes.system import as_system
 from jplg.methods.extended import Extended
-from jplg.methods.sigma import Cubature
 from jplg.models.markers import with_time
 
 LARGEST_ENTRYWISE = 9
@@ -88,14 +87,6 @@ def half_stages(plan: Plan, updates: bool, now: Given) -> list[Stage]:
         return with_state(joint.mean[rows], joint.root[rows], None, mean, spread, updates)
 
     return [Stage(half, Spread(noise.root[rows, rows]))]
-
-
-def spacing(method: Any, n: int) -> tuple[float, float]:
-    """The `reach` and `excess` of a method's sigma points."""
-    if isinstance(method, Cubature):
-        return n, -1.0
-    kappa = max(3 - n, 0) if method.kappa is None else method.kappa
-    return method.alpha**2 * (n + kappa), method.beta - method.alpha**2
 
 
 def traced(model: Any, u: Any) -> list[Traced]:
@@ -161,7 +152,7 @@ def pose(model: Any, data: Data, start: Belief, method: Any, end: Array, verb: s
         rule = (
             extended
             if isinstance(method, Extended)
-            else functools.partial(sigma_points, layout, *spacing(method, n))
+            else functools.partial(sigma_points, layout, *method.spacing(n))
         )
         plan = Plan(layout, functools.partial(nonlinear_stages, rule), nonlinear=True)
     root, slack = (part[..., :n, :n] for part in (start._spread.root, start._spread.slack))  # type: ignore[index]

@@ -59,6 +59,8 @@ def laws_of(
         model = replaced(
             model, **{name: dense(getattr(model, name)) for name in "QR" if not (diagonal and plain[name])}
         )
+    elif not diagonal:
+        model = model.to_lds()
     none = (None, jnp.int32(Status.OK))
     if not (window.advances or window.senses):  # Only the batch shape is wanted.
         noises = [a for a in (model.Q, model.R) if a is not None and not callable(a)]
