@@ -1,6 +1,7 @@
 """The textbook Kalman filter in 60 digits, which needs no care to be right."""
 
 import decimal
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,6 +27,16 @@ def slopes(arrays, y, directions):
         base = _run(exact, y, 1)[0]
         moved = {name: exact | {name: exact[name] + _STEP * _exact(d)} for name, d in directions.items()}
         return {name: float((_run(model, y, 1)[0] - base) / _STEP) for name, model in moved.items()}
+
+
+def scalar(A, Q, cross_cov, mean, variance, y):
+    """The log-likelihood for one state, with H = R = 1. Float64 is enough to judge float32 by."""
+    total = 0.0
+    for reading in y.tolist():
+        error, spread, cross = reading - mean, variance + 1, A * variance + cross_cov
+        total -= (error * error / spread + math.log(2 * math.pi * spread)) / 2
+        mean, variance = A * mean + cross * error / spread, A * A * variance + Q - cross * cross / spread
+    return total
 
 
 def _run(a, y, copies):

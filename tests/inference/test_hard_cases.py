@@ -75,14 +75,22 @@ def settings():
 
 @pytest.mark.parametrize(("name", "dtype", "batch"), list(settings()))
 def test_hard_case(name, dtype, batch):
-    case, tolerance = CASES[name], TOLERANCES[dtype]
+    case = CASES[name]
     arrays = {key: np.array(value, dtype) for key, value in case["model"].items()}
     y, u = np.array(case["y"], dtype), np.array(case["u"], dtype) if "u" in case else None
     found = answers(arrays, np.tile(y, (BATCH, 1, 1)) if batch else y, u)
     assert {leaf.dtype for leaf in jax.tree.leaves(found)} == {np.dtype(dtype)}
+    check(name, dtype, found)
+
+
+def check(name, dtype, found):
+    case, tolerance = CASES[name], TOLERANCES[dtype]
     for key in ("log_likelihood", "gradient"):
         expected = np.array(case["expected"][key])
-        assert (np.abs(found[key] - expected) <= tolerance[key] * np.maximum(1, np.abs(expected))).all(), key
+        assert (np.abs(found[key] - expected) <= tolerance[key] * np.maximum(1, np.abs(expected))).all(), (
+            name,
+            key,
+        )
     for key in ("final_filtered", "first_smoothed"):
         mean, cov = (np.array(case["expected"][f"{key}_{part}"]) for part in ("mean", "cov"))
         known = max(1e-3, 0.01 * np.sqrt(np.diag(case["model"]["Q"]).max()))
@@ -91,5 +99,8 @@ def test_hard_case(name, dtype, batch):
         deviation = np.where(
             deviation > np.maximum(1e-20, np.spacing(np.abs(mean).astype(dtype))), deviation, known
         )
-        assert (np.abs(found[key][0] - mean) <= tolerance["mean"] * deviation).all(), key
-        assert (np.abs(found[key][1] - cov) <= tolerance["cov"] * np.outer(deviation, deviation)).all(), key
+        assert (np.abs(found[key][0] - mean) <= tolerance["mean"] * deviation).all(), (name, key)
+        assert (np.abs(found[key][1] - cov) <= tolerance["cov"] * np.outer(deviation, deviation)).all(), (
+            name,
+            key,
+        )

@@ -1,21 +1,30 @@
-"""Every path, forced in turn, on models drawn to be nasty, against a filter in 60 digits."""
+"""Every path, forced in turn, on the hard cases and on models drawn to be nasty, against 60 digits.
+
+Each problem is set inside one of a standard size, so that a path compiles once for them all. The size also
+decides an accelerator's layout.
+"""
 
 import functools
-from typing import get_args
 
 import jax
 import numpy as np
 import precise
 import pytest
+import test_hard_cases as hard
 from oracle import assert_close, random_cov
 
 import jplg
-from jplg.inference.fast import passes, posing
-from jplg.inference.fast.switch import Choice
+from jplg.inference.fast import passes
 
 pytestmark = pytest.mark.slow
-SHORT, LONG = 60, 2100
-PATHS = [name for name in get_args(Choice) if name not in ("auto", "accelerator")] + ["entries", "matrices"]
+SHORT, MIDDLING, LONG = 60, 2100, 8192
+# What forces each path, and its states, channels and inputs.
+PATHS = {
+    "native": ("native", 6, 5, 2),
+    "scan": ("scan", 6, 5, 2),
+    "matrices": ("accelerator", 6, 5, 2),
+    "entries": ("accelerator", 3, 2, 2),
+}
 TOLERANCES = {
     "float64": {"log_likelihood": 1e-9, "gradient": 1e-6, "moments": 1e-5},
     "float32": {"log_likelihood": 2e-4, "gradient": 2e-2, "moments": 5e-2},
@@ -75,9 +84,15 @@ KINDS = [
 ]
 
 
+def solved(arrays, y, directions):
+    """Arrays and readings that float32 holds exactly, directions in the arrays, and the right answers."""
+    arrays, y = {name: np.array(a, np.float32, ndmin=1) for name, a in arrays.items()}, y.astype(np.float32)
+    directions = {name: np.eye(len(y.T)) if name == "R" else arrays[name] for name in directions}
+    return arrays, y, directions, precise.filtered(arrays, y), precise.slopes(arrays, y, directions)
+
+
 @functools.cache
 def drawn(seed, steps):
-    """A model and readings that float32 holds exactly, directions in its arrays, and the right answers."""
     rng = np.random.default_rng(seed)
     plain = {
         "H": rng.normal(size=(2, 3)),
@@ -86,85 +101,155 @@ def drawn(seed, steps):
         "cross_cov": np.zeros((3, 2)),
     }
     plain |= {"initial_mean": np.zeros(3), "initial_cov": random_cov(rng, 3)}
-    arrays = {k: np.asarray(a, np.float32) for k, a in (plain | KINDS[seed % len(KINDS)](rng)).items()}
-    y = (arrays["H"] @ arrays["initial_mean"] + rng.normal(size=(steps, 2))).astype(np.float32)
+    arrays = plain | KINDS[seed % len(KINDS)](rng)
+    y = np.dot(arrays["H"], arrays["initial_mean"]) + rng.normal(size=(steps, 2))
     y[rng.random(y.shape) < 0.1 * (seed % 2)] = np.nan
-    directions = {"H": arrays["H"], "R": np.eye(2), "initial_cov": arrays["initial_cov"]}
-    return arrays, y, directions, precise.filtered(arrays, y), precise.slopes(arrays, y, directions)
+    return solved(arrays, y, ("H", "R", "initial_cov") if steps == SHORT else ("H",))
+
+
+def scalar(A, Q, cross_cov=0):
+    entries = {"A": A, "H": 1, "Q": Q, "R": 1, "cross_cov": cross_cov, "initial_cov": 1}
+    return {name: np.full((1, 1), a) for name, a in entries.items()} | {"initial_mean": np.zeros(1)}
+
+
+@functools.cache
+def explosive_from_zero():
+    """Run in chunks from zero covariance, these were thousands of nats out."""
+    y, theta = np.random.default_rng(0).normal(size=(LONG, 1)), 1.09375
+    return [solved(arrays, y, "R") for arrays in (scalar(1.2, 0), scalar(0, theta**2, theta))]
 
 
 @pytest.fixture(params=PATHS)
-def path(request, monkeypatch):
-    forced = request.param in ("entries", "matrices")
-    if forced:
-        monkeypatch.setattr(posing, "LARGEST_ENTRYWISE", 99 if request.param == "entries" else 0)
-        jax.clear_caches()
-    with jplg.using("accelerator" if forced else request.param):
+def path(request):
+    with jplg.using(PATHS[request.param][0]):
         yield request.param
-    if forced:
-        jax.clear_caches()
 
 
-def score(arrays, y):
-    return jplg.log_likelihood(jplg.LDS(**arrays), y)
+def embedded(path, arrays, y, dtype, steps, u=()):
+    """Further states are zero, and further channels and steps are never read."""
+    _, n, m, l = PATHS[path]
 
+    def inside(whole, part):
+        whole[tuple(map(slice, np.shape(part)))] = part
+        return whole.astype(dtype)
 
-def check_score(run, seed, steps, dtype):
-    arrays, y, directions, expected, slopes = drawn(seed, steps)
-    value, gradient = run(*jax.tree.map(lambda a: a.astype(dtype), (arrays, y)))
-    errors = {"log_likelihood": abs(value / expected.log_likelihood - 1)}
-    errors["gradient"] = max(
-        abs((gradient[name] * directions[name]).sum() - slope) / max(abs(slope), steps**0.5)
-        for name, slope in slopes.items()
+    shapes = dict.fromkeys(("A", "Q", "initial_cov"), (n, n))
+    shapes |= {"H": (m, n), "B": (n, l), "D": (m, l), "cross_cov": (n, m), "initial_mean": (n,)}
+    whole = {name: np.zeros(shape) for name, shape in shapes.items()} | {"R": np.eye(m)}
+    return (
+        {name: inside(a, arrays.get(name, a)) for name, a in whole.items()},
+        inside(np.full((steps, m), np.nan), y),
+        inside(np.zeros((steps, l)), np.array(u, ndmin=2)),
     )
-    for name, error in errors.items():
-        assert error <= TOLERANCES[dtype][name], (name, KINDS[seed % len(KINDS)].__name__, seed)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("steps", "draws"), [(SHORT, 4), (LONG, 1)], ids=["short", "long"])
-def test_likelihood_and_gradient(path, dtype, steps, draws):
-    if path == "entries" and steps == LONG:
-        pytest.skip("A CPU compiles this for minutes. The chunks are tested on matrices.")
-    run = jax.jit(jax.value_and_grad(score))
-    for seed in range(draws * len(KINDS)):
-        check_score(run, seed, steps, dtype)
+@jax.jit
+@jax.value_and_grad
+def score(arrays, y, u):
+    return jplg.log_likelihood(jplg.LDS(**arrays), y, u)
+
+
+@jax.jit
+def estimates(arrays, y, u):
+    return [verb(jplg.LDS(**arrays), y, u) for verb in (jplg.filter, jplg.smooth)]
+
+
+def along(gradient, direction):
+    return (np.asarray(gradient)[tuple(map(slice, direction.shape))] * direction).sum()
+
+
+def moments(mean, cov, n):
+    return np.asarray(mean)[:n], np.asarray(cov)[:n, :n]
+
+
+def check_score(path, problem, dtype, steps, label):
+    arrays, y, directions, expected, slopes = problem
+    value, gradient = score(*embedded(path, arrays, y, dtype, steps))
+    assert abs(value / expected.log_likelihood - 1) <= TOLERANCES[dtype]["log_likelihood"], label
+    for name, slope in slopes.items():
+        error = abs(along(gradient[name], directions[name]) - slope) / max(abs(slope), len(y) ** 0.5)
+        assert error <= TOLERANCES[dtype]["gradient"], (label, name)
 
 
 def assert_moments(found, expected, tolerance, label):
     """In deviations. Those of a state that is known exactly are the rounding of its neighbours'."""
-    deviation = np.sqrt(np.abs(np.diag(expected[1])))
+    (mean, cov), deviation = moments(*found, 3), np.sqrt(np.abs(np.diag(expected[1])))
     deviation = np.where(deviation > 1e-9, deviation, 1e-3)
-    assert (np.abs(found[0] - expected[0]) <= tolerance * deviation).all(), label
-    assert (np.abs(found[1] - expected[1]) <= tolerance * np.outer(deviation, deviation)).all(), label
+    assert (np.abs(mean - expected[0]) <= tolerance * deviation).all(), label
+    assert (np.abs(cov - expected[1]) <= tolerance * np.outer(deviation, deviation)).all(), label
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_filter_and_smoother(path, dtype):
-    @jax.jit
-    def run(arrays, y):
-        belief, smoothed = jplg.filter(jplg.LDS(**arrays), y).belief, jplg.smooth(jplg.LDS(**arrays), y)
-        return (belief.mean, belief.cov), (smoothed.mean[0], smoothed.cov[0]), belief.status + smoothed.status
-
+def test_nasty_models(path, dtype):
     for seed in range(4 * len(KINDS)):
-        arrays, y, _, expected, _ = drawn(seed, SHORT)
-        last, first, status = run(*jax.tree.map(lambda a: a.astype(dtype), (arrays, y)))
-        assert status == 0, seed
-        assert_moments(last, expected.last, TOLERANCES[dtype]["moments"], ("filter", seed))
-        assert_moments(first, expected.first, TOLERANCES[dtype]["moments"], ("smoother", seed))
+        arrays, y, _, expected, _ = problem = drawn(seed, SHORT)
+        check_score(path, problem, dtype, SHORT, seed)
+        filtered, smoothed = estimates(*embedded(path, arrays, y, dtype, SHORT))
+        assert filtered.status == smoothed.status == 0, seed
+        tolerance = TOLERANCES[dtype]["moments"]
+        assert_moments((filtered.belief.mean, filtered.belief.cov), expected.last, tolerance, ("last", seed))
+        assert_moments((smoothed.mean[0], smoothed.cov[0]), expected.first, tolerance, ("first", seed))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_hard_cases(path, dtype):
+    for name, case in hard.CASES.items():
+        arrays, y = {key: np.array(a) for key, a in case["model"].items()}, np.array(case["y"], float)
+        m, n = arrays["H"].shape
+        if n > PATHS[path][1] or m > PATHS[path][2] or not (dtype == "float64" or case["float32"]):
+            continue
+        problem = embedded(path, arrays, y, dtype, SHORT, case.get("u", ()))
+        (value, gradient), (filtered, smoothed) = score(*problem), estimates(*problem)
+        waves = {key: np.cos(1 + np.arange(arrays[key].size)).reshape(-1, n) for key in "AH"}
+        directions = {key: arrays[key] * waves.get(key, 1) for key in (*"AHQR", "initial_cov")}
+        found = {
+            "log_likelihood": np.array([value, filtered.log_likelihood, smoothed.log_likelihood]),
+            "gradient": np.array([along(gradient[key], a) for key, a in directions.items()]),
+            "final_filtered": moments(filtered.mean[len(y) - 1], filtered.cov[len(y) - 1], n),
+            "first_smoothed": moments(smoothed.mean[0], smoothed.cov[0], n),
+        }
+        hard.check(name, dtype, found)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("path", ["native", "scan", "matrices"], indirect=True)
+def test_long_records(path, dtype):
+    problems = [*explosive_from_zero(), *(drawn(seed, MIDDLING) for seed in range(len(KINDS)))]
+    for place, problem in enumerate(problems):
+        check_score(path, problem, dtype, LONG, place)
+
+
+@pytest.mark.parametrize("path", ["native", "scan", "entries"], indirect=True)
+def test_float32_over_a_million_steps(path):
+    y, theta = np.random.default_rng(0).normal(size=1_000_000).astype(np.float32), 1.03125
+    level = {name: a.astype(np.float32) for name, a in scalar(1, 2**-7).items() if name != "cross_cov"}
+    moving_average = {name: a.astype(np.float32) for name, a in scalar(0, theta**2, theta).items()}
+    found = jplg.log_likelihood(jplg.LDS(**level | {"initial_cov": jplg.Diffuse()}), y)
+    assert abs(found / precise.scalar(1, 2**-7, 0, float(y[0]), 1 + 2**-7, y[1:]) - 1) < 1e-6
+    found = jplg.log_likelihood(jplg.LDS(**moving_average), y[:100_000])
+    assert abs(found / precise.scalar(0, theta**2, theta, 0, 1, y[:100_000]) - 1) < 1e-5
 
 
 @pytest.mark.parametrize("path", ["matrices"], indirect=True)
 def test_chunks_of_a_long_series_join_without_the_sequential_pass(path, monkeypatch):
-    def poisoned(*arguments, filter_pass=passes.filter_pass):
-        last, total, series = filter_pass(*arguments)
-        return last, total * np.nan, series
+    def poisoned(*arguments, forward=passes.forward):
+        last, total, records = forward(*arguments)
+        return last, total * np.nan, records
 
-    monkeypatch.setattr(passes, "filter_pass", poisoned)
-    run = jax.jit(lambda arrays, y: jplg.filter(jplg.LDS(**arrays), y))
+    monkeypatch.setattr(passes, "forward", poisoned)
+    joined = []
     for seed in range(len(KINDS)):
-        arrays, y, _, expected, _ = drawn(seed, LONG)
-        result = run(*jax.tree.map(lambda a: a.astype(float), (arrays, y)))
-        assert_close(result.log_likelihood, expected.log_likelihood)
-        assert_close(result.step_log_likelihood.sum(), expected.log_likelihood)
-        assert_moments((result.belief.mean, result.belief.cov), expected.last, 1e-5, seed)
+        arrays, y, _, expected, _ = drawn(seed, MIDDLING)
+        problem = embedded(path, arrays, y, "float64", MIDDLING)
+        filtered, smoothed = estimates(*problem)
+        assert_close(filtered.log_likelihood, expected.log_likelihood)
+        assert_close(filtered.step_log_likelihood.sum(), expected.log_likelihood)
+        assert_moments((filtered.belief.mean, filtered.belief.cov), expected.last, 1e-5, seed)
+        assert_moments((smoothed.mean[0], smoothed.cov[0]), expected.first, 1e-5, seed)
+        with jplg.using("native"):
+            sequential = jplg.smooth(jplg.LDS(**problem[0]), *problem[1:])
+        for name in ("mean", "cov", "lag_one_cov", "observation_mean", "observation_cov"):
+            assert_close(getattr(smoothed, name), getattr(sequential, name), 1e-7)
+        joined.append(bool(np.isfinite(smoothed.log_likelihood)))
+    # Hindsight tells too much of a mode that grows without noise, and the smoother then runs in sequence.
+    assert joined[2:] == [True] * (len(KINDS) - 2)

@@ -73,7 +73,7 @@ def serves(verb: str, model: Any, data: Data, start: Any, method: Any) -> str | 
     if m > max(_MOST_SENSORS, 2 * n):
         return None
     layout = layout_for(n + m, 0 if data.u is None else data.u.shape[-1], functions)
-    in_parallel = verb != "smooth" and _is_long(method, steps, math.prod(batch), n)
+    in_parallel = _is_long(method, steps, math.prod(batch), n)
     return ("entries" if layout is Entries else "matrices") + ", parallel in time" * in_parallel
 
 
@@ -130,7 +130,7 @@ def _run(
         return pose(model, data, belief, method, end.astype(jnp.int32), verb)
 
     problem = posed(complete if regular else data)
-    if verb != "smooth" and _is_long(method, steps, math.prod(problem.batch), belief._dim):
+    if _is_long(method, steps, math.prod(problem.batch), belief._dim):
         return run(long, posed(dataclasses.replace(data, seen=None)), belief)
     unknown = data.seen is None and data.irregular is None and problem.plan.layout is Matrices
     if not (unknown and math.prod(problem.batch) > 1 and (shared := posed(complete)).columns):

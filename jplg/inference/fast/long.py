@@ -191,9 +191,8 @@ def filter_pass(plan: Plan, given: Given, start: State, covariances: bool, ragge
     return lax.cond(sound & (given.end == given.t.shape[1] - 1).all(), side_by_side, in_sequence)
 
 
-def gradient(plan: Plan, given: Given, start: State, weight: Array, moving: list[int]) -> PyTree:
-    """As `passes.gradient`. What the later chunks say of a chunk's end comes by a prefix scan too."""
-    cut, chunks, starts, summary, _, sound = _solved(plan, given, start)
+def _hindsight(cut: _Cut, starts: State, summary: _Chunk) -> tuple[Array, Array, Bool[Array, ""]]:
+    """The score and information that the later chunks give each chunk's end, and whether they can be used."""
 
     def before(later: PyTree, own: PyTree) -> PyTree:
         transition, score, information = own
@@ -208,7 +207,33 @@ def gradient(plan: Plan, given: Given, start: State, weight: Array, moving: list
     score, information = cut.lanes(jax.tree.map(lambda a: a[:, ::-1], later))
     # Under a prior that is still vague, information times covariance would be all rounding.
     variance = (cut.lanes(jnp.roll(cut.apart(starts.root), -1, 1)) ** 2).sum(-1)
-    sound &= (jnp.diagonal(information, 0, -2, -1) * variance <= jnp.finfo(variance.dtype).eps ** -0.25).all()
+    felt = jnp.diagonal(information, 0, -2, -1) * variance
+    return score, information, (felt <= jnp.finfo(variance.dtype).eps ** -0.25).all()
+
+
+def smoother_pass(plan: Plan, given: Given, start: State, covariances: bool) -> PyTree:
+    cut, chunks, starts, summary, total, sound = _solved(plan, given, start)
+    (score, information, usable), steps = _hindsight(cut, starts, summary), given.t.shape[1]
+
+    def beyond(root: Array) -> tuple[Array, Array]:
+        cov = jnp.linalg.inv(jnp.eye(root.shape[-1], dtype=root.dtype)[None] + root.mT @ information @ root)
+        return cov @ root.mT @ score, jnp.linalg.cholesky(cov)
+
+    chunks = chunks._replace(y=jnp.where((chunks.t < steps)[..., None, None], chunks.y, jnp.nan))
+    series = passes.smoother_pass(plan, chunks, starts, covariances, beyond)[2]
+    series = jax.tree.map(lambda a: cut.join(a, steps), series)
+    finite = jnp.stack([jnp.isfinite(a).all() for a in series.values()]).all()
+    return lax.cond(
+        sound & usable & finite,
+        lambda: (in_lanes(start, cut.series), total, series),
+        lambda: in_lanes(passes.smoother_pass(plan, given, start, covariances), cut.series),
+    )
+
+
+def gradient(plan: Plan, given: Given, start: State, weight: Array, moving: list[int]) -> PyTree:
+    """As `passes.gradient`."""
+    cut, chunks, starts, summary, _, sound = _solved(plan, given, start)
+    score, information, usable = _hindsight(cut, starts, summary)
     leaves = jax.tree.leaves(given)
 
     def side_by_side() -> PyTree:
@@ -225,5 +250,7 @@ def gradient(plan: Plan, given: Given, start: State, weight: Array, moving: list
         return found, jax.tree.map(lambda a: a[:, 0], cut.apart(by_start))
 
     return lax.cond(
-        sound, side_by_side, lambda: in_lanes(passes.gradient(plan, given, start, weight, moving), cut.series)
+        sound & usable,
+        side_by_side,
+        lambda: in_lanes(passes.gradient(plan, given, start, weight, moving), cut.series),
     )

@@ -288,12 +288,13 @@ def filter_pass(
 
 
 def smoother_pass(
-    plan: Plan, given: Given, start: State, covariances: bool
+    plan: Plan, given: Given, start: State, covariances: bool, beyond: Any = None
 ) -> tuple[State, Array, dict[str, Array]]:
     """As `filter_pass`, for `Smoothed`.
 
     Write the state as `mean + root @ z`. The rotations express z and the readings by the next z and by noise
     that no later reading sees, so the backward pass needs only the smoothed distribution of z.
+    If there are readings after these, `beyond(root)` gives the mean and root of the last z.
     """
     n, m = start.root.shape[-1], given.y.shape[2]
 
@@ -322,5 +323,6 @@ def smoother_pass(
 
     last, total, records = forward(plan, given, start, riders, record)
     unread = jnp.zeros_like(last.mean), jnp.broadcast_to(np.eye(n, dtype=total.dtype), last.root.shape)
-    _, series = plan.layout.scan(step, unread, (records, _earlier(start, records)), reverse=True)
+    later = unread if beyond is None else beyond(last.root)
+    _, series = plan.layout.scan(step, later, (records, _earlier(start, records)), reverse=True)
     return last, total, plan.layout.arrays(series, given.t.shape[1])
