@@ -67,6 +67,11 @@ def _size(shape):
     return sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", axes))) for bits, axes in arrays)
 
 
+def _effort(rows):
+    """For choosing between branches, ten megabytes count as one launch."""
+    return rows[0, 0] + rows[0, 1] / 1e7
+
+
 def read(text):
     """The work of a program in XLA's text form: all of it, and the part inside loops."""
     found = _COMPUTATION.findall(text)
@@ -104,7 +109,7 @@ def read(text):
                 total += int(turns[1]) * body if turns else body + np.array([0, 0, 1])
             elif kind == "conditional":
                 names = re.findall(r"%([\w.-]+)", attributes.split("metadata=")[0])
-                total += min((work(name) for name in names if name in bodies), key=lambda rows: rows[0, 0])
+                total += min((work(name) for name in names if name in bodies), key=_effort)
                 total[0, 2] += 1
             elif kind == "call":
                 total += work(called("to_apply", attributes))

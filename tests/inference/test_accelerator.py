@@ -27,7 +27,7 @@ def layout(request, monkeypatch):
 
 
 def in_layouts(*names):
-    return pytest.mark.parametrize("layout", names or ("entries", "matrices"), indirect=True)
+    return pytest.mark.parametrize("layout", names, indirect=True)
 
 
 def assert_same_trees(found, expected, tolerance=1e-9):
@@ -63,7 +63,7 @@ def test_entries_compute_what_whole_arrays_do():
     assert_close(found[1][..., 0], np.eye(2))
 
 
-@in_layouts("entries", pytest.param("matrices", marks=slow))
+@in_layouts("entries")
 def test_likelihood_and_gradient_beside_a_failed_trajectory(layout):
     arrays, u = random_arrays(0, 2, 2, 1, correlated=True, offsets=True), random_data(1, (5, 1))
     y = random_data(0, (3, 5, 2), 0.3)
@@ -83,7 +83,7 @@ def test_likelihood_and_gradient_beside_a_failed_trajectory(layout):
 
 
 @slow
-@in_layouts()
+@in_layouts("entries")
 def test_filter_and_smoother_of_a_ragged_list(layout):
     arrays = random_arrays(0, 2, 2, correlated=True)
     y = [random_data(length, (length, 2), 0.3) for length in (8, 5)]

@@ -8,6 +8,7 @@ from jax.scipy import stats
 from oracle import assert_close, random_arrays, random_data
 
 import jplg
+from jplg.structural import Level, Noise, Regression, Season
 
 slow = pytest.mark.slow
 LAPLACE = jplg.Laplace()
@@ -114,6 +115,23 @@ def test_no_mode_is_a_failure_that_stays_in_its_trajectory():
     result = jplg.filter(model, [[[0.0], [1e5]], [[2.0], [-1.0]]], method=LAPLACE)
     assert result.status.tolist() == [0, jplg.Status.NO_MODE]
     assert abs(result.mean[0, 1, 0] - np.log(1e5)) < 1e-4
+
+
+@slow
+def test_van_drivers_and_the_seat_belt_law(reference_data):
+    table = np.genfromtxt(reference_data / "seatbelts.csv", delimiter=",", names=True)
+
+    @jax.jit
+    def run(deviation, y):
+        parts = Level(deviation**2) + Season(12, variance=0) + Regression() + Noise(0)
+        model = jplg.with_density(parts.model(inputs=1), lambda y, s: y * s - jnp.exp(s))
+        return jplg.smooth(model, y, table["law"], method=LAPLACE)
+
+    lower, found, higher = (run(deviation, table["VanKilled"]) for deviation in (0.0235, 0.0245, 0.0255))
+    assert found.log_likelihood > max(lower.log_likelihood, higher.log_likelihood)
+    np.testing.assert_allclose([found.mean[0, -1], found.cov[0, -1, -1] ** 0.5], [-0.275, 0.15], atol=0.005)
+    # With no deaths under the law, a larger effect is always more likely.
+    assert run(0.0245, table["VanKilled"] * (1 - table["law"])).status == jplg.Status.NO_MODE
 
 
 def test_what_is_refused():

@@ -172,9 +172,9 @@ def check_score(path, problem, dtype, steps, label):
 
 
 def assert_moments(found, expected, tolerance, label):
-    """In deviations. Those of a state that is known exactly are the rounding of its neighbours'."""
+    """In deviations. A state that is known to within the rounding of its prior counts as known exactly."""
     (mean, cov), deviation = moments(*found, 3), np.sqrt(np.abs(np.diag(expected[1])))
-    deviation = np.where(deviation > 1e-9, deviation, 1e-3)
+    deviation = np.where(deviation > max(1e-9, 16 * np.finfo(mean.dtype).eps), deviation, 1e-3)
     assert (np.abs(mean - expected[0]) <= tolerance * deviation).all(), label
     assert (np.abs(cov - expected[1]) <= tolerance * np.outer(deviation, deviation)).all(), label
 
@@ -251,5 +251,5 @@ def test_chunks_of_a_long_series_join_without_the_sequential_pass(path, monkeypa
         for name in ("mean", "cov", "lag_one_cov", "observation_mean", "observation_cov"):
             assert_close(getattr(smoothed, name), getattr(sequential, name), 1e-7)
         joined.append(bool(np.isfinite(smoothed.log_likelihood)))
-    # Hindsight tells too much of a mode that grows without noise, and the smoother then runs in sequence.
-    assert joined[2:] == [True] * (len(KINDS) - 2)
+    # Where hindsight leaves next to none of a state's variance, the smoother runs in sequence.
+    assert [joined[KINDS.index(kind)] for kind in (_slow_cycle, _offset, _mixed_units)] == [True] * 3

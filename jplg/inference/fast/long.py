@@ -139,16 +139,22 @@ def _solved(
         summary = _Chunk(*found, *(jnp.roll(a, -1, 1) for a in (shift, excess)))
         whole = _accumulated(_then, summary)
         more_mean, more_cov = _after((shift[:, 0], excess[:, 0]), whole[3:])
-        spread, valid = factor_frozen(cov + (more_cov + more_cov.mT) / 2)
+        # Where a state decays without noise, a correction cancels its guess. The next, from zero, does not.
+        tolerance, corrected = _tolerance(cov), cov + (more_cov + more_cov.mT) / 2
+        new, old = (jnp.diagonal(a, 0, -2, -1)[..., None] for a in (corrected, cov))
+        kept, mean = jnp.abs(new) > tolerance * old, guess.mean + more_mean
+        mean = jnp.where(kept | (jnp.abs(mean) > tolerance * jnp.abs(guess.mean)), mean, 0)
+        spread, valid = factor_frozen(jnp.where(kept & kept.mT, corrected, 0))
         trusted = ((turn > 0) & valid & (times[:, : cut.chunks] > 0))[..., None, None]
         better = arrived._replace(
-            mean=jnp.where(trusted, guess.mean + more_mean, arrived.mean),
+            mean=jnp.where(trusted, mean, arrived.mean),
             root=jnp.where(trusted, spread.root, arrived.root),
             scale=lax.cummax(arrived.scale, 1),
             status=guess.status,
         )
         # A misfit must be small beside the deviations, and also as the next readings would feel it.
-        tolerance, deviation = _tolerance(cov), jnp.linalg.norm(arrived.root, axis=-1, keepdims=True)
+        underflow = float(jnp.finfo(cov.dtype).tiny) / tolerance
+        deviation = jnp.sqrt((arrived.root**2).sum(-1, keepdims=True) + underflow / tolerance)
         rounding = tolerance / LENGTH * jnp.abs(arrived.mean)
         felt, beyond = (
             summary.information @ excess,
@@ -216,8 +222,11 @@ def smoother_pass(plan: Plan, given: Given, start: State, covariances: bool) -> 
     (score, information, usable), steps = _hindsight(cut, starts, summary), given.t.shape[1]
 
     def beyond(root: Array) -> tuple[Array, Array]:
-        cov = jnp.linalg.inv(jnp.eye(root.shape[-1], dtype=root.dtype)[None] + root.mT @ information @ root)
-        return cov @ root.mT @ score, jnp.linalg.cholesky(cov)
+        """If hindsight leaves so little variance that the difference is mostly rounding, the root is NaN."""
+        identity = jnp.eye(root.shape[-1], dtype=root.dtype)[None]
+        cov = identity - root.mT @ information @ root
+        margin = jnp.linalg.cholesky(cov - float(jnp.finfo(root.dtype).eps) ** 0.5 * identity)
+        return root.mT @ score, jnp.where(jnp.isfinite(margin), jnp.linalg.cholesky(cov), jnp.nan)
 
     chunks = chunks._replace(y=jnp.where((chunks.t < steps)[..., None, None], chunks.y, jnp.nan))
     series = passes.smoother_pass(plan, chunks, starts, covariances, beyond)[2]
