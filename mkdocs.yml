@@ -29,6 +29,9 @@ nav:
       - linear.md
       - plg.md
       - nonlinear.md
+      - regimes.md
+      - counts.md
+      - ensembles.md
       - gaussian-processes.md
   - Learning:
       - learning.md
@@ -41,6 +44,7 @@ nav:
       - policy-search.md
   - Reference:
       - batches.md
+      - accelerators.md
       - performance.md
       - errors.md
       - file-format.md
