@@ -74,9 +74,7 @@ def main():
     def build(scales):
         return robot(scales, poses[WINDOW.start])
 
-    print(
-        "| readings | range and bearing scales | without the outliers | position error, m |\n|---|---|---|---|"
-    )
+    print("| readings | range and bearing scales | without outliers | position error, m |\n|---|---|---|---|")
     for name, method in METHODS.items():
         start = jplg.Positive([0.15, 0.03])
         options = {"method": method, "max_steps": 20, "progress": False}
