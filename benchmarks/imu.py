@@ -57,9 +57,7 @@ def unit(p, dt, start, gravity, field):
         velocity = velocity + dt * acceleration
         acceleration = jnp.exp(-dt * p["damping"]) * acceleration - dt * p["frequency"] ** 2 * velocity
         attitude = turned(x[:4], dt * (gyroscope - bias))
-        return jnp.concatenate(
-            [attitude, bias, velocity, acceleration, jnp.exp(-dt * p["decay"]) * disturbance]
-        )
+        return jnp.concatenate([attitude, bias, velocity, acceleration, jnp.exp(-dt * p["decay"]) * disturbance])
 
     def h(x, gyroscope):
         return jnp.concatenate([in_body(x[:4], gravity + x[10:13]), in_body(x[:4], field + x[13:])])
@@ -115,9 +113,7 @@ def main(folder):
     print(", ".join(f"{name} {value:.2g}" for name, value in fitted.params.items()))
     model, truth = unit(fitted.params, dt, *rest), data["orientation"]
     estimates = {
-        "jplg": [
-            verb(model, y, u, method=method, covariances=False).mean for verb in (jplg.filter, jplg.smooth)
-        ],
+        "jplg": [verb(model, y, u, method=method, covariances=False).mean for verb in (jplg.filter, jplg.smooth)],
         "VQF": [vqf.VQF(dt).updateBatch(*sensors)["quat9D"], vqf.offlineVQF(*sensors, dt)["quat9D"]],
     }
     counted = (data["moving"] > 0) & ~np.isnan(truth).any(1)
