@@ -1,11 +1,17 @@
 """The other libraries, each set up to do jplg's job on a dictionary of a model's arrays."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from cuthbertlib.kalman import filtering as cuthbert
 from dynamax.linear_gaussian_ssm import inference as dynamax
+from statsmodels.tools.sm_exceptions import OutputWarning
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+
+# About a smoothed output that is not compared.
+warnings.simplefilter("ignore", OutputWarning)
 
 
 def dynamax_model(a):

@@ -86,7 +86,12 @@ def varying_together(tree: PyTree) -> PyTree:
 
 def _evaluate(target: Target, *operands: Array, function: Flat, types: Any, x64: bool, **_: Any) -> Any:
     # The caller's own contexts have closed by the time that a program is lowered.
-    with jax.enable_x64(x64), jax.default_matmul_precision("highest"):
+    with (
+        jax.enable_x64(x64),
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         outputs = list(function(target, *operands))
     if _types(outputs) != types:
         raise TypeError(f"A deferred function returned {_types(outputs)}, but promised {types}.")

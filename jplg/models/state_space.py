@@ -1,15 +1,20 @@
 """What a linear model hands to the verbs."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
 from jplg.core.factored import Factored
 from jplg.core.printing import Printable
+from jplg.core.pytrees import quick_pytree
 from jplg.models.markers import PerStep
 
 
-class Readout(eqx.Module):
+@quick_pytree("skyline")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Readout:
     """A PLG's predictive state in terms of the predicted state x of its realisation.
 
     Its mean is `matrix @ E[x] + offset` and its covariance `matrix @ Cov[x] @ matrix.T + cov`.
@@ -18,7 +23,7 @@ class Readout(eqx.Module):
     matrix: Float[Array, "*#batch z n"]
     offset: Float[Array, "..."]
     cov: Float[Array, "..."]
-    skyline: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    skyline: tuple[tuple[int, int], ...]
 
     def mean_of(self, mean: Float[Array, "... n"]) -> Float[Array, "... z"]:
         return (self.matrix * mean[..., None, :]).sum(-1) + self.offset

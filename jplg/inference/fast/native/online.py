@@ -54,16 +54,19 @@ def _with_process_noise(xp: Any, arrays: Arrays, size: int, drawn: Any, last: bo
     m, n = arrays["H"].shape[-2:]
     dtype = arrays["H"].dtype
     place = np.eye(size, n, k=(n - size) * last, dtype=dtype)
-    place = 0 * place if drawn is None else xp.where(shaped(drawn, 0), place, dtype.type(0))
     arrays = arrays | {"H": padded(xp, arrays["H"], 0, size - n)}
     if "directions" in arrays:
         arrays["directions"] = padded(xp, arrays["directions"], size - n)
+
+    def if_drawn(array: AnyArray, always: Any = False) -> AnyArray:
+        # This comes last, so that a compiled step finds everything else about a known model constant.
+        return xp.where(always if drawn is None else shaped(drawn, 0) | always, array, dtype.type(0))
+
     if "noise_root" in arrays:
-        process = place @ arrays["noise_root"][..., m:, :]
-        readings = xp.broadcast_to(
-            arrays["noise_root"][..., :m, :], (*process.shape[:-2], m, process.shape[-1])
-        )
-        return arrays | {"noise_root": xp.concatenate([readings, process], -2)}
+        root = arrays["noise_root"]
+        placed = xp.concatenate([root[..., :m, :], place @ root[..., m:, :]], -2)
+        return arrays | {"noise_root": if_drawn(placed, np.arange(m + size)[:, None] < m)}
     if drawn is None:
         return arrays | {"Q": np.zeros((1, n, n), dtype)}
-    return arrays | {"Q": place @ arrays["Q"] @ place.mT, "cross_cov": place @ arrays["cross_cov"]}
+    moved = {"Q": place @ arrays["Q"] @ place.mT, "cross_cov": place @ arrays["cross_cov"]}
+    return arrays | {name: if_drawn(array) for name, array in moved.items()}
