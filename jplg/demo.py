@@ -14,13 +14,13 @@ from jplg.extras import how_to_install
 from jplg.identify.ce import ce
 from jplg.inference.fast.asking import which_path
 from jplg.inference.results import Forecast
-from jplg.inference.verbs import forecast, log_likelihood, sample
+from jplg.inference.verbs import forecast, log_likelihood
 from jplg.learning.refine import refine
 from jplg.models.plg import PLG
 from jplg.models.plg.skyline import even_skyline
 
 LAGS = 3  # The autoregression's, by BIC. The PLG gets as many states: 3 steps of 4 channels.
-SAMPLED, SAMPLED_STEPS = 10_000, 30
+TIMED, TIMED_STEPS = 10_000, 30
 HORIZON = 8  # Two days.
 PICTURE = Path("storm_forecasts.png")
 
@@ -56,9 +56,8 @@ def main() -> None:
     print("\nHeld-out log density per reading, in nats and standard units (higher is better):")
     for name, total in totals.items():
         print(f"  {name:<32}{total / np.concatenate(test).size + standard_units:.3f}")
-    print(
-        f"\nScoring {SAMPLED:,} sampled tracks of {SAMPLED_STEPS} steps takes {time_scoring(model):.1f} ms."
-    )
+    took = time_scoring(model, storms.y)
+    print(f"\nScoring {TIMED:,} stretches of {TIMED_STEPS} steps takes {took:.1f} ms.")
 
     if importlib.util.find_spec("matplotlib") is None:
         print(f"A picture of the forecasts needs {how_to_install('matplotlib', 'plot')}")
@@ -87,13 +86,15 @@ def autoregression_log_likelihood(train: Tracks, test: Tracks) -> float:
     return total
 
 
-def time_scoring(model: PLG) -> float:
+def time_scoring(model: PLG, tracks: Tracks) -> float:
     """Milliseconds for the best of five calls, after a first that may compile."""
-    tracks = sample(model, jax.random.key(0), SAMPLED_STEPS, shape=(SAMPLED,)).observations
+    starts = [(track, t) for track in tracks for t in range(len(track) - TIMED_STEPS + 1)]
+    stretches = np.array([track[t : t + TIMED_STEPS] for track, t in starts])
+    batch = jax.device_put(np.resize(stretches, (TIMED, *stretches.shape[1:])))
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
-        log_likelihood(model, tracks).block_until_ready()
+        log_likelihood(model, batch).block_until_ready()
         seconds.append(time.perf_counter() - start)
     return 1000 * min(seconds[1:])
 

@@ -131,23 +131,23 @@ def _ridge(
 
 
 def realise(model: Autoregression, episodes: Episodes) -> System:
-    """The same model with its next `lags` readings as the state, started from their pooled moments."""
+    """The same model in observer form, started from the pooled moments of its state.
+
+    The state is the next `lags` readings, each less its regression on those before it. The readings
+    themselves would do too, but an unstable plant's grow so fast that float32 could not hold the model.
+    """
     (m, l), lags = model.D.shape, model.lags
-    n = m * lags
-    responses = [model.D]
-    for lag in range(lags):
-        echo = sum(model.past[:, j, :m] @ responses[lag - j] for j in range(lag + 1))
-        responses.append(model.past[:, lag, m:] + echo)
+    n, past = m * lags, model.past.swapaxes(0, 1)
     windows = episodes.windows(lags)
-    states = windows.y.copy()
-    for lag in range(lags):
-        states[:, lag:] -= windows.u[:, : lags - lag] @ responses[lag].T
-    states = flatten(states)
+    steps, states = history(windows)[:, ::-1], windows.y - windows.u @ model.D.T
+    for lag in range(1, lags):
+        states[:, lag:] -= steps[:, :-lag] @ past[lag - 1].T
+    states, past = flatten(states), past.reshape(n, m + l)
     A, Q = np.eye(n, k=m), np.zeros((n, n))
-    A[-m:], Q[-m:, -m:] = flatten(model.past[:, ::-1, :m]), model.noise_cov
+    A[:, :m], Q[-m:, -m:] = past[:, :m], model.noise_cov
     return System(
         A=A,
-        B=np.vstack(responses[1:]).reshape(n, l),
+        B=past[:, m:] + past[:, :m] @ model.D,
         H=np.eye(m, n),
         D=model.D,
         Q=Q,

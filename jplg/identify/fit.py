@@ -1,5 +1,6 @@
 """From raw data to a PLG in one call."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import numpy as np
 
 from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput
+from jplg.identify import kalman_numpy
 from jplg.identify.candidates import Candidate, Proposals
 from jplg.identify.episodes import Episodes, in_precision, read_episodes, read_shape, resolution
 from jplg.identify.excitation import warn_of_feedthrough, warn_of_poor_inputs
@@ -26,6 +28,7 @@ from jplg.models.structural.structure import Structure
 _SEARCHED_STEPS = 100_000
 _SEARCHED_STEPS_WITH_GAPS = 20_000
 _LONGEST_PIECE = 5_000
+_NOTICEABLE_ROUNDING = 0.02  # Nats a reading.
 
 
 class Trial(NamedTuple):
@@ -144,7 +147,7 @@ def fit(
 
     Warns:
         UserWarning: If an input excites nothing, and so is ignored; if it is too poor to teach the model;
-            or if it seems to feed through while `feedthrough` is off.
+            if it seems to feed through while `feedthrough` is off; or if float32 spoils the model.
 
     Example:
         >>> import jplg
@@ -179,6 +182,9 @@ def fit(
         winner = tried[0]
         if winner.history is not None and sample.readings < standard.readings:
             winner = improve(winner.candidate, proposals, progress, standard)
+        exact = (
+            kalman_numpy.log_likelihood(winner.candidate.system, standard) if dtype == np.float32 else -np.inf
+        )
     warn_of_poor_inputs(sample, winner.candidate.dim)
     models = _Models([winner.candidate, *(o.candidate for o in tried[1:])], units, feedthrough, dtype)
     model = models[0]
@@ -189,6 +195,8 @@ def fit(
             'offsets, or call jax.config.update("jax_enable_x64", True).'
         )
     change_of_units = np.isfinite(episodes.y).sum(axis=(0, 1)) @ np.log(units.y_scale)
+    if len(parts) == 1:
+        _warn_of_rounding(exact - change_of_units - total, episodes.readings, dtype)
     history = np.array([total]) if winner.history is None else winner.history - change_of_units
     return Fitted(
         model=model,
@@ -203,6 +211,15 @@ def fit(
         ),
         _models=models,
     )
+
+
+def _warn_of_rounding(loss: float, readings: int, dtype: np.dtype) -> None:
+    if loss > _NOTICEABLE_ROUNDING * readings:
+        warnings.warn(
+            f"In {dtype} the fitted model scores {loss / readings:.2g} nats a reading less than in float64. "
+            'Subtract any large offsets, or call jax.config.update("jax_enable_x64", True).',
+            stacklevel=3,
+        )
 
 
 def _in_pieces(y: Any, u: Any) -> tuple[Any, Any]:

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from known_systems import dense_log_likelihood, dense_moments, gap, random_plant, simulate, with_gaps
+from known_systems import dense_log_likelihood, dense_moments, gap, plant, random_plant, simulate, with_gaps
 from scipy.stats import multivariate_normal
 
+import jplg
 from jplg.identify.autoregression import autoregression, realise
 from jplg.identify.candidates import Proposals, best
-from jplg.identify.episodes import Episodes
+from jplg.identify.episodes import Episodes, in_precision
 from jplg.identify.kalman_numpy import log_likelihood, smooth_readings
 from jplg.identify.units import Units
+from jplg.models.plg.skyline import even_skyline
 
 SIZES = dict(seed=st.integers(0, 999), n=st.integers(1, 4), m=st.integers(1, 3), l=st.integers(0, 2))
 
@@ -33,8 +35,10 @@ def test_the_filter_matches_a_dense_gaussian(seed, n, m, l, share):
     episodes = with_gaps(simulate(system, 3, 40, seed), share)
     episodes.y[1, 25:] = np.nan
     whole, start = (dense_log_likelihood(system, part) for part in (episodes, episodes.head(4)))
-    assert log_likelihood(system, episodes) == pytest.approx(whole, rel=1e-7)
-    assert log_likelihood(system, episodes, skip=4) == pytest.approx(whole - start, rel=1e-7)
+    for path in ("auto", "scan"):
+        with jplg.using(path):
+            assert log_likelihood(system, episodes) == pytest.approx(whole, rel=1e-7)
+            assert log_likelihood(system, episodes, skip=4) == pytest.approx(whole - start, rel=1e-7)
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)
@@ -57,6 +61,14 @@ def test_an_autoregression_and_its_realisation_predict_alike():
     ]
     expected = multivariate_normal(cov=model.noise_cov).logpdf(errors).sum()
     assert log_likelihood(realise(model, episodes), episodes, skip=3) == pytest.approx(expected)
+
+
+def test_a_long_autoregression_of_an_unstable_plant_survives_float32():
+    episodes = simulate(plant([[1.5]], [1], [[1.0]]), 1, 600, feedback=np.array([[1.2]]))
+    system = realise(autoregression(episodes, 40, feedthrough=False), episodes)
+    model = in_precision(system.to_plg(False, even_skyline(40, 1)), np.dtype("float32"))
+    found = jplg.log_likelihood(model, *(part.astype("float32") for part in episodes))
+    np.testing.assert_allclose(found, log_likelihood(system, episodes), rtol=1e-4)
 
 
 def test_smoothed_readings_match_a_dense_gaussian():

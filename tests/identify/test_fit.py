@@ -73,7 +73,7 @@ def test_one_sinusoid_is_too_poor_an_input():
         (np.r_[Y, [[9.97e36]]], "code for a missing value"),
         (1e22 * Y, "cannot hold variances"),
         (1e-25 * Y, "cannot hold variances"),
-        (Y + 2e7, "Subtract that offset"),
+        (Y + 1.3e7, "Subtract that offset"),
     ],
 )
 def test_what_float32_cannot_hold_is_named(y, message, float32):
