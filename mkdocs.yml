@@ -34,6 +34,7 @@ nav:
       - ensembles.md
       - gaussian-processes.md
   - Learning:
+      - structural.md
       - learning.md
       - refinement.md
       - diagnostics.md

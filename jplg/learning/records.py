@@ -1,6 +1,7 @@
 """Series held apart on the host, and compiled functions run on any few of them in chunks of a fixed shape."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -60,6 +61,11 @@ class Records:
     @property
     def inputs(self) -> int:
         return 0 if self.u is None else self.u[0].shape[1]
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """`(K, m)`: each channel's largest magnitude."""
+        return np.array([np.fmax.reduce(np.abs(record), initial=0) for record in self.y])
 
     def refuse_invalid(self) -> None:
         if self.invalid.any():

@@ -1,5 +1,6 @@
 """Questions about the data of a fit: has the likelihood a maximum, and how many readings does it score?"""
 
+import math
 from typing import Any
 
 import jax
@@ -55,10 +56,13 @@ def above_rounding(log_likelihood: Any, pool: Pool) -> Any:
     y, value, readings = on_host(pool.y, log_likelihood, pool.readings)
     xp = namespace(y, value)
     size = xp.where(xp.isnan(y), 0, abs(y)).max(tuple(range(y.ndim - 1)))
-    return (
-        value / readings
-        < -xp.log(xp.maximum(size, np.finfo(y.dtype).tiny)).min() - np.log(np.finfo(y.dtype).eps).item()
-    )
+    return value < readings * rounding_limit(size, y.dtype)
+
+
+def rounding_limit(size: Any, dtype: Any) -> Any:
+    """The log density of a reading whose only noise is rounding, for channels of `(..., m)` sizes."""
+    xp, limits = namespace(size), np.finfo(dtype)
+    return -xp.log(xp.maximum(size.min(-1), limits.tiny)) - math.log(limits.eps)
 
 
 def count_scored(model: Any, pool: Pool) -> Array:

@@ -25,7 +25,7 @@ from jplg.learning.ascent import FIRST_ROUND, LONGEST_ROUND, NUDGE, STALE, Famil
 from jplg.learning.pooling import Pool
 from jplg.learning.records import Chunk, Chunks, Records, varies_in_time
 from jplg.learning.result import FitStatus, Refined
-from jplg.learning.screening import FEWEST_READINGS, count_scored
+from jplg.learning.screening import FEWEST_READINGS, count_scored, rounding_limit
 
 _VECTORS = ("initial_mean", "state_offset", "observation_offset")
 _MOST_AT_ONCE = 2**24  # Numbers in the optimiser's memory.
@@ -149,6 +149,9 @@ class Separate:
         with progress_bar(len(chosen), label, self.settings.progress) as bar, np.errstate(all="ignore"):
             for series in np.array_split(chosen, math.ceil(len(chosen) / wave)) if len(chosen) else ():
                 self._rounds(summit, series, row(chart, series), origin[series], score[series], bar)
+        summit.converged[summit.log_likelihood >= scored * rounding_limit(records.sizes, records.dtype)] = (
+            False
+        )
         status = np.where((status == 0) & ~summit.converged, FitStatus.NOT_CONVERGED, status)
         return summit._replace(history=history[:, : summit.steps.max() + 1]), scored, status.astype(np.int32)
 

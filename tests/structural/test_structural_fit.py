@@ -126,6 +126,12 @@ def test_each_series_is_fitted_alone_and_bad_ones_are_marked(nile, tmp_path):
     np.testing.assert_allclose(ahead.mean[0, 0], 798.37, atol=0.01)
 
 
+def test_a_series_that_some_parameters_explain_exactly_is_marked(float32):
+    settled = np.r_[30, np.full(12, 25)][:, None]
+    result = jplg.fit([NILE, settled], structure=Trend(damped=True), pooled=False)
+    assert result.status.tolist() == [jplg.FitStatus.OK, jplg.FitStatus.CONSTANT]
+
+
 def test_pooled_series_share_their_parameters(nile):
     result = jplg.fit([NILE, NILE + 500], structure=Level())
     np.testing.assert_allclose(result.log_likelihood, 2 * nile.log_likelihood)

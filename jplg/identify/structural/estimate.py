@@ -17,6 +17,7 @@ from jplg.identify.structural.setting import space_for
 from jplg.identify.structural.space import Space, Starts
 from jplg.learning.records import Chunks, Records
 from jplg.learning.result import FitStatus
+from jplg.learning.screening import rounding_limit
 from jplg.learning.separate import read_records
 from jplg.models.lds import AXES, LDS
 from jplg.models.regression import RegressionLDS
@@ -93,8 +94,11 @@ def estimate(
         status = np.where(
             (status < FitStatus.CONSTANT) & ~np.isfinite(peaks.log_likelihood), FitStatus.FAILED, status
         )
-        if pooled and status[0] == FitStatus.FAILED:
-            raise ValueError(_refusal(FitStatus.FAILED, space, problems, int(scored[0])))
+        sizes = records.sizes.max(0, keepdims=True) if pooled else records.sizes
+        exact = (peaks.log_likelihood > scored * rounding_limit(sizes, records.dtype)) & space.variances.any()
+        status = np.where(exact, FitStatus.CONSTANT, status)
+        if pooled and status[0] >= FitStatus.CONSTANT:
+            raise ValueError(_refusal(FitStatus(status[0]), space, problems, int(scored[0])))
         lost = (status < FitStatus.CONSTANT) & _lost_in(records.dtype, space, peaks.free, unit)
         if pooled and lost[0]:
             raise ValueError(
@@ -102,7 +106,8 @@ def estimate(
                 "autoregression is within rounding of a unit root. Rescale or difference y, or call "
                 'jax.config.update("jax_enable_x64", True).'
             )
-        status[lost], peaks.log_likelihood[lost], peaks.history[lost] = FitStatus.FAILED, -np.inf, -np.inf
+        status[lost] = FitStatus.FAILED
+        peaks.log_likelihood[lost | exact] = peaks.history[lost | exact] = -np.inf
         estimates = _estimates(space, problems, peaks, unit, status)
     return _result(space, problems, peaks, estimates, scored, status)
 
