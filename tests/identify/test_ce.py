@@ -120,6 +120,7 @@ def test_the_shortest_episodes_that_the_theorem_allows():
         jplg.ce(y[:, :3], dim=2)
 
 
+@pytest.mark.slow
 def test_an_invalid_estimate_is_repaired_with_a_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

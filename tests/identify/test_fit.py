@@ -73,7 +73,8 @@ def test_one_sinusoid_is_too_poor_an_input():
         (np.r_[Y, [[9.97e36]]], "code for a missing value"),
         (1e22 * Y, "cannot hold variances"),
         (1e-25 * Y, "cannot hold variances"),
-        (Y + 1.3e7, "Subtract that offset"),
+        (Y / 10 + 1e7 + 100 * np.sin(np.arange(600) / 7)[:, None], "Subtract that offset"),
+        (Y + 2e7, "subtract its offset"),
     ],
 )
 def test_what_float32_cannot_hold_is_named(y, message, float32):

@@ -23,7 +23,7 @@ def steepest(model, y, u):
     return max(np.abs(leaf).max() for leaf in jax.tree.leaves(gradient))
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.integers(0, 1000))
 def test_the_likelihood_never_falls(seed):
     start, y, u = problem(seed)

@@ -1,5 +1,6 @@
 """The search for each series' maximum from several starts, and the curvature there."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,29 +33,58 @@ class Peaks(NamedTuple):
     information: np.ndarray  # Minus the Hessian by the free numbers.
 
 
-def climb(evaluate: Evaluate, problems: np.ndarray, starts: Starts, even: np.ndarray, bar: tqdm) -> Peaks:
-    """The best maximum of each problem. The sign of the free numbers that are `even` has no effect."""
+def climb(
+    evaluate: Evaluate,
+    problems: np.ndarray,
+    starts: Starts,
+    even: np.ndarray,
+    ceilings: np.ndarray,
+    bar: tqdm,
+) -> Peaks:
+    """The best maximum of each problem.
+
+    Args:
+        evaluate: The likelihoods.
+        problems: Which to solve.
+        starts: Theirs.
+        even: The free numbers whose sign has no effect.
+        ceilings: For every problem, a log-likelihood that it passes only if it has no maximum.
+        bar: Counts the problems solved, or if it has no total, the evaluations.
+    """
     points = _most_promising(evaluate, problems, starts)
     _, count, size = points.shape
     steps = 200 + 10 * size
     wave = max(_MOST_AT_ONCE // (count * (steps + 2 * min(40, 2 * size + 4) * size)), 1)
     found = [
-        _climb(evaluate, problems[first : first + wave], points[first : first + wave], even, steps, bar)
+        _climb(
+            evaluate, problems[first : first + wave], points[first : first + wave], even, ceilings, steps, bar
+        )
         for first in range(0, len(problems), wave)
     ]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
 
 def _climb(
-    evaluate: Evaluate, problems: np.ndarray, starts: np.ndarray, even: np.ndarray, steps: int, bar: tqdm
+    evaluate: Evaluate,
+    problems: np.ndarray,
+    starts: np.ndarray,
+    even: np.ndarray,
+    ceilings: np.ndarray,
+    steps: int,
+    bar: tqdm,
 ) -> Peaks:
     count, each, size = starts.shape
     owner = np.arange(count).repeat(each)
+    ceilings = ceilings[problems]
     values, positions, finished = np.full((count, each), np.inf), starts.copy(), 0
 
     def loss(lanes: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         value, gradient = evaluate(problems[owner[lanes]], free)
         return -value, -gradient
+
+    def spent(some: np.ndarray, value: np.ndarray) -> np.ndarray:
+        """Where rounding rules a likelihood, every line search would use all its trials."""
+        return (-value > ceilings[some]) | (next(rounds) > 2 * steps)
 
     def watch(lanes: np.ndarray, state: Descent) -> np.ndarray:
         """Abandon a search that follows a better one, or that is near a top below the best."""
@@ -67,28 +97,32 @@ def _climb(
         hopeless = (state.steps > size) & (
             value - values[owner[lanes]].min(-1) > _HOPE[not even.all()] * promised
         )
-        abandoned = (rivals & near).any(-1) | hopeless
+        abandoned = (rivals & near).any(-1) | hopeless | spent(owner[lanes], values[owner[lanes]].min(-1))
         done = count - len(np.unique(owner[lanes[~(abandoned | state.done)]]))
         bar.update(done - finished if bar.total else 1)
         finished = done
         return abandoned
 
-    limits = Limits(steps, TOLERANCE, 100.0, window=1)
+    limits, rounds = Limits(steps, TOLERANCE, 100.0, window=1), itertools.count()
     found = descend_each(loss, starts.reshape(-1, size), limits, watch)
     winners = np.arange(count) * each + found.value.reshape(count, each).argmin(1)
     best = Minima(*(array[winners] for array in found))
     information = _information(evaluate, problems, best)
 
     # L-BFGS can come to rest on a saddle, such as a variance of zero that should grow, or in a flat valley.
+    hopeful = np.ones(count, bool)
     for _ in range(3):
-        again, push = _unfinished(best, information)
+        again, push = _unfinished(best, information, hopeful & (-best.value <= ceilings))
+        rounds = itertools.count()
         if not len(again):
             break
         more = descend_each(
             lambda lanes, free: loss(each * again[lanes], free),  # noqa: B023
             best.position[again] + push,
             limits._replace(window=5),
+            lambda lanes, state: spent(again[lanes], state.best.value),  # noqa: B023
         )
+        hopeful[again] = more.value < best.value[again] - 100 * TOLERANCE
         better = more.value <= best.value[again] + TOLERANCE
         again, more = again[better], Minima(*(array[better] for array in more))
         if len(again):
@@ -117,13 +151,13 @@ def _information(evaluate: Evaluate, problems: np.ndarray, best: Minima) -> np.n
     return (information + information.mT) / 2
 
 
-def _unfinished(best: Minima, information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _unfinished(best: Minima, information: np.ndarray, hopeful: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The problems that are not yet at a maximum, and for those on a saddle a step off it."""
     curvatures, directions = np.linalg.eigh(information)
     slopes = (best.gradient[:, None] @ directions)[:, 0]
     saddle = curvatures[:, 0] < -1e-3
     short = (slopes**2 / np.maximum(curvatures, 1e-3)).sum(-1) > 200 * TOLERANCE
-    again = np.flatnonzero(np.isfinite(best.value) & (saddle | short | ~best.converged))
+    again = np.flatnonzero(hopeful & np.isfinite(best.value) & (saddle | short | ~best.converged))
     downhill = np.where(slopes[:, :1] > 0, -1, 1) * directions[..., 0]
     return again, (0.3 * saddle[:, None] * downhill)[again]
 

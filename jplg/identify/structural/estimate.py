@@ -88,14 +88,15 @@ def estimate(
         unit = starts.unit
         if pooled and status[0]:
             raise ValueError(_refusal(FitStatus(status[0]), space, problems, int(scored[0])))
+        sizes = records.sizes.max(0, keepdims=True) if pooled else records.sizes
+        ceilings = np.where(space.variances.any(), scored * rounding_limit(sizes, records.dtype), np.inf)
         with progress_bar(0 if pooled else int((status == 0).sum()), "fit", progress) as bar:
-            peaks = _search(space, problems, starts, status, bar)
+            peaks = _search(space, problems, starts, status, ceilings, bar)
         status = np.where(status, status, np.where(peaks.converged, FitStatus.OK, FitStatus.NOT_CONVERGED))
         status = np.where(
             (status < FitStatus.CONSTANT) & ~np.isfinite(peaks.log_likelihood), FitStatus.FAILED, status
         )
-        sizes = records.sizes.max(0, keepdims=True) if pooled else records.sizes
-        exact = (peaks.log_likelihood > scored * rounding_limit(sizes, records.dtype)) & space.variances.any()
+        exact = peaks.log_likelihood > ceilings
         status = np.where(exact, FitStatus.CONSTANT, status)
         if pooled and status[0] >= FitStatus.CONSTANT:
             raise ValueError(_refusal(FitStatus(status[0]), space, problems, int(scored[0])))
@@ -176,7 +177,9 @@ def _refusal(status: FitStatus, space: Space, problems: _Problems, scored: int) 
     )
 
 
-def _search(space: Space, problems: _Problems, starts: Starts, status: np.ndarray, bar: Any) -> Peaks:
+def _search(
+    space: Space, problems: _Problems, starts: Starts, status: np.ndarray, ceilings: np.ndarray, bar: Any
+) -> Peaks:
     (count, size), unit = starts.usual.shape, starts.unit
     chosen, score = np.flatnonzero(status == 0), problems.passes.score
 
@@ -186,7 +189,12 @@ def _search(space: Space, problems: _Problems, starts: Starts, status: np.ndarra
     found = None
     if len(chosen) and size:
         found = climb(
-            evaluate, chosen, jax.tree.map(lambda array: array[chosen], starts), space.variances, bar
+            evaluate,
+            chosen,
+            jax.tree.map(lambda array: array[chosen], starts),
+            space.variances,
+            ceilings,
+            bar,
         )
     elif len(chosen):
         value, none = evaluate(chosen, starts.usual[chosen])[0], np.zeros(len(chosen), np.int32)
