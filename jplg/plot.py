@@ -37,7 +37,7 @@ __all__ = [
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 else:  # Matplotlib is optional, and slow to import.
-    Axes = type("Axes", (), {})
+    Axes = object
 
 Panels = Axes | Sequence[Axes] | np.ndarray
 Names = Iterable[object] | None

@@ -112,7 +112,7 @@ def closed_loop(
         policy: `policy(belief) -> u` for one run, such as `lqr(...).policy`; or what `mpc` returns.
         key: A random key.
         steps: The number of steps.
-        model: The filter's model, by default the plant. It must have the same channels and inputs.
+        model: The filter's model, of any kind, with the plant's channels and inputs. By default, the plant.
         method: The filter's method.
         cost: `cost(state, y, u) -> scalar` for one step of one run. It is summed as the loop goes, so that
             under `jit` a long run that returns only `.cost` stores no series.
@@ -247,7 +247,7 @@ def _run(
     prior, memory = _repeat(prior, prior.status.ndim, batch), _repeat(memory, 0, batch)
 
     def decide(belief: Any, memory: PyTree, t: Array) -> tuple[Array, PyTree]:
-        return each(lambda *own: act(policy, *own, inputs, t=t, data=rows_of(data, t)), batch)(belief, memory)
+        return each(lambda b, m: act(policy, b, m, inputs, t=t, data=rows_of(data, t)), batch)(belief, memory)
 
     count = inputs or jax.eval_shape(decide, prior, memory, jnp.int32(0))[0].shape[-1]
     system, model = run_plant(plant, key, batch, steps, count), prefactored(model, method)
@@ -255,7 +255,7 @@ def _run(
 
     def step(now: _Carry, t: Array) -> tuple[_Carry, tuple[Any, ...]]:
         y, offered = system.read(now.x, t), {"t": t, "data": rows_of(data, t)}
-        lost = False
+        lost: Array | bool = False
         if dropout is not None:
             luck = jax.random.uniform(
                 jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), t), y.shape, dtype

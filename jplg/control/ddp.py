@@ -159,7 +159,7 @@ def _solve_free(matrix: Array, right: Array, free: Array) -> tuple[Array, Array]
         return jnp.where((jnp.arange(l) == k)[:, None], row, table - jnp.outer(table[:, k], row)), table[k, k]
 
     table = jnp.hstack([matrix, jnp.where(free[:, None], right, 0)])
-    table, pivots = lax.scan(eliminate, table, np.arange(l), unroll=l <= 3)
+    table, pivots = lax.scan(eliminate, table, jnp.arange(l), unroll=l <= 3)
     return table[:, l:], (pivots > 0).all()
 
 
@@ -286,7 +286,7 @@ def _least_damped(
             _more(damping),
         )
 
-    start = (None, now.damping, now.damping)
+    start: tuple = (None, now.damping, now.damping)
     start = (jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, start)[0]), *start[1:])
     going = lambda carry: ~carry[0].convex & (carry[1] < _MOST_DAMPING)  # noqa: E731
     return lax.while_loop(going, attempt, varying_alike(start, local, now))[:2]

@@ -185,7 +185,7 @@ def _first_unit(space: StateSpace) -> Belief:
 def _total(loop: _Loop, start: Array, steps: int) -> tuple[Array, _Found]:
     def step(carry: tuple[Any, ...], t: Array) -> tuple[tuple[Any, ...], tuple[Array, _Found]]:
         unit = loop.update(carry[2])
-        mean, cov, value, *forms = loop.advance(*carry[:2], unit, t)
+        mean, cov, value, *forms = loop.advance(carry[0], carry[1], unit, t)
         after = engine.predict(loop.centred, unit, None)
         return (mean, cov, after), (value, _Found((unit.status == 0).all(), *forms))
 

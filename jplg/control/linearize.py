@@ -12,15 +12,15 @@ from jplg.core.geometry import Geometry
 from jplg.core.matrices import read_arrays, symmetrize
 from jplg.inference.arguments import check_model, in_precision, refuse_switching
 from jplg.methods.traced import prepared
-from jplg.models import Model
 from jplg.models.functions import NonAdditive
 from jplg.models.lds import LDS
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.nonlinear import Nonlinear
+from jplg.models.state_space import LinearModel
 
 
 @full_precision
-def linearize(model: Model, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
+def linearize(model: LinearModel | Nonlinear, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
     """The LDS whose dynamics and sensors agree with the model's to first order about `x` and `u`.
 
     Its states and inputs are the model's own, not deviations: the offsets hold the difference. Noises are
@@ -47,7 +47,7 @@ def linearize(model: Model, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
     x = read_arrays(known, x=(as_float("x", x), "n"))["x"].astype(dtype)
     u = None if u is None else read_arrays(known, u=(u, "l"))["u"].astype(dtype)
     if not isinstance(model, Nonlinear):
-        return model if isinstance(model, LDS) else model.to_lds()  # type: ignore[attr-defined]
+        return model if isinstance(model, LDS) else model.to_lds()  # type: ignore[return-value]
     rows = [a.shape[-2] for a in (x, u) if a is not None and a.ndim > 1]
     if rows and rows[0] - rows[-1] not in (0, 1):
         raise ValueError(f"x has {rows[0]} rows; it must have u's {rows[-1]}, or one more.")

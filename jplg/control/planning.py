@@ -30,14 +30,14 @@ from jplg.core.elimination import solve
 from jplg.core.matrices import read_arrays, require
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag
-from jplg.inference.arguments import check_belief, check_model, in_precision, outline
+from jplg.inference.arguments import check_belief, check_model, in_precision, outline, refuse_switching
 from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief
 from jplg.inference.schemes.laws import geometry_of
 from jplg.inference.schemes.system import steps_given
-from jplg.models import Model
 from jplg.models.functions import check_signature, hold, release
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
+from jplg.models.state_space import LinearModel
 
 
 class Plan(Printable):
@@ -115,7 +115,7 @@ class MPC(eqx.Module):
         (3, 1)
     """
 
-    model: Model
+    model: LinearModel | Nonlinear
     data: PyTree
     _cost: Callable
     _final_cost: Callable | None
@@ -150,7 +150,7 @@ class MPC(eqx.Module):
 
 @full_precision
 def ilqr(
-    model: Model,
+    model: LinearModel | Nonlinear,
     cost: Callable,
     start: Belief | ParticleBelief | EnsembleBelief | ArrayInput,
     horizon: int | None = None,
@@ -211,7 +211,7 @@ def ilqr(
 
 
 def mpc(
-    model: Model,
+    model: LinearModel | Nonlinear,
     cost: Callable,
     horizon: int | None = None,
     *,
@@ -246,6 +246,7 @@ def mpc(
         >>> print(u)
         [-2.]
     """
+    refuse_switching(model, "A plan")
     l = check_model(model).inputs
     if not isinstance(model, Nonlinear) and outline(model).B is None:
         raise ValueError(
@@ -295,7 +296,7 @@ def _read_limits(limits: Any, horizon: int, l: int | None) -> tuple[Array, Array
     return lower, upper
 
 
-def _read_start(name: str, start: Any, model: Model) -> _Start:
+def _read_start(name: str, start: Any, model: LinearModel | Nonlinear) -> _Start:
     if isinstance(start, Belief):
         check_belief(name, start, model)
         if start._diffuse is not None and concrete(start._diffuse) and np.any(start._diffuse):
@@ -352,10 +353,8 @@ def _replan(planner: MPC, start: _Start, state: MPCState | None, timed: bool) ->
     start = start._replace(push=push, status=first(start.status, status))
     guess = Law(plan.states, plan.inputs, plan.gain)
 
-    arrays, cores = (
-        (start, guess, last, affine),
-        (_Start(1, 1, 0, 0), Law(2, 2, 3), 0, (3, 3, 2)[: len(affine)]),
-    )
+    arrays = start, guess, last, affine
+    cores = _Start._make([1, 1, 0, 0]), Law._make([2, 2, 3]), 0, (3, 3, 2)[: len(affine)]
     leaves = list(zip(jax.tree.leaves(arrays), jax.tree.leaves(cores), strict=True))
     names = ["start"] * 4 + ["inputs"] * 4 + ["the model"] * 3
     shapes = [(name, a.shape[: a.ndim - core]) for name, (a, core) in zip(names, leaves, strict=False)]
@@ -399,7 +398,7 @@ def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[
         A, B, b = rows_of(affine, times)
         affine = (A, B, b.at[0].add(start.push))
     rows = (times, rows_of(planner.data, times), affine)
-    function = None if affine else mean_function(model, "f")
+    function = mean_function(model, "f") if isinstance(model, Nonlinear) else None
 
     def move(x: Array, u: Array, row: tuple) -> Array:
         if function is not None:

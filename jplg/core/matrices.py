@@ -41,7 +41,8 @@ def check_shapes(
         per_step: The names of the arrays that have a time axis before their core axes.
         batched: Whether the arrays may have batch axes before those.
     """
-    sizes, reasons, batches, steps = dict(sizes or {}), {}, {}, {}
+    sizes, batches, steps = dict(sizes or {}), {}, {}
+    reasons: dict[str, str] = {}
     for name, shape in shapes.items():
         letters, time, known = axes[name], int(name in per_step), dict(sizes)
         lead = len(shape) - len(letters) - time

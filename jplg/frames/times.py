@@ -119,7 +119,8 @@ def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[
     columns = [level.to_series(index=table.index, name=level.name or "time") for level in levels]
     named = [level.name for level in levels] + unused
     columns += [get_column(table, name) for name in unused]
-    dates, numbers = [], []
+    dates: list[Any] = []
+    numbers = []
     for name, column in zip(named, columns, strict=True):
         if column.dtype.kind in "iuf":
             if _counts_time(name, column, series):
@@ -127,7 +128,7 @@ def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[
             continue
         first = next(iter(column.dropna()), None)
         dated = isinstance(first, datetime.date | datetime.timedelta | pd.Period)
-        dated = dated or (isinstance(first, str) and re.match(_DATE_TEXT, first.strip()))
+        dated = dated or (isinstance(first, str) and bool(re.match(_DATE_TEXT, first.strip())))
         # A date that each series keeps throughout, such as a birthday, describes the series.
         if dated and _distinct(column, series) > series.max() + 1 and not any(map(column.equals, dates)):
             dates.append(column)

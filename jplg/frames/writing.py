@@ -91,7 +91,7 @@ def _fit_table(pd: Any, result: Refined, batch: Batch | None) -> DataFrame:
 
 
 def _parts_table(pd: Any, parts: dict[str, Component], batch: Batch) -> DataFrame:
-    tables = []
+    tables: list[DataFrame] = []
     for name, part in parts.items():
         names = [f"{name}_{channel}" for channel in batch.channels] if len(batch.channels) > 1 else [name]
         table = to_frame(part, batch, names=names)

@@ -24,7 +24,7 @@ def _profile(kernel: str, square: Array) -> Array:
     if (freedom := FREEDOM[kernel]) is None:
         return jnp.exp(-square / 2)
     r = math.sqrt(freedom) * _distance(square)
-    return {1: 1, 3: 1 + r, 5: 1 + r + r**2 / 3}[freedom] * jnp.exp(-r)
+    return (1 if freedom == 1 else 1 + r if freedom == 3 else 1 + r + r**2 / 3) * jnp.exp(-r)
 
 
 def _profile_slope(kernel: str, square: Array) -> Array:

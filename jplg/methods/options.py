@@ -99,8 +99,8 @@ class Gated(Method):
         self.method, self.probability = _read_inner(method, Gated), read_number("probability", probability)
         if not 0 < self.probability < 1:
             raise ValueError(f"probability must be between 0 and 1, got {probability}.")
-        if np.ndim(sizes):
-            self.sizes = tuple(check_count("Each of sizes", size) for size in sizes)
+        if np.ndim(sizes):  # type: ignore[arg-type]
+            self.sizes = tuple(check_count("Each of sizes", size) for size in sizes)  # type: ignore[union-attr]
         else:
             self.sizes = None if sizes is None else check_count("sizes", sizes)
 

@@ -118,6 +118,18 @@ def test_the_memory_of_a_gradient_grows_far_more_slowly_than_the_horizon():
     assert memory(10_000) < 12 * memory(100)
 
 
+@pytest.mark.slow
+def test_regimes_may_filter_but_not_be_the_plant():
+    cart = jplg.LDS(**CART)
+    twins = jplg.Switching([cart, cart], transition=[[0.9, 0.1], [0.3, 0.7]])
+    runs = jplg.closed_loop(cart, lambda b: -b.mean, KEY, 1, model=twins)
+    assert_allclose(runs.inputs, -(2 + runs.observations) / 2)
+    with pytest.raises(TypeError, match="Switching"):
+        jplg.closed_loop(twins, lambda b: -b.mean, KEY, 1)
+    with pytest.raises(TypeError, match="Switching"):
+        jplg.ilqr(twins, lambda x, u: x @ x, [1], 3)
+
+
 def curved(**changes):
     arrays = {name: CART[name] for name in ("Q", "R", "initial_mean", "initial_cov")}
     return jplg.Nonlinear(**dict(f=lambda x, u: 1.1 * x + u, h=lambda x, u: x) | arrays | changes)

@@ -116,8 +116,6 @@ class GPDynamics(_Step):
             mean[:n] + change.mean, cov[:n, :n] + change.cov + cross + cross.T, slope, cov, size
         )
 
-    def draw(
-        self, key: PRNGKeyArray, *, features: int = 512, frequency_key: PRNGKeyArray | None = None
-    ) -> Callable:
-        """One plausible plant `(x, u) -> next x`. The arguments are those of `GP.draw`."""
-        return _Step(self.gp.draw(key, features=features, frequency_key=frequency_key), self.features)
+    def draw(self, key: PRNGKeyArray, **options: int | PRNGKeyArray | None) -> Callable:
+        """One plausible plant `(x, u) -> next x`. The options are those of `GP.draw`."""
+        return _Step(self.gp.draw(key, **options), self.features)

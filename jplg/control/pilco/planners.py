@@ -105,7 +105,7 @@ class PathwisePlanner(Planner):
     def _run(self, policy: Callable, first: Any, iterations: int, schedule: _Settings) -> tuple:
         # Passed as arrays, so that every run shares one compilation.
         run = np.array(first, np.int32), np.array(iterations, np.int32), np.array(schedule, self.Q.dtype)
-        policy, cost = _adam(self, policy, *run)
+        policy, cost = _adam(self, policy, *jax.device_put(run))
         return policy, float(cost)
 
     def gradient(self, policy: Callable, turn: Array, settings: _Settings) -> tuple[Array, PyTree]:

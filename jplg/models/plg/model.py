@@ -166,7 +166,7 @@ class PLG(LinearModel):
             H=space.H,
             initial=Factored(space.initial_root, initial),
             noise=Factored(space.noise_root, noise),
-            readout=Readout(*readout, self.skyline),
+            readout=Readout(*readout, self.skyline),  # type: ignore[call-arg]
             status=status,
             **unchanged_arrays(space),
         )

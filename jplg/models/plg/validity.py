@@ -187,7 +187,7 @@ def _information(A: Float[AnyArray, "n n"], B: Float[AnyArray, "n m"]) -> tuple[
 def _triangle(root: Float[AnyArray, "n k"]) -> Float[AnyArray, "n n"]:
     if namespace(root) is not np:
         return lower_root(root)
-    lower = np.linalg.qr(root.T, mode="r").T
+    lower = np.transpose(np.linalg.qr(root.T, mode="r"))
     return lower * np.sign(lower.diagonal())
 
 
