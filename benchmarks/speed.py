@@ -108,6 +108,18 @@ def one_series(steps, n, m, gaps=0.0):
     yield "value", steps, mine, theirs
 
 
+def peak_rate():
+    """Multiply-adds a second in a large matrix product, on all cores."""
+    matrix = jax.numpy.ones((1500, 1500))
+    return 1500**3 / timed(jax.numpy.matmul, matrix, matrix).seconds
+
+
+def multiply_adds(n, m, shared):
+    """Those of one step's value: the mean, and unless it is shared the root's product and reflections."""
+    mean = n * n + 2 * m * n + m * (m + 1) // 2
+    return mean if shared else mean + (m + n) * n * (n + 1) // 2 + n * (m + n) ** 2
+
+
 def workloads(scale):
     many, some = 8192 * scale, 2048 * scale
     separate = functools.partial(batch, separate=True)
@@ -147,8 +159,9 @@ def main():
     if options.size:
         kinds = {"one model": {}, "a model each": {"separate": True}, "10% gaps": {"gaps": 0.1}}
         chosen = {name: (batch, tuple(options.size), kind) for name, kind in kinds.items()}
-    print(describe_device())
-    print("| workload | size | | jplg | peer | times faster | fastest peer |\n" + "|---" * 7 + "|")
+    peak = peak_rate()
+    print(f"{describe_device()}; {peak / 1e9:.0f} multiply-adds a nanosecond at best")
+    print("| workload | size | | jplg | peer | times faster | fastest peer | floor |\n" + "|---" * 8 + "|")
     rows = []
     for name, (run, size, settings) in chosen.items():
         if options.only and not any(part in name for part in options.only):
@@ -156,11 +169,11 @@ def main():
         for kind, steps, mine, others in run(*size, **settings):
             peer = min(others, key=lambda name: others[name].seconds)
             ns, their_ns = (1e9 * timing.seconds / steps for timing in (mine, others[peer]))
-            sizes = ", ".join(map(str, size))
-            print(
-                f"| {name} | {sizes} | {kind} | {ns:,.1f} | {their_ns:,.0f} | {their_ns / ns:.1f} | {peer} |",
-                flush=True,
-            )
+            shared = run is batch and not settings.get("gaps")
+            floor = 1e9 * multiply_adds(*size[-2:], shared) / peak
+            cells = name, ", ".join(map(str, size)), kind, f"{ns:,.1f}", f"{their_ns:,.0f}"
+            cells += f"{their_ns / ns:.1f}", peer, f"{floor:,.1f}" if kind == "value" else ""
+            print("|", " | ".join(cells), "|", flush=True)
             rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": their_ns / ns})
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1))

@@ -8,9 +8,14 @@
 #include <limits>
 #include <type_traits>
 
-#define JPLG_INLINE inline __attribute__((always_inline))
 #define JPLG_NOINLINE __attribute__((noinline))
+#ifdef JPLG_SANITIZE  // With every access checked, unrolled code takes minutes to compile.
+#define JPLG_INLINE inline
+#define JPLG_UNROLL
+#else
+#define JPLG_INLINE inline __attribute__((always_inline))
 #define JPLG_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace jplg::JPLG_BUILD {
 

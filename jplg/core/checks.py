@@ -177,7 +177,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
 
 def check_room(names: str, numbers: int) -> None:
     """Refuse a result that no device would hold. Under a trace it may never be stored, so it passes."""
-    if numbers > _MOST_STORED and eager():
+    if eager() and numbers > _MOST_STORED:
         raise ValueError(
             f"With this {names} the work would hold {numbers:.2g} numbers, of at most {_MOST_STORED:.2g}. "
             "Ask for less at a time."

@@ -4,12 +4,13 @@ In each, `y` is `(..., T, m)` with NaN for a missing reading, `(T,)` for one cha
 arrays; `u` is alike. Leading axes of the data and of the model's arrays are batch axes, and broadcast.
 """
 
+import math
 from typing import Any
 
 import jax
 from jaxtyping import Array, Float
 
-from jplg.core.checks import ArrayInput, check_count, common_dtype, full_precision
+from jplg.core.checks import ArrayInput, check_count, check_room, common_dtype, full_precision
 from jplg.inference import regime_sampling, sampling
 from jplg.inference.arguments import (
     approximation,
@@ -169,7 +170,9 @@ def forecast(
     steps, method = check_count("steps", steps), approximation(model, method)
 
     def run(model: Any, y: ArrayInput, u: ArrayInput | None) -> Forecast:
-        return _run("forecast", *prepare(model, y, u, start, steps, method, on_host=True), method, steps)
+        model, data, belief = prepare(model, y, u, start, steps, method, on_host=True)
+        check_room("steps", steps * math.prod(data.y.shape[:-2]) * (data.y.shape[-1] + 2) ** 2)
+        return _run("forecast", model, data, belief, method, steps)
 
     return in_groups(run, model, y, u, start, method)
 
@@ -207,6 +210,7 @@ def sample(
     if not isinstance(model, Nonlinear | Switching) and outline(model).diffuse is not None:
         raise ValueError("A Diffuse() start cannot be sampled. Give the model a finite initial_cov.")
     model = in_precision(model, common_dtype(*jax.tree.leaves((model, inputs))))
+    check_room("steps and shape", steps * math.prod(read_shape(shape)) * (model.dim + 8))
     draw = regime_sampling.sample if isinstance(model, Switching) else sampling.sample
     return draw(model, key, steps, inputs, read_shape(shape))
 

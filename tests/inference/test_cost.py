@@ -126,9 +126,13 @@ def test_a_negative_variance_is_refused():
         jplg.LDS(**random_arrays(0) | {"R": jplg.Diagonal([1.0, -1.0])})
 
 
-def test_an_absurd_forecast_is_refused_at_once():
+@pytest.mark.parametrize("steps", [10**9, 10**12])
+def test_an_absurd_horizon_is_refused_at_once(steps):
+    model = jplg.LDS(**random_arrays(0, 1, 1))
     with pytest.raises(ValueError, match="steps"):
-        jplg.forecast(jplg.LDS(**random_arrays(0, 1, 1)), [1.0], steps=10**12)
+        jplg.forecast(model, [1.0], steps=steps)
+    with pytest.raises(ValueError, match="steps"):
+        jplg.sample(model, jax.random.key(0), steps)
 
 
 def test_variances_are_saved_as_they_are_and_convert_to_a_plg(tmp_path):

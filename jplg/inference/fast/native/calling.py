@@ -57,9 +57,11 @@ def directly(verb: str, model: Any, data: Any, start: Any, *options: Any) -> PyT
 
 @once_per_model
 def _known(model: Any) -> operands.Operands:
-    plain = is_plain(model)
-    found = operands.of_model(jax.tree.map(np.asarray, model) if plain else model)
-    laws, start, readout = jax.tree.map(np.asarray, found[:3])
+    if is_plain(model):
+        found = operands.of_model(jax.tree.map(np.asarray, model))
+    else:
+        found = operands.of_space(jax.tree.map(np.asarray, model.state_space()))
+    laws, start, readout = found[:3]
     if "R" in laws and laws["R"].shape[-1] > verbs.FEW_SENSORS:
         variances = np.diagonal(laws["R"], axis1=-2, axis2=-1)[..., None]
         if np.count_nonzero(variances) == np.count_nonzero(laws["R"]):
