@@ -263,7 +263,13 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
 }  // namespace
 
 void operate(const LaneCall& call) {
-  Arena arena;
+  // Allocating would take longer than a small call does, so each thread keeps the memory of those.
+  thread_local Arena kept;
+  Arena own;
+  const auto is_small = [](const LaneArray& array) {
+    return static_cast<std::int64_t>(array.rows) * array.cols <= 256;
+  };
+  Arena& arena = std::all_of(call.arrays.begin(), call.arrays.end(), is_small) ? kept : own;
   // A group's matrices in lanes must stay in the cache. Larger ones are vectorised down their rows.
   const bool in_lanes = call.lanes > 1 && call.arrays[0].rows <= 48;
   for (std::int64_t first = 0; first < call.lanes; first += in_lanes ? kWidth<Lanes> : 1) {

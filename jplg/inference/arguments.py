@@ -243,7 +243,7 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
         if (shape := belief._regimes[0].shape[-2:]) != (wanted := (len(model.models), model.dim)):
             raise ValueError(f"{name} has (regimes, states) = {shape}, but this model has {wanted}.")
         return
-    found = (belief._dim, belief._scale.shape[-1], belief._mean.shape[-1])
+    found = (belief._dim, 0 if belief._scale is None else belief._scale.shape[-1], belief._mean.shape[-1])
     if isinstance(model, Nonlinear):
         # Each sensor may be a model of its own, so only the state has to agree.
         wanted = (model.dim, found[1], model.dim)

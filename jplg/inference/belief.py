@@ -93,9 +93,11 @@ class Belief(_Batchable):
     # Columns that span the directions of infinite variance.
     _diffuse: Float[Array, "*batch n q"] | None
     # The largest deviation that each channel's innovation has had, beside which a later one may be rounding.
-    _scale: Float[Array, "*batch m"]
-    # Whether a reading has come since the last advance.
-    _observed: Bool[Array, "*batch"]
+    # It is (*batch, m), or None for a Nonlinear model.
+    _scale: Any
+    # Whether a reading has come since the last advance, (*batch,). Likewise None for a Nonlinear model, since
+    # each array costs a compiled step about a microsecond.
+    _observed: Any
     step: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
     _readout: Readout | None
@@ -112,7 +114,8 @@ class Belief(_Batchable):
     @property
     def state(self) -> Float[Array, "*batch n"]:
         """The mean of the state that the model runs on: `mean`, except for a PLG."""
-        return self._mean if self._mean.shape[-1] == self._dim else self._mean[..., : self._dim]
+        alone = self._scale is None or self._mean.shape[-1] == self._dim
+        return self._mean if alone else self._mean[..., : self._dim]
 
     @property
     def process_noise(self) -> Float[Array, "*batch n"]:
@@ -189,7 +192,7 @@ class Belief(_Batchable):
     def remembering(self, lag: int) -> "Belief":
         """The same belief, which from now on remembers `lag` earlier steps."""
         n, d, batch = self._dim, self._rows, self.status.shape
-        shared = self._scale.shape[-1] * (self._mean.shape[-1] > n)
+        shared = self._scale.shape[-1] if self._mean.shape[-1] > n else 0
         root, slack = (a[..., :d, :d] for a in jax.tree.leaves(self._spread))
         copies = np.tile(np.eye(d + shared, d, dtype=root.dtype), (lag + 1, 1))
         normals = np.zeros((len(copies),) * 2, root.dtype)
@@ -216,7 +219,7 @@ class Belief(_Batchable):
             self,
             _mean=_padded(state, 1, room),
             _spread=jax.tree.map(lambda a: _padded(a, 2, room), spread),
-            _observed=jnp.zeros_like(self._observed),
+            _observed=jax.tree.map(jnp.zeros_like, self._observed),
             _history=None,
         )
 
@@ -464,7 +467,10 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
     state = belief.state if mean is None else mean
     if mean is not None and readout is not None:
         state = jnp.linalg.solve(readout.matrix, (mean - readout.offset)[..., None])[..., 0]
-    spread, valid = jax.tree.map(lambda a: a[..., :d, :d], belief._spread), jnp.ones_like(belief._observed)
+    spread, valid = (
+        jax.tree.map(lambda a: a[..., :d, :d], belief._spread),
+        jnp.ones(belief.status.shape, bool),
+    )
     if cov is not None:
         spread, valid = factor_frozen(cov) if readout is None else _before_readout(readout, cov)
         spread = spread.cholesky(SMALLEST_PIVOT, order=1)
@@ -480,10 +486,10 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
         slack = slack.at[..., :d, :].set(0).at[..., :d].set(0).at[..., :d, :d].set(spread.slack)
         return Factored(root.at[..., :d, :d].set(spread.root), slack, whole.lower)
 
-    scale = belief._scale if cov is None else jnp.zeros_like(belief._scale)
+    scale = belief._scale if cov is None else jax.tree.map(jnp.zeros_like, belief._scale)
     belief = dataclasses.replace(belief, _diffuse=known(belief._diffuse), _scale=scale)
     fresh = belief._about(state, spread).remembering(belief.lag)
-    fresh = dataclasses.replace(fresh, _scale=jnp.zeros_like(scale))
+    fresh = dataclasses.replace(fresh, _scale=jax.tree.map(jnp.zeros_like, scale))
     if history is not None:
         history = History(
             history.mean.at[..., :n].set(state),

@@ -202,12 +202,13 @@ def _update(
     scheme, model = scheme_of(model, method)
 
     def half(scheme: Scheme, state: Any, now: Series) -> tuple[Any, ...]:
-        state, reading = scheme.update(state, now)
-        return scheme.tidy(state), reading.log_likelihood, reading.report
+        state, reading = scheme.online_update(state, now)
+        return state, reading.log_likelihood, reading.report
 
     (state, log_likelihood, report), status = _once(path, half, scheme, model, belief, y, u, advances=False)
     state = state._replace(status=blame_data(status, y[..., None, :]))
-    observed = getattr(belief, "_observed", False) | ~jnp.isnan(y).all(-1)
+    earlier, read = getattr(belief, "_observed", None), ~jnp.isnan(y).all(-1)
+    observed = read if earlier is None else earlier | read
     return belief_of(scheme, model, state, belief.step, observed, report), score(log_likelihood, state.status)
 
 

@@ -93,15 +93,15 @@ def _steady_state(model: LinearModel) -> SteadyState:
     A, H, noise = values(space.A), values(space.H), space.noise.cov
     P, solved = predicted_cov(space)
     status = first(jnp.asarray(space.status), flag(~solved, Status.NO_STEADY_STATE))
-    sound = (status == 0)[..., None, None]
-    found = gains(H, jnp.where(sound, noise, jnp.eye(noise.shape[-1], dtype=noise.dtype)), P)
+    solved = (status == 0)[..., None, None]
+    found = gains(H, jnp.where(solved, noise, jnp.eye(noise.shape[-1], dtype=noise.dtype)), P)
     gain, predictor_gain, cov = found.state, A @ found.state + found.noise, found.cov
     if space.readout is not None:
         M = space.readout.matrix
         gain = predictor_gain = M @ predictor_gain
         cov = P = symmetrize(M @ P @ M.mT) + space.readout.cov
     arrays = (gain, predictor_gain, cov, P, found.observation_cov)
-    return SteadyState(*(jnp.where(sound, array, jnp.nan) for array in arrays), status=status)  # type: ignore[misc]
+    return SteadyState(*(jnp.where(solved, array, jnp.nan) for array in arrays), status=status)  # type: ignore[misc]
 
 
 def predicted_cov(space: StateSpace) -> tuple[Float[Array, "... n n"], Array]:

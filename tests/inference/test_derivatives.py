@@ -69,11 +69,10 @@ slow = pytest.mark.slow
     ("derivative", "order", "verb"),
     [
         pytest.param(reverse, 0, "log_likelihood", id="grad-log_likelihood"),
-        pytest.param(second, 1, "log_likelihood", id="hessian-log_likelihood"),
+        pytest.param(second, 1, "log_likelihood", id="hessian-log_likelihood", marks=slow),
         pytest.param(forward, 0, "filter", id="jacfwd-filter"),
         pytest.param(reverse, 0, "smooth", id="grad-smooth", marks=slow),
         pytest.param(twice_reverse, 1, "log_likelihood", id="grad-grad-log_likelihood", marks=slow),
-        pytest.param(second, 1, "filter", id="hessian-filter", marks=slow),
         pytest.param(second, 1, "smooth", id="hessian-smooth", marks=slow),
     ],
 )

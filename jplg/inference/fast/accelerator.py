@@ -114,7 +114,9 @@ def _run(
     """Call `run(passes or long, problem, first belief)`, with the covariances shared where they can be."""
     belief, (steps, m) = initial_belief(model, method), data.y.shape[-2:]
     if start is not None:
-        mid_step = flag(start._observed & (start._mean.shape[-1] > start._dim), Status.INVALID_DATA)
+        mid_step = flag(
+            start._observed if start._mean.shape[-1] > start._dim else jnp.array(False), Status.INVALID_DATA
+        )
         belief = dataclasses.replace(
             start, status=first(start.status, belief.status, mid_step), _readout=belief._readout
         )
@@ -241,10 +243,10 @@ def _belief(
         "_spread": spread,
         "status": status,
         "step": step,
-        "_observed": jnp.asarray(observed),
+        "_observed": None if like._observed is None else jnp.asarray(observed),
     }
     belief = dataclasses.replace(
-        like, **fields | ({"_scale": scale} if like._scale.shape[-1] and scale is not None else {})
+        like, **fields | ({"_scale": scale} if like._scale is not None and scale is not None else {})
     )
     return jax.tree.map(lambda a, b: jnp.broadcast_to(a, batch + b.shape[like.status.ndim :]), belief, like)
 
@@ -274,7 +276,7 @@ def _half(model: Any, data: Data, start: Belief, method: Any, updates: bool) -> 
     plan = problem.plan._replace(stages=functools.partial(half_stages, problem.plan, updates))
     last, total, _ = passes.forward(plan, *problem[1:3])
     status = problem.each(last.status) if method is None else blame_data(problem.each(last.status), data.y)
-    observed = updates & (start._observed | ~jnp.isnan(data.y).all((-2, -1)))
+    observed = start._observed is not None and updates & (start._observed | ~jnp.isnan(data.y).all((-2, -1)))
     state = (
         problem.each(last.mean),
         problem.shared(last.root),

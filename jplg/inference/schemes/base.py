@@ -133,6 +133,11 @@ class Scheme(abc.ABC):
         outputs = (self.moments(state, now.laws), self.moments(updated, now.laws), reading)
         return self.predict(updated, now.laws), reading.log_likelihood, outputs
 
+    def online_update(self, state: Any, now: Series) -> tuple[Any, Reading]:
+        """An update whose result is to become a belief."""
+        state, reading = self.update(state, now)
+        return self.tidy(state), reading
+
     def tidy(self, state: Any) -> Any:
         """An updated state as a belief holds it, if `update` leaves some work to `predict`."""
         return state

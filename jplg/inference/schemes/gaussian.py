@@ -77,8 +77,9 @@ class GaussianFilter(Scheme):
 
     def belief(self, model: Any, state: State, step: Array, observed: Array, report: Report) -> Belief:
         # A belief may pass between models with different sensors, so it keeps no scale of their channels.
-        channels = 0 if isinstance(model, Nonlinear) else values(model.R).shape[-1]
-        x, scale, rejected = state.x, jnp.zeros((*step.shape, channels), state.scale.dtype), None
+        x, scale, rejected = state.x, None, None
+        if not isinstance(model, Nonlinear):
+            scale = jnp.zeros((*step.shape, values(model.R).shape[-1]), x.mean.dtype)
         if self.plan.gate is not None:
             rejected = jnp.zeros_like(step) if report.rejected is None else report.rejected.sum(-1, jnp.int32)
         converged = None
@@ -87,8 +88,9 @@ class GaussianFilter(Scheme):
                 jnp.ones_like(observed) if report.last_move is None else self.plan.settled(report.last_move)
             )
         spread = Factored(x.root, x.slack, lower=True)
+        read = None if scale is None else observed
         return Belief(
-            x.mean, spread, None, scale, observed, step, state.status, None, model.dim, rejected, converged
+            x.mean, spread, None, scale, read, step, state.status, None, model.dim, rejected, converged
         )
 
     def cost(self, model: Any, window: Window) -> Cost:

@@ -92,6 +92,10 @@ class Halves(GaussianFilter):
     def update(self, state: State, now: Series) -> tuple[State, Reading]:
         return self._sense(state, now, 0)[:2]
 
+    def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
+        updated, reading, _ = self._sense(state, now, 0, triangular=True)
+        return updated._replace(x=self._wrapped(updated.x)), reading
+
     def predict(self, state: State, laws: Laws) -> State:
         return self._move(state, laws, 0)[0]
 
@@ -107,10 +111,15 @@ class Halves(GaussianFilter):
         total.defvjp(forward, lambda kept, by: (self._gradient(*kept, by[0]),), symbolic_zeros=True)
         return total(problem)
 
-    def _sense(self, state: State, now: Series, options: int) -> tuple[State, Reading, Any]:
+    def _sense(
+        self, state: State, now: Series, options: int, triangular: bool = False
+    ) -> tuple[State, Reading, Any]:
         x, law, dtype = state.x, now.laws.sensor, now.y.dtype
         value, image = self.image(law, x.mean, x.root, advances=False)
         (m, k), n, geometry = image.shape[:2], len(x.mean), law.function.range
+        spread = lanes.matmul(image, x.root) if self.options & SLOPE else image
+        # Given a root in place of a slope, the kernel leaves the state's root triangular.
+        image, options = (spread, options) if triangular else (image, self.options | options)
         record = [(n + 2 * n * n + (k + m) * (n + m) + m,)] if options & RECORD else []
         root, status, mean, scale, score, residual, *record = operate(
             "update",
@@ -120,9 +129,8 @@ class Halves(GaussianFilter):
                 ((), jnp.int32),
                 *((shape, dtype) for shape in [(n,), (m,), (), (m,), *record]),
             ],
-            options=self.options | options,
+            options=options,
         )
-        spread = lanes.matmul(image, x.root) if self.options & SLOPE else image
         cov, residual = lanes.outer(spread, spread) + law.noise.cov, jnp.where(now.seen, residual, jnp.nan)
         reading = Reading(score, geometry.wrap(value), cov, geometry.minus(now.y, value), residual)
         return State(Gaussian(mean, root, x.slack), None, scale, status), reading, record
