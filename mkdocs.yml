@@ -32,6 +32,9 @@ nav:
       - regimes.md
       - counts.md
       - ensembles.md
+      - online.md
+      - continuous.md
+      - rotations.md
       - gaussian-processes.md
   - Learning:
       - structural.md
@@ -49,5 +52,7 @@ nav:
       - performance.md
       - errors.md
       - file-format.md
+      - extending.md
       - architecture.md
+      - derivatives.md
       - reference.md

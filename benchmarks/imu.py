@@ -1,8 +1,8 @@
 """The orientation of a real inertial unit, beside VQF's: `python benchmarks/imu.py FOLDER`.
 
-FOLDER, which defaults to $JPLG_REFERENCE_DATA, holds imu_slow.npz: trial 02 of BROAD (Laidig, Caruso, Cereatti
-and Seel, 2021; github.com/dlaidig/broad), as the arrays `gyroscope` (rad/s), `accelerometer` (m/s²),
-`magnetometer` (µT), `orientation` (scalar first, body to east-north-up), `moving` and `rate` (Hz).
+FOLDER, which defaults to $JPLG_REFERENCE_DATA, holds imu_slow.npz: trial 02 of BROAD (Laidig, Caruso,
+Cereatti and Seel, 2021; github.com/dlaidig/broad), as the arrays `gyroscope` (rad/s), `accelerometer`
+(m/s²), `magnetometer` (µT), `orientation` (scalar first, body to east-north-up), `moving` and `rate` (Hz).
 
 The model's noises maximise the likelihood of the first half of the readings. The optical truth is used only
 for the score: the RMS angle of the error, over the whole record's moving part.
@@ -26,22 +26,25 @@ THINNING = 10
 
 GUESS = {
     "gyroscope": 1e-3,  # white noises, per √Hz
-    "accelerometer": 5e-3,
-    "magnetometer": 5e-2,
-    "bias": 1e-5,  # what drives the gyroscope's bias, the hand's acceleration and the field's disturbance
-    "jerk": 1.0,
-    "disturbance": 0.3,
-    "frequency": 3.0,  # of the hand's velocity, which is a damped oscillator
-    "damping": 3.0,
-    "decay": 0.3,  # of the disturbance
+    "accelerometer": 1e-2,
+    "magnetometer": 0.1,
+    "jerk": 1.0,  # what drives the hand's acceleration, and the field's disturbance
+    "disturbance": 0.5,
+    "frequency": 5.0,  # of the hand's velocity, which is a damped oscillator
+    "damping": 20.0,
+    "decay": 0.5,  # of the disturbance
 }
 
 
-def turned(q, v):
-    """q ⊗ exp(v), by a series that suits the small turn of one step."""
-    square = v @ v / 4
-    w, r = 1 - square / 2 + square**2 / 24, v / 2 * (1 - square / 6 + square**2 / 120)
-    return jnp.concatenate([(q[0] * w - q[1:] @ r)[None], q[0] * r + w * q[1:] + jnp.cross(q[1:], r)])
+def quaternion(v):
+    """Of a rotation vector, by a series that suits the small turn of one step."""
+    square = (v * v).sum(keepdims=True) / 4
+    return jnp.concatenate([1 - square / 2 + square**2 / 24, v / 2 * (1 - square / 6 + square**2 / 120)])
+
+
+def product(p, q):
+    scalar = p[:1] * q[:1] - (p[1:] * q[1:]).sum()
+    return jnp.concatenate([scalar, p[0] * q[1:] + q[0] * p[1:] + jnp.cross(p[1:], q[1:])])
 
 
 def in_body(q, v):
@@ -50,17 +53,23 @@ def in_body(q, v):
 
 
 def unit(p, dt, start, gravity, field):
-    """States: attitude; gyroscope bias; the hand's velocity and acceleration; the field's disturbance."""
+    """States: attitude; the gyroscope's bias; the hand's velocity and acceleration; the field's disturbance.
+
+    The vectors are held in the body's frame. In the world's, an extended filter would believe that it
+    learns its heading from them.
+    """
+    field = field + jnp.array([0, p["north"], p["up"]])
 
     def f(x, gyroscope):
         bias, velocity, acceleration, disturbance = x[4:].reshape(4, 3)
         velocity = velocity + dt * acceleration
         acceleration = jnp.exp(-dt * p["damping"]) * acceleration - dt * p["frequency"] ** 2 * velocity
-        attitude = turned(x[:4], dt * (gyroscope - bias))
-        return jnp.concatenate([attitude, bias, velocity, acceleration, jnp.exp(-dt * p["decay"]) * disturbance])
+        vectors = jnp.stack([velocity, acceleration, jnp.exp(-dt * p["decay"]) * disturbance])
+        turn = quaternion(dt * (gyroscope - bias))
+        return jnp.concatenate([product(x[:4], turn), bias, in_body(turn, vectors).ravel()])
 
     def h(x, gyroscope):
-        return jnp.concatenate([in_body(x[:4], gravity + x[10:13]), in_body(x[:4], field + x[13:])])
+        return jnp.concatenate([in_body(x[:4], gravity) + x[10:13], in_body(x[:4], field) + x[13:]])
 
     def variances(*deviations):
         return jnp.diag(jnp.repeat(jnp.array(deviations), 3) ** 2)
@@ -68,7 +77,7 @@ def unit(p, dt, start, gravity, field):
     return jplg.Nonlinear(
         f=f,
         h=h,
-        Q=dt * variances(p["gyroscope"], p["bias"], 0, p["jerk"], p["disturbance"]),
+        Q=dt * variances(p["gyroscope"], 0, 0, p["jerk"], p["disturbance"]),
         R=variances(p["accelerometer"], p["magnetometer"]) / dt,
         initial_mean=np.concatenate([start, np.zeros(12)]),
         initial_cov=variances(0.05, 0.01, 0.01, 0.01, 0.01),
@@ -91,7 +100,7 @@ def error(estimate, truth, counted):
 
 def main(folder):
     jax.config.update("jax_enable_x64", True)
-    data = {name: array.astype(float) for name, array in np.load(folder / "imu_slow.npz").items()}
+    data = {name: array.astype(float, "C") for name, array in np.load(folder / "imu_slow.npz").items()}
     sensors, dt = [data[name] for name in ("gyroscope", "accelerometer", "magnetometer")], 1 / data["rate"]
     # A gyroscope's sample describes the turn that led up to it.
     u, y = np.roll(sensors[0], -1, 0), np.hstack(sensors[1:])
@@ -104,16 +113,20 @@ def main(folder):
     began = time.perf_counter()
     fitted = jplg.maximize_likelihood(
         lambda p: unit(p, THINNING * dt, *rest),
-        {name: jplg.Positive(value) for name, value in GUESS.items()},
+        {name: jplg.Positive(value) for name, value in GUESS.items()} | {"north": 0.0, "up": 0.0},
         thinned(y, 0),
         thinned(u, THINNING // 2),
         method=method,
+        max_steps=20,
+        progress=False,
     )
-    print(f"The fit took {time.perf_counter() - began:.0f} s, and ended {fitted.status!s}.")
+    print(f"The fit took {time.perf_counter() - began:.0f} s, compiling included.")
     print(", ".join(f"{name} {value:.2g}" for name, value in fitted.params.items()))
     model, truth = unit(fitted.params, dt, *rest), data["orientation"]
     estimates = {
-        "jplg": [verb(model, y, u, method=method, covariances=False).mean for verb in (jplg.filter, jplg.smooth)],
+        "jplg": [
+            verb(model, y, u, method=method, covariances=False).mean for verb in (jplg.filter, jplg.smooth)
+        ],
         "VQF": [vqf.VQF(dt).updateBatch(*sensors)["quat9D"], vqf.offlineVQF(*sensors, dt)["quat9D"]],
     }
     counted = (data["moving"] > 0) & ~np.isnan(truth).any(1)
