@@ -138,6 +138,13 @@ def _moved(tree: PyTree, source: int, destination: int) -> PyTree:
     return jax.tree.map(lambda a: jnp.moveaxis(a, source, destination), tree)
 
 
+def _laid_out(array: Array) -> Array:
+    """With its lanes last, in memory too. XLA might keep a model's own order, and slice it at every step."""
+    moved = jnp.moveaxis(array, 0, -1)
+    fixed = len(moved) == 1 and len(array) > 1
+    return lax.optimization_barrier(moved.ravel()).reshape(moved.shape) if fixed else moved
+
+
 class Entries:
     """An array for each entry. A step is then a kernel or two, but its code grows as the cube of the size."""
 
@@ -154,7 +161,7 @@ class Entries:
             packed = {name: _Packed.of(a) for name, a in outputs.items()} if named else _Packed.of(outputs)
             return [jnp.broadcast_to(new, old.shape) for new, old in pairs], packed
 
-        flat, outputs = _scan(body, _flattened(start), _moved(given, 0, -1), reverse)
+        flat, outputs = _scan(body, _flattened(start), jax.tree.map(_laid_out, given), reverse)
         return _moved((jax.tree.map(join, _shaped(flat, start)), outputs), -1, 0)
 
     @staticmethod
