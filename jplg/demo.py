@@ -45,7 +45,7 @@ def main() -> None:
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # They advise the next line.
         estimate = ce(train, skyline=even_skyline(LAGS * len(storms.channels), len(storms.channels)))
-    model = refine(estimate, train, max_steps=40).model
+    model: Any = refine(estimate, train, max_steps=40).model
 
     totals = {
         "PLG, by CE": float(log_likelihood(estimate, test).sum()),

@@ -80,7 +80,7 @@ def once_per_model(function: Callable[[Any], T]) -> Callable[[Any], T]:
     return call
 
 
-def to_jax(tree: T) -> T:
+def to_jax(tree: PyTree) -> PyTree:
     """Make JAX arrays of NumPy's. They stay concrete under `jit`."""
     with jax.ensure_compile_time_eval():
         return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)

@@ -146,10 +146,8 @@ def _at(array: Any, rows: np.ndarray, core: int, batch_axes: int | None = None) 
     array = np.asarray(array)
     batch = rows.shape[: array.ndim - core - 1 if batch_axes is None else batch_axes]
     array = np.broadcast_to(array, batch + array.shape[-core - 1 :])
-    series = (
-        index.reshape(index.shape + (1,) * (rows.ndim - len(batch)))
-        for index in np.indices(batch, sparse=True)
-    )
+    indices: Any = np.indices(batch, sparse=True)
+    series = (index.reshape(index.shape + (1,) * (rows.ndim - len(batch))) for index in indices)
     return array[(*series, np.minimum(rows, array.shape[-core - 1] - 1))]
 
 

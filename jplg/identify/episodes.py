@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.inference.data import read_data
+from jplg.learning.records import mostly_padding
 from jplg.models.plg.skyline import Skyline, as_skyline
 
 
@@ -129,6 +130,18 @@ def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dty
     episodes, dtype = Episodes(readings, inputs).trimmed(), jax.dtypes.canonicalize_dtype(data.y.dtype)
     _check_channels(episodes, dtype)
     return _without_idle_inputs(episodes, dtype), dtype
+
+
+def in_pieces(y: Any, u: Any) -> tuple[Any, Any]:
+    """The data, with any few long records among many short ones cut so that they do not pad the rest."""
+    if not mostly_padding(y, u):
+        return y, u
+    rows = 4 * sum(map(len, y)) // len(y)
+
+    def cut(series: Any) -> Any:
+        return series and [np.asarray(a)[i : i + rows] for a in series for i in range(0, len(a), rows)]
+
+    return cut(y), cut(u)
 
 
 def read_shape(dim: Any, skyline: Any, channels: int) -> tuple[int | None, Skyline | None]:

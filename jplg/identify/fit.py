@@ -11,7 +11,7 @@ from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput
 from jplg.identify import kalman_numpy
 from jplg.identify.candidates import Candidate, Proposals
-from jplg.identify.episodes import Episodes, in_precision, read_episodes, read_shape, resolution
+from jplg.identify.episodes import Episodes, in_pieces, in_precision, read_episodes, read_shape, resolution
 from jplg.identify.excitation import warn_of_feedthrough, warn_of_poor_inputs
 from jplg.identify.search import improve, ranked, search
 from jplg.identify.structural.estimate import estimate
@@ -164,7 +164,7 @@ def fit(
             "series, pass a pooled fit's model to jplg.refine(model, y, u, pooled=False)."
         )
     parts = in_classes(y, u) if mostly_padding(y, u) else [(y, u)]
-    episodes, dtype = read_episodes(*(_in_pieces(y, u) if len(parts) > 1 else (y, u)))
+    episodes, dtype = read_episodes(*in_pieces(y, u))
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     feedthrough = bool(feedthrough and episodes.inputs)
     _check_amount(episodes, feedthrough)
@@ -220,16 +220,6 @@ def _warn_of_rounding(loss: float, readings: int, dtype: np.dtype) -> None:
             'Subtract any large offsets, or call jax.config.update("jax_enable_x64", True).',
             stacklevel=3,
         )
-
-
-def _in_pieces(y: Any, u: Any) -> tuple[Any, Any]:
-    """A few long records among many short ones, cut so that they do not pad the rest."""
-    rows = 4 * sum(map(len, y)) // len(y)
-
-    def cut(series: Any) -> Any:
-        return series and [np.asarray(a)[i : i + rows] for a in series for i in range(0, len(a), rows)]
-
-    return cut(y), cut(u)
 
 
 def _check_amount(episodes: Episodes, feedthrough: bool) -> None:

@@ -8,7 +8,15 @@ import numpy as np
 
 from jplg.core.checks import ArrayInput
 from jplg.identify.autoregression import autoregression, choose_lags, fill_gaps
-from jplg.identify.episodes import Episodes, covariance, flatten, in_precision, read_episodes, read_shape
+from jplg.identify.episodes import (
+    Episodes,
+    covariance,
+    flatten,
+    in_pieces,
+    in_precision,
+    read_episodes,
+    read_shape,
+)
 from jplg.identify.kalman_numpy import shrunk_start
 from jplg.identify.regression import Projection, Projector, estimate, grow_skyline, project, skylines_of
 from jplg.identify.repair import best_valid
@@ -66,7 +74,7 @@ def iv(
         >>> print(f"{jplg.iv(y).G[0, 0]:.1f}")
         0.8
     """
-    episodes, dtype = read_episodes(y, u)
+    episodes, dtype = read_episodes(*in_pieces(y, u))
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     D, delayed = _without_feedthrough(episodes, feedthrough)
     if dim is None:
@@ -104,7 +112,7 @@ def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: boo
         >>> jplg.choose_order(jplg.sample(truth, jax.random.key(0), 5000).observations)
         Order(dim=1, skyline=((1, 0),))
     """
-    _, episodes = _without_feedthrough(read_episodes(y, u)[0], feedthrough)
+    _, episodes = _without_feedthrough(read_episodes(*in_pieces(y, u))[0], feedthrough)
     if _project(episodes, 1) is None:
         raise _too_little(episodes, 1)
     skyline = grow_skyline(_on_past(episodes), episodes.channels, None)

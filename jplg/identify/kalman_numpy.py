@@ -4,7 +4,7 @@ The native kernel scores them where it can. It refuses the indefinite noises of 
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class System(NamedTuple):
 
     @classmethod
     def from_plg(cls, model: PLG, inputs: int) -> "System":
-        lds = model.to_lds()
+        lds: Any = model.to_lds()
         m, n = lds.H.shape
         absent = {"B": (n, inputs), "D": (m, inputs), "state_offset": (n,), "observation_offset": (m,)}
         arrays = {name: getattr(lds, name) for name in cls._fields}

@@ -1,6 +1,6 @@
 """The search behind `fit`: score many cheap estimates, then refine the few that might win."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,7 +118,8 @@ def improve(
     episodes = proposals.episodes if episodes is None else episodes
     # The likelihood of a few episodes grows without bound as their initial covariance shrinks.
     learn_start = not proposals.criterion.burn_in and len(episodes.y) >= 10 * start.dim
-    model, history = start.system.to_plg(proposals.feedthrough, start.skyline), np.zeros(0)
+    model: Any = start.system.to_plg(proposals.feedthrough, start.skyline)
+    history = np.zeros(0)
     steps = _affordable_steps(start.dim, episodes)
     for _ in range(1 if steps < _STEPS_TO_SPARE else _MOST_ROUNDS):
         result = refine(

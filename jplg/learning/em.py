@@ -95,7 +95,8 @@ def em(
     _check(model, free)
     bounded = screen(model, free, pool)
     no, lowest = np.False_, np.full((), -np.inf, pool.y.dtype)
-    state = to_jax(_State(model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), no, no, no))
+    start = model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), no, no, no
+    state = _State._make(to_jax(start))
 
     def step(state: _State) -> _State:
         bar.update()

@@ -119,7 +119,7 @@ def _maximize_each(
     def repeated(leaf: Any) -> Any:
         return np.broadcast_to(leaf, (len(records), *leaf.shape)) if eqx.is_array(leaf) else leaf
 
-    fits = Separate(*jax.tree.map(repeated, (family, start)), records, settings)
+    fits = Separate(jax.tree.map(repeated, family), repeated(start), records, settings)
     summit, scored, status = fits.fit(start.size, "fit", np.ones(records.channels, bool))
     params, models = fits.subjects(summit.point)
     return fits.result(

@@ -35,7 +35,8 @@ class Records:
     """
 
     def __init__(self, y: ArrayInput, u: ArrayInput | None, like: PyTree = None):
-        given = [item for data in (y, u) for item in (data if is_ragged(data) else [data])]
+        series: Any = y, u
+        given = [item for data in series for item in (data if is_ragged(data) else [data])]
         self.dtype = common_dtype(*jax.tree.leaves(like), *given)
         self.devices = sorted(y.devices(), key=lambda device: device.id) if isinstance(y, jax.Array) else []
         self.y, self.shape = _split("y", y)
@@ -226,7 +227,7 @@ def in_classes(y: ArrayInput, u: ArrayInput | None, like: PyTree = None) -> list
 def varies_in_time(model: Any) -> bool:
     """Whether a model fits data of one length only."""
     nodes = jax.tree.leaves(model, lambda node: isinstance(node, PerStep))
-    return any(isinstance(node, PerStep) for node in nodes) or bool(np.ndim(getattr(model, "dt", None)))
+    return any(isinstance(node, PerStep) for node in nodes) or bool(np.ndim(getattr(model, "dt", 0)))
 
 
 def _rounded_up(count: int) -> int:

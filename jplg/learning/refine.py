@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -134,7 +135,7 @@ def _refine_each(
     if isinstance(model, RegressionLDS):
         raise TypeError(_REGRESSION)
     if not concrete(model, y, u):
-        options = settings._asdict() | {"trainable": trainable, "fixed": fixed}
+        options: dict[str, Any] = settings._asdict() | {"trainable": trainable, "fixed": fixed}
         return traced_separately(lambda y, u: refine(model, y, u, **options), y, u)
     records = read_records(y, u, like=model)
     check_sizes(model, records)

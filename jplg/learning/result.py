@@ -137,7 +137,7 @@ class Refined(eqx.Module):
         )
         lines = [f"{status.size} {type(self.model).__name__} models of dimension {self.model.dim}: {counts}"]
         if (fitted := status < FitStatus.CONSTANT).any():
-            rows = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
+            rows: dict[str, Any] = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
             rows |= dict(list(self.estimates().items())[:_MOST_ROWS])
             width = max(map(len, rows))
             lines.append(f"{'':{width}} {'10%':>12} {'median':>12} {'90%':>12}")

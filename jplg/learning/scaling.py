@@ -139,8 +139,8 @@ def _lower_root(correlation: np.ndarray, floor: float) -> np.ndarray:
         return np.linalg.cholesky(correlation)
     except np.linalg.LinAlgError:
         values, vectors = np.linalg.eigh(correlation)
-        root = np.linalg.qr(np.sqrt(np.maximum(values, floor))[..., None] * vectors.mT, mode="r").mT
-        return root * np.where(np.diagonal(root, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
+        root: Any = np.linalg.qr(np.sqrt(np.maximum(values, floor))[..., None] * vectors.mT, mode="r")
+        return root.mT * np.where(np.diagonal(root, axis1=-2, axis2=-1) < 0, -1, 1)[..., None, :]
 
 
 @jax.jit

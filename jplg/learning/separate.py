@@ -221,8 +221,8 @@ class Separate:
     def result(self, summit: Summit, scored: np.ndarray, status: np.ndarray, **fields: Any) -> Refined:
         """`summit.point` holds the models."""
         readings = self.records.readings.astype(self.records.dtype)
-        arrays = {"readings": readings, "scored_readings": scored, "status": status}
-        return Refined(*self.finished(summit), **self.finished(arrays), **fields)
+        arrays = summit._asdict() | {"readings": readings, "scored_readings": scored, "status": status}
+        return Refined(model=self.finished(arrays.pop("point")), **self.finished(arrays), **fields)
 
     def subjects(self, point: PyTree) -> tuple[PyTree, PyTree]:
         """Each series' parameters, and its model."""

@@ -117,7 +117,7 @@ def standard_errors(
         return each(result, *jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), (y, u)))
     entries, limits = _entries(result)
     known = getattr(result, "errors", None)
-    if known is not None and kind == "hessian":  # The fit of a structure has found them already.
+    if result._cov is not None and kind == "hessian":  # The fit of a structure has found them already.
         return StandardErrors(entries.estimate, known, result._cov, entries.names(), limits, entries.values())
     _, pool, _ = pool_data(result.model, y, u, method, reduce=kind == "hessian")
     cov, weakest, identified, distance = _covariance(entries, limits, pool, kind)

@@ -68,7 +68,7 @@ class RegressionLDS(LDS):
         return np.eye(self.dim, dtype=values(H).dtype)[np.array(self.coefficients).T]
 
     def _with(self, load: Any, u: AnyArray) -> LDS:
-        H = self.H
+        H: Any = self.H
         if readable(u) and not isinstance(H, PerStep) and readable(H):
             H, u = np.asarray(H), np.asarray(u)
         # The arrays were checked when this model was made, or are being traced.
@@ -85,7 +85,7 @@ def given_row(model: Any, u_t: ArrayInput | None) -> Any:
     if not isinstance(model, RegressionLDS):
         return model
     shape = (len(model.coefficients[0]),)
-    u = None if u_t is None else as_float("u_t", u_t)
+    u: Any = None if u_t is None else as_float("u_t", u_t)
     u = np.zeros(shape) if u is None or (u.shape[-1:] or (1,)) != shape else u.reshape(u.shape or shape)
     return model._with(lambda H, u: _loaded(H, u, model._places(H)), u)
 

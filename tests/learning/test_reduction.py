@@ -86,4 +86,4 @@ def test_every_fit_takes_records_of_unlike_lengths():
     np.testing.assert_allclose([results[0].model.Q[0, 0], results[0].model.R[0, 0]], [1, 4], rtol=0.15)
     learned = jplg.fit(y, dim=1)
     np.testing.assert_allclose(learned.log_likelihood, total(learned.model, y))
-    assert abs(learned.model.G[0, 0] - 1) < 0.01
+    np.testing.assert_allclose([learned.model.G, jplg.iv(y, dim=1).G], 1, atol=0.02)

@@ -92,7 +92,8 @@ def _climb(
         value, position = state.best.value, np.where(even, np.abs(state.best.position), state.best.position)
         values.flat[lanes], positions.reshape(-1, size)[lanes] = value, position
         rivals = values[owner[lanes]] < value[:, None]
-        near = (np.abs(positions[owner[lanes]] - position[:, None]) < np.where(even, *_SAME_HILL)).all(-1)
+        apart = np.abs(positions[owner[lanes]] - position[:, None])
+        near = (apart < np.where(even, _SAME_HILL[0], _SAME_HILL[1])).all(-1)
         promised = np.abs((state.current.gradient * state.line.direction).sum(-1))
         hopeless = (state.steps > size) & (
             value - values[owner[lanes]].min(-1) > _HOPE[not even.all()] * promised

@@ -68,8 +68,8 @@ def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None
     def component(own: np.ndarray, own_cov: np.ndarray, states: slice) -> Component:
         own, own_cov = (np.asarray(array, mean.dtype) for array in (own, own_cov))
         arrays = own, own_cov, mean[..., states], cov[..., states, states]
-        own, own_cov, *rest = to_jax(arrays)
-        return Component(own, own_cov, smoothed.status, smoothed.lengths, *rest)
+        placed = to_jax(arrays)
+        return Component(placed[0], placed[1], smoothed.status, smoothed.lengths, placed[2], placed[3])
 
     parts, first, blocks = {}, 0, assembly.blocks(assembly.values(jax.tree.map(np.asarray, result.params)))
     for name, block in blocks.items():

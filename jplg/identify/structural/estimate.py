@@ -62,7 +62,7 @@ class _Problems:
         for series in (self.records.y, self.records.u):
             cut = series and [record[:end] for record, end in zip(series, ends, strict=True)]
             sketched.append([np.concatenate(cut)] if cut and self.pooled else cut)
-        return Sketch(*sketched)
+        return Sketch(sketched[0] or [], sketched[1])
 
 
 def estimate(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jplg.identify.structural.space import Space
 from jplg.learning.records import Records
-from jplg.models.markers import Diffuse
+from jplg.models.markers import Diffuse, values
 from jplg.models.structural.structure import Assembly, Setting, Structure
 
 # The condition numbers beyond which the solution is not trusted.
@@ -32,7 +32,7 @@ def _condition_of_start(space: Space) -> float:
     model = space.example()
     if not isinstance(model.initial_cov, Diffuse):
         return 1.0
-    A, H = (np.asarray(array).reshape(-1, *array.shape[-2:])[0] for array in (model.A, model.H))
+    A, H = (np.asarray(array).reshape(-1, *array.shape[-2:])[0] for array in map(values, (model.A, model.H)))
     row, directions, rows = H[0], model.diffuse_directions(), []
     for _ in range(directions.shape[1]):
         rows.append(row @ directions)

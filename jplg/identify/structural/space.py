@@ -131,7 +131,7 @@ class Space:
         """The model at a point, unchecked. One that overflows starts from NaN, so that the filter fails."""
         fields = self._fields(free, unit)
         if isinstance(free, np.ndarray):
-            moving = [name for name in _ARRAYS if np.ndim(fields.get(name)) > len(AXES[name])]
+            moving = [name for name in _ARRAYS if np.ndim(fields.get(name, 0)) > len(AXES[name])]
             sound = np.all([np.isfinite(fields[name]).reshape(len(free), -1).all(1) for name in moving], 0)
             if not sound.all():
                 fields |= {name: (np.where(sound, fields[name].T, 0)).T for name in moving}

@@ -79,7 +79,7 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
     n, corners = len(diffuse), np.cumsum([0, *(len(block.diffuse) for block in blocks)]).tolist()
     terms: dict[str, list[AnyArray]] = {"R": [np.zeros((m, m))]}
     for block, at in zip(blocks, corners, strict=False):
-        places = {
+        places: dict[str, Any] = {
             "A": ((n, n), at, at),
             "Q": ((n, n), at, at),
             "prior": ((n, n), at, at),

@@ -105,7 +105,7 @@ class Sketch:
             loadings = table.T @ scores / np.maximum(seen.sum(0), 1)[:, None]
             persistence = np.clip((scores[1:] * scores[:-1]).mean(), -0.9, 0.95)
             rest = np.sqrt(np.clip(1 - (loadings**2).sum(1), 0.1, 1))
-            loadings = np.linalg.qr(loadings.T, mode="r").T * np.sqrt(1 - persistence**2)
+            loadings = np.transpose(np.linalg.qr(loadings.T, mode="r")) * np.sqrt(1 - persistence**2)
             loadings *= np.where(np.diag(loadings) < 0, -1, 1)
             found.append((spread[:, None] * loadings, persistence, spread * rest))
         loadings, persistence, rest = map(np.array, zip(*found, strict=True))
