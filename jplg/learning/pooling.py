@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Float, PyTree
 
 from jplg.core.backend import AnyArray, namespace, to_jax
-from jplg.core.checks import cheap_to_read, check_count, concrete
+from jplg.core.checks import cheap_to_read, check_count, concrete, full_precision
 from jplg.core.optimize import to_host
 from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
@@ -79,6 +79,7 @@ class Pool(eqx.Module):
             return jax.lax.map(one, jnp.arange(self.batches)).sum()
         return self.total(self.run("log_likelihood", model))
 
+    @full_precision
     def estimate(self, model: Any, index: Array) -> Float[AnyArray, ""]:
         """The log-likelihood, estimated without bias from one of the `mini_batches`."""
         firsts = np.cumsum([0, *(max(group.batches, 1) for group in self.groups[:-1])]).tolist()
@@ -104,6 +105,7 @@ class Pool(eqx.Module):
         return Pool(data, self.weights[index], self.readings, self.method)
 
 
+@full_precision
 def pool_data(
     model: Any, y: Any, u: Any, method: Any = None, batch_size: int | None = None, reduce: bool = True
 ) -> tuple[Any, Pool, int]:

@@ -80,7 +80,7 @@ def test_every_fit_takes_records_of_unlike_lengths():
     results = [fit(LEVEL, y, trainable=("Q", "R"), tolerance=1e-9) for fit in (jplg.refine, jplg.em)]
     results.append(jplg.fit(y, structure=jplg.structural.Level()))
     for result in results:
-        assert result.converged and result.scored_readings == np.isfinite(np.vstack(y)).sum() - len(y)
+        assert result.converged and int(result.scored_readings) == np.isfinite(np.vstack(y)).sum() - len(y)
         np.testing.assert_allclose(result.log_likelihood, total(result.model, y))
         np.testing.assert_allclose(result.model.Q, results[0].model.Q, rtol=1e-3)
     np.testing.assert_allclose([results[0].model.Q[0, 0], results[0].model.R[0, 0]], [1, 4], rtol=0.15)
