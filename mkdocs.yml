@@ -48,6 +48,7 @@ nav:
       - policy-search.md
   - Reference:
       - batches.md
+      - kernel.md
       - accelerators.md
       - performance.md
       - errors.md
