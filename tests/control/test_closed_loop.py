@@ -207,7 +207,7 @@ def test_a_loop_has_side_data_time_dropouts_and_covariances():
     runs = jplg.closed_loop(cart, policy, KEY, 6, cost=cost, data=data, dropout=chance, shape=(2, 5000))
     lost = np.isnan(runs.observations[..., 0])
     assert_allclose(lost.mean(1), chance[:, 0, :, 0], atol=0.02)
-    assert_allclose(runs.inputs[..., 0], reference - runs.mean[..., 0], atol=1e-12)
+    assert_allclose(runs.inputs[..., 0], reference - np.asarray(runs.mean)[..., 0], atol=1e-12)
     variance = np.ones(lost.shape[:2])
     for t in range(6):
         variance = np.where(lost[..., t], variance, variance / (variance + 1))

@@ -9,6 +9,7 @@ from plg_reference import random_system
 
 import jplg
 from jplg.control.ddp import box_minimum
+from jplg.core.checks import full_precision
 
 KEY, HORIZON = jax.random.key(0), 12
 CART = dict(A=1.1, B=1, H=1, Q=0.5, R=1, initial_mean=2, initial_cov=1)
@@ -57,11 +58,13 @@ def test_limited_plans_match_bounded_least_squares():
         assert plan.converged, seed
         assert_allclose(plan.cost, cost, rtol=1e-10)
         assert_allclose(plan.inputs, inputs, atol=1e-8)
-        assert_allclose(plan.states[1:], plan.states[:-1] @ A.T + inputs @ B.T + offset, atol=1e-7)
+        assert_allclose(
+            plan.states[1:], np.asarray(plan.states)[:-1] @ A.T + inputs @ B.T + offset, atol=1e-7
+        )
 
 
 def test_the_box_minimum_matches_scipy():
-    solve = jax.jit(box_minimum)
+    solve = jax.jit(full_precision(box_minimum))
     for seed in range(100):
         rng = np.random.default_rng(seed)
         root, target = rng.normal(size=(5, 5)) + rng.normal(size=(5, 1)), 3 * rng.normal(size=5)

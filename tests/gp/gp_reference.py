@@ -54,7 +54,7 @@ def quadrature(function, mean, cov, order=60):
     weights = (weights / weights.sum())[grid].prod(axis=1)
     values, vectors = np.linalg.eigh(cov)
     offsets = nodes[grid] @ (vectors * np.sqrt(values.clip(0))).T
-    values, variances = function(mean + offsets)
+    values, variances = map(np.asarray, function(mean + offsets))
     centred = values - weights @ values
     spread = centred.T * weights @ centred + np.diag(weights @ variances)
     return weights @ values, spread, offsets.T * weights @ centred

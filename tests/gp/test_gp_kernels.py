@@ -8,6 +8,7 @@ from gp_reference import COV, MEAN, X, kernel, predict, small_gp
 from numpy.testing import assert_allclose
 
 import jplg
+from jplg.core.checks import full_precision
 from jplg.gp.kernel import correlation, kernel_sum
 from jplg.gp.pathwise import draw_waves
 
@@ -57,7 +58,7 @@ def test_the_curvature_at_zero_distance(name, curvature):
 @pytest.mark.parametrize("name", MATERN)
 def test_the_spectrum_of_a_draw_gives_back_the_kernel(name):
     gp, keys = small_gp(kernel=name), jax.random.split(jax.random.key(0))
-    draw = jax.jit(draw_waves, static_argnums=(4, 5))
+    draw = jax.jit(full_precision(draw_waves), static_argnums=(4, 5))
     waves = draw(*keys, gp.lengthscales**-2, gp.signal_variance**0.5, 400_000, name)
     for a in range(2):
         found = (

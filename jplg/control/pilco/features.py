@@ -80,6 +80,7 @@ class Squash(eqx.Module):
             raise ValueError(f"limit is {limit}; wanted a finite positive number, or one for each input.")
         self.limit = tuple(limits.tolist())
 
+    @full_precision
     def __call__(self, x: ArrayInput, u: None = None) -> Array:
         z = join(x, u, self._size)
         sine = jnp.sin(z)

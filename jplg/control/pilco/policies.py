@@ -99,6 +99,7 @@ class ScaledNetwork(eqx.Module):
     log_lengthscales: Float[Array, " d"]
     gain: Float[Array, "l d"]
 
+    @full_precision
     def __call__(self, x: ArrayInput) -> Float[Array, "*batch l"]:
         bumps, line = self._parts()
         return bumps(x) + line(x)

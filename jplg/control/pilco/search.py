@@ -14,7 +14,7 @@ from jplg.control.pilco.features import AngleFeatures, Chain, Squash, exact_mome
 from jplg.control.pilco.planners import MomentPlanner, PathwisePlanner
 from jplg.control.pilco.policies import ScaledNetwork
 from jplg.control.pilco.rollouts import Rollouts, Task, gaussian_noise
-from jplg.core.checks import check_count
+from jplg.core.checks import check_count, full_precision
 from jplg.core.printing import Printable
 
 _PLANNERS: dict[str, type[PathwisePlanner | MomentPlanner]] = {
@@ -50,6 +50,7 @@ class SearchResult(Printable):
     predicted_costs: Float[Array, " trials"]
 
 
+@full_precision
 def policy_search(
     plant: Callable,
     task: Task,
