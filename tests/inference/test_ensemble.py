@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from oracle import assert_close, random_arrays, random_data
+from scipy.optimize import minimize
 
 import jplg
 
@@ -88,10 +89,8 @@ def test_learning_the_forcing():
         return jplg.log_likelihood(lorenz(40, forcing, y[0]), y, method=jplg.Ensemble(40, KEY, 1.05))
 
     assert_close(score(7.0)[1], (score(7 + 1e-5)[0] - score(7 - 1e-5)[0]) / 2e-5, 1e-6)
-    forcing = 6.0
-    for _ in range(20):
-        forcing += 0.01 * float(score(forcing)[1])
-    assert abs(forcing - 8) < 0.3
+    found = minimize(lambda x: [-float(a) for a in score(float(x[0]))], [6.0], jac=True, method="L-BFGS-B")
+    assert abs(found.x[0] - 8) < 0.1
 
 
 @slow
@@ -133,7 +132,8 @@ def test_localization():
 def test_operating_a_belief():
     method, tight = jplg.Ensemble(5, KEY), jplg.Diagonal(np.full(70, 1e-6))
     belief = jplg.initial_belief(lorenz(70), np.ones(70), tight, method=method)
-    assert_close(belief.replace(mean=np.arange(70)).members, belief.members - belief.mean + np.arange(70))
+    spread = np.asarray(belief.members) - np.asarray(belief.mean)
+    assert_close(belief.replace(mean=np.arange(70)).members, spread + np.arange(70))
     score = jplg.update(lorenz(70), belief, belief.mean, R=jplg.Diagonal(np.full(70, 4.0)), method=method)[1]
     assert_close(score, -35 * np.log(8 * np.pi), 1e-5)
     with pytest.raises(ValueError, match="5 members"):
