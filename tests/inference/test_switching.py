@@ -186,7 +186,9 @@ def test_hamiltons_business_cycle():
     result = jplg.smooth(model, growth[4:], lags)
     assert abs(result.log_likelihood + 181.26339) < 1e-5
     np.testing.assert_allclose(
-        np.asarray(result.probability) @ state, published("autoregression", "hamilton_ar4_smoothed"), atol=1e-5
+        np.asarray(result.probability) @ state,
+        published("autoregression", "hamilton_ar4_smoothed"),
+        atol=1e-5,
     )
 
 
