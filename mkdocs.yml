@@ -1,6 +1,7 @@
 site_name: jplg
 site_description: Fast, differentiable filtering in JAX
 strict: true
+exclude_docs: "*.py\n__pycache__"
 theme:
   name: material
   font: false
@@ -12,6 +13,9 @@ plugins:
       handlers:
         python:
           options:
+            # griffe does not see the constructors that Equinox writes. tests/test_reference.py checks those.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            extensions: [docs/examples.py]
             heading_level: 3
             inherited_members: false
             merge_init_into_class: true
