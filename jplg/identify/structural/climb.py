@@ -89,7 +89,8 @@ def _climb(
     def watch(lanes: np.ndarray, state: Descent) -> np.ndarray:
         """Abandon a search that follows a better one, or that is near a top below the best."""
         nonlocal finished
-        value, position = state.best.value, np.where(even, np.abs(state.best.position), state.best.position)
+        value = state.best.value
+        position: Any = np.where(even, np.abs(state.best.position), state.best.position)
         values.flat[lanes], positions.reshape(-1, size)[lanes] = value, position
         rivals = values[owner[lanes]] < value[:, None]
         apart = np.abs(positions[owner[lanes]] - position[:, None])
