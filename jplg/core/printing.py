@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from jplg.core.status import Status
 
 _MOST_ENTRIES = 36
 """A larger array prints as its type and shape."""
+
+_MOST_LINES = 12
 
 
 class Printable(eqx.Module):
@@ -63,7 +66,9 @@ def _known(value: Any) -> bool:
 def describe(value: Any) -> str:
     """A small array by its values, and any other by its type and shape."""
     if _known(value) and value.size <= _MOST_ENTRIES:
-        return np.array2string(np.asarray(value), precision=4, separator=", ")
+        text = np.array2string(np.asarray(value), precision=4, separator=", ")
+        # A stack of scalars would take a line or two for each.
+        return textwrap.fill(" ".join(text.split()), 75) if text.count("\n") > _MOST_LINES else text
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{value.dtype}{list(value.shape)}"
     return repr(value) if isinstance(value, eqx.Module) else eqx.tree_pformat(value)
