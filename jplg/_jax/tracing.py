@@ -82,7 +82,12 @@ def trace(name: str, function: Callable[..., Any], *args: Any, plain: bool = Tru
     """
     tracing = functools.partial(jax.make_jaxpr(function, return_shape=True), *args)
     try:
-        closed, outputs = _unchecked(tracing) if plain and in_shard_map() else tracing()
+        if in_shard_map():
+            closed, outputs = _unchecked(tracing) if plain else tracing()
+        else:
+            # Each operation would keep the caller's mesh, though it is to run on one device's share.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                closed, outputs = tracing()
     except Exception as error:
         shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", args)
         error.add_note(f"jplg was calling {name} on {shapes}.")

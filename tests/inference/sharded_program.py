@@ -54,6 +54,8 @@ if not cluster:
     )
     with jax.set_mesh(mesh):
         under_mesh = jplg.log_likelihood(functions, y, method=jplg.Extended())
+        undivided = jax.jit(lambda y: jplg.log_likelihood(functions, y, method=jplg.Extended()))(data)
+    oracle.assert_close(np.asarray(undivided).sum(), dense(1.0))
     oracle.assert_close(np.asarray(under_mesh).sum(), dense(1.0))
     for each in (model, functions):
         local = jax.shard_map(

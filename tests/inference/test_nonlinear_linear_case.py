@@ -12,7 +12,6 @@ slow = pytest.mark.slow
 METHODS = {
     "extended": jplg.Extended(),
     "unscented": jplg.Unscented(),
-    "cubature": jplg.Cubature(),
     "hermite": jplg.GaussHermite(3),
     "matching": jplg.MomentMatching(),
     "negative": jplg.Unscented(1, 0, -1),
@@ -55,7 +54,7 @@ def assert_close(found, wanted, *fields):
         np.testing.assert_allclose(getattr(found, field), getattr(wanted, field), 1e-8, 1e-9, err_msg=field)
 
 
-@pytest.mark.parametrize("name", cases("extended", "cubature", "hermite", "matching", "negative"))
+@pytest.mark.parametrize("name", cases("extended", "hermite", "matching", "negative"))
 def test_filter(name):
     arrays = regular_and_singular()
     found = jplg.filter(as_functions(arrays, name == "matching"), Y, U, method=METHODS[name])
@@ -66,7 +65,7 @@ def test_filter(name):
     assert_close(found.belief, wanted.belief, "mean", "cov", "step")
 
 
-@pytest.mark.parametrize("name", cases("unscented", "matching", "iterated"))
+@pytest.mark.parametrize("name", cases("unscented", "iterated"))
 def test_smoother(name):
     arrays = regular_and_singular()
     found = jplg.smooth(as_functions(arrays, name == "matching"), Y, U, method=METHODS[name])

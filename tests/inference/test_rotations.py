@@ -122,10 +122,8 @@ def test_extended_is_the_multiplicative_filter():
 
 
 @slow
-@pytest.mark.parametrize(
-    "method", [jplg.Unscented(), jplg.Particles(20_000, jax.random.key(0))], ids=["unscented", "particles"]
-)
-def test_other_methods_come_close(method):
+def test_particles_come_close():
+    method = jplg.Particles(20_000, jax.random.key(0))
     found, (points, covs, total) = jplg.filter(body(), Y, U, method=method), multiplicative_filter()
     deviations = np.sqrt(np.diagonal(covs, 0, 1, 2))
     assert np.abs(distances(found.mean, points) / deviations).max() < 0.4

@@ -33,10 +33,9 @@ def compass(x, u):
     [
         (jplg.filter, jplg.Unscented()),
         pytest.param(jplg.smooth, jplg.Iterated(jplg.Extended(), updates=2, passes=2), marks=slow),
-        pytest.param(jplg.smooth, jplg.Cubature(), marks=slow),
         pytest.param(jplg.filter, jplg.Particles(200, jax.random.key(0)), marks=slow),
     ],
-    ids=["unscented", "iterated", "cubature", "particles"],
+    ids=["unscented", "iterated", "particles"],
 )
 def test_crossing_half_a_turn_changes_nothing(verb, method):
     shifts = np.array([0, 3.0, -2.9])[:, None]

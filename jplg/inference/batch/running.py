@@ -163,4 +163,7 @@ def _on_each_device(function: Any, size: int, arrays: list[Array], sources: list
         return jax.reshard(array, jax.NamedSharding(mesh, spec)) if mesh.explicit_axes else array
 
     sources = [None if source is None else extend(source, split) for source in sources]
-    return jax.tree.map(lambda a: a[:size], mapped(list(map(extend, arrays, specs)), sources))
+    outputs = mapped(list(map(extend, arrays, specs)), sources)
+    if mesh.explicit_axes and size % mesh.size:
+        outputs = jax.reshard(outputs, jax.NamedSharding(mesh, whole))
+    return jax.tree.map(lambda a: a[:size], outputs)
