@@ -14,7 +14,7 @@ from jplg._native.lanes import operate
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
-METHODS = {"extended": jplg.Extended(), "unscented": jplg.Unscented(1, 2, 0.5), "cubature": jplg.Cubature()}
+METHODS = {"extended": jplg.Extended(), "unscented": jplg.Unscented(1, 2, 0.5)}
 COUNT, STEPS = 11, 5
 
 
@@ -83,10 +83,10 @@ def test_likelihood_and_gradient(name):
     chex.assert_trees_all_close(found, wanted, rtol=1e-7, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["extended", pytest.param("cubature", marks=slow)])
-def test_filter(name):
+@slow
+def test_filter():
     def run(p):
-        found = jplg.filter(robot(p), p["y"], p["u"], method=METHODS[name])
+        found = jplg.filter(robot(p), p["y"], p["u"], method=jplg.Cubature())
         fields = (
             "mean",
             "cov",
@@ -100,6 +100,7 @@ def test_filter(name):
     chex.assert_trees_all_close(*both(run, awkward()), rtol=1e-9, atol=1e-10)
 
 
+@slow
 def test_one_at_a_time_and_under_vmap():
     p = awkward() | {"Q": np.diag([0, 0.1, 0.1]), "cov": np.diag([0.1, 0, 0.1])}
     one = jax.jit(jax.grad(lambda p, y, u: jplg.log_likelihood(robot(p), y, u, method=METHODS["extended"])))

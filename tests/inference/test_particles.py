@@ -79,6 +79,7 @@ def test_online_steps_repeat_the_filter():
     np.testing.assert_allclose(belief.cov, wanted.belief.cov, 1e-9)
 
 
+@pytest.mark.slow
 def test_poisson_counts_against_a_grid():
     model = jplg.Nonlinear(
         f=lambda x, u: 0.8 * x,

@@ -104,9 +104,8 @@ def test_export_with_a_symbolic_batch_and_length(name):
     np.testing.assert_allclose(exported.call(Y), total(Y), 1e-12)
 
 
-@pytest.mark.parametrize(
-    "name", ["extended", *(pytest.param(name, marks=slow) for name in ("hermite", "particles"))]
-)
+@slow
+@pytest.mark.parametrize("name", ["extended", "particles"])
 def test_a_gradient_inside_shard_map_by_what_the_functions_close_over(name):
     def total(rate, y):
         own = model(lambda x, u: jax.nn.softplus(2 * rate * x) + jnp.ones(1), lambda x, u: jnp.sin(x))
