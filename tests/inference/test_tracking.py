@@ -52,7 +52,7 @@ def test_crossing_half_a_turn_changes_nothing(verb, method):
     )
     found = verb(model, y[..., None], method=method)
     assert np.abs(found.mean[..., 0]).max() <= np.pi and not found.status.any()
-    np.testing.assert_allclose(wrap(found.mean[..., 0] - found.mean[0, :, 0] - shifts), 0, atol=1e-9)
+    np.testing.assert_allclose(wrap(found.mean[..., 0] - found.mean[:1, :, 0] - shifts), 0, atol=1e-9)
     for field in (found.cov, found.log_likelihood):
         np.testing.assert_allclose(field[1:], np.stack([field[0]] * 2), 1e-8)
 
