@@ -54,7 +54,9 @@ def _warn_if_state_is_coarse(model: Nonlinear, start: Any, result: Any) -> None:
 
     Where there are no estimates, ten times the deviation of one step's noise stands in for theirs.
     """
-    pairs = [(model.initial_mean, _variances(model.initial_cov))] if start is None else []
+    pairs: list[tuple[Any, Any]] = (
+        [(model.initial_mean, _variances(model.initial_cov))] if start is None else []
+    )
     if isinstance(start, Belief | ParticleBelief) and readable(start.status) and not np.any(start.status):
         pairs.append((start.mean, _variances(start.cov)))
     if isinstance(result, Filtered | Smoothed) and result._cov is not None and readable(result.status):

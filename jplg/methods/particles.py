@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Key
 
-from jplg.core.checks import check_count
+from jplg.core.checks import ArrayInput, check_count
 from jplg.methods.base import Method
 from jplg.methods.sigma import read_number
 
@@ -48,7 +48,7 @@ class Particles(Method):
             raise ValueError(f"resample_below must be between 0 and 1, got {resample_below}.")
 
 
-def read_key(key: Array) -> Key[Array, "..."]:
+def read_key(key: ArrayInput) -> Key[Array, "..."]:
     if getattr(key, "dtype", None) == np.uint32 and key.ndim:
         key = jax.random.wrap_key_data(key)
     if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):

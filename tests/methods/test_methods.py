@@ -106,7 +106,7 @@ def test_a_second_call_is_not_traced_again():
         (lambda: build(Q=np.eye(3)), ValueError, r"Q must have shape \(..., 2, 2\)"),
         (lambda: build(R=-1), ValueError, "R must be positive semidefinite"),
         (lambda: build(state_angles=[2]), ValueError, "state_angles must be indices below 2"),
-        (lambda: build(initial_cov=jplg.Diffuse()), TypeError, "initial_cov"),
+        (lambda: jplg.filter(build(initial_cov=jplg.Diffuse()), Y), ValueError, "Only method=Laplace"),
         (lambda: jplg.filter(build(f=lambda x, u: x[:1]), Y), ValueError, r"f must return shape \(2,\)"),
         (lambda: jplg.filter(build(h=lambda x, u: x), Y), ValueError, r"h must return shape \(1,\)"),
         (lambda: jplg.filter(build(f=lambda x, u: x + u), Y), TypeError, "jplg was calling f"),

@@ -108,7 +108,9 @@ class Halves(GaussianFilter):
             problem = jax.custom_derivatives.custom_vjp_primal_tree_values(given)
             return total(problem), (problem, moving)
 
-        total.defvjp(forward, lambda kept, by: (self._gradient(*kept, by[0]),), symbolic_zeros=True)
+        total.defvjp(
+            forward, lambda kept, by: (self._gradient(kept[0], kept[1], by[0]),), symbolic_zeros=True
+        )
         return total(problem)
 
     def _sense(
@@ -120,14 +122,14 @@ class Halves(GaussianFilter):
         spread = lanes.matmul(image, x.root) if self.options & SLOPE else image
         # Given a root in place of a slope, the kernel leaves the state's root triangular.
         image, options = (spread, options) if triangular else (image, self.options | options)
-        record = [(n + 2 * n * n + (k + m) * (n + m) + m,)] if options & RECORD else []
+        room = [(n + 2 * n * n + (k + m) * (n + m) + m,)] if options & RECORD else []
         root, status, mean, scale, score, residual, *record = operate(
             "update",
             [*x[:2], value, image, law.noise.root, state.status, geometry.nearest(now.y, value), state.scale],
             [
                 ((n, n), dtype),
                 ((), jnp.int32),
-                *((shape, dtype) for shape in [(n,), (m,), (), (m,), *record]),
+                *((shape, dtype) for shape in [(n,), (m,), (), (m,), *room]),
             ],
             options=options,
         )
@@ -139,11 +141,11 @@ class Halves(GaussianFilter):
         x, law = state.x, laws.transition
         value, image = self.image(law, x.mean, x.root, advances=True)
         n, k = image.shape[:2]
-        record = [((n * (1 + n + k),), value.dtype)] if options & RECORD else []
+        room = [((n * (1 + n + k),), value.dtype)] if options & RECORD else []
         root, status, *record = operate(
             "predict",
             [*x[:2], value, image, law.noise.root, state.status],
-            [((n, n), value.dtype), ((), jnp.int32), *record],
+            [((n, n), value.dtype), ((), jnp.int32), *room],
             options=self.options | options,
         )
         mean = jnp.broadcast_to(value, x.mean.shape)
@@ -179,21 +181,22 @@ class Halves(GaussianFilter):
             half = functools.partial(self._adjoint, weight=weight, live=live, healthy=healthy)
             by, by_transition, _ = half(laws.transition, wanted.laws.transition, moved, by, advances=True)
             by, by_sensor, by_value = half(laws.sensor, wanted.laws.sensor, sensed, by, advances=False)
-            terms = Series(Laws(by_transition, by_sensor), None if moving.y is None else -by_value)
-            terms = jax.tree.leaves(jax.tree.map(lambda a: jnp.where(live.any(), a, 0), terms))
+            by_row = Series(Laws(by_transition, by_sensor), None if moving.y is None else -by_value)
+            terms = jax.tree.leaves(jax.tree.map(lambda a: jnp.where(live.any(), a, 0), by_row))
             terms = [_summed(a, like) for a, like in zip(terms, arrays, strict=True)]
             totals = [a if a is None else a + b for a, b in zip(totals, terms, strict=True)]
             by = jax.tree.map(lambda a: jnp.where(live, a, 0), by)
             return (by, totals), [b if a is None else None for a, b in zip(totals, terms, strict=True)]
 
-        arrays, structure = jax.tree.flatten(moving)
+        arrays = jax.tree.leaves(moving)
         carry = (
             jax.tree.map(jnp.zeros_like, start.x),
             [jnp.zeros_like(a[0]) if len(a) == 1 else None for a in arrays],
         )
         (by, totals), series = lax.scan(step, carry, jnp.arange(steps, dtype=jnp.uint32), reverse=True)
-        by_series = structure.unflatten(
-            [b if a is None else a[None] for a, b in zip(totals, series, strict=True)]
+        by_series = jax.tree.unflatten(
+            jax.tree.structure(moving),
+            [b if a is None else a[None] for a, b in zip(totals, series, strict=True)],
         )
         return Problem(by_series, State(jax.tree.map(_summed, by, problem.start.x), None, None, None))  # type: ignore[arg-type]
 
