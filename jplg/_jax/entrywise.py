@@ -112,7 +112,7 @@ def _moved(name: str, a: list[np.ndarray], p: dict[str, Any], shape: tuple[int, 
             return a[0].transpose(p["permutation"])
         case "slice":
             return a[0][
-                ..., *map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * len(shape))
+                ..., *map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * len(shape))  # type: ignore[arg-type]
             ]
         case "broadcast_in_dim":
             new = tuple(axis for axis in range(len(shape)) if axis not in p["broadcast_dimensions"])
@@ -128,7 +128,7 @@ def _moved(name: str, a: list[np.ndarray], p: dict[str, Any], shape: tuple[int, 
         case "pad" if all(min(widths) >= 0 for widths in p["padding_config"]):
             padded = np.broadcast_to(a[1], shape).copy()
             places = zip(p["padding_config"], shape, strict=True)
-            padded[..., *(slice(low, end - high, gap + 1) for (low, high, gap), end in places)] = a[0]
+            padded[..., *(slice(low, end - high, gap + 1) for (low, high, gap), end in places)] = a[0]  # type: ignore[index]
             return padded
     return None
 
@@ -145,7 +145,7 @@ class _Evaluator:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), known, strict=True))
 
         def read(v: Any) -> np.ndarray:
-            return _constant(np.asarray(v.val, v.aval.dtype)) if isinstance(v, Literal) else values[v]
+            return _constant(np.asarray(v.val, v.aval.dtype)) if isinstance(v, Literal) else values[v]  # type: ignore[attr-defined]
 
         for equation in jaxpr.eqns:
             found = self.evaluate(equation, list(map(read, equation.invars)))

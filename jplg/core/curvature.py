@@ -76,7 +76,7 @@ def flat_directions(
     """
     rounding = 16 * len(directions) * jnp.finfo(directions.dtype).eps
 
-    def resolve(rest: Array, j: Array) -> tuple[Array, tuple[Array, ...]]:
+    def resolve(rest: Array, j: Array) -> tuple[Array, tuple[Array, Array, Array, Array]]:
         column = rest[:, j]
         felt = column @ information @ rest
         known = jnp.abs(felt[j]) > rounding * (jnp.abs(column) @ jnp.abs(information) @ jnp.abs(column))
@@ -87,5 +87,5 @@ def flat_directions(
         return rest, (column, weighted, pivot, known)
 
     start = varying_alike(directions, information)
-    rest, (columns, weighted, pivots, known) = lax.scan(resolve, start, jnp.arange(directions.shape[1]))
+    rest, (columns, weighted, pivots, known) = lax.scan(resolve, start, jnp.arange(directions.shape[1]))  # type: ignore[arg-type, var-annotated]
     return columns.T @ weighted, jnp.log(pivots).sum(), known.sum(dtype=pivots.dtype), rest

@@ -71,9 +71,9 @@ def _plain(model: LDS) -> LDS:
 class _Affine(eqx.Module):
     """`coefficients` are the states that the inputs multiply, as in a regression."""
 
-    matrix: Array
-    drive: Array | None
-    offset: Array | None
+    matrix: Any
+    drive: Any
+    offset: Any
     coefficients: tuple[tuple[int, ...], ...] = eqx.field(static=True, default=())
 
     def __check_init__(self) -> None:

@@ -57,7 +57,7 @@ class Switching(Printable):
             raise TypeError(
                 f"models must be a list with a model for each regime, got {type(models).__name__}."
             )
-        self.models = tuple(a.to_lds() if isinstance(a, LinearModel) else a for a in models)
+        self.models = tuple(a.to_lds() if isinstance(a, LinearModel) else a for a in models)  # type: ignore[misc]
         given = [a for a in (transition, initial_probability) if a is not None]
         dtype = common_dtype(*given)
         self.transition = read_array("transition", transition, 2, dtype)

@@ -194,7 +194,7 @@ def _scored_backward(route: Any, plan: passes.Plan, kept: PyTree, weight: Array)
     def summed(by: Array, array: Array) -> Array:
         return in_lanes(by, lanes).sum(0, keepdims=True) if len(array) == 1 else in_lanes(by, lanes)
 
-    by_given = structure.unflatten(
+    by_given = structure.unflatten(  # type: ignore[attr-defined]
         [summed(found[i], a) if i in moving else None for i, a in enumerate(leaves)]
     )
     by_root, by_slack = (summed(part, start.root) for part in by_spread)
@@ -224,7 +224,7 @@ def filter(
         return _fields(problem, data, last, total, series), state
 
     fields, state = _run(run, model, data, start, method, "filter")
-    belief = _belief(initial_belief(model, method), *state, fields["status"], steps_after(data, start), False)
+    belief = _belief(initial_belief(model, method), *state, fields["status"], steps_after(data, start), False)  # type: ignore[call-arg]
     absent = dict.fromkeys(("_cov", "_predicted_cov", "_observation_cov"))
     return Filtered(
         **absent | fields, lengths=data.lengths, innovation=data.y - fields["observation_mean"], belief=belief
@@ -238,7 +238,7 @@ def _belief(
     batch, room = status.shape, (0, like._mean.shape[-1] - mean.shape[-1])
     mean, root = (jnp.pad(a, [(0, 0)] * len(batch) + [room] * core) for a, core in ((mean, 1), (root, 2)))
     spread, step = Factored(root, jnp.zeros_like(root), lower=True), jnp.asarray(step, jnp.int32)
-    fields = {
+    fields: dict[str, Any] = {
         "_mean": mean,
         "_spread": spread,
         "status": status,
@@ -246,7 +246,8 @@ def _belief(
         "_observed": None if like._observed is None else jnp.asarray(observed),
     }
     belief = dataclasses.replace(
-        like, **fields | ({"_scale": scale} if like._scale is not None and scale is not None else {})
+        like,
+        **fields | ({"_scale": scale} if like._scale is not None and scale is not None else {}),  # type: ignore[arg-type]
     )
     return jax.tree.map(lambda a, b: jnp.broadcast_to(a, batch + b.shape[like.status.ndim :]), belief, like)
 

@@ -203,7 +203,7 @@ def backward(
             def moved(
                 own: dict[int, Array], mean: Matrix, spread: Spread, i: int = stage, held: Rotated = held
             ) -> Any:
-                at = structure.unflatten([own.get(place, leaf) for place, leaf in enumerate(arrays)])
+                at = structure.unflatten([own.get(place, leaf) for place, leaf in enumerate(arrays)])  # type: ignore[attr-defined]
                 image, noise = plan.stages(at._replace(u=None if at.u is None else counted(at.u, 0)))[i]
                 return derivative(
                     held,

@@ -72,7 +72,7 @@ def nonlinear_stages(rule: Any, now: Given) -> list[Stage]:
 
         return Stage(functools.partial(rule, at, jointly=jointly), _noise(noise))
 
-    return [stage(*law, jointly) for law, jointly in zip(now.law, (True, False), strict=True)]
+    return [stage(*law, jointly) for law, jointly in zip(now.law, (True, False), strict=True)]  # type: ignore[call-arg]
 
 
 def half_stages(plan: Plan, updates: bool, now: Given) -> list[Stage]:
@@ -131,6 +131,7 @@ def pose(model: Any, data: Data, start: Belief, method: Any, end: Array, verb: s
     (steps, m), n, status = data.y.shape[-2:], start._mean.shape[-1], start.status
     inputs, reported = 0 if data.u is None else data.u.shape[-1], None
     law: Any
+    axes: Any
     if method is None:
         space = model.state_space()
         matrix, drive, offset, noise, _ = as_system(space)
@@ -192,5 +193,5 @@ def pose(model: Any, data: Data, start: Belief, method: Any, end: Array, verb: s
 
 def _paired(tree: PyTree, axes: PyTree) -> list[tuple[Array, int]]:
     """Each array with its number of core axes."""
-    pairs = zip(jax.tree.structure(axes).flatten_up_to(tree), jax.tree.leaves(axes), strict=True)
+    pairs = zip(jax.tree.structure(axes).flatten_up_to(tree), jax.tree.leaves(axes), strict=True)  # type: ignore[attr-defined]
     return [(a, core) for a, core in pairs if a is not None]

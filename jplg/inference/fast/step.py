@@ -15,10 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg.core.backend import AnyArray
 from jplg.core.checks import full_precision
 from jplg.inference.fast.layouts import Layout
 
-Matrix = Float[Array | np.ndarray, "_ _"]
+Matrix = Float[AnyArray, "_ _"]
 Function = Callable[[Float[Array, " n"]], Float[Array, " _"]]
 
 
@@ -66,11 +67,11 @@ class Rotated(NamedTuple):
 
 def tril(a: Matrix, k: int = 0) -> Matrix:
     """The mask is a NumPy array, so that a layout knows the zeros."""
-    return jnp.where(np.tri(*a.shape, k, dtype=bool), a, 0)
+    return jnp.where(np.tri(*a.shape, k, dtype=bool), a, 0)  # type: ignore[call-overload]
 
 
 def diagonal(a: Matrix) -> Float[Array, " _"]:
-    return jnp.where(np.eye(*a.shape, dtype=bool), a, 0).sum(1)
+    return jnp.where(np.eye(*a.shape, dtype=bool), a, 0).sum(1)  # type: ignore[type-var]
 
 
 def symmetric(lower: Matrix) -> Matrix:

@@ -165,7 +165,7 @@ class EnsembleFilter(Scheme):
             expected, _, _, cov, _ = self._readings(now.laws.sensor, x, mean)
             lag = _covariance(geometry.centred(smoothed)[1], root)
             return (
-                later._replace(x=(predicted, x)),
+                later._replace(x=(predicted, x)),  # type: ignore[arg-type]
                 None,
                 Posterior(mean, _covariance(root, root), lag, expected, cov),
             )

@@ -52,7 +52,8 @@ class LaplaceFilter(GaussianFilter):
             identity = np.eye(model.dim, dtype=model.initial_mean.dtype)
             directions, rest = (jnp.asarray(identity[:, states]) for states in start.split(model.dim))
             model = replaced(
-                model, initial_cov=rest @ rest.T if start.rest is None else rest @ start.rest @ rest.T
+                model,
+                initial_cov=rest @ rest.T if start.rest is None else rest @ start.rest @ rest.T,  # type: ignore[operator]
             )
         directions = directions if belief is None else belief._diffuse
         laws, failure = laws_of(model, window, self.plan.rule, density=True)

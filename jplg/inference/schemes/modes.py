@@ -124,7 +124,7 @@ def _backward(posed: Posed, path: Path, exact: Any, pull: Any) -> tuple[_Entry, 
     given = (posed.rows, posed.own, path.x[:steps], path.x[-steps:])
     nothing = varying_alike((jnp.zeros_like(posed.mean), jnp.zeros_like(posed.cov)), given)
     whole, (entries, slopes) = lax.scan(step, nothing, given, reverse=True)
-    entry, flat = _enter(posed, *whole, path.x[0], posed.mean, posed.cov), None
+    entry, flat = _enter(posed, *whole, path.x[0], posed.mean, posed.cov), None  # type: ignore[call-arg]
     if posed.diffuse is not None:
         spread, log_det, count, flat = flat_directions(posed.diffuse, entry.information)
         entry = entry._replace(
@@ -152,10 +152,10 @@ def _forward(posed: Posed, path: Path, entries: _Entry, fraction: Any) -> tuple[
     def step(now: Path, given: Any) -> tuple[Path, tuple[Path, Array]]:
         row, own, cov, *following = given
         value = posed.density(row, now.x) - now.costate @ cov @ now.costate / 2
-        after = now if posed.move is None else enter(*following, posed.move(row, now.x)[0])
+        after = now if posed.move is None else enter(*following, posed.move(row, now.x)[0])  # type: ignore[call-arg]
         return after, (after, jnp.where(own, value, 0))
 
-    start = enter(*jax.tree.map(lambda a: a[0], (entries, path)), posed.mean)
+    start = enter(*jax.tree.map(lambda a: a[0], (entries, path)), posed.mean)  # type: ignore[call-arg]
     given = (
         posed.rows,
         posed.own,
@@ -178,7 +178,7 @@ def rough_filter(posed: Posed) -> Float[Array, "N n"]:
         alone = Posed(*belief, row, own, posed.density, None, posed.geometry)
 
         def turn(carry: tuple[Path, Any], _: None) -> tuple[tuple[Path, Any], None]:
-            entry, _, flat = _backward(alone, carry[0], 0, 1)
+            entry, _, flat = _backward(alone, carry[0], 0, 1)  # type: ignore[assignment]
             paths, values = jax.vmap(functools.partial(_forward, alone, carry[0], entry))(fractions)
             best = jnp.argmax(jnp.where(jnp.isfinite(values), values, -jnp.inf))
             found = jax.tree.map(lambda a: a[best], paths), (entry.cov[0], flat)

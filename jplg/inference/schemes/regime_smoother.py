@@ -45,7 +45,7 @@ def smooth(scheme: Any, problem: Problem) -> Outcome:
     filtered = scan(forward, start, problem.series, problem.lengths)
     status, read = filtered.state.status, problem.series.seen.any(1).astype(jnp.int32)
     more = lax.cumsum(read, reverse=True) > read
-    nothing = _Smoothed(*map(jnp.zeros_like, (*start.x[:2], start.log_probability)), status)
+    nothing = _Smoothed(*map(jnp.zeros_like, (*start.x[:2], start.log_probability)), status)  # type: ignore[call-arg]
     series = (problem.series, filtered.outputs, more)
     posterior, probability = scan(functools.partial(_back, scheme), nothing, series, reverse=True).outputs
     return Smoothing(posterior, filtered.log_likelihood, Report(probability=probability)), status

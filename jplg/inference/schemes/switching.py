@@ -88,12 +88,12 @@ class SwitchingFilter(Scheme):
         leaves, structure = jax.tree.flatten(found[0])
         pairs = zip(stacked, leaves, strict=True)
         after_time = [Batched(jnp.moveaxis(a, 0, -leaf.core), leaf.core + 1) for a, leaf in pairs]
-        return structure.unflatten(after_time), failure.max(0)
+        return structure.unflatten(after_time), failure.max(0)  # type: ignore[attr-defined]
 
     def belief(
         self, model: Any, state: Mixture, step: Array, observed: Array, report: Report
     ) -> SwitchingBelief:
-        return SwitchingBelief(tuple(state.x), state.log_probability, step, state.status, self.geometry)
+        return SwitchingBelief(tuple(state.x), state.log_probability, step, state.status, self.geometry)  # type: ignore[arg-type]
 
     def cost(self, model: Switching, window: Window) -> Cost:
         own = self.inner.cost(model, window)
@@ -154,7 +154,7 @@ def _start(model: Any) -> tuple[Gaussian, Int[Array, "..."]]:
         initial, valid = factor_frozen(values(model.initial_cov))
         status = flag(~valid, Status.INVALID_MODEL)
     finite = jnp.isfinite(model.initial_mean).all(-1)
-    return first_gaussian(model.initial_mean, initial), first(status, flag(~finite, Status.INVALID_MODEL))
+    return first_gaussian(model.initial_mean, initial), first(status, flag(~finite, Status.INVALID_MODEL))  # type: ignore[arg-type]
 
 
 def _side_by_side(runs: tuple[Array, ...], core: int) -> Array:
