@@ -84,7 +84,7 @@ def read(text):
         """A kernel that slices an operand, or updates it in place, touches only the slice."""
         inner = bodies[called("calls", attributes)] if "calls=" in attributes else []
         shapes = {name: _size(shape) for name, shape, *_ in inner}
-        total = _size(shape) + sum(sizes[name] for name in operands) * (not inner)
+        total = _size(inner[-1][1]) if inner else _size(shape) + sum(sizes[name] for name in operands)
         for name in (name for name, _, kind, *_ in inner if kind == "parameter"):
             touched, aliases = 0, {name}
             for user, _, kind, used, _ in inner:
@@ -113,6 +113,8 @@ def read(text):
                 total[0, 2] += 1
             elif kind == "call":
                 total += work(called("to_apply", attributes))
+            elif kind == "fusion-done":  # Its start has moved the bytes.
+                total[0, 0] += 1
             elif kind not in _NO_KERNEL.split():
                 total[0] += 1, traffic(shape, re.findall(r"%([\w.-]+)", operands), sizes, attributes), 0
         return total
