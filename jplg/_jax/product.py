@@ -37,7 +37,7 @@ def product(a: Any, b: Any, zeros: Zeros = (False, False)) -> Matrix:
     return _product.bind(*varying_alike((a, b)), zeros=zeros)
 
 
-def _lanes(a: Any, b: Any) -> tuple[int, ...]:
+def _lanes(a: Any, b: Any) -> tuple[Any, ...]:
     if a.ndim != b.ndim or a.shape[1] != b.shape[0]:
         raise TypeError(f"Matrices in lanes of shapes {a.shape} and {b.shape} cannot be multiplied.")
     return jnp.broadcast_shapes(a.shape[2:], b.shape[2:])
@@ -79,7 +79,7 @@ def _transpose(cotangent: Any, a: Any, b: Any, *, zeros: Zeros) -> list[Matrix |
     return [None, _summed(jnp.swapaxes(a, 0, 1), cotangent, (zeros[0], False), b.aval.shape)]
 
 
-def _summed(a: Matrix, b: Matrix, zeros: Zeros, shape: tuple[int, ...]) -> Matrix:
+def _summed(a: Matrix, b: Matrix, zeros: Zeros, shape: tuple[Any, ...]) -> Matrix:
     """The product, summed over the lanes that `shape` shares."""
     result = product(a, b, zeros)
     shared = tuple(axis for axis, size in enumerate(shape) if size != result.shape[axis])

@@ -6,6 +6,8 @@ matrix costs far more than its arithmetic. Operands have the same number of lane
 lane axis of length one is shared by the batch.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -73,7 +75,7 @@ def lower_half(a: Matrix) -> Matrix:
     return a * pattern(np.tri(len(a)) - np.eye(len(a)) / 2, a)
 
 
-def spread(array: Shaped[Array, "..."], core: int, lanes: tuple[int, ...]) -> Shaped[Array, "..."]:
+def spread(array: Shaped[Array, "..."], core: int, lanes: tuple[Any, ...]) -> Shaped[Array, "..."]:
     """Give an array with `core` leading axes the given lanes."""
     return jnp.broadcast_to(array, array.shape[:core] + lanes)
 

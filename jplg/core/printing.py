@@ -71,7 +71,7 @@ def describe(value: Any) -> str:
         return textwrap.fill(" ".join(text.split()), 75) if text.count("\n") > _MOST_LINES else text
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{value.dtype}{list(value.shape)}"
-    return repr(value) if isinstance(value, eqx.Module) else eqx.tree_pformat(value)
+    return repr(value) if dataclasses.is_dataclass(value) else eqx.tree_pformat(value)
 
 
 def describe_status(status: Any) -> str:
