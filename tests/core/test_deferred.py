@@ -12,7 +12,10 @@ X, W = np.linspace(0.1, 0.9, 3), np.linspace(1.0, 2.0, 6).reshape(2, 3)
 
 
 def plain(x, w):
-    return {"value": jnp.sin(x * w).sum() * x[0], "count": (x > 0.2).sum(dtype=jnp.int32)}
+    return {
+        "value": jnp.sin(jnp.broadcast_to(x, w.shape) * w).sum() * x[0],
+        "count": (x > 0.2).sum(dtype=jnp.int32),
+    }
 
 
 def lazy(x, w, seen=None):
