@@ -27,6 +27,7 @@ def solve(A: Float[AnyArray, "... n n"], B: Float[AnyArray, "... n k"]) -> Float
 
 @jax.jit
 def _solve_batch(A: Float[Array, "... n n"], B: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
+    A, B = (a[(None,) * (max(A.ndim, B.ndim) - a.ndim)] for a in (A, B))
     return jnp.vectorize(_solve, signature=_SIGNATURE)(*varying_alike((A, B)))
 
 
