@@ -43,7 +43,7 @@ def descend_each(
     state, active = lbfgs.begin(positions, int(np.max(limits.steps)), memory), np.arange(count)
     found = Minima(*map(np.copy, (*state.best, state.converged, state.steps, state.history)))
     while len(active):
-        own = Limits(*(np.asarray(limit)[active] if np.ndim(limit) else limit for limit in limits))
+        own = Limits._make(np.asarray(limit)[active] if np.ndim(limit) else limit for limit in limits)
         propose = None if proposer is None else lambda *args: proposer[0](active, *args)  # noqa: B023
         with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
             position = lbfgs.trial(state)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jplg._jax.tracing import varying_alike
-from jplg.core.backend import AnyArray, namespace, while_loop
+from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
@@ -63,39 +63,37 @@ def is_stable(A: Float[Array, "*batch n n"]) -> Bool[Array, "*batch"]:
 
 
 def stationary_root(
-    A: Float[AnyArray, "*batch n n"], root: Float[AnyArray, "*batch n n"]
-) -> tuple[Float[AnyArray, "*batch n n"], Bool[AnyArray, "*batch"]]:
+    A: Float[Array, "*batch n n"], root: Float[Array, "*batch n n"]
+) -> tuple[Float[Array, "*batch n n"], Bool[Array, "*batch"]]:
     """A factor of the solution for `Q = root rootᵀ`, without derivatives, and whether A is stable.
 
     A slow autoregression's covariance is too ill-conditioned to be factored after it has been rounded.
     """
-    xp = namespace(A, root)
 
-    def widened(power: Pair, root: AnyArray) -> AnyArray:
-        wide = xp.concatenate([root, precise_product(power, (root, 0 * root))[0]], -1)
-        return np.linalg.qr(wide.mT, "r").mT if xp is np else from_lanes(lower_root(to_lanes(wide, 2)), 2)
+    def widened(power: Pair, root: Array) -> Array:
+        wide = jnp.concatenate([root, precise_product(power, (root, 0 * root))[0]], -1)
+        return from_lanes(lower_root(to_lanes(wide, 2)), 2)
 
     found, stable = _doubled(A, widened, root)
-    return xp.where(stable[..., None, None], found, root), stable
+    return jnp.where(stable[..., None, None], found, root), stable
 
 
-def _doubled(A: AnyArray, extend: Any, total: Any) -> tuple[Any, Bool[AnyArray, "..."]]:
+def _doubled(A: Array, extend: Any, total: Any) -> tuple[Any, Bool[Array, "..."]]:
     """Apply `extend(power, total)` for the powers A, A², A⁴..., and say whether they died out.
 
     It stops when they underflow or overflow, which needs no tolerance.
     """
-    xp = namespace(A)
 
-    def unfinished(state: tuple[Any, Pair, Any]) -> AnyArray:
+    def unfinished(state: tuple[Any, Pair, Any]) -> Array:
         count, (power, _), _ = state
         size = abs(power).max((-2, -1))
-        return (count < doublings(A)) & ((size > 0) & xp.isfinite(power).all((-2, -1))).any()
+        return (count < doublings(A)) & ((size > 0) & jnp.isfinite(power).all((-2, -1))).any()
 
     def double(state: tuple[Any, Pair, Any]) -> tuple[Any, Pair, Any]:
         count, power, total = state
         return count + 1, precise_product(power, power), extend(power, total)
 
-    _, (power, _), total = while_loop(unfinished, double, (np.int32(0), (A, 0 * A), total))
+    _, (power, _), total = lax.while_loop(unfinished, double, (np.int32(0), (A, 0 * A), total))
     return total, (power == 0).all((-2, -1))
 
 
@@ -123,6 +121,6 @@ def _refined_sum(A: Float[Array, "n n"], Q: Float[Array, "n n"]) -> Float[Array,
     return lax.fori_loop(0, 2, lambda _, X: X + sum_of_powers(A, A @ X @ A.T - X + Q), jnp.zeros_like(Q))
 
 
-def sum_of_powers(A: Float[AnyArray, "... n n"], Q: Float[AnyArray, "... n n"]) -> Float[AnyArray, "... n n"]:
+def sum_of_powers(A: Float[Array, "... n n"], Q: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
     """The sum of `A^k Q A^k.T` over all k."""
     return _doubled(A, lambda power, X: X + power[0] @ X @ power[0].mT, Q)[0]

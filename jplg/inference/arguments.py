@@ -240,9 +240,10 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
             raise ValueError(f"{name} must hold members of shape {(method.count, model.dim)}, got {shape}.")
         return
     if isinstance(belief, SwitchingBelief):
-        if (shape := belief._regimes[0].shape[-2:]) != (wanted := (len(model.models), model.dim)):
-            raise ValueError(f"{name} has (regimes, states) = {shape}, but this model has {wanted}.")
+        if (shape := belief._regimes[0].shape[-2:]) != (sizes := (len(model.models), model.dim)):
+            raise ValueError(f"{name} has (regimes, states) = {shape}, but this model has {sizes}.")
         return
+    assert isinstance(belief, Belief)
     found = (belief._dim, 0 if belief._scale is None else belief._scale.shape[-1], belief._mean.shape[-1])
     if isinstance(model, Nonlinear):
         # Each sensor may be a model of its own, so only the state has to agree.

@@ -36,11 +36,12 @@ def in_bucket(verb: str, model: Any, data: Data, start: Any, method: Any, *optio
     result = select.run(verb, model, padded, start, method, *options)
     if not isinstance(result, Estimates):
         return result
-    time, cut = result.status.ndim, {}
+    cut: dict[str, Any] = {"lengths": None} if data.lengths is None else {}
+    time = result.status.ndim
     for field in () if isinstance(result, Forecast) else dataclasses.fields(result):
         if eqx.is_array(array := getattr(result, field.name)) and array.ndim > time:
             cut[field.name] = _shorter(array, extra, time)
-    return dataclasses.replace(result, **cut | {"lengths": None if data.lengths is None else result.lengths})
+    return dataclasses.replace(result, **cut)
 
 
 def _padding(verb: str, model: Any, data: Data, start: Any, method: Any) -> int:

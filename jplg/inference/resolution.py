@@ -16,10 +16,10 @@ _MODELS_TRIED = 4
 
 def warn_if_too_slow(model: LDS) -> None:
     """Slow cycles and a trend differ too little over a few steps. Later readings then go unscored instead."""
-    A, H = model.A, model.H
-    known = not any(isinstance(a, PerStep) or not readable(a) for a in (A, H))
+    known = not any(isinstance(a, PerStep) or not readable(a) for a in (model.A, model.H))
     if not isinstance(model.initial_cov, Diffuse) or not known or model.dim < 2:
         return
+    A, H = np.asarray(model.A), np.asarray(model.H)
     batch, states = (
         np.broadcast_shapes(A.shape[:-2], H.shape[:-2]),
         tuple(model.initial_cov.split(model.dim)[0]),

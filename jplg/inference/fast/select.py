@@ -83,8 +83,11 @@ def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *option
 def for_target(verb: str, options: tuple[bool, ...], shapes: PyTree, target: Target, *problem: Any) -> PyTree:
     """The result, in the given shapes, of `(model, data, start, method)` inside a deferred call."""
     offered = [(), ("reverse",)] if verb == "log_likelihood" else [()]
-    if target.derivatives in offered and pick(verb, *problem, target.platform) not in _ON_CPU:
-        model, data, start, method = problem
+    model, data, start, method = problem
+    if (
+        target.derivatives in offered
+        and pick(verb, model, data, start, method, target.platform) not in _ON_CPU
+    ):
         found = getattr(accelerator, verb)(model, _as_data(model, data), start, *options, method)
     else:
         found = scan(verb, *problem, *options)

@@ -41,7 +41,7 @@ def log_likelihood(
     own_start = problem[2] is None and is_plain(problem[0]) and not problem[0].starts_stationary
 
     def value(target: Target, leaves: list[Array], shapes: verbs.Shapes) -> tuple[Array, operands.Arrays]:
-        problem = structure.unflatten(leaves)
+        problem = jax.tree.unflatten(structure, leaves)
         if not usable(target) or target.derivatives:
             return otherwise(target, *problem), {
                 k: jnp.zeros(batch + v, total.dtype) for k, v in shapes.items()
@@ -58,8 +58,8 @@ def log_likelihood(
         if not target.derivatives:
             return jnp.zeros(batch, total.dtype)
         if not usable(target) or len(target.derivatives) > 1 or not scores:
-            return otherwise(target, *structure.unflatten(leaves))
-        arrays = operands.scored(*structure.unflatten(leaves))
+            return otherwise(target, *jax.tree.unflatten(structure, leaves))
+        arrays = operands.scored(*jax.tree.unflatten(structure, leaves))
         return functools.reduce(
             jnp.add, ((arrays[name[3:]] * score).sum((-3, -2, -1)) for name, score in scores.items())
         )
@@ -71,7 +71,7 @@ def log_likelihood(
     def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
         (leaves,), (changes,) = primals, tangents
         moving = [not isinstance(change, SymbolicZero) for change in changes]
-        shapes = _score_shapes(arguments, own_start, *structure.unflatten(moving))
+        shapes = _score_shapes(arguments, own_start, *jax.tree.unflatten(structure, moving))
         if math.prod(batch) * sum(map(math.prod, shapes.values())) > max(
             _FEW_SCORES, 4 * sum(a.size for a in leaves)
         ):

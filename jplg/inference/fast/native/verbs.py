@@ -69,9 +69,9 @@ def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
     if (readout := model.readout) is not None:
         arrays |= {f"readout_{name}": shaped(getattr(readout, name), core) for name, core in _READOUT.items()}
         n = readout.matrix.shape[-2]
-    own = {name: (steps, m) for name in ("observation_mean", "innovation", "residual")}
-    own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}  # type: ignore[dict-item]
-    shared = {"cov": (steps, n, n), "predicted_cov": (steps, n, n), "observation_cov": (steps, m, m)}
+    own: Shapes = {name: (steps, m) for name in ("observation_mean", "innovation", "residual")}
+    own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}
+    shared: Shapes = {"cov": (steps, n, n), "predicted_cov": (steps, n, n), "observation_cov": (steps, m, m)}
     if factored := covariances and _has_many_sensors(arrays) and "directions" not in arrays:
         del shared["observation_cov"]
     found = run(
