@@ -52,13 +52,13 @@ def eliminate(A: Float[AnyArray, "n n"], B: Float[AnyArray, "n k"]) -> Float[Any
 
     def clear_below(rows: Array, j: Array) -> tuple[Array, None]:
         best = jnp.argmax(jnp.where(index >= j, jnp.abs(rows[:, j]), -1))
-        pivot = rows[best] / rows[best, j]
-        rows = jnp.where((index == best)[:, None], rows[j], rows)
+        pivot = rows[best][None] / rows[best, j]
+        rows = jnp.where((index == best)[:, None], rows[j][None], rows)
         cleared = rows - jnp.where(index > j, rows[:, j], 0)[:, None] * pivot
         return jnp.where((index == j)[:, None], pivot, cleared), None
 
     def clear_above(X: Array, j: Array) -> tuple[Array, None]:
-        return X - jnp.where(index < j, upper[:, j], 0)[:, None] * X[j], None
+        return X - jnp.where(index < j, upper[:, j], 0)[:, None] * X[j][None], None
 
     rows = jnp.hstack([A, B]) / scale
     upper, X = jnp.split(lax.scan(clear_below, rows, index)[0], [n], axis=1)
