@@ -116,7 +116,7 @@ DIFFERENTIABLE = {
     "Ensemble": lambda s: scored(bent(s), jplg.Ensemble(4, key())),
     "Laplace": lambda s: scored(jplg.with_density(lds(s, R=0), lambda y, z: y * z - z**4), jplg.Laplace()),
     "Switching": lambda s: scored(jplg.Switching([lds(s), lds(s / 2)], s * EYE + (1 - s) / 2)),
-    "with_density": lambda s: jplg.with_density(lds(s, R=0), jnp.multiply).f(s * EYE[0], U[0]),
+    "with_density": lambda s: jplg.with_density(lds(s, R=0), jnp.multiply).f(s * EYE[0], s[None]),
     "moments": lambda s: jplg.moments(jnp.sin, s * EYE[0], s * EYE, method=jplg.GaussHermite(2)),
     "propagate, expected_utility": lambda s: jplg.expected_utility(bent(s), jnp.sum, 3, U),
     "discretize": lambda s: jplg.discretize(s * np.ones(600, np.float32), A=-s * EYE, H=EYE[:1], **noises(s)),
