@@ -62,6 +62,7 @@ def predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
     steps = _Steps(model, belief, method)
     y = jnp.zeros(1, steps.model.initial_mean.dtype)
     if isinstance(belief, ParticleBelief):
+        assert belief._earlier is not None
         earlier = jnp.concatenate([belief.particles[..., None, :, :], belief._earlier[..., :-1, :, :]], -3)
         more = Batched(earlier.mT[..., None, :, :, :], 4)
         (cloud, earlier), status = steps.once(steps.resample, belief, y, u, more, senses=False)
@@ -133,7 +134,7 @@ class _Steps:
             slope, noise = system.matrix[:m], Noise(*(part[:m, :m] for part in system.noise))
             offset = system.shift(jnp.zeros_like(system.matrix[:, 0]))[:m]
             if self.shared:  # Only a step's first reading shares noise with the process.
-                root, slack = absorb(*system.noise, None, 2)
+                root, slack = absorb(system.noise.root, system.noise.slack, None, 2)
                 slope = lanes.join([slope, jnp.where(is_first, root[:m, :m], 0)], 1)
                 noise = Noise(
                     jnp.where(is_first, 0, noise.root), jnp.where(is_first, slack[:m, :m], noise.slack)
@@ -163,7 +164,7 @@ class _Steps:
             system, m = laws.system, self.scheme.m
             slope, noise = system.matrix[m:], Noise(*(part[m:, m:] for part in system.noise))
             if self.shared:
-                lower, left = absorb(*system.noise, None, 2)
+                lower, left = absorb(system.noise.root, system.noise.slack, None, 2)
                 slope = lanes.join([slope, lower[m:, :m]], 1)
                 noise = Noise(noise.root, change(lanes.outer(lower[m:, m:], lower[m:, m:])) + left[m:, m:])
             newest = lanes.matvec(slope, mean[:size]) + system.shift(jnp.zeros_like(system.matrix[:, 0]))[m:]
@@ -172,10 +173,10 @@ class _Steps:
             window, newest = window.failing(after.status), after.x.mean
         fresh, rest = (0, self.shared), (0, len(root) - len(slope))
         slope = lanes.pad(slope, fresh, (0, len(root) - size))
-        x = affine_image(
+        image = affine_image(
             jnp.zeros_like(slope[:, 0]), slope, Gaussian(jnp.zeros_like(root[:, 0]), root, slack), True
         )
-        x, directions = x.joint.rows(slice(len(root))), _with_image(slope, window.directions)
+        x, directions = image.joint.rows(slice(len(root))), _with_image(slope, window.directions)
         normals = lanes.pattern(
             np.diag((np.arange(len(root)) < size) & (np.arange(len(root)) >= size - self.shared)), root
         )
@@ -209,7 +210,7 @@ class _Steps:
         size, n, m = len(window.x.root) // self.slots, self.dim, self.shared
         x = window.x.rows(slice(size - m))._replace(mean=window.x.mean[:n])
         if laws is not None:
-            coupling = absorb(*laws.system.noise, None, 2)[0][m:, :m]
+            coupling = absorb(laws.system.noise.root, laws.system.noise.slack, None, 2)[0][m:, :m]
             both = [lanes.pad(lanes.eye(n, coupling), columns=(0, m)), lanes.pad(coupling, columns=(n, 0))]
             x = transform(lanes.join(both, 0), window.x.rows(slice(size)))
         directions = None if window.directions is None else window.directions[:n]
