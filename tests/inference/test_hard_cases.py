@@ -84,7 +84,7 @@ def test_hard_case(name, dtype, batch):
 
 
 def check(name, dtype, found):
-    case, tolerance = CASES[name], TOLERANCES[dtype]
+    case, tolerance, found = CASES[name], TOLERANCES[dtype], jax.device_get(found)
     for key in ("log_likelihood", "gradient"):
         expected = np.array(case["expected"][key])
         assert (np.abs(found[key] - expected) <= tolerance[key] * np.maximum(1, np.abs(expected))).all(), (

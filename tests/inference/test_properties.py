@@ -53,7 +53,7 @@ def test_any_ranks_gaps_and_units(n, m, seed, gaps, decades, data):
     assume(np.linalg.eigvalsh(oracle.joint(arrays, T)[1][np.ix_(seen, seen)]).min(initial=1) > 1e-4)
     expected = oracle.posterior(arrays, y)
     state, sensor = (10 ** rng.uniform(-decades, decades, size) for size in (n, m))
-    log_likelihood, mean, cov = run(in_units(arrays, state, sensor), y * sensor)
+    log_likelihood, mean, cov = jax.device_get(run(in_units(arrays, state, sensor), y * sensor))
     assert_close(log_likelihood + (~np.isnan(y) * np.log(sensor)).sum(), expected.log_likelihood, 1e-8)
     assert_close(mean / state, expected.mean, 1e-8)
     assert_close(cov / np.outer(state, state), expected.cov, 1e-8)
