@@ -40,7 +40,7 @@ def dense_newton(theta, z):
             x = expected + given
             return model.f(x, None), x
 
-        deviations = jnp.sqrt(theta[2:]) * np.ones((len(COUNTS), 1))
+        deviations = jnp.tile(jnp.sqrt(theta[2:]), (len(COUNTS), 1))
         return jax.lax.scan(step, model.initial_mean, z.reshape(-1, 2) * deviations.at[0].set(1))[1]
 
     def joint(z):

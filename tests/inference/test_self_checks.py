@@ -91,7 +91,7 @@ def by_a_grid(Q, mean, y):
 @slow
 @pytest.mark.parametrize("f", [still, jplg.NonAdditive(lambda x, u, w: x + w)], ids=["additive", "argument"])
 def test_the_gradient_of_particles_holds_across_a_jump(f):
-    y, point = np.array([0.1, 1.5, 0.2, 1.9, -0.1]), np.array([0.4, -0.5])
+    y, point = np.array([0.1, 2.2, 0.0, 2.3, -0.1]), np.array([0.4, -0.5])
 
     def total(p):
         model = jplg.Nonlinear(

@@ -56,6 +56,7 @@ def test_solvers_inside_f_and_h(name):
 @pytest.mark.parametrize(
     ("name", "adjoint"), [("extended", diffrax.DirectAdjoint()), ("unscented", None), ("particles", None)]
 )
+@pytest.mark.filterwarnings("ignore:A function compares")  # The solver's choice of steps does.
 def test_gradients_through_an_ode_solver(name, adjoint):
     def gradient(f):
         def total(rate):

@@ -45,7 +45,9 @@ def _is_whole(array: Any) -> bool:
     if isinstance(array, jax.Array) and is_known(array):
         return array.sharding.num_devices == 1
     kind = jax.typeof(array)
-    return not kind.sharding.mesh.explicit_axes and all(isinstance(size, int) for size in kind.shape)
+    mesh = kind.sharding.mesh
+    spread = mesh.explicit_axes or (mesh.size > 1 and not mesh.manual_axes)
+    return not spread and all(isinstance(size, int) for size in kind.shape)
 
 
 def directly(verb: str, model: Any, data: Any, start: Any, *options: Any) -> PyTree:
