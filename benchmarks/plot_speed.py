@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 rows = json.loads(Path(sys.argv[1]).read_text())
 labels = list(dict.fromkeys(f"{row['workload']}  ({row['peer']})" for row in rows))
-figure = Figure(figsize=(8, 5.5), layout="constrained")
+figure = Figure(figsize=(9, 7.5), layout="constrained")
 axes = figure.subplots()
 for kind, shift in (("value", -0.2), ("gradient", 0.2)):
     chosen = [row for row in rows if row["kind"] == kind]
