@@ -53,10 +53,7 @@ def test_solvers_inside_f_and_h(name):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "adjoint"), [("extended", diffrax.DirectAdjoint()), ("unscented", None), ("particles", None)]
-)
-@pytest.mark.filterwarnings("ignore:A function compares")  # The solver's choice of steps does.
+@pytest.mark.parametrize(("name", "adjoint"), [("extended", diffrax.DirectAdjoint()), ("unscented", None)])
 def test_gradients_through_an_ode_solver(name, adjoint):
     def gradient(f):
         def total(rate):
@@ -69,6 +66,19 @@ def test_gradients_through_an_ode_solver(name, adjoint):
     np.testing.assert_allclose(
         gradient(lambda x, a: solved(x, a, adjoint)), gradient(lambda x, a: x * jnp.exp(-a)), 1e-5
     )
+
+
+@slow
+def test_a_gradient_of_particles_through_an_ode_solver_is_near_the_exact_one():
+    """The solver compares numbers, so the draws' density is differentiated, which takes many particles."""
+
+    def total(rate, f, method):
+        return jplg.log_likelihood(model(lambda x, u: f(x, rate), lambda x, u: x), Y, method=method).sum()
+
+    exact = jax.grad(total)(0.3, lambda x, a: x * jnp.exp(-a), jplg.Extended())
+    with pytest.warns(UserWarning, match="moving that jump"):
+        sampled = jax.grad(total)(0.3, solved, jplg.Particles(20_000, jax.random.key(0)))
+    np.testing.assert_allclose(sampled, exact, 0.1)
 
 
 LEVEL = jplg.LDS(A=0.9, H=1, Q=0.1, R=0.1, initial_mean=0.2, initial_cov=0.5)

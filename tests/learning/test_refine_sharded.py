@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 
@@ -26,6 +25,4 @@ def test_sharded_data_give_the_same_fit_and_are_not_gathered(axes, tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT, axes], env=environment, check=True)
     programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
     assert len(programs) >= 2 and all("all-reduce" in text for text in programs)
-    # A gradient passes one step's few numbers between the devices, but nothing with the 7 steps of the data.
-    gathered = re.findall(r"\[([\d,]*)\]\S* all-gather\(", "".join(programs))
-    assert not any("7" in shape.split(",") for shape in gathered)
+    assert not any("all-gather" in text for text in programs)
