@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <new>
 #include <thread>
 #include <utility>
@@ -9,6 +10,10 @@
 
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #define JPLG_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -38,11 +43,12 @@ bool run(const Call& call, bool wide) {
   auto* build = wide ? baseline_double::run : baseline_float::run;
 #ifdef JPLG_HAS_AVX2
   if (instruction_set >= kAvx2) build = wide ? avx2_double::run : avx2_float::run;
-  // Sixteen lanes pay if there is work for them all, and their matrices stay in the cache. Floats have as many already.
+  // The widest registers pay if there are trajectories or rows to fill them. Floats have as many lanes already.
   std::int64_t trajectories = 1;
   for (int axis = 0; axis < call.batch_rank; ++axis) trajectories *= call[kStatus].batch[axis];
-  const bool many = trajectories >= 16 || (call.verb == Verb::kLogLikelihood && call[kY].steps >= 1 << 15);
-  if (instruction_set == kAvx512 && wide && many && call[kA].rows + call[kH].rows <= 12) build = avx512_double::run;
+  const bool many = trajectories > 8 || (call.verb == Verb::kLogLikelihood && call[kY].steps >= 1 << 15);
+  const bool tall = call[kA].rows >= (trajectories < 3 ? 8 : 28);
+  if (instruction_set == kAvx512 && wide && (many || tall)) build = avx512_double::run;
 #endif
   try {
     build(call);
@@ -57,6 +63,16 @@ Array array_of(void* data, const std::int64_t* shape, int batch_rank) {
   return {data, shape, core[0], static_cast<int>(core[1]), static_cast<int>(core[2]), true};
 }
 
+// A large result is fresh memory, and faulting it in by small pages costs more than the filter. NumPy does the same.
+void ask_for_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kPage = std::size_t{2} << 20;
+  void* first = result.untyped_data();
+  std::size_t bytes = result.size_bytes();
+  if (std::align(kPage, kPage, first, bytes) != nullptr) madvise(first, bytes / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
+
 // `slots` has a bit for each array that is there. They come in order, first the arguments and then the results.
 ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                        std::int32_t verb, std::int64_t slots) {
@@ -69,7 +85,7 @@ ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::
     const ffi::AnyBuffer buffer = next < arguments.size()
                                       ? arguments.get<ffi::AnyBuffer>(next).value()
                                       : *results.get<ffi::AnyBuffer>(next - arguments.size()).value();
-    ++next;
+    if (next++ >= arguments.size()) ask_for_huge_pages(buffer);
     call.batch_rank = static_cast<int>(buffer.dimensions().size()) - 3;
     call.arrays[slot] = array_of(buffer.untyped_data(), buffer.dimensions().begin(), call.batch_rank);
     wide = wide || buffer.element_type() == ffi::F64;

@@ -5,6 +5,63 @@
 
 namespace jplg::JPLG_BUILD {
 
+// One stage of the way back. It moves r to the stage's own state, and leaves ρ in `reading` and `later`.
+template <class V>
+struct ScoreStep {
+  V *mean, *residual;
+  V *later, *reading, *r, *z, *smoothed;
+
+  template <class C>
+  JPLG_INLINE void pull_back(const Step<C>& step) const {
+    for (int i = 0; i < step.gain.rows; i += kPackRows<V>) as<Pack<V>>(later[i]) = as<Pack<V>>(r[i]);
+    apply(reading, step.whitener.t(), residual);
+    apply<Into::kSubtract>(reading, step.gain.t(), later);
+    apply(r, step.stage->A_transposed, later);
+    apply<Into::kAdd>(r, step.stage->H_transposed, reading);
+  }
+
+  // The smoothed state is mean + U z, where z = Uᵀr.
+  template <class C>
+  JPLG_INLINE void smooth(const Step<C>& step, bool has_z) const {
+    const Matrix<C>& U = step.before.root;
+    if (!has_z) apply<Into::kSet, Shape::kLeftUpper>(z, U.t(), r);
+    for (int i = 0; i < U.rows; i += kPackRows<V>) as<Pack<V>>(smoothed[i]) = as<Pack<V>>(mean[i]);
+    apply<Into::kAdd, Shape::kLeftLower>(smoothed, U, z);
+  }
+
+  // Both of those, for so few states that they stay in registers.
+  template <int kStates, class C>
+  JPLG_INLINE void take_small(const Step<C>& step) const {
+    const Stage<C>& stage = *step.stage;
+    std::array<V, kStates> before;
+    std::array<V, kStates> sums{};
+    JPLG_UNROLL for (int k = 0; k < kStates; ++k) {
+      later[k] = before[k] = r[k];
+      const C* column = stage.A_transposed.dense.col(k).data;
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += column[i] * before[k];
+    }
+    for (int j = 0; j < stage.m; ++j) {
+      V score = 0;
+      for (int k = 0; k < stage.m; ++k) score += step.whitener(k, j) * residual[k];
+      const C* gain = step.gain.col(j).data;
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) score -= gain[i] * before[i];
+      reading[j] = score;
+      const C* column = stage.H_transposed.col(j).data;
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += column[i] * score;
+    }
+    std::array<V, kStates> state;
+    JPLG_UNROLL for (int i = 0; i < kStates; ++i) state[i] = mean[i];
+    JPLG_UNROLL for (int k = 0; k < kStates; ++k) {
+      const C* column = step.before.root.col(k).data;
+      V coordinate = 0;
+      JPLG_UNROLL for (int i = k; i < kStates; ++i) coordinate += column[i] * sums[i];
+      JPLG_UNROLL for (int i = k; i < kStates; ++i) state[i] += column[i] * coordinate;
+      r[k] = sums[k];
+      smoothed[k] = state[k];
+    }
+  }
+};
+
 template <class C, class V>
 class Scores {
  public:
@@ -82,8 +139,7 @@ class Scores {
     const auto count = static_cast<int>(end - begin);
     const int stages = job_.stages;
     // One column for each step, stage after stage.
-    const Matrix<V> rho = stages > 1 || top_ > padded<V>(job_.m) ? scratch.zeros<V>(top_ + n_, count * stages)
-                                                                 : scratch.matrix<V>(top_ + n_, count);
+    const Matrix<V> rho = scratch.matrix<V>(top_ + n_, count * stages);
     const Matrix<V> smoothed = scratch.matrix<V>(n_, count * stages);
     const Matrix<V> of_readings = stages > 1 ? scratch.zeros<V>(job_.m, count) : rho.some_rows(0, job_.m);
     const Matrix<V> of_state = rho.some_rows(top_, n_).some_cols((stages - 1) * count, count);
@@ -95,23 +151,21 @@ class Scores {
         const Stage<C>& stage = *step.stage;
         V* reading = &rho(0, s * count + c);
         V* later = reading + top_;
-        for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(later[i]) = as<Pack<V>>(r_[i]);
-        apply(reading, step.whitener.t(), &trail.residuals(0, at));
-        apply<Into::kSubtract>(reading, step.gain.t(), later);
-        apply(r_.data, stage.A_transposed, later);
-        apply<Into::kAdd>(r_.data, stage.H_transposed, reading);
-        for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
-
         const Unusual<C>* unusual =
             static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
         const bool careful = unusual != nullptr && unusual->careful;
-        if (careful) step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
-        if (!by_matrices_) continue;
-        if (!careful) apply<Into::kSet, Shape::kLeftUpper>(z_.data, step.before.root.t(), r_.data);
-        V* state = &smoothed(0, s * count + c);
-        for (int i = 0; i < n_; i += kPackRows<V>) as<Pack<V>>(state[i]) = as<Pack<V>>(trail.means(i, at));
-        apply<Into::kAdd, Shape::kLeftLower>(state, step.before.root, z_.data);
-        if (step.before.directions && unusual != nullptr) {
+        const ScoreStep<V> move{&trail.means(0, at),        &trail.residuals(0, at), later, reading, r_.data, z_.data,
+                                &smoothed(0, s * count + c)};
+        const auto small = [&](auto size) __attribute__((always_inline)) {
+          move.template take_small<decltype(size)::value>(step);
+        };
+        if (careful || !by_matrices_ || !with_small<kInLanes<V> ? 6 : 0>(n_, small)) {
+          move.pull_back(step);
+          if (careful) step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
+          if (by_matrices_) move.smooth(step, careful);
+        }
+        for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
+        if (by_matrices_ && step.before.directions && unusual != nullptr) {
           add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix,
                       scratch);
         }
@@ -121,9 +175,12 @@ class Scores {
       const Matrix<V> own = rho.some_cols(s * count, count);
       const int m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
       const auto& sums = totals.sums.stages[s];
-      if (by_matrices_) multiply(sums.matrix, own, smoothed.some_cols(s * count, count).t(), Into::kAdd);
-      multiply(sums.by_readings.some_rows(0, job_[kByCrossCov] ? own.rows : m).some_cols(0, m), own,
-               own.some_rows(0, m).t(), Into::kAdd);
+      const auto add_products = [&](const Matrix<V>& sum, const Matrix<V>& right, bool with_state) {
+        multiply(sum.some_rows(0, m), own.some_rows(0, m), right.t(), Into::kAdd);
+        if (with_state) multiply(sum.some_rows(top_, n_), own.some_rows(top_, n_), right.t(), Into::kAdd);
+      };
+      if (by_matrices_) add_products(sums.matrix, smoothed.some_cols(s * count, count), true);
+      add_products(sums.by_readings.some_cols(0, m), own.some_rows(0, m), job_[kByCrossCov].given);
     }
     if (totals.sums.Q) multiply(totals.sums.Q, of_state, of_state.t(), Into::kAdd, Shape::kSymmetric);
     if (totals.sums.R) multiply(totals.sums.R, of_readings, of_readings.t(), Into::kAdd, Shape::kSymmetric);

@@ -118,26 +118,26 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
 
   const bool banded = stage.banded && !eliminated;
   V* row = scratch.take<V>(2 * body.cols);
-  const auto pivot = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row, int j, Mask<V> active)
-                         __attribute__((always_inline)) {
-                           const Matrix<V> rest = body.some_rows(first_row, lower.rows);
-                           if (!banded) return reflect<V>({&lower(0, j), &noise(0, j), rest, j, active}, row);
-                           const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));
-                           if (rotate<V>({&lower(0, j), &noise(0, j), rest, j, active}, empty, row))
-                             body = body.some_cols(1, body.cols - 1);
-                         };
-  const Matrix<V> columns = work.template matrix<V>(rows, m);
-  for (int j = 0; j < m; ++j) {
-    if (any(scored[j])) {
-      pivot(columns, head, 0, j, scored[j]);
-    } else {
-      clear(columns.col(j));
+  const auto turn = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row,
+                        const Mask<V>* active) __attribute__((always_inline)) {
+    if (!banded) return reflect_rows(lower, noise, body.some_rows(first_row, lower.rows), active, row, scratch);
+    for (int j = 0; j < lower.cols; ++j) {
+      const Mask<V> wanted = active == nullptr ? Mask<V>(true) : active[j];
+      if (!any(wanted)) {
+        clear(lower.col(j));
+        continue;
+      }
+      const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));
+      if (rotate<V>({&lower(0, j), &noise(0, j), body.some_rows(first_row, lower.rows), j, wanted}, empty, row))
+        body = body.some_cols(1, body.cols - 1);
     }
-  }
+  };
+  const Matrix<V> columns = work.template matrix<V>(rows, m);
+  turn(columns, head, 0, scored);
   if (tracked > 0) step.leftover = body.some_rows(bottom, tracked);
   const Matrix<V> next = arena.zeros<V>(track == Track::kCoordinates ? rows - top : n, n);
   const Matrix<V> process = stage.noise.some_rows(top, next.rows).some_cols(m, n);
-  for (int j = 0; j < n; ++j) pivot(next, process, top, j, true);
+  turn(next, process, top, nullptr);
   step.after.root = next.some_rows(0, n);
 
   constexpr Real kRootTwoPi = 2.5066282746310002;

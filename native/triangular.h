@@ -44,6 +44,7 @@ JPLG_INLINE void packs_below(const Pivot<V>& pivot, Tile tile) {
 // The factors of a Householder reflection, for a row with this variance and this entry in the head.
 template <class V>
 struct Reflection {
+  Reflection() = default;
   JPLG_INLINE Reflection(const V& variance, const V& head, const Mask<V>& active) {
     const Mask<V> live = active && !(variance < V(kSmallestVariance));
     const V deviation = sqrt(variance);
@@ -131,6 +132,74 @@ JPLG_NOINLINE void reflect(const Pivot<V>& pivot, V* row) {
   if (!with_small<kInLanes<V> ? 8 : 4>(pivot.body.cols, narrow)) reflect_wide(pivot, row);
 }
 
+// The reflections whose pivots lie in the first pack of one trajectory's rows. They are found on that pack alone,
+// and reach the other rows by two matrix products, which read the body once for all of them.
+JPLG_NOINLINE inline void reflect_pack(const Matrix<Real> lower, const Matrix<Real> head, const Matrix<Real> body,
+                                       const bool* active, Arena& scratch) {
+  const int count = lower.cols;
+  std::array<Reflection<Real>, kRegisterWidth> by;
+  std::array<Register, kRegisterWidth> overlaps;  // Of each pivot row with the earlier ones.
+  for (int j = 0; j < count; ++j) {
+    std::array<Register, 4> sums{};
+    Real* column = body.data;
+    int k = 0;
+    for (; k + 4 <= body.cols; k += 4) {
+      JPLG_UNROLL for (int c = 0; c < 4; ++c, column += body.across) sums[c] += as<Register>(*column) * column[j];
+    }
+    for (; k < body.cols; ++k, column += body.across) sums[0] += as<Register>(*column) * column[j];
+    const Register product = overlaps[j] = (sums[1] + sums[2]) + (sums[3] + sums[0]);
+    const Reflection<Real> own(product[j] + head(j, j) * head(j, j), head(j, j), active == nullptr || active[j]);
+    by[j] = own;
+    const Register old = as<Register>(head(0, j));
+    as<Register>(lower(0, j)) = from_row(product * own.inverse + old * own.kept, j);
+    if (j + 1 == std::min(kRegisterWidth, body.rows)) break;
+    // The pivot row is left as it is: it is the reflection's vector.
+    const Register share = from_row(product * own.weight + old * own.inverse, j + 1);
+    for (k = 0, column = body.data; k < body.cols; ++k, column += body.across)
+      as<Register>(*column) -= share * column[j];
+  }
+  if (body.rows <= kRegisterWidth) return;
+
+  const Scope scope(scratch);
+  const Matrix<Real> vectors = body.some_rows(0, count);
+  const Matrix<Real> rest = body.some_rows(kRegisterWidth, body.rows - kRegisterWidth);
+  const Matrix<Real> shares = scratch.matrix<Real>(rest.rows, count);
+  multiply(shares, rest, vectors.t());
+  for (int j = 0; j < count; ++j) {
+    for (int i = 0; i < rest.rows; i += kRegisterWidth) {
+      Register product = as<Register>(shares(i, j));
+      for (int k = 0; k < j; ++k) product -= as<Register>(shares(i, k)) * overlaps[j][k];
+      const Register old = as<Register>(head(kRegisterWidth + i, j));
+      as<Register>(lower(kRegisterWidth + i, j)) = product * by[j].inverse + old * by[j].kept;
+      as<Register>(shares(i, j)) = product * by[j].weight + old * by[j].inverse;
+    }
+  }
+  multiply(rest, shares, vectors, Into::kSubtract);
+}
+
+// Turns [head, body] into [lower, 0] in as many rows as `lower` has columns. With no `active`, all of them are.
+template <class V>
+JPLG_INLINE void reflect_rows(const Matrix<V>& lower, const Matrix<V>& head, const Matrix<V>& body,
+                              const Mask<V>* active, V* row, Arena& scratch) {
+  int j = 0;
+  if constexpr (!kInLanes<V>) {
+    for (; body.cols > 4 && j + 1 < lower.cols; j += kRegisterWidth) {
+      const int count = std::min(kRegisterWidth, lower.cols - j);
+      const int rows = body.rows - j;
+      reflect_pack(lower.some_rows(j, rows).some_cols(j, count), head.some_rows(j, rows).some_cols(j, count),
+                   body.some_rows(j, rows), active == nullptr ? nullptr : active + j, scratch);
+    }
+  }
+  for (; j < lower.cols; ++j) {
+    const Mask<V> wanted = active == nullptr ? Mask<V>(true) : active[j];
+    if (any(wanted)) {
+      reflect<V>({&lower(0, j), &head(0, j), body, j, wanted}, row);
+    } else {
+      clear(lower.col(j));
+    }
+  }
+}
+
 // By rotating neighbouring columns, from the right. That widens each later row by one entry at most, where a
 // reflection would fill it. `turns` has room for two rows of the body. Returns whether the body's first
 // column has been emptied, as it is when the head has nothing to put there.
@@ -186,10 +255,9 @@ JPLG_NOINLINE bool rotate(const Pivot<V> pivot, bool empty_head, V* __restrict t
 template <class V>
 JPLG_NOINLINE void triangularize(const Matrix<V> out, const Matrix<V> root, Arena& arena) {
   const Scope scope(arena);
-  V* zero = arena.zeros<V>(root.rows, 1).data;
-  V* row = arena.take<V>(root.cols);
+  const Matrix<V> zeros{arena.zeros<V>(root.rows, 1).data, root.rows, root.rows, 1, 0};
   clear(out);
-  for (int j = 0; j < root.rows; ++j) reflect<V>({&out(0, j), zero, root, j, true}, row);
+  reflect_rows<V>(out, zeros, root, nullptr, arena.take<V>(root.cols), arena);
 }
 
 // The same, but a row that depends on earlier ones gets a pivot of exactly zero: that marks a noiseless sensor.
