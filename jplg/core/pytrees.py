@@ -1,6 +1,7 @@
-"""Pytrees that cross a `jit` boundary at every step of a control loop."""
+"""Pytrees that are quick to make and to flatten, for calls that take microseconds."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import equinox as eqx
 import jax
 
 Class = TypeVar("Class", bound=type)
+Module = TypeVar("Module", bound=eqx.Module)
 
 
 def quick_pytree(static: str) -> Callable[[Class], Class]:
@@ -37,3 +39,15 @@ def quick_pytree(static: str) -> Callable[[Class], Class]:
         return cls
 
     return register
+
+
+def assembled(cls: type[Module], **fields: Any) -> Module:
+    """`cls(**fields)` without Equinox's checks of each field, which take longer than a short filter."""
+    module = object.__new__(cls)
+    module.__dict__.update(_defaults(cls), **fields)
+    return module
+
+
+@functools.cache
+def _defaults(cls: Any) -> dict[str, Any]:
+    return {f.name: f.default for f in dataclasses.fields(cls) if f.default is not dataclasses.MISSING}

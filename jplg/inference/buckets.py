@@ -21,6 +21,8 @@ _EXACT_LENGTHS = 3
 
 def in_bucket(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
     """Run a verb on the data with gaps appended, and cut those from its result."""
+    if select.is_direct(verb, model, data, start, method):
+        return select.directly(verb, model, data, start, *options)
     extra = _padding(verb, model, data, start, method)
     if not extra:
         return select.run(verb, model, data, start, method, *options)
@@ -46,7 +48,7 @@ def in_bucket(verb: str, model: Any, data: Data, start: Any, method: Any, *optio
 
 def _padding(verb: str, model: Any, data: Data, start: Any, method: Any) -> int:
     """How many rows to append."""
-    if select.is_direct(verb, model, data, start, method) or not all(map(readable, jax.tree.leaves(data))):
+    if not all(map(readable, jax.tree.leaves(data))):
         return 0
     steps = data.y.shape[-2]
     leaves, structure = jax.tree.flatten((model, method), lambda a: isinstance(a, PerStep))

@@ -4,7 +4,6 @@ import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +20,7 @@ from jplg.core.checks import (
     first_index,
     full_precision,
 )
+from jplg.core.pytrees import quick_pytree
 from jplg.core.status import Status, flag
 
 
@@ -37,7 +37,9 @@ MOST_PADDING = 2**26
 """Beyond this many numbers, a ragged list that would be nearly all padding is refused."""
 
 
-class Data(eqx.Module):
+@quick_pytree("irregular")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
     """Observations and inputs as arrays of one precision.
 
     Attributes:
@@ -56,7 +58,7 @@ class Data(eqx.Module):
     seen: Bool[AnyArray, "T m"] | None = None
     status: Int[AnyArray, "..."] | None = None
     ends: Int[AnyArray, "..."] | None = None
-    irregular: bool | None = eqx.field(static=True, default=None)
+    irregular: bool | None = None
 
     @property
     def regular(self) -> bool:

@@ -28,6 +28,8 @@ Readings = Data | tuple[AnyArray | None, AnyArray | None]
 
 _ON_CPU = ("scan", "native", "native steps")
 
+directly = native.directly
+
 
 def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platform: str) -> str:
     """The name of the path that a verb takes on a platform."""
@@ -51,7 +53,7 @@ def run(verb: str, model: Any, data: Readings, start: Any, method: Any, *options
     problem = (model, data, start, method)
     known, natively = _is_known(problem), pick(verb, *problem, "cpu") == "native"
     if known and natively:
-        return native.directly(verb, model, data, start, *options)
+        return directly(verb, model, data, start, *options)
     data = to_jax(data)
     problem = (model, data, start, method)
     if natively:

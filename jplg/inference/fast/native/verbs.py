@@ -9,6 +9,7 @@ from jplg._native.library import call
 from jplg._native.slots import FOR_COVARIANCES
 from jplg.core.backend import AnyArray, to_jax
 from jplg.core.factored import Factored
+from jplg.core.pytrees import assembled
 from jplg.core.status import Status
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
@@ -81,7 +82,8 @@ def filter(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
     found = in_jax(xp, with_belief(xp, model, found, taken, False), data)
     if factored:
         found["observation_cov"] = _sensor_cov(xp, arrays, found["predicted_cov"], None)
-    return Filtered(
+    return assembled(
+        Filtered,
         mean=found["mean"],
         _cov=found.get("cov"),
         status=found["status"],
@@ -187,7 +189,8 @@ def smooth(xp: Any, model: Operands, data: Data, start: Belief | None, covarianc
     if factored:
         unread = xp.isnan(data.y) if data.seen is None else ~data.seen
         found["observation_cov"] = _sensor_cov(xp, arrays, found["cov"], unread)
-    return Smoothed(
+    return assembled(
+        Smoothed,
         mean=found["mean"],
         _cov=found.get("cov"),
         status=found["status"],
