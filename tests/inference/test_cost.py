@@ -18,13 +18,17 @@ needs_kernel = pytest.mark.skipif(library.load() is None, reason="the kernel was
 @pytest.fixture
 def shapes_run(monkeypatch):
     """The shape of the readings in each run of a verb."""
-    found, run = [], select.run
+    found = []
 
-    def watched(verb, model, data, *rest):
-        found.append(data.y.shape)
-        return run(verb, model, data, *rest)
+    def watched(run):
+        def call(verb, model, data, *rest):
+            found.append(data.y.shape)
+            return run(verb, model, data, *rest)
 
-    monkeypatch.setattr(select, "run", watched)
+        return call
+
+    for name in ("run", "directly"):
+        monkeypatch.setattr(select, name, watched(getattr(select, name)))
     return found
 
 
