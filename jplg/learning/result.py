@@ -152,11 +152,19 @@ class Refined(eqx.Module):
         if np.ndim(self.steps):
             return self._summary()
         state = "converged" if self.converged else "not converged"
-        return (
+        scores = (
             f"{type(self.model).__name__} of dimension {self.model.dim}, {state} after {self.steps} steps\n"
             f"log-likelihood {self.log_likelihood:.2f} on {self.readings:.0f} readings, "
             f"{self.parameter_count} parameters, AIC {self.aic:.2f}, BIC {self.bic:.2f}"
         )
+        return "\n".join([scores, *self._estimate_lines()])
+
+    def _estimate_lines(self) -> list[str]:
+        if self.params is None or self.parameter_count > _MOST_ROWS:
+            return []
+        estimates = self.estimates()
+        width = max(map(len, estimates), default=0)
+        return [f"{name:{width}} {value:12.6g}" for name, value in estimates.items()]
 
 
 def path_name(path: Any) -> str:

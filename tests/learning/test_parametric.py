@@ -37,6 +37,14 @@ def test_nile_variances_from_any_start(start):
     assert result.bic == pytest.approx(2 * 632.545625 + 2 * np.log(99))  # The first is not scored.
 
 
+def test_a_result_prints_its_estimates():
+    result = fit_level()
+    printed = dict(line.split() for line in repr(result).splitlines()[2:])
+    assert {name: float(value) for name, value in printed.items()} == pytest.approx(
+        {"Q": 1469.18, "R": 15098.52}, rel=1e-4
+    )
+
+
 def test_a_variance_may_end_on_its_bound():
     result = fit_level(y=np.resize([1.0, -1.0], (100, 1)))
     assert result.converged and 0 <= result.params["Q"] < 1e-9

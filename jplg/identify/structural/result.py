@@ -56,10 +56,13 @@ class StructuralFit(Refined):
     def __repr__(self) -> str:
         if not (eqx.is_array(self.steps) and concrete(self.log_likelihood)):
             return eqx.tree_pformat(self)
-        lines = [repr(self.structure), super().__repr__()]
-        if np.ndim(self.steps) == 0 and (estimates := self.estimates()):
-            width, errors = max(map(len, estimates)), self._entries(self.errors)
-            lines.append(f"{'':{width}} {'estimate':>12} {'std. error':>14}")
-            for name, value in estimates.items():
-                lines.append(f"{name:{width}} {value:12.6g} {describe_error(errors[name]):>14}")
-        return "\n".join(lines)
+        return f"{self.structure!r}\n{super().__repr__()}"
+
+    def _estimate_lines(self) -> list[str]:
+        if not (estimates := self.estimates()):
+            return []
+        width, errors = max(map(len, estimates)), self._entries(self.errors)
+        lines = [f"{'':{width}} {'estimate':>12} {'std. error':>14}"]
+        for name, value in estimates.items():
+            lines.append(f"{name:{width}} {value:12.6g} {describe_error(errors[name]):>14}")
+        return lines
