@@ -42,7 +42,7 @@ def quick_pytree(static: str) -> Callable[[Class], Class]:
 
 
 def assembled(cls: type[Module], **fields: Any) -> Module:
-    """`cls(**fields)` without Equinox's checks of each field, which take longer than a short filter."""
+    """A module of these fields, with no `__init__` and no checks, which take longer than a short filter."""
     module = object.__new__(cls)
     module.__dict__.update(_defaults(cls), **fields)
     return module

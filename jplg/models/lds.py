@@ -15,6 +15,7 @@ from jplg.core.checks import ArrayInput, check_covariance, check_finite, full_pr
 from jplg.core.factored import Factored, factor_frozen
 from jplg.core.lyapunov import solve_stable, stationary_root
 from jplg.core.matrices import require
+from jplg.core.pytrees import assembled
 from jplg.core.status import Status, first, flag
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, dense, values, with_time
@@ -255,10 +256,7 @@ class LDS(LinearModel):
 
 def unchecked_lds(fields: dict[str, Any], kind: type[LDS] = LDS) -> LDS:
     """A model of these very arrays, which may be NumPy's. If it is invalid, its filter's status says so."""
-    model = object.__new__(kind)
-    for name, value in (dict.fromkeys(AXES) | fields).items():
-        object.__setattr__(model, name, value)
-    return model
+    return assembled(kind, **dict.fromkeys(AXES) | fields)
 
 
 def is_plain(model: Any) -> bool:

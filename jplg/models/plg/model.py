@@ -16,6 +16,7 @@ from jplg.core.backend import (
 )
 from jplg.core.checks import ArrayInput, concrete, full_precision, readable
 from jplg.core.factored import Factored
+from jplg.core.pytrees import assembled
 from jplg.core.status import Status
 from jplg.models.lds import LDS
 from jplg.models.plg import views
@@ -199,11 +200,9 @@ class PLG(LinearModel):
         adjustment: Array | None = None,
         offsets_apart: bool = False,
     ) -> "PLG":
-        model = object.__new__(cls)
+        names = (field.name for field in dataclasses.fields(cls))
         values = (skyline, realisation, tangents, adjustment, offsets_apart)
-        for field, value in zip(dataclasses.fields(cls), values, strict=True):
-            object.__setattr__(model, field.name, value)
-        return model
+        return assembled(cls, **dict(zip(names, values, strict=True)))
 
     def __repr__(self) -> str:
         if (
