@@ -3,26 +3,28 @@
 import dataclasses
 import io
 import json
+import lzma
 import math
 import os
 import secrets
 import shutil
 import tokenize
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax
 import numpy as np
 
 from jplg.core.checks import concrete
 from jplg.core.matrices import read_arrays
+from jplg.core.precision import public_builder
+from jplg.gp.model import GP
 from jplg.models import lds
 from jplg.models.lds import LDS
 from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary
+from jplg.models.nonlinear import Nonlinear
 from jplg.models.plg import PLG, realisation
 from jplg.models.plg.realisation import Realisation
 from jplg.models.plg.skyline import as_skyline, observed
@@ -33,7 +35,16 @@ FORMAT, VERSION, HEADER = "jplg", 2, "header.json"
 
 # All that zipfile, json, NumPy and the constructors raise on bytes that are not what they should be.
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError, EOFError, OSError, OverflowError),
+    *(
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        tokenize.TokenError,
+        SyntaxError,
+        EOFError,
+        OSError,
+        OverflowError,
+    ),
     *(LookupError, RuntimeError, TypeError, ValueError),
 )
 _LARGEST_HEADER = 2**24  # Bytes. A skyline of a million pairs fits.
@@ -61,6 +72,11 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
     """
     if isinstance(model, Switching) and not all(isinstance(regime, LDS) for regime in model.models):
         raise TypeError("A Switching model can be saved only if each of its models is an LDS.")
+    if isinstance(model, Nonlinear | GP):
+        raise TypeError(
+            f"A {type(model).__name__} holds functions, which a model file cannot. Store its arrays with "
+            "equinox.tree_serialise_leaves, and restore them into a model that your code builds."
+        )
     if not isinstance(model, LDS | PLG | Switching):
         call = "save(path, result.model)" if hasattr(model, "model") else "save(path, model)"
         raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call {call}.")
@@ -70,14 +86,13 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
         )
     model.check()
     if isinstance(model, Switching):
-        version, (header, arrays) = VERSION, _describe_switching(model)
+        header, arrays = _describe_switching(model)
     else:
         header, arrays = _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model)
-        version = VERSION if header.get("diagonal") else 1  # Older releases can read version 1.
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         # A bare ZipInfo has a fixed date, so that equal models give equal files.
-        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps({"format": FORMAT, "version": version} | header))
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps({"format": FORMAT, "version": VERSION} | header))
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, np.asarray(array), allow_pickle=False)
@@ -85,7 +100,7 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
 
 
 def load(path: str | os.PathLike) -> LDS | PLG | Switching:
-    """Read a model that `save` wrote. It has the precision of the file, or float32 if JAX's x64 mode is off.
+    """Read a model that `save` wrote. It has every digit of the file.
 
     Args:
         path: A file that `save` wrote.
@@ -94,11 +109,7 @@ def load(path: str | os.PathLike) -> LDS | PLG | Switching:
         The model, checked as its constructor checks it.
 
     Raises:
-        ValueError: If the file is truncated, damaged, not a model file, or from a newer version of jplg; or
-            if it holds a number too large for float32 while x64 mode is off.
-
-    Warns:
-        UserWarning: If float32 turns a number that matters into zero.
+        ValueError: If the file is truncated, damaged, not a model file, or from a newer version of jplg.
 
     Example:
         >>> import pathlib, tempfile
@@ -114,12 +125,15 @@ def load(path: str | os.PathLike) -> LDS | PLG | Switching:
             arrays = {name: _read_array(archive, name) for name in header["arrays"]}
         except _DAMAGE as error:
             raise _invalid(path, error) from error
-    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        _check_float32(path, arrays)
     try:
-        return _BUILDERS[header["model"]](header, arrays)
+        return _build(header, arrays)
     except _DAMAGE as error:
         raise _invalid(path, error) from error
+
+
+@public_builder
+def _build(header: dict[str, Any], arrays: Arrays) -> Any:
+    return _BUILDERS[header["model"]](header, arrays)
 
 
 def _invalid(path: str | os.PathLike, error: Exception) -> ValueError:
@@ -148,24 +162,13 @@ def _open(path: str | os.PathLike, file: BinaryIO) -> tuple[zipfile.ZipFile, dic
     return archive, header
 
 
-def _check_float32(path: str | os.PathLike, arrays: Arrays) -> None:
-    limits, cure = np.finfo(np.float32), 'Call jax.config.update("jax_enable_x64", True) before loading it.'
-    for name, array in arrays.items():
-        if array.dtype != np.float64 or not array.size or not np.isfinite(array).all():
-            continue
-        # A root is squared in use. Beside larger entries of its row, a tiny one is only rounding.
-        power = 0.5 if name.endswith("_root") else 1
-        sizes = np.abs(array).max(-1) if array.ndim > 1 else np.abs(array)
-        if sizes.max() > float(limits.max) ** power:
-            raise ValueError(f"{path} holds {sizes.max():.3g} in {name}, too large for float32. {cure}")
-        if (lost := (sizes > 0) & (sizes < float(limits.tiny) ** power)).any():
-            message = f"{path} holds {sizes[lost].max():.3g} in {name}, which float32 treats as zero. {cure}"
-            warnings.warn(message, stacklevel=3)
-
-
 def _replace(path: Path, content: bytes) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"path must be in a folder that exists, got {path}.")
+    if path.exists() and not path.is_file():
+        raise (IsADirectoryError if path.is_dir() else ValueError)(
+            f"path must be a regular file or a new name, got {path}, which saving would replace."
+        )
     draft = path.with_name(f".jplg-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:

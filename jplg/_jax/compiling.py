@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from jplg._jax.placing import default_platform
 from jplg._jax.tracing import concrete, eager
 
 
@@ -28,7 +29,7 @@ def quick_jit(function: Callable[..., Any], *, repeated: bool = False) -> Callab
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         # Only the outermost `jit` may have options.
-        if jax.default_backend() != "cpu" or not (eager() and concrete(args, kwargs)):
+        if default_platform() != "cpu" or not (eager() and concrete(args, kwargs)):
             return plain(*args, **kwargs)
         return quick()(*args, **kwargs)
 
@@ -40,7 +41,7 @@ def _older_emitters() -> dict[str, Any]:
     """They compile faster, but later versions of XLA refuse the option."""
     options = {"xla_cpu_use_fusion_emitters": False}
     try:
-        jax.jit(lambda: 0, compiler_options=options)()
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
         return {}
     return options

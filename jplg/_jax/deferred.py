@@ -15,6 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
+from jplg._jax.placing import default_platform
+
 
 class Target(NamedTuple):
     """What a deferred function is being traced for.
@@ -183,9 +185,7 @@ def _map(axis: Any, operands: Any, axes: Any, **parameters: Any) -> tuple[list[A
 
 _call = Primitive("deferred")
 _call.multiple_results = True
-_call.def_impl(
-    lambda *operands, **parameters: _evaluate(Target(jax.default_backend()), *operands, **parameters)
-)
+_call.def_impl(lambda *operands, **parameters: _evaluate(Target(default_platform()), *operands, **parameters))
 _call.def_abstract_eval(_abstract)
 mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _differentiate

@@ -22,7 +22,8 @@ def is_known(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer)
 
 
-with jax.ensure_compile_time_eval():
+# jplg may first be imported inside a jitted function.
+with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
 
 

@@ -15,6 +15,7 @@ from jplg._jax.tracing import varying_alike
 from jplg.control.planning import MPC
 from jplg.control.plant import each, run_plant
 from jplg.control.signals import act, price, read_data, rows_of
+from jplg.core import random
 from jplg.core.checks import (
     ArrayInput,
     as_float,
@@ -25,7 +26,7 @@ from jplg.core.checks import (
     full_precision,
 )
 from jplg.core.matrices import require
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, public, survives_rounding
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
 from jplg.inference.online import initial_belief, predict, prefactored, update
@@ -44,7 +45,7 @@ FEED_THROUGH = (
 )
 
 
-class Rollout(Printable):
+class Rollout(Result):
     """Runs of a closed loop. From the step at which a run fails, its series are NaN.
 
     Attributes:
@@ -73,6 +74,9 @@ class Rollout(Printable):
     status: Int[Array, "*batch"]
     cov: Float[Array, "*batch T z z"] | None = None
 
+    def _survives_rounding(self) -> bool:
+        return all(map(survives_rounding, (self.states, self.observations, self.inputs)))
+
 
 class _Carry(NamedTuple):
     x: Array
@@ -82,7 +86,7 @@ class _Carry(NamedTuple):
     status: Array
 
 
-@full_precision
+@public
 def closed_loop(
     plant: Model,
     policy: Callable,
@@ -257,9 +261,7 @@ def _run(
         y, offered = system.read(now.x, t), {"t": t, "data": rows_of(data, t)}
         lost: Array | bool = False
         if dropout is not None:
-            luck = jax.random.uniform(
-                jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), t), y.shape, dtype
-            )
+            luck = random.uniform(jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), t), y.shape, dtype)
             lost = luck < jnp.take(dropout, t, axis=-2, mode="clip")
         belief, _ = update(model, now.belief, jnp.where(lost, jnp.nan, y), method=method)
         status = first(now.status, _overflow(y), belief.status)

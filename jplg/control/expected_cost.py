@@ -26,6 +26,7 @@ from jplg.core.elimination import solve
 from jplg.core.factored import factor_frozen
 from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import require, symmetrize
+from jplg.core.precision import public
 from jplg.inference import engine
 from jplg.inference.arguments import outline
 from jplg.inference.belief import Belief
@@ -41,7 +42,7 @@ PROBE = 4.0
 LATE = 2**30
 
 
-@full_precision
+@public
 def expected_cost(
     plant: LinearModel,
     policy: Callable,

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jplg.core.checks import ArrayInput, as_float, common_dtype, full_precision, shaped
 from jplg.core.geometry import Geometry
 from jplg.core.matrices import read_arrays, symmetrize
+from jplg.core.precision import public_builder
 from jplg.inference.arguments import check_model, in_precision, refuse_switching
 from jplg.methods.traced import prepared
 from jplg.models.functions import NonAdditive
@@ -19,7 +20,7 @@ from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel
 
 
-@full_precision
+@public_builder
 def linearize(model: LinearModel | Nonlinear, x: ArrayInput, u: ArrayInput | None = None) -> LDS:
     """The LDS whose dynamics and sensors agree with the model's to first order about `x` and `u`.
 

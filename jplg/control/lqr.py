@@ -19,6 +19,7 @@ from jplg.core.checks import (
 )
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
+from jplg.core.precision import public
 from jplg.core.printing import Printable
 from jplg.core.riccati import Riccati, riccati
 from jplg.core.status import Status, first, flag
@@ -54,7 +55,7 @@ class Regulator(Printable):
     _law: Float[Array, "..."]
     feedforward: Float[Array, "..."]
 
-    @full_precision
+    @public
     def policy(self, belief: Belief) -> Float[Array, "... l"]:
         """The optimal action for a belief that has been through `update`. Past a horizon, its last law holds.
 
@@ -87,7 +88,7 @@ class Stage(NamedTuple):
         return Riccati(self.A, self.B, self.Q, self.R, jnp.zeros_like(self.B))
 
 
-@full_precision
+@public
 def lqr(
     model: LinearModel,
     state_cost: ArrayInput | None = None,

@@ -28,7 +28,7 @@ from jplg.core.checks import (
 )
 from jplg.core.elimination import solve
 from jplg.core.matrices import read_arrays, require
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, public, public_builder, survives_rounding
 from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import check_belief, check_model, in_precision, outline, refuse_switching
 from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief
@@ -40,7 +40,7 @@ from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel
 
 
-class Plan(Printable):
+class Plan(Result):
     """Inputs that are locally optimal, and the path that they give without noise.
 
     Attributes:
@@ -68,6 +68,9 @@ class Plan(Printable):
     converged: Bool[Array, "*batch"]
     steps: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
+
+    def _survives_rounding(self) -> bool:
+        return survives_rounding(self.states) and survives_rounding(self.inputs)
 
 
 class MPCState(NamedTuple):
@@ -125,7 +128,7 @@ class MPC(eqx.Module):
     _max_steps: int = eqx.field(static=True)
     _tolerance: float = eqx.field(static=True)
 
-    @full_precision
+    @public
     def __call__(
         self, belief: Belief | ParticleBelief | EnsembleBelief | ArrayInput, state: MPCState | None = None
     ) -> tuple[Float[Array, "... l"], MPCState]:
@@ -137,6 +140,7 @@ class MPC(eqx.Module):
         state = _replan(self, start, state, isinstance(belief, Belief | ParticleBelief | EnsembleBelief))
         return state.plan.inputs[..., 0, :], state
 
+    @public
     def initial_state(self, dtype: np.dtype | type | None = None) -> MPCState:
         """A state with no plan in it yet, for the carry of a `scan`."""
         dtype = dtype or common_dtype(*jax.tree.leaves(self.model))
@@ -148,7 +152,7 @@ class MPC(eqx.Module):
         )
 
 
-@full_precision
+@public
 def ilqr(
     model: LinearModel | Nonlinear,
     cost: Callable,
@@ -210,6 +214,7 @@ def ilqr(
     return plan
 
 
+@public_builder
 def mpc(
     model: LinearModel | Nonlinear,
     cost: Callable,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jplg.core import random
 from jplg.core.factored import factor
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.status import first
@@ -77,7 +78,7 @@ def _sampler(plant: Nonlinear, window: Window, key: Array, batch: tuple[int, ...
             return Batched(taken, leaf.core - 1)
 
         shape = (*batch, law.noise.root.array.shape[-1])
-        normal = jax.random.normal(jax.random.fold_in(noise_key, t), shape, x.dtype)
+        normal = random.normal(jax.random.fold_in(noise_key, t), shape, x.dtype)
         arguments = (jax.tree.map(row, law), Batched(x, 1), Batched(normal, 1))
         value, status = run(once, arguments, batch, Cost(1, plant.dim))
         return jnp.where(first(failure, status)[..., None] == 0, value, jnp.nan)
@@ -125,4 +126,4 @@ def at(field: Any, t: Int[Array, ""], core: int) -> Any:
 
 
 def draw(key: Array, root: Float[Array, "... n k"], batch: tuple[int, ...]) -> Float[Array, "... n"]:
-    return jnp.matvec(root, jax.random.normal(key, (*batch, root.shape[-1]), root.dtype))
+    return jnp.matvec(root, random.normal(key, (*batch, root.shape[-1]), root.dtype))

@@ -20,8 +20,9 @@ from jaxtyping import Array, Float, PyTree
 
 from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
-from jplg._jax.tracing import concrete
-from jplg.core.checks import full_precision, readable
+from jplg._jax.placing import can_change, put
+from jplg._jax.tracing import is_known
+from jplg.core.checks import full_precision, readable, widened
 
 if TYPE_CHECKING:
     AnyArray = Any
@@ -64,15 +65,15 @@ def numpy_or_jit(function: Callable[..., T]) -> Callable[..., T]:
 
 def once_per_model(function: Callable[[Any], T]) -> Callable[[Any], T]:
     """Remember a function of a model while that lives, if its arrays are known and cannot change."""
-    memory: dict[tuple[int, bool], T] = {}
+    memory: dict[tuple[int, bool, bool], T] = {}
 
     @functools.wraps(function)
     def call(model: Any) -> T:
-        key = (id(model), jax.enable_x64.value)
+        key = (id(model), jax.enable_x64.value, widened.value)
         if key in memory:
             return memory[key]
         found = function(model)
-        if all(isinstance(leaf, jax.Array) and concrete(leaf) for leaf in jax.tree.leaves(model)):
+        if all(is_known(leaf) and not can_change(leaf) for leaf in jax.tree.leaves(model)):
             memory[key] = found
             weakref.finalize(model, memory.pop, key, None)
         return found
@@ -81,9 +82,9 @@ def once_per_model(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 def to_jax(tree: PyTree) -> PyTree:
-    """Make JAX arrays of NumPy's. They stay concrete under `jit`."""
+    """Copy NumPy's arrays into JAX's. They stay concrete under `jit`."""
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else put(x), tree)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg._jax.placing import put
 from jplg._jax.tracing import concrete, eager
 
 if TYPE_CHECKING:  # No static type covers these forms, so they are checked when they are read.
@@ -28,6 +29,9 @@ _MOST_STORED = 2**33  # 34 GB in float32
 # JAX's caches are keyed on it, as they are on the precision itself.
 _chosen_precision = jax.make_user_context("highest")
 
+widened = jax.make_user_context(False)
+"""Whether this call runs in float64 although its caller's x64 mode is off: see `jplg.core.precision`."""
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -41,7 +45,7 @@ def as_numpy(name: str, value: ArrayInput) -> Float[np.ndarray, "..."]:
         if array.dtype.kind not in "biufOV":
             raise TypeError(f"its entries have type {array.dtype}")
         if array.dtype not in (np.float32, np.float64):
-            array = array.astype(np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else np.float64)
+            array = array.astype(np.float32 if float_bytes(array.dtype) == 4 else np.float64)
     except TypeError as error:
         raise TypeError(f"{name} must hold real numbers, got {type(value).__name__}: {error}.") from None
     except ValueError as error:
@@ -55,25 +59,32 @@ def as_float(name: str, value: ArrayInput) -> Float[Array, "..."]:
         raise TypeError(f"{name} must hold real numbers, got None.")
     if concrete(value) and not isinstance(value, jax.Array):
         with jax.ensure_compile_time_eval():
-            return jax.device_put(as_numpy(name, value))
-    array = jnp.asarray(value)
+            return put(as_numpy(name, value))
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    if array.dtype in (np.float32, np.float64):
+        return array
     if jnp.iscomplexobj(array):
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}.")
-    if array.dtype in (jnp.float32, jnp.float64):
-        return array
-    return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else float)
+    with jax.ensure_compile_time_eval():
+        return array.astype(jnp.float32 if float_bytes(array.dtype) else float)
 
 
 def common_dtype(*values: Any) -> np.dtype:
     """The precision of the float arrays among `values`. Python numbers, lists and integers follow them."""
     dtypes = {np.asarray(value).dtype if hasattr(value, "to_numpy") else _dtype(value) for value in values}
-    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
-    wide = not floats or np.float64 in floats
+    sizes = set(map(float_bytes, dtypes))
+    wide = 8 in sizes or 4 not in sizes or widened.value
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
 
 
-def _dtype(value: Any) -> np.dtype:
-    return np.dtype(int if getattr(value, "weak_type", False) else getattr(value, "dtype", int))
+@functools.cache
+def float_bytes(dtype: Any) -> int:
+    """8 for a float that needs float64 to hold it, 4 for a shorter one, and 0 for any other type."""
+    return (8 if dtype.itemsize >= 8 else 4) * jnp.issubdtype(dtype, jnp.floating)
+
+
+def _dtype(value: Any) -> Any:
+    return np.dtype(int) if getattr(value, "weak_type", False) else getattr(value, "dtype", np.dtype(int))
 
 
 def cast(array: Any, dtype: Any) -> Any:

@@ -17,10 +17,11 @@ from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.precise import Pair, precise_product
+from jplg.core.precision import public
 from jplg.core.triangular import lower_root
 
 
-@full_precision
+@public
 def solve_lyapunov(A: ArrayInput, Q: ArrayInput) -> Float[Array, "... n n"]:
     """Solve `X = A @ X @ A.T + Q`: the stationary covariance of `x[t+1] = A x[t] + w[t]` with Cov w = Q.
 

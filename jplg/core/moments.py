@@ -2,10 +2,10 @@
 
 from jaxtyping import Array, Float
 
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, survives_rounding
 
 
-class Moments(Printable):
+class Moments(Result):
     """Moments of `function(x)` for Gaussian `x`.
 
     Attributes:
@@ -24,3 +24,6 @@ class Moments(Printable):
     cov: Float[Array, "*batch e e"]
     cross_cov: Float[Array, "*batch d e"]
     slope: Float[Array, "*batch e d"] | None = None
+
+    def _survives_rounding(self) -> bool:
+        return survives_rounding(self.mean[..., None, :], self.cov[..., None, :, :])

@@ -51,3 +51,10 @@ def assembled(cls: type[Module], **fields: Any) -> Module:
 @functools.cache
 def _defaults(cls: Any) -> dict[str, Any]:
     return {f.name: f.default for f in dataclasses.fields(cls) if f.default is not dataclasses.MISSING}
+
+
+def replaced(module: Any, **fields: Any) -> Any:
+    """A copy with other fields, static ones too, which is not checked. Equinox never frees a `copy.copy`."""
+    copy = object.__new__(type(module))
+    copy.__dict__.update(vars(module), **fields)
+    return copy

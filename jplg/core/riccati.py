@@ -21,6 +21,7 @@ from jplg.core.checks import ArrayInput, full_precision
 from jplg.core.elimination import eliminate, solve
 from jplg.core.lyapunov import doublings, is_stable, solve_stable
 from jplg.core.matrices import read_arrays, require, require_symmetric, symmetrize
+from jplg.core.precision import public
 from jplg.core.units import inherit
 
 MAX_PASSES = 6
@@ -47,7 +48,7 @@ class Riccati(NamedTuple):
         return symmetrize(closed.mT @ X @ closed + self.Q + (gain.mT @ self.R - 2 * self.S) @ gain)
 
 
-@full_precision
+@public
 def solve_riccati(
     A: ArrayInput, B: ArrayInput, Q: ArrayInput, R: ArrayInput, S: ArrayInput | None = None
 ) -> Float[Array, "... n n"]:

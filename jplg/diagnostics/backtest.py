@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jplg.core.backend import matvec, to_jax
 from jplg.core.checks import ArrayInput, check_count, concrete
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, public, survives_rounding
 from jplg.inference.arguments import prepare
 from jplg.inference.verbs import filter
 from jplg.learning.uncertainty import normal_quantile
@@ -21,7 +21,7 @@ from jplg.models.markers import with_time
 from jplg.models.plg import PLG
 
 
-class Backtest(Printable):
+class Backtest(Result):
     """Forecasts from several origins, and their scores for each series and channel.
 
     A score leaves out missing readings, and forecasts that a diffuse start leaves undetermined. It is NaN if
@@ -54,7 +54,11 @@ class Backtest(Printable):
     actual: Float[Array, "*batch origins steps m"]
     status: Int[Array, "*batch"]
 
+    def _survives_rounding(self) -> bool:
+        return survives_rounding(self.mean, self.cov)
 
+
+@public
 def backtest(
     model: Model,
     y: ArrayInput,

@@ -13,7 +13,7 @@ from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import diagonal, to_lanes
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, public
 from jplg.inference.data import read_series
 from jplg.inference.results import Estimates
 from jplg.inference.schemes.conditional import against
@@ -22,7 +22,7 @@ from jplg.methods.sigma import read_number
 from jplg.models import Model
 
 
-class Consistency(Printable):
+class Consistency(Result):
     """Normalised estimation errors squared. If the filter is right, each is chi-squared.
 
     Attributes:
@@ -47,7 +47,7 @@ class Consistency(Printable):
     p_value: Float[Array, " T"]
 
 
-@full_precision
+@public
 def nees(
     estimates: Estimates, states: ArrayInput, model: Model | None = None, *, level: float = 0.95
 ) -> Consistency:

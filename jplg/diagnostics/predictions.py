@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jplg.core.checks import ArrayInput, check_count, full_precision
-from jplg.core.printing import Printable
+from jplg.core.checks import ArrayInput, check_count
+from jplg.core.precision import Result, public, survives_rounding
 from jplg.core.status import Status, first, flag
 from jplg.diagnostics import nonlinear
 from jplg.diagnostics.responses import as_lds
@@ -22,7 +22,7 @@ from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
 
 
-class Prediction(Printable):
+class Prediction(Result):
     """A model's account of a record.
 
     Attributes:
@@ -48,8 +48,11 @@ class Prediction(Printable):
     status: Int[Array, "..."]
     lengths: Int[Array, "..."] | None
 
+    def _survives_rounding(self) -> bool:
+        return survives_rounding(self.mean, self.cov)
 
-@full_precision
+
+@public
 def predict_ahead(
     model: Model, y: ArrayInput, u: ArrayInput | None = None, *, steps: int = 1, method: Method | None = None
 ) -> Prediction:
@@ -86,7 +89,7 @@ def predict_ahead(
     return Prediction(*_ahead(lds, data.y, data.u, filtered, steps), filtered.status, data.lengths)
 
 
-@full_precision
+@public
 def simulate(model: Model, y: ArrayInput, u: ArrayInput | None = None) -> Prediction:
     """Run the model on the inputs alone, without noise, from the start that best fits each record.
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax.scipy.special import gammaincc
 from jaxtyping import Array, Float, Int
 
-from jplg.core.checks import ArrayInput, check_count, concrete, full_precision
+from jplg.core.checks import ArrayInput, check_count, concrete
+from jplg.core.precision import Result, public
 from jplg.core.status import Status
 from jplg.inference.verbs import filter
 from jplg.learning.uncertainty import normal_quantile
@@ -17,7 +18,7 @@ from jplg.methods.base import Method
 from jplg.models import Model
 
 
-class Residuals(eqx.Module):
+class Residuals(Result):
     """One-step errors in units of their predicted deviation, summarised for each channel.
 
     Under the true model they are independent standard normals. A channel without readings has NaN.
@@ -63,7 +64,7 @@ class Residuals(eqx.Module):
         )
 
 
-@full_precision
+@public
 def check_residuals(
     model: Model,
     y: ArrayInput,

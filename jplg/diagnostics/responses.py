@@ -10,11 +10,13 @@ from jaxtyping import Array, Complex, Float
 
 from jplg.core.backend import namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, check_count, check_finite, full_precision, readable
+from jplg.core.precision import public
 from jplg.models.lds import LDS
 from jplg.models.markers import PerStep
 from jplg.models.state_space import LinearModel
 
 
+@public
 def poles(model: LinearModel) -> Complex[Array, "... n"]:
     """The eigenvalues of the dynamics of an LDS or a PLG, slowest first. Stable ones have modulus under 1.
 
@@ -64,7 +66,7 @@ def _eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     return values, (jnp.linalg.inv(vectors) @ tangents[0] * vectors.mT).sum(-1)
 
 
-@full_precision
+@public
 def impulse_response(model: LinearModel, steps: int) -> Float[Array, "... steps m l"]:
     """Entry `[t, i, j]` is the change in channel i at step t that a unit pulse of input j at step 0 makes.
 
@@ -85,6 +87,7 @@ def impulse_response(model: LinearModel, steps: int) -> Float[Array, "... steps 
     return _impulse(*_system(model), check_count("steps", steps))
 
 
+@public
 def step_response(model: LinearModel, steps: int) -> Float[Array, "... steps m l"]:
     """Entry `[t, i, j]` is the change in channel i at step t when input j is raised by 1 from step 0 on.
 
@@ -103,7 +106,7 @@ def step_response(model: LinearModel, steps: int) -> Float[Array, "... steps m l
     return jnp.cumsum(impulse_response(model, steps), -3)
 
 
-@full_precision
+@public
 def frequency_response(model: LinearModel, frequencies: ArrayInput) -> Complex[Array, "... frequencies m l"]:
     """The complex gain `H (exp(i w) I - A)^-1 B + D` at each frequency w, in radians per step.
 

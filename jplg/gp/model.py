@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jplg.core.backend import in_batches
+from jplg.core.backend import AnyArray, in_batches
 from jplg.core.checks import ArrayInput, as_float, check_count, concrete, full_precision
 from jplg.core.moments import Moments
+from jplg.core.precision import public, public_builder
 from jplg.core.printing import Printable
 from jplg.gp.evidence import best_hyperparameters, covering_points
 from jplg.gp.kernel import FREEDOM, SMOOTH, Kernel
@@ -55,12 +56,12 @@ class GP(Printable):
         0.84
     """
 
-    x: Float[Array, "N d"]
-    y: Float[Array, "N e"]
-    lengthscales: Float[Array, "e d"]
-    signal_variance: Float[Array, " e"]
-    noise_variance: Float[Array, " e"]
-    inducing: Float[Array, "M d"] | None
+    x: Float[AnyArray, "N d"]
+    y: Float[AnyArray, "N e"]
+    lengthscales: Float[AnyArray, "e d"]
+    signal_variance: Float[AnyArray, " e"]
+    noise_variance: Float[AnyArray, " e"]
+    inducing: Float[AnyArray, "M d"] | None
     _mean: PriorMean | None
     kernel: str = eqx.field(static=True)
 
@@ -83,17 +84,14 @@ class GP(Printable):
         if not isinstance(kernel, str) or kernel not in FREEDOM:
             raise ValueError(f"kernel is {kernel!r}; wanted one of {list(FREEDOM)}.")
         self.kernel = kernel
-        self.x, self.y = _table("x", x), _table("y", y)
-        d, e = self.x.shape[1], self.y.shape[1]
-        dtype = jnp.result_type(self.x, self.y)
-        self.lengthscales = _broadcast("lengthscales", lengthscales, (e, d), dtype)
-        self.signal_variance = _broadcast("signal_variance", signal_variance, (e,), dtype)
-        self.noise_variance = _broadcast("noise_variance", noise_variance, (e,), dtype)
-        self.inducing = None if inducing is None else _table("inducing", inducing)
+        self.x, self.y, self.lengthscales, self.signal_variance, self.noise_variance, self.inducing = _arrays(
+            x, y, lengthscales, signal_variance, noise_variance, inducing
+        )
         self._mean = None if mean is None else PriorMean(mean)
         _check(self)
 
     @classmethod
+    @public_builder
     def fit(
         cls,
         x: ArrayInput,
@@ -146,6 +144,7 @@ class GP(Printable):
         """The prior mean function."""
         return None if self._mean is None else self._mean.function
 
+    @public_builder
     def prepare(self) -> Posterior:
         """Factor the kernel matrix. The result has this GP's methods, each at quadratic cost or less."""
         _check(self)
@@ -160,14 +159,17 @@ class GP(Printable):
             )
         return posterior
 
+    @public
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         """The posterior mean at `x`, or at `x` followed by `u`. Leading axes are points."""
         return self.prepare()(x, u)
 
+    @public
     def variance(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         """The posterior variance of each output of the latent function, without `noise_variance`."""
         return self.prepare().variance(x, u)
 
+    @public
     def covariance(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e P P"]:
         """The joint posterior covariance of the latent function at several points, whose mean is `gp(x, u)`.
 
@@ -180,10 +182,12 @@ class GP(Printable):
         """
         return self.prepare().covariance(x, u)
 
+    @public
     def noise_cov(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e e"]:
         """`variance` as a diagonal matrix: what the filters add as state-dependent noise."""
         return self.prepare().noise_cov(x, u)
 
+    @public
     def moments(self, mean: ArrayInput, cov: ArrayInput, u: ArrayInput | None = None) -> Moments:
         """The moments of the latent function at x ~ N(mean, cov), the GP's own uncertainty included.
 
@@ -197,6 +201,7 @@ class GP(Printable):
             )
         return posterior.moments(mean, cov, u)
 
+    @public_builder
     def draw(
         self, key: PRNGKeyArray, *, features: int = 512, frequency_key: PRNGKeyArray | None = None
     ) -> Draw:
@@ -212,6 +217,7 @@ class GP(Printable):
         """
         return self.prepare().draw(key, features=features, frequency_key=frequency_key)
 
+    @public
     def log_evidence(self) -> Float[Array, ""]:
         """The log marginal likelihood of the targets; for a sparse GP, its variational lower bound."""
         posterior = self.prepare()
@@ -252,6 +258,27 @@ def _residuals(gp: GP) -> Array:
     return gp.y - jnp.where(jnp.isnan(prior), jnp.inf, prior)
 
 
+@public_builder
+def _arrays(
+    x: ArrayInput,
+    y: ArrayInput,
+    lengthscales: ArrayInput,
+    signal_variance: ArrayInput,
+    noise_variance: ArrayInput,
+    inducing: ArrayInput | None,
+) -> tuple[Any, ...]:
+    x, y = _table("x", x), _table("y", y)
+    d, e, dtype = x.shape[1], y.shape[1], jnp.result_type(x, y)
+    return (
+        x,
+        y,
+        _broadcast("lengthscales", lengthscales, (e, d), dtype),
+        _broadcast("signal_variance", signal_variance, (e,), dtype),
+        _broadcast("noise_variance", noise_variance, (e,), dtype),
+        None if inducing is None else _table("inducing", inducing),
+    )
+
+
 def _table(name: str, value: ArrayInput) -> Array:
     table = as_float(name, value)
     if table.ndim not in (1, 2) or table.size == 0:
@@ -282,6 +309,7 @@ def _check_size(gp: GP) -> None:
         )
 
 
+@public_builder
 def _check(gp: GP) -> None:
     """Shapes always, and values where they are concrete. `tree_at` and optimisers bypass the constructor."""
     (count, d), e = gp.x.shape, gp.y.shape[-1]

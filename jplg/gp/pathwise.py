@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jplg.core import random
 from jplg.core.checks import ArrayInput, full_precision
+from jplg.core.precision import public
 from jplg.gp.inputs import join
 from jplg.gp.kernel import FREEDOM, kernel_sum
 from jplg.gp.prior_mean import PriorMean
@@ -24,6 +26,7 @@ class Waves(eqx.Module):
     def angles(self, x: Float[Array, " d"]) -> Float[Array, "e F"]:
         return sum((self.frequencies[..., i] * x[i] for i in range(len(x))), self.phases)
 
+    @public
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, " e"]:
         return (_cos_turns(self.angles(x)) * self.amplitudes).sum(axis=-1)
 
@@ -38,6 +41,7 @@ class Draw(eqx.Module):
     prior_mean: PriorMean | None
     kernel: str = eqx.field(static=True)
 
+    @public
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         return self._values(join(x, u, self.centres.shape[-1]))
 
@@ -61,18 +65,18 @@ def draw_waves(
     # Amid dense data the posterior's variance comes from frequencies that the kernel's spectrum rarely
     # gives. So every other frequency is drawn twice as wide, and importance weights restore the spectrum.
     width = 1 + jnp.arange(features) % 2
-    standard = jax.random.normal(direction_key, (e, features, d), dtype) * width[:, None]
+    standard = random.normal(direction_key, (e, features, d), dtype) * width[:, None]
     wide_share = features // 2 / features
     log_ratio = 3 / 8 * (standard**2).sum(axis=-1) - d * math.log(2)
     importance = 1 / (1 - wide_share + wide_share * jnp.exp(jnp.minimum(log_ratio, 50)))
     size = scale[:, None] * jnp.sqrt(2 * importance / features)
     if (freedom := FREEDOM[kernel]) is not None:
-        mixing = jax.random.normal(jax.random.fold_in(frequency_key, 2), (e, features, freedom), dtype)
+        mixing = random.normal(jax.random.fold_in(frequency_key, 2), (e, features, freedom), dtype)
         standard = standard / jnp.sqrt((mixing**2).mean(axis=-1, keepdims=True))
     return Waves(
         frequencies=standard * jnp.sqrt(precision)[:, None] / (2 * math.pi),
-        phases=jax.random.uniform(phase_key, (e, features), dtype),
-        amplitudes=size * jax.random.normal(key, (e, features), dtype),
+        phases=random.uniform(phase_key, (e, features), dtype),
+        amplitudes=size * random.normal(key, (e, features), dtype),
     )
 
 
@@ -82,11 +86,11 @@ def correct(key: PRNGKeyArray, prior: Waves, centres: Array, scale: Array, fit: 
     basis = _cos_turns(jax.vmap(prior.angles, out_axes=1)(centres - centres[0]))
     values = jnp.einsum("emf,ef->em", basis, prior.amplitudes)
     # Without the noise of the readings the draws would be too sure of themselves amid the data.
-    noise = jax.random.normal(noise_key, values.shape, values.dtype)
+    noise = random.normal(noise_key, values.shape, values.dtype)
     values += (scale * jnp.sqrt(fit.noise))[:, None] * noise
     residual = -jnp.einsum("eij,ej->ei", fit.whitener, values)
     if fit.spread is not None:
-        unknown = scale[:, None] * jax.random.normal(value_key, values.shape, values.dtype)
+        unknown = scale[:, None] * random.normal(value_key, values.shape, values.dtype)
         residual += jnp.einsum("eij,ej->ei", fit.spread, unknown)
     return jnp.einsum("eij,ei->ej", fit.whitener, residual)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jplg.core.checks import ArrayInput, check_count, full_precision
 from jplg.core.matrices import symmetrize
 from jplg.core.moments import Moments
+from jplg.core.precision import public, public_builder
 from jplg.gp.expectations import kernel_moments
 from jplg.gp.inputs import join, join_gaussian, state_moments
 from jplg.gp.kernel import correlation, gram, kernel_sum
@@ -34,17 +35,20 @@ class Posterior(eqx.Module):
     def weights(self) -> Float[Array, "e M"]:
         return self.scale[:, None] * self.fit.weights
 
+    @public
     def __call__(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         return self._mean(join(x, u, self.centres.shape[-1]))
 
+    @public
     def variance(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e"]:
         return self._pointwise_variance(join(x, u, self.centres.shape[-1]))
 
-    @full_precision
+    @public
     def noise_cov(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e e"]:
         variance = self.variance(x, u)
         return variance[..., None] * jnp.eye(len(self.scale), dtype=variance.dtype)
 
+    @public
     def covariance(self, x: ArrayInput, u: ArrayInput | None = None) -> Float[Array, "*batch e P P"]:
         points = jnp.atleast_2d(join(x, u, self.centres.shape[-1]))
         if points.shape[-2] > _MOST_JOINT_POINTS:
@@ -54,6 +58,7 @@ class Posterior(eqx.Module):
             )
         return self._covariance(points)
 
+    @public_builder
     def draw(
         self, key: PRNGKeyArray, *, features: int = 512, frequency_key: PRNGKeyArray | None = None
     ) -> Draw:
@@ -115,6 +120,7 @@ class SmoothPosterior(Posterior):
 
     reduction: Float[Array, "e M M"]  # the data lower the variance by k' reduction k
 
+    @public
     def moments(self, mean: ArrayInput, cov: ArrayInput, u: ArrayInput | None = None) -> Moments:
         return self._moments(*join_gaussian(mean, cov, u, self.centres.shape[-1]))
 

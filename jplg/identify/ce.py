@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jplg.core.checks import ArrayInput
+from jplg.core.precision import public_builder
 from jplg.identify.episodes import Episodes, covariance, in_precision, read_episodes, read_shape
 from jplg.identify.regression import Projection, estimate, project, skylines_of, whitener
 from jplg.identify.repair import best_valid
@@ -17,6 +18,7 @@ from jplg.models.plg.skyline import Skyline, SkylineInput, longest_lead
 _WEAK = 2.0
 
 
+@public_builder
 def ce(
     y: ArrayInput, u: ArrayInput | None = None, *, dim: int | None = None, skyline: SkylineInput | None = None
 ) -> PLG:

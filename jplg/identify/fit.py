@@ -9,6 +9,7 @@ import numpy as np
 
 from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput
+from jplg.core.precision import public_builder
 from jplg.identify import kalman_numpy
 from jplg.identify.candidates import Candidate, Proposals
 from jplg.identify.episodes import Episodes, in_pieces, in_precision, read_episodes, read_shape, resolution
@@ -90,6 +91,7 @@ class Fitted(Refined):
     orders: tuple[Trial, ...] = eqx.field(static=True, default=())
     _models: Any = eqx.field(static=True, default=None)
 
+    @public_builder
     def runner_up(self, rank: int = 1) -> PLG:
         """The model of `orders[rank]`.
 
@@ -110,6 +112,7 @@ class Fitted(Refined):
         return f"{super().__repr__()}\nbest scores of {len(self.orders)} models tried:{leaders}"
 
 
+@public_builder
 def fit(
     y: ArrayInput,
     u: ArrayInput | None = None,

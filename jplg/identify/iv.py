@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jplg.core.checks import ArrayInput
+from jplg.core.precision import public_builder
 from jplg.identify.autoregression import autoregression, choose_lags, fill_gaps
 from jplg.identify.episodes import (
     Episodes,
@@ -44,6 +45,7 @@ class Order(NamedTuple):
     skyline: Skyline
 
 
+@public_builder
 def iv(
     y: ArrayInput,
     u: ArrayInput | None = None,
@@ -91,6 +93,7 @@ def iv(
     return in_precision(model, dtype)
 
 
+@public_builder
 def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: bool = False) -> Order:
     """Chooses a PLG's dimension and skyline by rank tests, without fitting a model.
 

@@ -12,9 +12,9 @@ from jaxtyping import Float
 from jplg.core.backend import AnyArray, once_per_model
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
-from jplg.inference.data import Data, Sizes, read_data, read_floats, warn_if_coarse
+from jplg.inference.data import Data, Sizes, read_data, read_floats
 from jplg.inference.resolution import warn_if_too_slow
-from jplg.inference.schemes.system import channels, steps_given
+from jplg.inference.schemes.system import steps_given
 from jplg.methods.base import Method, Rule
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.extended import Extended
@@ -23,7 +23,7 @@ from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Unscented
 from jplg.models.lds import LDS, is_plain
-from jplg.models.markers import Diagonal, Diffuse, Stationary, values, with_time
+from jplg.models.markers import Diffuse, Stationary, values
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
@@ -197,25 +197,7 @@ def prepare(
             raise ValueError(
                 "start must be a belief from predict, initial_belief or filter; got one from update."
             )
-    if isinstance(model, LinearModel) and data.y.dtype == jnp.float32 and concrete(model, data.y):
-        warn_if_coarse(data.y, _noise_deviation(model))
     return model, data, start
-
-
-@once_per_model
-def _noise_deviation(model: Any) -> np.ndarray:
-    """The largest deviation that one step's noise gives each reading."""
-    if is_plain(model):
-        H, Q, R = jax.tree.map(np.asarray, (model.H, model.Q, model.R))
-        H, Q = with_time(H, 2), with_time(Q, 2)
-        own = with_time(R.variances, 1) if isinstance(R, Diagonal) else with_time(R, 2).diagonal(0, -2, -1)
-        variance = own + (H @ Q * H).sum(-1)
-    else:
-        with jax.ensure_compile_time_eval():
-            space = jax.tree.map(np.asarray, model.state_space())
-        m, root = channels(space), space.noise.root if space.noise_varies else with_time(space.noise.root, 2)
-        variance = (root[..., :m, :] ** 2).sum(-1) + ((with_time(space.H, 2) @ root[..., m:, :]) ** 2).sum(-1)
-    return np.sqrt(variance.reshape(-1, variance.shape[-1]).max(0, initial=0))
 
 
 def is_correlated(model: Any) -> bool:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jplg._jax.vanishing import change
+from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import (
     ArrayInput,
     broadcast_batches,
@@ -24,6 +25,7 @@ from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.mixtures import logarithm
+from jplg.core.precision import public_builder
 from jplg.core.printing import Printable, describe, describe_status, holds_arrays
 from jplg.core.pytrees import quick_pytree
 from jplg.core.status import Status, first, flag
@@ -50,6 +52,7 @@ class _Batchable:
         """How many earlier steps it remembers."""
         return 0
 
+    @public_builder
     def broadcast(self, batch: tuple[int, ...]) -> Any:
         """The same belief for each element of a batch."""
         batch = broadcast_batches({"the belief": self.status.shape, "the other arguments": batch})
@@ -112,24 +115,24 @@ class Belief(_Batchable):
         return 0 if self._history is None else self._history.observed.shape[-1] - 1
 
     @property
-    def state(self) -> Float[Array, "*batch n"]:
+    def state(self) -> Float[AnyArray, "*batch n"]:
         """The mean of the state that the model runs on: `mean`, except for a PLG."""
         alone = self._scale is None or self._mean.shape[-1] == self._dim
         return self._mean if alone else self._mean[..., : self._dim]
 
     @property
-    def process_noise(self) -> Float[Array, "*batch n"]:
+    def process_noise(self) -> Float[AnyArray, "*batch n"]:
         """The expected process noise given this step's readings. Zero unless the noises are correlated."""
         noise = self._mean[..., self._dim :]
-        return noise if noise.shape[-1] else jnp.zeros_like(self._mean)
+        return noise if noise.shape[-1] else namespace(noise).zeros_like(self._mean)
 
     @property
-    def mean(self) -> Float[Array, "*batch z"]:
+    def mean(self) -> Float[AnyArray, "*batch z"]:
         """The mean of the state, or of a PLG's predictive state."""
         return self.state if self._readout is None else full_precision(self._readout.mean_of)(self.state)
 
     @property
-    @full_precision
+    @public_builder
     def cov(self) -> Float[Array, "*batch d d"]:
         """The covariance that goes with `mean`. Infinite for diffuse states not yet determined."""
         n, slack = self._dim, self._spread.slack
@@ -137,7 +140,7 @@ class Belief(_Batchable):
         cov = spread.cov if self._readout is None else self._readout.cov_of(spread)
         return cov if self._diffuse is None else with_infinite(cov, self._diffuse @ self._diffuse.mT)
 
-    @full_precision
+    @public_builder
     def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "Belief":
         """The belief with another mean `(..., n)`, covariance `(..., n, n)`, or both.
 
@@ -159,7 +162,7 @@ class Belief(_Batchable):
             )
         return edited
 
-    @full_precision
+    @public_builder
     def past(self, age: ArrayInput) -> "Belief":
         """The belief about the state `age` steps ago, given all readings so far: fixed-lag smoothing.
 
@@ -257,16 +260,18 @@ class ParticleBelief(Printable, _Batchable):
         return 0 if self._earlier is None else self._earlier.shape[-3]
 
     @property
+    @public_builder
     def mean(self) -> Float[Array, "*batch n"]:
         """The weighted mean."""
         return from_lanes(self._moments()[0], 1)
 
     @property
+    @public_builder
     def cov(self) -> Float[Array, "*batch d d"]:
         """The weighted covariance."""
         return from_lanes(self._moments()[1], 2)
 
-    @full_precision
+    @public_builder
     def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "ParticleBelief":
         """The particles, shifted to a mean `(..., n)` and stretched to a covariance `(..., n, n)`.
 
@@ -276,6 +281,7 @@ class ParticleBelief(Printable, _Batchable):
         particles, failure = _moved(self._geometry, belief.particles, belief, mean, cov)
         return dataclasses.replace(belief, particles=particles, status=first(belief.status, failure))
 
+    @public_builder
     def past(self, age: ArrayInput) -> "ParticleBelief":
         """The belief about the state `age` steps ago, as for `Belief.past`."""
         age, status = read_age(age, self, first_step=False)
@@ -318,22 +324,25 @@ class SwitchingBelief(Printable, _Batchable):
     _geometry: Geometry = eqx.field(static=True)
 
     @property
+    @public_builder
     def probability(self) -> Float[Array, "*batch k"]:
         """The probability of each regime."""
         return jax.nn.softmax(self._log_probability, -1)
 
     @property
+    @public_builder
     def mean(self) -> Float[Array, "*batch n"]:
         """The mean of the state."""
         return from_lanes(self._moments()[0], 1)
 
     @property
+    @public_builder
     def cov(self) -> Float[Array, "*batch n n"]:
         """The covariance of the state, which includes the spread between the regimes."""
         within = (self.probability[..., None, None] * Factored(*self._regimes[1:]).cov).sum(-3)
         return from_lanes(self._moments()[1], 2) + within
 
-    @full_precision
+    @public_builder
     def replace(
         self,
         *,
@@ -387,21 +396,24 @@ class EnsembleBelief(Printable, _Batchable):
     _geometry: Geometry = eqx.field(static=True)
 
     @property
+    @public_builder
     def mean(self) -> Float[Array, "*batch n"]:
         """The members' mean."""
         return from_lanes(self._centred()[0], 1)
 
     @property
+    @public_builder
     def variance(self) -> Float[Array, "*batch d"]:
         """The variance of each state."""
         return from_lanes((self._centred()[1] ** 2).sum(1), 1)
 
     @property
+    @public_builder
     def cov(self) -> Float[Array, "*batch d d"]:
         """The members' covariance."""
         return Factored(from_lanes(self._centred()[1], 2)).cov
 
-    @full_precision
+    @public_builder
     def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "EnsembleBelief":
         """The members, shifted to a mean `(..., n)` and stretched to a covariance `(..., n, n)`.
 

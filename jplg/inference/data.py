@@ -1,7 +1,6 @@
 """Reading observations and inputs as people hold them."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -285,25 +284,3 @@ def _fill_inputs(y: AnyArray, lengths: Any, u: AnyArray, ahead: int) -> tuple[An
         )
     status = None if concrete(wrong) else flag(wrong.any(-1), Status.INVALID_DATA)
     return xp.where(xp.isfinite(u), u, 0), status
-
-
-@jax.ensure_compile_time_eval()
-def warn_if_coarse(y: Float[AnyArray, "... T m"], deviation: Float[np.ndarray, " m"]) -> None:
-    """Warn if rounding to float32 is more than a hundredth of a channel's noise deviation."""
-    values = _inspectable(y)
-    xp = values.__array_namespace__()
-    sizes = xp.fmax(abs(values), 0)
-    if np.spacing(np.asarray(sizes.max())) <= deviation.min() / 100:
-        return  # the usual case, and far quicker than a look at each channel
-    size = np.asarray(sizes.max(tuple(range(y.ndim - 1))))
-    spacing = np.spacing(size)
-    if (coarse := (spacing > deviation / 100) & (deviation > 0)).any():
-        (c,) = first_index(coarse)
-        warnings.warn(
-            f"float32 cannot hold channel {c} of y: near {size[c]:.3g} its numbers are {spacing[c]:.2g} "
-            f"apart, beside noise of deviation {deviation[c]:.2g}. Subtract an offset, or use float64: "
-            "without "
-            'jax.config.update("jax_enable_x64", True), JAX cuts float64 input to float32.',
-            UserWarning,
-            stacklevel=6,
-        )

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jplg._jax.tracing import concrete
-from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype, full_precision
+from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype
 from jplg.core.factored import factor_frozen
 from jplg.core.matrices import check_shapes, read_array, read_arrays
+from jplg.core.precision import public
+from jplg.core.pytrees import replaced
 from jplg.inference import engine, lagged
 from jplg.inference.arguments import (
     approximation,
@@ -33,7 +35,7 @@ from jplg.methods.particles import Particles
 from jplg.models import Model
 from jplg.models.lds import LDS
 from jplg.models.markers import Diagonal, with_time
-from jplg.models.nonlinear import Nonlinear, replaced
+from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import given_row
 from jplg.models.state_space import LinearModel, Prefactored
 from jplg.models.switching import Switching
@@ -42,7 +44,7 @@ _LARGEST_HISTORY = 2048
 """The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
 
 
-@full_precision
+@public
 def initial_belief(
     model: Model,
     mean: ArrayInput | None = None,
@@ -94,7 +96,7 @@ def initial_belief(
     return belief.remembering(lag) if lag else belief
 
 
-@full_precision
+@public
 def update(
     model: Model,
     belief: AnyBelief,
@@ -154,7 +156,7 @@ def update(
     return (after if strict else _unless_failed(after, before)), score
 
 
-@full_precision
+@public
 def predict(
     model: Model,
     belief: AnyBelief,

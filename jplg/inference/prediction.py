@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from jplg._jax.jumps import JUMP, jumps, warning_derivative
 from jplg._jax.vanishing import change
-from jplg.core import lanes
+from jplg.core import lanes, random
 from jplg.core.checks import full_precision
 from jplg.core.factored import factor_frozen, semidefinite_root
 from jplg.core.gaussian import Gaussian, Noise
@@ -164,9 +164,7 @@ def moments(function: Any, mean: Array, cov: Array, method: Any) -> Transformed:
     x = (Batched(mean, 1), Batched(spread.root, 2), Batched(spread.slack, 2))
     normal = None
     if rule is None:
-        draws = jax.vmap(lambda key: jax.random.normal(key, (n, method.count), mean.dtype))(
-            method.key.ravel()
-        )
+        draws = jax.vmap(lambda key: random.normal(key, (n, method.count), mean.dtype))(method.key.ravel())
         normal = Batched(draws.reshape(*method.key.shape, n, method.count), 2)
     varying = (
         () if traced.noise_cov is None else (flattened(traced.noise_cov, mean[(0,) * (mean.ndim - 1)], None),)

@@ -11,8 +11,8 @@ from jplg.core.checks import (
     check_covariance,
     check_finite,
     common_dtype,
-    full_precision,
 )
+from jplg.core.precision import public
 from jplg.inference import prediction
 from jplg.inference.arguments import check_belief, check_model, check_plain, in_precision, read_method
 from jplg.inference.belief import Belief
@@ -31,7 +31,7 @@ from jplg.models.switching import Switching
 _AXES = {"mean": "n", "cov": "nn"}
 
 
-@full_precision
+@public
 def moments(
     function: Callable, mean: ArrayInput, cov: ArrayInput, *, method: Method | None = None
 ) -> Transformed:
@@ -63,7 +63,7 @@ def moments(
     return prediction.moments(*in_precision((function, fields["mean"], fields["cov"]), dtype), method)
 
 
-@full_precision
+@public
 def propagate(
     model: Model,
     steps: int,
@@ -93,7 +93,7 @@ def propagate(
     return prediction.propagate(*_prepare(model, steps, u, start, method))
 
 
-@full_precision
+@public
 def expected_utility(
     model: Model,
     utility: Callable,

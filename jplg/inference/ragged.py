@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jplg.core.checks import ArrayInput
+from jplg.core.pytrees import replaced
 from jplg.inference import engine
 from jplg.inference.data import is_ragged
 from jplg.inference.results import Forecast
 from jplg.models.lds import AXES, LDS
 from jplg.models.markers import Diagonal, PerStep
-from jplg.models.nonlinear import replaced
 
 _FEW_ROWS = 2**20
 """A list that has no more rows than this when padded stays whole."""

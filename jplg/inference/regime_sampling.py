@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jplg._jax.vanishing import change
-from jplg.core import lanes
+from jplg.core import lanes, random
 from jplg.core.checks import broadcast_batches, full_precision
 from jplg.core.gaussian import Noise
 from jplg.core.status import first
@@ -48,7 +48,7 @@ def sample(
     chain_key, normal_key = jax.random.split(key)
     regimes = _chain(model, chain_key, steps + 1, batch)
     sizes = [law.noise.root.array.shape[-1] for laws in problem.series.laws.runs for law in laws[:2]]
-    normal = jax.random.normal(normal_key, (*batch, steps + 1, 2, max(model.dim, *sizes)), dtype)
+    normal = random.normal(normal_key, (*batch, steps + 1, 2, max(model.dim, *sizes)), dtype)
 
     def chosen(regime: Array, rows: Any) -> Any:
         def pick(a: Array) -> Array:
@@ -90,7 +90,7 @@ def _chain(model: Switching, key: PRNGKeyArray, steps: int, batch: tuple[int, ..
     transition = jnp.broadcast_to(model.transition, batch + model.transition.shape[-2:])
 
     def step(probability: Array, key: Array) -> tuple[Array, Array]:
-        regime = jax.random.categorical(key, jnp.log(probability)).astype(jnp.int32)
+        regime = random.categorical(key, jnp.log(probability)).astype(jnp.int32)
         return jnp.take_along_axis(transition, regime[..., None, None], -2)[..., 0, :], regime
 
     start = jnp.broadcast_to(model.first_probability(), transition.shape[:-1])

@@ -1,12 +1,13 @@
 """What the verbs return."""
 
 import equinox as eqx
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import full_precision
 from jplg.core.moments import Moments
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, survives_rounding
 from jplg.inference.belief import AnyBelief
 
 
@@ -17,9 +18,9 @@ class SensorCov(eqx.Module):
         unread: If given, only the entries between these readings are kept. The others are zero.
     """
 
-    P: Float[Array, "... T n n"]
-    H: Float[Array, "... _T m n"]
-    variances: Float[Array, "... _T m"]
+    P: Float[AnyArray, "... T n n"]
+    H: Float[AnyArray, "... _T m n"]
+    variances: Float[AnyArray, "... _T m"]
     unread: Bool[Array, "... T m"] | None
 
     @property
@@ -27,36 +28,41 @@ class SensorCov(eqx.Module):
         return self.P[..., 0, 0].size * self.H.shape[-2] ** 2
 
     @full_precision
-    def matrices(self) -> Float[Array, "... T m m"]:
-        cov = self.H @ self.P @ self.H.mT + jnp.vectorize(jnp.diag, signature="(m)->(m,m)")(self.variances)
+    def matrices(self) -> Float[AnyArray, "... T m m"]:
+        xp, own = namespace(self), np.eye(self.H.shape[-2], dtype=bool)
+        cov = self.H @ self.P @ self.H.mT + xp.where(own, self.variances[..., None], 0)
         unread = self.unread
-        return cov if unread is None else jnp.where(unread[..., None] & unread[..., None, :], cov, 0)
+        return cov if unread is None else xp.where(unread[..., None] & unread[..., None, :], cov, 0)
 
     @full_precision
-    def diagonal(self) -> Float[Array, "... T m"]:
+    def diagonal(self) -> Float[AnyArray, "... T m"]:
         variances = (self.H @ self.P * self.H).sum(-1) + self.variances
-        return variances if self.unread is None else jnp.where(self.unread, variances, 0)
+        return variances if self.unread is None else namespace(self).where(self.unread, variances, 0)
 
 
-def _for_each(cov: Float[Array, "..."] | SensorCov | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
+def _for_each(
+    cov: Float[AnyArray, "..."] | SensorCov | None, mean: Float[AnyArray, "..."]
+) -> Float[AnyArray, "..."]:
     """Covariances that a batch shares are stored once, and repeated only when asked for."""
     if cov is None:
         raise ValueError("This result holds no covariances: it was computed with covariances=False.")
     cov = cov.matrices() if isinstance(cov, SensorCov) else cov
     if cov.shape[-1] != cov.shape[-2]:
         raise ValueError("An Ensemble forms no covariance matrix this large. Use the result's variance.")
-    return jnp.broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
+    return namespace(mean).broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
 
 
-def _variances(cov: Float[Array, "..."] | SensorCov | None, mean: Float[Array, "..."]) -> Float[Array, "..."]:
+def _variances(
+    cov: Float[AnyArray, "..."] | SensorCov | None, mean: Float[AnyArray, "..."]
+) -> Float[AnyArray, "..."]:
     """A large ensemble stores them alone, as a column."""
     cov = cov.diagonal()[..., None] if isinstance(cov, SensorCov) else cov
     if cov is not None and cov.shape[-1] == 1:
-        return jnp.broadcast_to(cov[..., 0], mean.shape[:-1] + cov.shape[-2:-1])
-    return jnp.diagonal(_for_each(cov, mean), 0, -2, -1)
+        return namespace(mean).broadcast_to(cov[..., 0], mean.shape[:-1] + cov.shape[-2:-1])
+    return _for_each(cov, mean).diagonal(0, -2, -1)
 
 
-class Estimates(Printable):
+class Estimates(Result):
     """Gaussian estimates along a trajectory.
 
     Attributes:
@@ -70,20 +76,23 @@ class Estimates(Printable):
         True
     """
 
-    mean: Float[Array, "*batch T n"]
-    _cov: Float[Array, "... T d d"] | None
+    mean: Float[AnyArray, "*batch T n"]
+    _cov: Float[AnyArray, "... T d d"] | None
     status: Int[Array, "*batch"]
     lengths: Int[Array, "..."] | None
 
     @property
-    def cov(self) -> Float[Array, "*batch T d d"]:
+    def cov(self) -> Float[AnyArray, "*batch T d d"]:
         """The covariance at each step."""
         return _for_each(self._cov, self.mean)
 
     @property
-    def variance(self) -> Float[Array, "*batch T d"]:
+    def variance(self) -> Float[AnyArray, "*batch T d"]:
         """The diagonal of `cov`."""
         return _variances(self._cov, self.mean)
+
+    def _survives_rounding(self) -> bool:
+        return survives_rounding(self.mean, self._cov)
 
 
 class Forecast(Estimates):
@@ -100,24 +109,29 @@ class Forecast(Estimates):
         ((2, 1), (2, 1, 1))
     """
 
-    probability: Float[Array, "*batch T k"] | None = None
+    probability: Float[AnyArray, "*batch T k"] | None = None
     collapsed: Bool[Array, "*batch"] | None = None
 
 
 class _StateEstimates(Estimates):
-    log_likelihood: Float[Array, "*batch"]
-    observation_mean: Float[Array, "*batch T m"]
-    _observation_cov: Float[Array, "... T m m"] | SensorCov | None
+    log_likelihood: Float[AnyArray, "*batch"]
+    observation_mean: Float[AnyArray, "*batch T m"]
+    _observation_cov: Float[AnyArray, "... T m m"] | SensorCov | None
 
     @property
-    def observation_cov(self) -> Float[Array, "*batch T m m"]:
+    def observation_cov(self) -> Float[AnyArray, "*batch T m m"]:
         """The covariance that goes with `observation_mean`."""
         return _for_each(self._observation_cov, self.mean)
 
     @property
-    def observation_variance(self) -> Float[Array, "*batch T m"]:
+    def observation_variance(self) -> Float[AnyArray, "*batch T m"]:
         """The diagonal of `observation_cov`."""
         return _variances(self._observation_cov, self.mean)
+
+    def _survives_rounding(self) -> bool:
+        return super()._survives_rounding() and survives_rounding(
+            self.observation_mean, self._observation_cov
+        )
 
 
 class Filtered(_StateEstimates):
@@ -148,21 +162,21 @@ class Filtered(_StateEstimates):
         [[2.]] 0
     """
 
-    step_log_likelihood: Float[Array, "*batch T"]
-    predicted_mean: Float[Array, "*batch T n"]
-    _predicted_cov: Float[Array, "... T d d"] | None
-    innovation: Float[Array, "*batch T m"]
-    standardized_residual: Float[Array, "*batch T m"]
+    step_log_likelihood: Float[AnyArray, "*batch T"]
+    predicted_mean: Float[AnyArray, "*batch T n"]
+    _predicted_cov: Float[AnyArray, "... T d d"] | None
+    innovation: Float[AnyArray, "*batch T m"]
+    standardized_residual: Float[AnyArray, "*batch T m"]
     belief: AnyBelief
     rejected: Bool[Array, "*batch T m"] | None = None
-    effective_size: Float[Array, "*batch T"] | None = None
+    effective_size: Float[AnyArray, "*batch T"] | None = None
     collapsed: Bool[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
-    last_move: Float[Array, "*batch"] | None = None
-    probability: Float[Array, "*batch T k"] | None = None
+    last_move: Float[AnyArray, "*batch"] | None = None
+    probability: Float[AnyArray, "*batch T k"] | None = None
 
     @property
-    def predicted_cov(self) -> Float[Array, "*batch T d d"]:
+    def predicted_cov(self) -> Float[AnyArray, "*batch T d d"]:
         """The covariance that goes with `predicted_mean`."""
         return _for_each(self._predicted_cov, self.mean)
 
@@ -189,16 +203,16 @@ class Smoothed(_StateEstimates):
         1.0
     """
 
-    _lag_one_cov: Float[Array, "..."] | None
+    _lag_one_cov: Float[AnyArray, "..."] | None
     rejected: Bool[Array, "*batch T m"] | None = None
-    paths: Float[Array, "*batch N T n"] | None = None
+    paths: Float[AnyArray, "*batch N T n"] | None = None
     collapsed: Bool[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
-    last_move: Float[Array, "*batch"] | None = None
-    probability: Float[Array, "*batch T k"] | None = None
+    last_move: Float[AnyArray, "*batch"] | None = None
+    probability: Float[AnyArray, "*batch T k"] | None = None
 
     @property
-    def lag_one_cov(self) -> Float[Array, "*batch _ d d"]:
+    def lag_one_cov(self) -> Float[AnyArray, "*batch _ d d"]:
         """Cov[x[t + 1], x[t]] for the T - 1 pairs of steps."""
         return _for_each(self._lag_one_cov, self.mean)
 
@@ -220,7 +234,7 @@ class Propagated(Estimates):
     paths: Float[Array, "*batch N T n"] | None = None
 
 
-class Expectation(Printable):
+class Expectation(Result):
     """The expected utility of a trajectory.
 
     Attributes:
@@ -255,7 +269,7 @@ class Transformed(Moments):
     status: Int[Array, "*batch"] = eqx.field(kw_only=True)
 
 
-class Trajectory(Printable):
+class Trajectory(Result):
     """States and observations drawn from a model.
 
     Attributes:
@@ -276,3 +290,6 @@ class Trajectory(Printable):
     status: Int[Array, "*batch"]
     lengths: Int[Array, "..."] | None = None
     regimes: Int[Array, "*batch T"] | None = None
+
+    def _survives_rounding(self) -> bool:
+        return survives_rounding(self.states) and survives_rounding(self.observations)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jplg.core import lanes
+from jplg.core import lanes, random
 from jplg.core.checks import broadcast_batches, full_precision
 from jplg.core.gaussian import Noise
 from jplg.core.status import Status, first, flag
@@ -87,10 +87,10 @@ def _draw_linear(
     noise, initial = space.noise.cholesky().root, space.initial.cholesky().root
     parts: Any = (Batched(noise if space.noise_varies else with_time(noise, 2), 3), None)
     first_key, later_key = jax.random.split(key)
-    x = space.initial_mean + (
-        initial * jax.random.normal(first_key, (*batch, 1, initial.shape[-1]), dtype)
-    ).sum(-1)
-    normal = Batched(jax.random.normal(later_key, (*batch, steps, noise.shape[-1]), dtype), 2)
+    x = space.initial_mean + (initial * random.normal(first_key, (*batch, 1, initial.shape[-1]), dtype)).sum(
+        -1
+    )
+    normal = Batched(random.normal(later_key, (*batch, steps, noise.shape[-1]), dtype), 2)
 
     def step(point: _Point, now: Series) -> tuple[Any, ...]:
         system = now.laws
@@ -142,7 +142,7 @@ def draw_paths(
 
     def normal(stream: int, *shape: int) -> Array:
         def one(key: Array) -> Array:
-            return jax.random.normal(jax.random.fold_in(key, stream), shape, mean.dtype)
+            return random.normal(jax.random.fold_in(key, stream), shape, mean.dtype)
 
         return jax.vmap(one)(keys.ravel()).reshape(keys.shape + shape)
 

@@ -9,14 +9,14 @@ from jplg._jax.compiling import quick_jit
 from jplg.core.checks import full_precision
 from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
-from jplg.core.printing import Printable
+from jplg.core.precision import Result, public
 from jplg.core.riccati import Riccati, riccati
 from jplg.core.status import Status, first, flag
 from jplg.models.markers import PerStep, values
 from jplg.models.state_space import LinearModel, StateSpace
 
 
-class SteadyState(Printable):
+class SteadyState(Result):
     """The limits that `filter` approaches on complete data.
 
     For a PLG both gains are that of the paper's update, and both covariances that of its predictive state.
@@ -53,6 +53,7 @@ class Gains(NamedTuple):
     observation_cov: Array
 
 
+@public
 def steady_state(model: LinearModel) -> SteadyState:
     """The steady-state gain and covariances of an LDS or a PLG. They are differentiable.
 

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from jplg.core.checks import ArrayInput, check_count, check_room, common_dtype, full_precision
+from jplg.core.checks import ArrayInput, check_count, check_room, common_dtype
+from jplg.core.precision import public
 from jplg.inference import regime_sampling, sampling
 from jplg.inference.arguments import (
     approximation,
@@ -41,7 +42,7 @@ def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: A
     return result
 
 
-@full_precision
+@public
 def log_likelihood(
     model: Model,
     y: ArrayInput,
@@ -75,7 +76,7 @@ def log_likelihood(
     return in_groups(run, model, y, u, start, method)
 
 
-@full_precision
+@public
 def filter(
     model: Model,
     y: ArrayInput,
@@ -107,7 +108,7 @@ def filter(
     return _run("filter", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
 
 
-@full_precision
+@public
 def smooth(
     model: Model,
     y: ArrayInput,
@@ -139,7 +140,7 @@ def smooth(
     return _run("smooth", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
 
 
-@full_precision
+@public
 def forecast(
     model: Model,
     y: ArrayInput,
@@ -177,7 +178,7 @@ def forecast(
     return in_groups(run, model, y, u, start, method)
 
 
-@full_precision
+@public
 def sample(
     model: Model,
     key: ArrayInput,
@@ -215,7 +216,7 @@ def sample(
     return draw(model, key, steps, inputs, read_shape(shape))
 
 
-@full_precision
+@public
 def sample_posterior(
     model: Model,
     key: ArrayInput,

@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jplg.core.backend import AnyArray, namespace, to_jax
-from jplg.core.checks import ArrayInput, as_float, concrete
+from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import to_host
+from jplg.core.precision import as_parameter
 from jplg.learning.scaling import whiten
 
 
@@ -42,7 +43,7 @@ class Positive(Constraint):
     """
 
     def __init__(self, value: ArrayInput):
-        self.value = as_float("value", value)
+        self.value = as_parameter("value", value)
         if concrete(self.value) and not np.all(np.isfinite(self.value) & (np.asarray(self.value) > 0)):
             raise ValueError(f"Positive needs a start that is finite and above zero; got {self.value}.")
 
@@ -70,8 +71,8 @@ class Bounded(Constraint):
     upper: AnyArray
 
     def __init__(self, value: ArrayInput, lower: ArrayInput = -np.inf, upper: ArrayInput = np.inf):
-        self.value = as_float("value", value)
-        start, *limits = to_host((self.value, as_float("lower", lower), as_float("upper", upper)))
+        self.value = as_parameter("value", value)
+        start, *limits = to_host((self.value, as_parameter("lower", lower), as_parameter("upper", upper)))
         try:
             least, most = (namespace(limits).broadcast_to(a.astype(start.dtype), start.shape) for a in limits)
         except ValueError:
@@ -113,7 +114,7 @@ class PositiveDefinite(Constraint):
     """
 
     def __init__(self, value: ArrayInput):
-        self.value = as_float("value", value)
+        self.value = as_parameter("value", value)
         if self.value.ndim != 2 or self.value.shape[0] != self.value.shape[1]:
             raise ValueError(f"PositiveDefinite needs a square matrix; got shape {self.value.shape}.")
         if concrete(self.value):
@@ -145,7 +146,7 @@ class Stochastic(Constraint):
     _free: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, value: ArrayInput):
-        self.value = as_float("value", value)
+        self.value = as_parameter("value", value)
         if not self.value.ndim:
             raise ValueError(f"Stochastic needs a vector or a matrix; got {value}.")
         allowed = np.ones(self.value.shape, bool)

@@ -16,9 +16,10 @@ from jaxtyping import Array
 
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import to_jax
-from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.checks import ArrayInput, concrete
 from jplg.core.lbfgs import WINDOW, select
 from jplg.core.optimize import iterate, progress_bar, read_options, to_host, trimmed
+from jplg.core.precision import public
 from jplg.learning.pooling import Pool, pool_data
 from jplg.learning.result import Refined
 from jplg.learning.scaling import ridge, whiten
@@ -48,7 +49,7 @@ class _Moments(NamedTuple):
     weight: Array
 
 
-@full_precision
+@public
 def em(
     model: LDS,
     y: ArrayInput,

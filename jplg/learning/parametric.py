@@ -11,8 +11,9 @@ import optax
 from jaxtyping import PyTree
 
 from jplg.core.backend import AnyArray, namespace, to_jax, while_loop
-from jplg.core.checks import ArrayInput, as_float, concrete, full_precision
+from jplg.core.checks import ArrayInput, as_float, concrete
 from jplg.core.optimize import layout_of, ravel, read_options, to_host, unravel
+from jplg.core.precision import public
 from jplg.learning.ascent import Chart, Family, Goal, Scorer, ascend
 from jplg.learning.constraints import Bounded, Constraint
 from jplg.learning.pooling import Pool, pool_data
@@ -27,7 +28,7 @@ PROBES = 12  # Attempts to find a parameter's scale.
 FELT = 0.01  # The second difference sought, in nats per reading: well above float32's rounding.
 
 
-@full_precision
+@public
 def maximize_likelihood(
     build: Callable[[PyTree], Model],
     params: PyTree,

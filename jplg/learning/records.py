@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jplg._jax.placing import default_platform
 from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, as_numpy, check_count, common_dtype, concrete
 from jplg.inference.data import Data, is_ragged
@@ -148,7 +149,7 @@ class Chunks:
         self, records: Records, dtype: Any, copies: int = 1, rows: int | None = None, width: int | None = None
     ):
         self.records, self.devices = records, records.devices if len(records.devices) > 1 else []
-        widest = _WIDEST_ON_CPU if jax.default_backend() == "cpu" else _WIDEST
+        widest = _WIDEST_ON_CPU if default_platform() == "cpu" else _WIDEST
         widest = widest if width is None else check_count("batch_size", width)
         lengths = np.maximum(records.ends, 16)
         self.group = length_classes(lengths) * (rows is None)

@@ -8,8 +8,10 @@ import equinox as eqx
 import numpy as np
 import optax
 
-from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import read_options
+from jplg.core.precision import like_before, public
+from jplg.core.pytrees import replaced
 from jplg.inference.arguments import in_precision
 from jplg.learning.ascent import Goal, ascend
 from jplg.learning.coordinates import FreeLeaves
@@ -29,6 +31,7 @@ from jplg.learning.separate import (
 from jplg.learning.trainable import Selection, count_parameters, free_entries
 from jplg.methods.base import Method
 from jplg.models import Model
+from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS
 from jplg.models.switching import Switching
 
@@ -38,7 +41,6 @@ _REGRESSION = (
 )
 
 
-@full_precision
 def refine(
     model: Model,
     y: ArrayInput,
@@ -97,6 +99,25 @@ def refine(
         >>> print(f"{result.log_likelihood:.1f} {result.converged}")
         -632.5 True
     """
+    settings = (method, penalty, shrinkage, optimizer, max_steps, tolerance, batch_size, progress)
+    result = _refine(model, y, u, (trainable, fixed), settings, pooled)
+    # Such a model is saved as its leaves, which load only into a model whose leaves have the same types.
+    return (
+        replaced(result, model=like_before(result.model, model)) if isinstance(model, Nonlinear) else result
+    )
+
+
+@public
+def _refine(
+    model: Model,
+    y: ArrayInput,
+    u: ArrayInput | None,
+    selections: tuple[Selection, Selection],
+    options: tuple[Any, ...],
+    pooled: bool,
+) -> Refined:
+    trainable, fixed = selections
+    method, penalty, shrinkage, optimizer, max_steps, tolerance, batch_size, progress = options
     transformation = read_options(optimizer, max_steps, tolerance)
     if not 0 <= shrinkage < math.inf:
         raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")

@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 from jplg.core.backend import namespace, to_jax
 from jplg.core.checks import concrete
 from jplg.core.optimize import to_host
+from jplg.core.precision import public, public_builder
 from jplg.learning.trainable import Layout, Mask, distinct_entries
 from jplg.models import Model
 from jplg.models.plg import PLG
@@ -77,11 +78,13 @@ class Refined(eqx.Module):
     status: Array | None = eqx.field(default=None, kw_only=True)
 
     @property
+    @public
     def aic(self) -> Array:
         """Akaike's criterion, `2 k - 2 log_likelihood`. Lower is better."""
         return to_jax(2 * self.parameter_count - 2 * to_host(self.log_likelihood))
 
     @property
+    @public
     def bic(self) -> Array:
         """Schwarz's criterion, `k log(scored_readings) - 2 log_likelihood`. Lower is better."""
         count = self.readings if self.scored_readings is None else self.scored_readings
@@ -90,6 +93,7 @@ class Refined(eqx.Module):
             self.parameter_count * namespace(count, value).log(count.astype(value.dtype).clip(1)) - 2 * value
         )
 
+    @public_builder
     def series(self, index: int | slice | tuple[int, ...]) -> "Refined":
         """The result for one series of a fit with `pooled=False`."""
         batch = np.shape(self.steps)

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import namespace, to_jax
-from jplg.core.checks import ArrayInput, concrete, full_precision
+from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import to_host
+from jplg.core.precision import public
 from jplg.inference.data import read_series
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite
 from jplg.learning.pooling import Pool, pool_data
@@ -50,6 +51,7 @@ class StandardErrors(eqx.Module):
     _limits: tuple[list[Array], list[Array]]
     _values: Array
 
+    @public
     def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """Lower and upper ends of normal intervals, cut off at the parameters' constraints."""
         z = normal_quantile(level)
@@ -68,7 +70,7 @@ class StandardErrors(eqx.Module):
         return "\n".join([f"{'':{width}} {'estimate':>12} {'std. error':>12}", *lines])
 
 
-@full_precision
+@public
 def standard_errors(
     result: Refined,
     y: ArrayInput,

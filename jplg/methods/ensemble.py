@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Key
 
-from jplg.core.checks import ArrayInput, as_float, as_numpy, check_count, check_finite, readable
+from jplg.core.checks import ArrayInput, as_numpy, check_count, check_finite, readable
+from jplg.core.precision import as_parameter
 from jplg.methods.base import Method
 from jplg.methods.particles import read_key
 from jplg.methods.sigma import read_number
@@ -63,7 +64,7 @@ class Localization(eqx.Module):
         indices, weights = (
             np.array([np.pad(a, (0, width - len(a))) for a in rows]) for rows in zip(*near, strict=True)
         )
-        self.neighbours, self.weights = jnp.asarray(indices, jnp.int32), jnp.asarray(weights)
+        self.neighbours, self.weights = jnp.asarray(indices, jnp.int32), as_parameter("weights", weights)
         self.channels = len(sensors)
 
 
@@ -101,7 +102,7 @@ class Ensemble(Method):
         localization: Localization | None = None,
     ) -> None:
         self.count, self.key = check_count("count", count, 2), read_key(key)
-        self.inflation, self.localization = as_float("inflation", inflation), localization
+        self.inflation, self.localization = as_parameter("inflation", inflation), localization
         if self.inflation.ndim or (readable(self.inflation) and not 0 < np.asarray(self.inflation) < np.inf):
             raise ValueError(f"inflation must be one finite number above zero, got {inflation}.")
         if not isinstance(localization, Localization | None):

@@ -8,7 +8,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jplg.core.checks import ArrayInput, as_float, check_count, check_finite
+from jplg.core.checks import ArrayInput, check_count, check_finite
+from jplg.core.precision import as_parameter
 from jplg.methods.base import Method, Rule
 from jplg.methods.sigma import Unscented, read_number
 
@@ -60,7 +61,7 @@ class Iterated(Method):
         if self.tolerance is not None and self.tolerance < 0:
             raise ValueError(f"tolerance must not be negative, got {tolerance}.")
         if trajectory is not None:
-            trajectory = as_float("trajectory", trajectory)
+            trajectory = as_parameter("trajectory", trajectory)
             check_finite("trajectory", trajectory)
         self.trajectory = (
             trajectory[:, None] if trajectory is not None and trajectory.ndim == 1 else trajectory

@@ -17,6 +17,7 @@ from jplg.core.backend import in_batches
 from jplg.core.checks import ArrayInput, as_float, check_covariance, check_finite, full_precision
 from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import read_arrays, require, symmetrize
+from jplg.core.precision import public_builder
 from jplg.core.units import growth_rate
 from jplg.models.lds import LDS
 from jplg.models.markers import PerStep, Stationary, values
@@ -29,7 +30,7 @@ MAX_DOUBLINGS = 64
 CHUNK = 512
 
 
-@full_precision
+@public_builder
 def discretize(
     dt: ArrayInput,
     *,

@@ -9,12 +9,14 @@ import numpy as np
 from jaxtyping import Array
 
 from jplg.core.checks import ArrayInput, full_precision, readable
+from jplg.core.precision import public_builder
 from jplg.models.functions import check_signature, hold
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep, Stationary, values
 from jplg.models.nonlinear import Nonlinear
 
 
+@public_builder
 def with_density(
     model: LDS,
     log_density: Callable[..., ArrayInput],

@@ -7,6 +7,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from jplg._jax.placing import can_change, frozen
+
 
 class Held(eqx.Module):
     """A callable in a form that plain `jax.jit` and `jax.grad` accept as an argument."""
@@ -28,8 +30,11 @@ class Held(eqx.Module):
 
 
 def hold(function: Any) -> Any:
-    """The function as a pytree of arrays alone. One that is so already stays as it is."""
+    """The function as a pytree of arrays alone, which nobody can change."""
     leaves, structure = jax.tree.flatten(function)
+    if any(map(can_change, leaves)):
+        leaves = [frozen(leaf.copy()) if can_change(leaf) else leaf for leaf in leaves]
+        function = jax.tree.unflatten(structure, leaves)
     if all(eqx.is_array(leaf) for leaf in leaves):
         return function
     rest = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)

@@ -1,6 +1,6 @@
 """The linear dynamical system."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -66,17 +66,19 @@ class LDS(LinearModel):
         5.048
     """
 
-    A: Float[Array, "... n n"] | PerStep
-    H: Float[Array, "... m n"] | PerStep
-    Q: Float[Array, "... n n"] | PerStep
-    R: Float[Array, "... m m"] | PerStep | Diagonal
-    initial_mean: Float[Array, "... n"]
-    initial_cov: Float[Array, "... n n"] | Diffuse | Stationary
-    B: Float[Array, "... n l"] | PerStep | None
-    D: Float[Array, "... m l"] | PerStep | None
-    state_offset: Float[Array, "... n"] | PerStep | None
-    observation_offset: Float[Array, "... m"] | PerStep | None
-    cross_cov: Float[Array, "... n m"] | PerStep | None
+    A: Float[AnyArray, "... n n"] | PerStep
+    H: Float[AnyArray, "... m n"] | PerStep
+    Q: Float[AnyArray, "... n n"] | PerStep
+    R: Float[AnyArray, "... m m"] | PerStep | Diagonal
+    initial_mean: Float[AnyArray, "... n"]
+    initial_cov: Float[AnyArray, "... n n"] | Diffuse | Stationary
+    B: Float[AnyArray, "... n l"] | PerStep | None
+    D: Float[AnyArray, "... m l"] | PerStep | None
+    state_offset: Float[AnyArray, "... n"] | PerStep | None
+    observation_offset: Float[AnyArray, "... m"] | PerStep | None
+    cross_cov: Float[AnyArray, "... n m"] | PerStep | None
+
+    float_fields: ClassVar[tuple[str, ...]] = tuple(AXES)
 
     def __init__(
         self,

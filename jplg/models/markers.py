@@ -6,10 +6,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from jplg.core.backend import namespace
-from jplg.core.checks import ArrayInput, as_float, check_count
+from jplg._jax.placing import frozen
+from jplg.core.backend import AnyArray, namespace
+from jplg.core.checks import ArrayInput, check_count
+from jplg.core.precision import as_parameter
 
 
 class PerStep(eqx.Module):
@@ -27,10 +29,12 @@ class PerStep(eqx.Module):
         1.00
     """
 
-    array: Float[Array, "..."]
+    array: Float[AnyArray, "..."]
 
     def __init__(self, array: ArrayInput) -> None:
-        self.array = as_float("PerStep's array", array)
+        if isinstance(array, Diagonal):
+            raise TypeError("PerStep cannot hold a Diagonal. Write Diagonal(PerStep(variances)).")
+        self.array = as_parameter("PerStep's array", array)
 
 
 class Diagonal(eqx.Module):
@@ -44,10 +48,10 @@ class Diagonal(eqx.Module):
         (2, 2)
     """
 
-    variances: Float[Array, "..."] | PerStep
+    variances: Float[AnyArray, "..."] | PerStep
 
     def __init__(self, variances: ArrayInput) -> None:
-        self.variances = variances if isinstance(variances, PerStep) else as_float("variances", variances)
+        self.variances = variances if isinstance(variances, PerStep) else as_parameter("variances", variances)
         if np.ndim(values(self.variances)) < 1 + isinstance(variances, PerStep):
             shape = np.shape(values(self.variances))
             raise ValueError(f"variances must have an entry for each variable, got shape {shape}.")
@@ -93,7 +97,7 @@ class Diffuse(eqx.Module):
     """
 
     states: tuple[int, ...] | None = eqx.field(static=True)
-    rest: Float[Array, "..."] | Stationary | None
+    rest: Float[AnyArray, "..."] | Stationary | None
 
     def __init__(
         self, states: Sequence[int] | ArrayInput | None = None, rest: ArrayInput | None = None
@@ -102,7 +106,9 @@ class Diffuse(eqx.Module):
         if indices is not None and (not indices or len(set(indices)) < len(indices)):
             raise ValueError(f"Diffuse's states must be one or more distinct indices, got {indices}.")
         self.states = None if indices is None else tuple(sorted(indices))
-        self.rest = rest if rest is None or isinstance(rest, Stationary) else as_float("Diffuse's rest", rest)
+        self.rest = (
+            rest if rest is None or isinstance(rest, Stationary) else as_parameter("Diffuse's rest", rest)
+        )
 
     def split(self, dim: int) -> tuple[list[int], list[int]]:
         """The indices of the diffuse states, and of the rest."""
@@ -114,9 +120,12 @@ def dense(field: Any) -> Any:
     """A `Diagonal` as a matrix, or a `PerStep` of them. Anything else stays as it is."""
     if not isinstance(field, Diagonal):
         return field
-    return jax.tree.map(
-        lambda a: a[..., None] * namespace(a).eye(a.shape[-1], dtype=a.dtype), field.variances
-    )
+    return jax.tree.map(_diagonal_matrices, field.variances)
+
+
+def _diagonal_matrices(variances: Any) -> Any:
+    xp = namespace(variances)
+    return frozen(xp.where(np.eye(variances.shape[-1], dtype=bool), variances[..., None], 0))
 
 
 def values(array: Any) -> Any:

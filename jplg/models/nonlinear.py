@@ -1,6 +1,5 @@
 """The nonlinear state-space model."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, check_count, check_covariance, check_finite, readable
 from jplg.core.geometry import Geometry
 from jplg.core.matrices import require
+from jplg.core.precision import public_builder
 from jplg.core.printing import Printable
+from jplg.core.pytrees import replaced
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.flow import Flow, FlowNoise
 from jplg.models.functions import NonAdditive, check_signature, hold, release
@@ -63,18 +65,19 @@ class Nonlinear(Printable):
     _h: Any
     Q: Any
     R: Any
-    initial_mean: Float[Array, "... n"]
+    initial_mean: Float[AnyArray, "... n"]
     initial_cov: Any
     _log_density: Any
     state_angles: tuple[int, ...] = eqx.field(static=True)
     observation_angles: tuple[int, ...] = eqx.field(static=True)
     state_rotations: tuple[int, ...] = eqx.field(static=True)
-    dt: Float[Array, "..."] | PerStep | None
+    dt: Float[AnyArray, "..."] | PerStep | None
     substeps: int | None = eqx.field(static=True)
     # Within one online step: the factors of Q and R, by name, if they were known before it was traced.
     _factors: dict[str, Any] | None = None
 
     fixed_fields: ClassVar[tuple[str, ...]] = ("dt",)
+    float_fields: ClassVar[tuple[str, ...]] = tuple(_AXES)
 
     def __init__(
         self,
@@ -173,6 +176,7 @@ class Nonlinear(Printable):
         assert self.substeps is not None
         return Flow(self._f, dt, self.substeps, self.geometry)
 
+    @public_builder
     def at(self, step: ArrayInput) -> "Nonlinear":
         """The model of one step, which may be traced: constant in time, discrete, and with `Q` per step."""
 
@@ -243,14 +247,7 @@ class Nonlinear(Printable):
         check_quaternions("initial_mean", self.initial_mean, self.state_rotations)
 
 
-def replaced(model: Any, **fields: Any) -> Any:
-    """A copy with other fields, static ones too, which is not checked."""
-    model = copy.copy(model)
-    vars(model).update(fields)
-    return model
-
-
-def check_quaternions(name: str, state: Float[Array, "... n"], rotations: tuple[int, ...]) -> None:
+def check_quaternions(name: str, state: Float[AnyArray, "... n"], rotations: tuple[int, ...]) -> None:
     for start in rotations if readable(state) else ():
         require(
             np.asarray(state)[..., start : start + 4].any(-1),
@@ -270,7 +267,7 @@ def _rest(start: Diffuse, dim: int) -> Any:
     return start.rest
 
 
-def check_lengths(dt: Float[Array, "..."]) -> None:
+def check_lengths(dt: Float[AnyArray, "..."]) -> None:
     if readable(dt):
         require(
             np.asarray(dt) >= 0,

@@ -7,6 +7,7 @@ import numpy as np
 
 from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, readable
+from jplg.core.precision import public_builder
 from jplg.models.lds import AXES, LDS, unchecked_lds
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.state_space import StateSpace
@@ -55,6 +56,7 @@ class RegressionLDS(LDS):
             "an LDS for those inputs."
         )
 
+    @public_builder
     def given(self, u: ArrayInput) -> LDS:
         """The plain `LDS` for the inputs `u`, `(..., T, l)`. Its `H` is `PerStep`."""
         u = as_float("u", u)

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int
 
+from jplg.core.backend import AnyArray
 from jplg.core.factored import Factored
 from jplg.core.printing import Printable
 from jplg.core.pytrees import quick_pytree
@@ -25,7 +26,7 @@ class Readout:
     cov: Float[Array, "..."]
     skyline: tuple[tuple[int, int], ...]
 
-    def mean_of(self, mean: Float[Array, "... n"]) -> Float[Array, "... z"]:
+    def mean_of(self, mean: Float[AnyArray, "... n"]) -> Float[AnyArray, "... z"]:
         return (self.matrix * mean[..., None, :]).sum(-1) + self.offset
 
     def cov_of(self, state: Factored) -> Float[Array, "... z z"]:

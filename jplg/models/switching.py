@@ -1,7 +1,7 @@
 """A model that moves between regimes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jplg.core.checks import ArrayInput, check_finite, common_dtype, full_precision, readable
+from jplg.core.backend import AnyArray
+from jplg.core.checks import ArrayInput, check_finite, readable
 from jplg.core.geometry import Geometry
-from jplg.core.matrices import read_array
+from jplg.core.precision import public
 from jplg.core.printing import Printable
+from jplg.models.fields import read_fields
 from jplg.models.lds import LDS
-from jplg.models.markers import Diffuse
+from jplg.models.markers import Diffuse, PerStep
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS
 from jplg.models.state_space import LinearModel
 
 _SUM_TOLERANCE = 1e-5
 _SQUARINGS = 50
+
+
+_AXES = {"transition": "kk", "initial_probability": "k"}
 
 
 class Switching(Printable):
@@ -44,8 +49,10 @@ class Switching(Printable):
     """
 
     models: tuple[LDS | Nonlinear, ...]
-    transition: Float[Array, "... k k"]
-    initial_probability: Float[Array, "... k"] | None
+    transition: Float[AnyArray, "... k k"]
+    initial_probability: Float[AnyArray, "... k"] | None
+
+    float_fields: ClassVar[tuple[str, ...]] = (*_AXES, "models")
 
     def __init__(
         self,
@@ -58,14 +65,10 @@ class Switching(Printable):
                 f"models must be a list with a model for each regime, got {type(models).__name__}."
             )
         self.models = tuple(a.to_lds() if isinstance(a, LinearModel) else a for a in models)  # type: ignore[misc]
-        given = [a for a in (transition, initial_probability) if a is not None]
-        dtype = common_dtype(*given)
-        self.transition = read_array("transition", transition, 2, dtype)
-        self.initial_probability = (
-            None
-            if initial_probability is None
-            else read_array("initial_probability", initial_probability, 1, dtype)
-        )
+        if isinstance(transition, PerStep):
+            raise TypeError("transition cannot be PerStep: the chain of regimes is the same at every step.")
+        chain = {"transition": transition, "initial_probability": initial_probability}
+        self.transition, self.initial_probability = read_fields(_AXES, chain).values()
         self.check()
 
     @property
@@ -78,7 +81,7 @@ class Switching(Printable):
         """How states are added to and subtracted."""
         return Geometry(getattr(self.models[0], "state_angles", ()))
 
-    @full_precision
+    @public
     def first_probability(self) -> Float[Array, "... k"]:
         """`initial_probability`, or the distribution that the chain reaches from a uniform one."""
         if self.initial_probability is not None:

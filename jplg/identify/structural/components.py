@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, concrete
+from jplg.core.precision import public
 from jplg.identify.structural.result import StructuralFit
 from jplg.inference.arguments import prepare
 from jplg.inference.results import Estimates
@@ -36,6 +37,7 @@ class Component(Estimates):
     state_cov: Float[Array, "*batch T states states"]
 
 
+@public
 def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None) -> dict[str, Component]:
     """Split the readings into the parts of a fitted structure. Gaps are filled.
 

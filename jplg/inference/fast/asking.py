@@ -1,8 +1,8 @@
 """Asking which path runs."""
 
-import jax
-
+from jplg._jax.placing import default_platform
 from jplg.core.checks import ArrayInput
+from jplg.core.precision import public
 from jplg.inference.arguments import approximation, prepare
 from jplg.inference.fast import select
 from jplg.methods.base import Method
@@ -10,6 +10,7 @@ from jplg.models import Model
 from jplg.models.lds import LDS
 
 
+@public
 def which_path(
     model: Model | None = None,
     y: ArrayInput | None = None,
@@ -36,5 +37,5 @@ def which_path(
     if model is None and y is None:
         model, y = LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1), [0.0]
     method = approximation(model, method)
-    path = select.pick("log_likelihood", *prepare(model, y, u), method, jax.default_backend())
+    path = select.pick("log_likelihood", *prepare(model, y, u), method, default_platform())
     return {"native": "native", "native steps": "native", "scan": "scan"}.get(path, "accelerator")

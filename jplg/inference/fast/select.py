@@ -1,6 +1,5 @@
 """The one place that chooses the path on which a verb runs."""
 
-import copy
 import functools
 from typing import Any
 
@@ -11,8 +10,10 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from jplg._jax.deferred import Target, deferred
+from jplg._jax.placing import default_platform
 from jplg._jax.tracing import concrete, eager, varying_alike
 from jplg.core.backend import AnyArray, to_jax
+from jplg.core.pytrees import replaced
 from jplg.inference import engine
 from jplg.inference.arguments import check_model
 from jplg.inference.data import Data
@@ -69,7 +70,7 @@ def is_direct(verb: str, *problem: Any) -> bool:
 
 
 def _is_known(problem: tuple[Any, ...]) -> bool:
-    return eager() and chosen() != "accelerator" and jax.default_backend() == "cpu" and concrete(problem)
+    return eager() and chosen() != "accelerator" and default_platform() == "cpu" and concrete(problem)
 
 
 def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
@@ -129,9 +130,8 @@ def _on_any_platform(
 ) -> Any:
     if method is not None:
         # What `f` and `h` close over must become arguments.
-        functions, model = traced(model, _as_data(model, data).u), copy.copy(model)
-        for name, function in zip(("_h", "_f"), functions, strict=True):
-            object.__setattr__(model, name, function)
+        h, f = traced(model, _as_data(model, data).u)
+        model = replaced(model, _h=h, _f=f)
 
     def by_scan(problem: Any) -> PyTree:
         return scan(verb, *problem, *options)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jplg._jax.lanewise import in_lanes
-from jplg.core import lanes
+from jplg.core import lanes, random
 from jplg.core.gaussian import Noise
 from jplg.core.lanes import Matrix, Vector
 from jplg.core.status import first
@@ -74,7 +74,7 @@ def _all_equal(particles: Matrix) -> Array:
 
 def _choices(scheme: Any, data: Array, stream: int, weights: Array, each: int) -> Int[Array, "each N"]:
     key = jax.random.fold_in(scheme.key(data), stream)
-    return jax.random.choice(key, len(weights), (each, len(weights)), p=lax.stop_gradient(weights))
+    return random.choice(key, lax.stop_gradient(weights), (each, len(weights)))
 
 
 def _reconsider(scheme: Any, laws: Any, cloud: Any, ancestors: Array, following: Matrix) -> Int[Array, "..."]:
@@ -92,7 +92,7 @@ def _reconsider(scheme: Any, laws: Any, cloud: Any, ancestors: Array, following:
     *_, density, status = gaussian_density(transition, x, jnp.tile(following, (1, _CANDIDATES, 1)), seen)
 
     def sample(data: Array, logits: Array) -> Array:
-        return jax.random.categorical(jax.random.fold_in(scheme.key(data), 4), logits, 0)
+        return random.categorical(jax.random.fold_in(scheme.key(data), 4), logits, 0)
 
     chosen = jnp.where(status == 0, in_lanes(sample, key, density.reshape(candidates.shape)), 0)
     return jnp.take_along_axis(candidates, chosen[None], 0)[0]

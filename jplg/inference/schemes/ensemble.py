@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jplg._jax.lanewise import in_lanes
-from jplg.core import lanes
+from jplg.core import lanes, random
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
@@ -106,7 +106,7 @@ class EnsembleFilter(Scheme):
     def predict(self, state: Members, laws: Laws) -> Members:
         def normal(data: Array) -> Array:
             key = jax.random.wrap_key_data(data, impl=jax.random.key_impl(self.method.key))
-            return jax.random.normal(key, (len(laws.transition.noise.root), self.method.count), state.x.dtype)
+            return random.normal(key, (len(laws.transition.noise.root), self.method.count), state.x.dtype)
 
         x, status = draw(laws.transition, state.x, in_lanes(normal, laws.keys))
         return widen(Members(x, first(state.status, status)), state)

@@ -17,6 +17,7 @@ from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
+from jplg.core.pytrees import replaced
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch.failures import guarded
 from jplg.inference.batch.layout import Batched, choose, widen
@@ -33,7 +34,7 @@ from jplg.methods.laplace import Laplace
 from jplg.methods.options import MethodPlan
 from jplg.methods.traced import jacobian_at
 from jplg.models.markers import Diffuse
-from jplg.models.nonlinear import Nonlinear, replaced
+from jplg.models.nonlinear import Nonlinear
 
 _LARGEST_MOVE = 0.1
 """If one more step would move a state by more than this many deviations, the search found no mode."""

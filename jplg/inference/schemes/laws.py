@@ -11,10 +11,12 @@ from jaxtyping import Array, Int, PyTree
 
 from jplg._jax.jumps import JUMP, jumps, warning_derivative
 from jplg._jax.tracing import Traced, trace
+from jplg.core import random
 from jplg.core.checks import shaped
 from jplg.core.factored import factor, factor_frozen
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
+from jplg.core.pytrees import replaced
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch.layout import Batched, shared
 from jplg.inference.problem import Window
@@ -25,7 +27,7 @@ from jplg.methods.traced import Function, prepared, trace_function
 from jplg.models.flow import FlowNoise
 from jplg.models.functions import NonAdditive, release
 from jplg.models.markers import Diagonal, Diffuse, PerStep, dense, values, with_time
-from jplg.models.nonlinear import Nonlinear, check_angles, replaced
+from jplg.models.nonlinear import Nonlinear, check_angles
 
 Posed = tuple[Conditional, Int[Array, "..."]]
 """A conditional of `Batched` arrays with a time axis, and any failure found in the model."""
@@ -85,7 +87,7 @@ def _plain(function: Any) -> bool:
 def first_draws(model: Any, key: Array, count: int) -> tuple[Array, Int[Array, "..."]]:
     """Draws of the first state, one to a column, with batch axes first."""
     mean, size = model.initial_mean, model.initial_cov.shape[-1]
-    normal = jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, 0), (size, count), mean.dtype))(
+    normal = jax.vmap(lambda key: random.normal(jax.random.fold_in(key, 0), (size, count), mean.dtype))(
         key.ravel()
     ).reshape(*key.shape, size, count)
     steps, valid = coloured(model.initial_cov, normal)

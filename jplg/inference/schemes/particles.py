@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int
 from jplg._jax.jumps import warning_derivative
 from jplg._jax.lanewise import in_lanes
 from jplg._jax.vanishing import change, with_derivatives
-from jplg.core import lanes
+from jplg.core import lanes, random
 from jplg.core.factored import factor_frozen, semidefinite_root
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
@@ -143,7 +143,7 @@ class ParticleFilter(Scheme):
         def randomness(data: Array) -> tuple[Array, Array]:
             one, other = jax.random.split(self.key(data))
             shape = (len(transition.noise.root), count)
-            return jax.random.uniform(one, (), dtype), jax.random.normal(other, shape, dtype)
+            return random.uniform(one, (), dtype), random.normal(other, shape, dtype)
 
         offset, normal = in_lanes(randomness, laws.keys)
         weights = lax.stop_gradient(cloud.weights)

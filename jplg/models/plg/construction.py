@@ -19,6 +19,7 @@ from jplg.core.backend import (
 from jplg.core.checks import ArrayInput, concrete
 from jplg.core.elimination import solve
 from jplg.core.matrices import diagonal, read_arrays, require, symmetrize
+from jplg.core.precision import public_builder
 from jplg.models.plg import skyline as sky
 from jplg.models.plg.conversion import change_basis, realise
 from jplg.models.plg.realisation import Dense, Realisation, Tangents, with_noise_where
@@ -93,6 +94,7 @@ def refuse_faults(holds: dict[str, AnyArray], skyline: Skyline) -> None:
         require(holds[name], message, InvalidPLG)
 
 
+@public_builder
 def build(
     skyline: Skyline, arguments: dict[str, ArrayInput | None]
 ) -> tuple[Realisation, Tangents | None, AnyArray | None]:

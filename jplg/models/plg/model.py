@@ -16,6 +16,7 @@ from jplg.core.backend import (
 )
 from jplg.core.checks import ArrayInput, concrete, full_precision, readable
 from jplg.core.factored import Factored
+from jplg.core.precision import public_builder
 from jplg.core.pytrees import assembled
 from jplg.core.status import Status
 from jplg.models.lds import LDS
@@ -36,7 +37,7 @@ from jplg.models.state_space import LinearModel, Readout, StateSpace
 
 
 def _view(name: str, doc: str) -> Any:
-    return property(lambda self: to_jax(getattr(_parameters(self), name)), doc=doc)
+    return property(public_builder(lambda self: to_jax(getattr(_parameters(self), name))), doc=doc)
 
 
 class PLG(LinearModel):
@@ -115,6 +116,7 @@ class PLG(LinearModel):
         self._offsets_apart = state_offset is not None or observation_offset is not None
 
     @classmethod
+    @public_builder
     def from_lds(cls, lds: LDS, *, skyline: SkylineInput | None = None) -> "PLG":
         """The PLG that gives the observations the same distribution as an LDS: the paper's Theorem 1.
 
@@ -133,6 +135,7 @@ class PLG(LinearModel):
         realisation, tangents, skyline = realise_lds(lds, skyline)
         return cls._of(skyline, realisation, tangents)
 
+    @public_builder
     def to_lds(self) -> LDS:
         """An LDS of the same dimension with the same distribution. In general its noises are correlated."""
         return LDS(**_lds_arrays(self))

@@ -10,8 +10,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jplg._jax.placing import frozen
 from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, as_float, as_numpy, check_count, common_dtype, concrete
+from jplg.core.precision import public_builder
 from jplg.models.lds import LDS
 from jplg.models.structural.blocks import Block, diagonal, model_of, side_by_side
 from jplg.models.structural.parameters import Domain, Parameter, Start, Variance, variance_start
@@ -44,6 +46,9 @@ class Structure(eqx.Module):
         2
     """
 
+    # Its parameters are read on the host, whatever the precision of the call.
+    holds_numpy: ClassVar[bool] = True
+
     @property
     @abc.abstractmethod
     def parts(self) -> tuple["Part", ...]:
@@ -55,6 +60,7 @@ class Structure(eqx.Module):
     def __radd__(self, other: Any) -> "Structure":
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For `sum`.
 
+    @public_builder
     def model(
         self, params: Mapping[str, ArrayInput] | None = None, *, channels: int = 1, inputs: int = 0
     ) -> LDS:
@@ -130,7 +136,7 @@ def read_value(name: str, value: ArrayInput | None, domain: Domain = Domain()) -
         return None
     if not concrete(value):
         return as_float(name, value)
-    array, (lower, upper) = as_numpy(name, value), domain.limits
+    array, (lower, upper) = frozen(as_numpy(name, value).copy()), domain.limits
     if np.isinf(array).any() or (array < lower).any() or (array > upper).any():
         raise ValueError(f"{name} must be finite, and from {lower:g} to {upper:g}; got {value}.")
     return array
