@@ -3,6 +3,7 @@
 Each function draws on `ax` if it is given, or else on a new figure, and returns the axes.
 """
 
+import datetime
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +85,7 @@ def forecast(
         times = np.concatenate([times, [times[-1] + spacing * (step + 1) for step in range(len(mean))]])
     times = _times(times, len(past) + len(mean))
     axes = _channel_axes(ax, mean.shape[1], names)
+    times = _placed(times, axes)
     for channel, panel in enumerate(axes):
         if len(past):
             panel.plot(
@@ -129,6 +131,7 @@ def prediction(
     steps = min(len(readings), len(mean))
     times = _times(_own_times(times, index), steps)
     axes = _channel_axes(ax, mean.shape[1], names)
+    times = _placed(times, axes)
     for channel, panel in enumerate(axes):
         panel.plot(times, readings[:steps, channel], ".", color="0.2", ms=3, label="readings")
         panel.plot(times, mean[:steps, channel], alpha=0)
@@ -179,6 +182,7 @@ def components(
         raise ValueError(f"channel must be from 0 to {channels - 1}; got {channel!r}.")
     steps = steps if lengths is None else int(_pick(lengths, index, 0))
     times, axes = _times(_own_times(times, index), steps), _channel_axes(ax, len(parts), list(parts))
+    times = _placed(times, axes)
     if y is not None:
         readings = _record(y, index, channels)[:steps, channel]
         axes[0].plot(times[: len(readings)], readings, ".", color="0.2", ms=2, label="readings")
@@ -454,6 +458,24 @@ def _times(times: Any, count: int) -> np.ndarray:
         return np.arange(count)
     # Matplotlib cannot place pandas' periods.
     return np.asarray(times.to_timestamp() if type(times).__name__ == "PeriodIndex" else times)
+
+
+def _placed(times: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """The times as they are drawn. Durations become numbers of a unit, and dates get short labels."""
+    if times.dtype.kind == "O" and isinstance(times[0], datetime.timedelta):
+        times = times.astype("m8[us]")
+    if times.dtype.kind == "m":
+        lengths = {"days": "D", "hours": "h", "minutes": "m", "seconds": "s", "milliseconds": "ms"}
+        counts = {name: times / np.timedelta64(1, unit) for name, unit in lengths.items()}
+        name = next((name for name, count in counts.items() if np.ptp(count) >= 3), "milliseconds")
+        axes[-1].set_xlabel(name)
+        return counts[name]
+    if times.dtype.kind == "M" or isinstance(times[0], datetime.date):
+        dates, zone = require("matplotlib.dates", "plot"), getattr(times[0], "tzinfo", None)
+        for panel in axes:
+            panel.xaxis.set_major_locator(locator := dates.AutoDateLocator(zone))
+            panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))
+    return times
 
 
 def _band(panel: Any, times: Any, mean: Any, deviation: Any, levels: Sequence[float], label: str) -> None:

@@ -40,8 +40,7 @@ class Batch {
       if (slot >= kLogLikelihood && position > 0 && axis.strides[slot] == 0) return nullptr;
       offset += position * axis.strides[slot];
     }
-    const bool integers = slot == kLengths || slot == kInitialStatus || slot == kStatus;
-    const Index bytes = offset * static_cast<Index>(integers ? sizeof(std::int32_t) : sizeof(Real));
+    const Index bytes = offset * static_cast<Index>(holds_integers(slot) ? sizeof(std::int32_t) : sizeof(Real));
     return reinterpret_cast<Real*>(static_cast<std::byte*>(call_.arrays[slot].data) + bytes);
   }
 

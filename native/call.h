@@ -2,14 +2,16 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <vector>
 
 namespace jplg {
 
 // Raised whenever the slots or their meaning change, so that a stale build is refused.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth, kStationary };
 
@@ -75,6 +77,8 @@ enum Slot : std::uint8_t {
   kSlots
 };
 
+constexpr bool holds_integers(int slot) { return slot == kLengths || slot == kInitialStatus || slot == kStatus; }
+
 // The codes of jplg.Status.
 enum Status : std::uint8_t {
   kOk = 0,
@@ -83,7 +87,8 @@ enum Status : std::uint8_t {
   kSingular = 3,
   kNotFinite = 4,
   kUnstable = 5,
-  kUnresolved = 6
+  kUnresolved = 6,
+  kRounding = 10
 };
 
 // A C-ordered array of shape (*batch, steps, rows, cols). Batch axes and steps of length one broadcast.
@@ -110,7 +115,11 @@ struct Call {
   int batch_rank = 0;
   std::array<Array, kSlots> arrays;
   Helpers helpers;
+  const std::atomic<std::int32_t>* interrupted = nullptr;  // Set by the caller to abandon the call.
 
+  void stop_if_interrupted() const {
+    if (interrupted != nullptr && interrupted->load(std::memory_order_relaxed) != 0) throw std::exception();
+  }
   const Array& operator[](Slot slot) const { return arrays[slot]; }
 };
 

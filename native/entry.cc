@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "call.h"
+#include "validate.h"
 #include "xla/ffi/api/ffi.h"
 
 #ifdef __linux__
@@ -37,8 +38,23 @@ int best_instruction_set() noexcept {
 std::atomic<int> instruction_set{best_instruction_set()};
 std::atomic<std::int64_t> calls{0};
 
-// Returns false if memory or threads ran out.
-bool run(const Call& call, bool wide) {
+// As `OUTCOMES` in jplg/_native/library.py.
+enum Outcome : std::uint8_t { kDone, kOutOfMemory, kWrongType, kWrongShape };
+
+ffi::Error as_error(Outcome outcome) {
+  if (outcome == kDone) return ffi::Error::Success();
+  if (outcome == kOutOfMemory) return {ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory."};
+  return ffi::Error::InvalidArgument(outcome == kWrongType ? "jplg's kernel was given an array of the wrong type."
+                                                           : "jplg's kernel was given an array of the wrong shape.");
+}
+
+// An array of floats must be of the call's one precision.
+bool has_valid_type(int slot, ffi::DataType type, bool wide) {
+  return type == (holds_integers(slot) ? ffi::S32 : wide ? ffi::F64 : ffi::F32);
+}
+
+Outcome run(const Call& call, bool wide) {
+  if (!has_valid_shapes(call)) return kWrongShape;
   ++calls;
   auto* build = wide ? baseline_double::run : baseline_float::run;
 #ifdef JPLG_HAS_AVX2
@@ -53,9 +69,9 @@ bool run(const Call& call, bool wide) {
   try {
     build(call);
   } catch (const std::exception&) {
-    return false;
+    return kOutOfMemory;
   }
-  return true;
+  return kDone;
 }
 
 Array array_of(void* data, const std::int64_t* shape, int batch_rank) {
@@ -82,36 +98,43 @@ ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::
   std::size_t next = 0;
   for (int slot = 0; slot < kSlots; ++slot) {
     if ((slots >> slot & 1) == 0) continue;
+    if (next >= arguments.size() + results.size()) return as_error(kWrongShape);
     const ffi::AnyBuffer buffer = next < arguments.size()
                                       ? arguments.get<ffi::AnyBuffer>(next).value()
                                       : *results.get<ffi::AnyBuffer>(next - arguments.size()).value();
+    const int batch_rank = static_cast<int>(buffer.dimensions().size()) - 3;
+    if (next == 0) {
+      call.batch_rank = batch_rank;
+      wide = buffer.element_type() == ffi::F64;
+    }
+    if (batch_rank < 0 || batch_rank != call.batch_rank) return as_error(kWrongShape);
+    if (!has_valid_type(slot, buffer.element_type(), wide)) return as_error(kWrongType);
     if (next++ >= arguments.size()) ask_for_huge_pages(buffer);
-    call.batch_rank = static_cast<int>(buffer.dimensions().size()) - 3;
     call.arrays[slot] = array_of(buffer.untyped_data(), buffer.dimensions().begin(), call.batch_rank);
-    wide = wide || buffer.element_type() == ffi::F64;
   }
   call.helpers = {static_cast<int>(pool.num_threads()) - 1,
                   [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
-  return run(call, wide) ? ffi::Error::Success()
-                         : ffi::Error(ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory.");
+  return as_error(run(call, wide));
 }
 
 ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t operation,
                            std::int32_t options) {
   LaneCall call{static_cast<Operation>(operation), options, 0, {}};
-  bool wide = false;
+  if (arguments.size() == 0 || arguments.size() + results.size() > call.arrays.size()) return as_error(kWrongShape);
+  const bool wide = arguments.get<ffi::AnyBuffer>(0).value().element_type() == ffi::F64;
   for (std::size_t i = 0; i < arguments.size() + results.size(); ++i) {
     const ffi::AnyBuffer buffer = i < arguments.size() ? arguments.get<ffi::AnyBuffer>(i).value()
                                                        : *results.get<ffi::AnyBuffer>(i - arguments.size()).value();
     const auto shape = buffer.dimensions();
     const auto size = [&](std::size_t axis) { return axis + 1 < shape.size() ? static_cast<int>(shape[axis]) : 1; };
     const ffi::DataType type = buffer.element_type();
+    if (type != ffi::PRED && type != ffi::S32 && type != (wide ? ffi::F64 : ffi::F32)) return as_error(kWrongType);
+    if (shape.size() == 0 || shape.size() > 3) return as_error(kWrongShape);
     call.lanes = shape.back();  // Results have every lane.
     call.arrays[i] = {buffer.untyped_data(), size(0), size(1), call.lanes,
                       type == ffi::PRED  ? Kind::kBool
                       : type == ffi::S32 ? Kind::kInteger
                                          : Kind::kReal};
-    wide = wide || type == ffi::F64;
   }
   auto* build = wide ? baseline_double::operate : baseline_float::operate;
 #ifdef JPLG_HAS_AVX2
@@ -121,9 +144,9 @@ ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets resu
   try {
     build(call);
   } catch (const std::exception&) {
-    return {ffi::ErrorCode::kResourceExhausted, "jplg's kernel ran out of memory."};
+    return as_error(kOutOfMemory);
   }
-  return ffi::Error::Success();
+  return as_error(kDone);
 }
 
 }  // namespace
@@ -154,14 +177,18 @@ JPLG_EXPORT XLA_FFI_Error* jplg_xla_lanes(XLA_FFI_CallFrame* frame) {
 }
 
 // `table` holds the verb, whether the numbers are doubles, the batch's rank and the number of threads, and then
-// for each array its slot, its address and its shape. Returns false if memory ran out.
-JPLG_EXPORT bool jplg_direct(const std::int64_t* table, std::int64_t size) {
+// for each array its slot, its address, its type as XLA numbers them, and its shape. Returns an `Outcome`.
+JPLG_EXPORT int jplg_direct(const std::int64_t* table, std::int64_t size,
+                            const std::atomic<std::int32_t>* interrupted) {
   Call call;
+  call.interrupted = interrupted;
   call.verb = static_cast<Verb>(table[0]);
   call.batch_rank = static_cast<int>(table[2]);
-  for (const std::int64_t* entry = table + 4; entry < table + size; entry += call.batch_rank + 5) {
+  for (const std::int64_t* entry = table + 4; entry < table + size; entry += call.batch_rank + 6) {
+    if (!has_valid_type(static_cast<int>(entry[0]), static_cast<ffi::DataType>(entry[2]), table[1] != 0))
+      return kWrongType;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    call.arrays[entry[0]] = array_of(reinterpret_cast<void*>(entry[1]), entry + 2, call.batch_rank);
+    call.arrays[entry[0]] = array_of(reinterpret_cast<void*>(entry[1]), entry + 3, call.batch_rank);
   }
   std::vector<std::thread> threads;
   call.helpers = {static_cast<int>(table[3]) - 1, [&threads](std::function<void()> work) {
@@ -170,9 +197,9 @@ JPLG_EXPORT bool jplg_direct(const std::int64_t* table, std::int64_t size) {
                     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the others do its share.
                     }
                   }};
-  const bool done = run(call, table[1] != 0);
+  const Outcome outcome = run(call, table[1] != 0);
   for (std::thread& thread : threads) thread.join();
-  return done;
+  return outcome;
 }
 
 JPLG_EXPORT int jplg_interface_version() { return kInterfaceVersion; }

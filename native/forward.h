@@ -12,34 +12,49 @@
 
 namespace jplg::JPLG_BUILD {
 
-// Tells when a recursion has stopped moving. One small move does not show that, since it may converge slowly:
-// it must stay put for an eighth of the time that it has run.
+// Tells when a recursion has stopped moving. One small move does not show that, since it may converge slowly or
+// drift. It must stay put for an eighth of the time that it has run; and unless it repeats itself exactly, for so
+// large a share of the record that a drift within the bound could not come to anything.
 template <class V>
 class Settling {
  public:
-  explicit Settling(Matrix<V> memory = {}) : earlier_(memory) {}
+  explicit Settling(Matrix<V> memory = {}, Index steps = 0)
+      : earlier_(memory), longer_(steps >> (sizeof(Real) == 8 ? 20 : 7)) {}
 
   void restart() { age_ = since_ = 0; }
-  [[nodiscard]] bool settled() const { return since_ > 0 && age_ - since_ >= 4 + since_ / 8; }
+  [[nodiscard]] bool settled() const {
+    return since_ > 0 && age_ - since_ >= 4 + since_ / 8 + (repeats_ ? 0 : longer_);
+  }
 
-  // `rounding(i, j)` bounds the move of an entry that counts as none.
+  // `rounding(i)(j)` bounds the move of an entry that counts as none.
   template <class Rounding>
   JPLG_INLINE void watch(const Matrix<V>& now, Rounding rounding) {
     ++age_;
+    Mask<V> same = true;
     for (int i = 0; i < now.rows && since_ > 0; ++i) {
       Mask<V> still = true;
       const auto bound = rounding(i);
-      for (int j = 0; j <= i; ++j) still = still && abs(now(i, j) - earlier_(i, j)) <= bound(j);
+      for (int j = 0; j <= i; ++j) {
+        const V move = abs(now(i, j) - earlier_(i, j));
+        still = still && move <= bound(j);
+        same = same && move == V(0);
+      }
       if (!all(still)) since_ = 0;
     }
+    repeats_ = all(same);
     if (since_ == 0 && age_ % 4 == 0) {
       copy(earlier_, now);
       since_ = age_;
     }
   }
 
+  // A small pivot is the deviation of a combination of the states, which a sensor may read. It must be still too.
   void watch_root(const Matrix<V>& root) {
-    watch(root, [&](int i) { return [bound = V(16 * kEpsilon) * largest_in_row(root, i)](int) { return bound; }; });
+    watch(root, [&](int i) {
+      const V bound = V(16 * kEpsilon) * largest_in_row(root, i);
+      const V own = min(bound, max(V(1e-3) * root(i, i), V(1e-3) * bound));
+      return [=](int j) { return j == i ? own : bound; };
+    });
   }
 
   [[nodiscard]] Settling copied(Arena& arena) const {
@@ -50,7 +65,8 @@ class Settling {
 
  private:
   Matrix<V> earlier_;
-  Index age_ = 0, since_ = 0;
+  Index longer_, age_ = 0, since_ = 0;
+  bool repeats_ = false;
 };
 
 // The steps from `begin` to `end`, with one entry for each stage. Settled steps repeat an entry.
@@ -91,7 +107,7 @@ class Covariances {
     state = {0,
              {root_, is_zero(directions_) ? Matrix<C>{} : directions_},
              arena.zeros<C>(job_.m, 1),
-             Settling<C>(arena.zeros<C>(n, n))};
+             Settling<C>(arena.zeros<C>(n, n), job_.steps)};
 
     const Scope scope(arena);
     const Slot slot = job_[kInitialCov] ? kInitialCov : kInitialRoot;
@@ -131,6 +147,7 @@ class Covariances {
         for (int s = 0; s < stages; ++s) steps.push_back(steps[steps.size() - stages]);
         continue;
       }
+      job_.call.stop_if_interrupted();
       const Stage<C>* stage = system_.at(t, arena);
       for (int s = 0; s < stages; ++s, ++stage) {
         C* scale = &state.scale[stage->first_channel];
@@ -243,7 +260,8 @@ class Means {
         readings(readings),
         shifts(group, arena),
         state{arena.zeros<V>(group.job.n, 1), 0, 0, 0},
-        zeros_(arena.zeros<V>(group.job.n, 1)) {
+        zeros_(arena.zeros<V>(group.job.n, 1)),
+        before_(arena.zeros<V>(group.job.n, 1)) {
     const Job& job = group.job;
     group.read(state.mean, kInitialMean);
     for (int k = 0; k < kWidth<V>; ++k) {
@@ -279,6 +297,7 @@ class Means {
       shifts.move_to(t);
       V score = 0;
       V failure = 0;
+      V swamping = 0;
       for (int s = 0; s < stretch.stages; ++s) {
         const Step<C>& step = *stretch.at(t)[s];
         const Stage<C>& stage = *step.stage;
@@ -292,6 +311,10 @@ class Means {
         };
         if (!with_small<kInLanes<V> ? 6 : 0>(n, small)) squares = move.take(step);
         score += step.log_scale - V(0.5) * squares;
+        if constexpr (kChecksRounding) {
+          swamping = max(swamping, swamping_of(step, x));
+          if (s == 0 && t % kMovesChecked == 0) copy(before_, Matrix<V>{x, n, 1, 1, 0});
+        }
         failure = select(failure == V(0), V(step.failure), failure);
         std::swap(x, next);
         if (keep) {
@@ -303,6 +326,10 @@ class Means {
       V everything = score;
       for (int i = 0; i < n; ++i) everything += x[i];
       fail(failure, !is_finite(everything), V(kNotFinite));
+      if constexpr (kChecksRounding) {
+        fail(failure, swamping > V(1), V(kRounding));
+        if (t % kMovesChecked == 0) fail(failure, loses_move(stretch.at(t), x), V(kRounding));
+      }
       fail(status, own, failure);
       const Mask<V> healthy = status == V(0);
       if (keep) trail.scores[t - stretch.begin] = select(own, select(healthy, score, V(-kInfinity)), V(0));
@@ -324,6 +351,7 @@ class Means {
       status = blame(k, status);
       job.batch.integer(kStatus, group.members[k].index) = static_cast<std::int32_t>(status);
       *group.start(kLogLikelihood, k) = status == kOk ? lane(state.total, k) : -kInfinity;
+      if (status != kOk && !job.scores_only()) spoil(k);
     }
   }
 
@@ -333,6 +361,49 @@ class Means {
   State state;
 
  private:
+  // A move that is lost stays so for many steps.
+  static constexpr int kMovesChecked = 32;
+
+  // Above one if the rounding of some reading's prediction swamps its deviation.
+  template <class C>
+  [[nodiscard]] JPLG_INLINE V swamping_of(const Step<C>& step, const V* x) const {
+    V sum = 0;
+    for (int i = 0; i < group.job.n; ++i) sum += step.sensitivity[i] * abs(x[i]);
+    const V* sizes = &shifts.sizes[step.stage->first_channel];
+    for (int j = 0; j < step.stage->m && shifts.reach_readings; ++j)
+      sum = max(sum, V(kSwamping) * abs(V(step.whitener(j, j))) * sizes[j]);
+    return sum;
+  }
+
+  // For the step from `before_` to `after`.
+  template <class C>
+  [[nodiscard]] JPLG_NOINLINE Mask<V> loses_move(const Step<C>* const* steps, const V* after) const {
+    const int n = group.job.n;
+    const Step<C>& last = *steps[group.job.stages - 1];
+    const Stage<C>& stage = *last.stage;
+    Mask<V> lost = false;
+    for (int i = 0; i < n; ++i) {
+      if (!any(abs(after[i] - before_[i]) < V(16 * kEpsilon) * abs(before_[i]))) continue;
+      Mask<C> moved = false;
+      for (int j = 0; j < n; ++j) moved = moved || stage.A.dense(i, j) != C(i == j ? 1 : 0);
+      const V noise = row_variance(stage.noise, padded<C>(stage.m) + i);
+      lost = lost || swamps_move<V>(before_[i], after[i], row_variance(steps[0]->before.root, i),
+                                    row_variance(last.after.root, i), noise, Mask<V>(moved) || shifts.state[i] != V(0));
+    }
+    return lost;
+  }
+
+  // Makes a failed trajectory's estimates NaN. Covariances that the batch shares stay.
+  void spoil(int k) const {
+    const Job& job = group.job;
+    for (const Slot slot : {kMean, kCov, kPredictedMean, kPredictedCov, kObservationMean, kObservationCov, kInnovation,
+                            kResidual, kLagOneCov, kFinalMean}) {
+      const Array& array = job[slot];
+      if (!array || !std::equal(array.batch, array.batch + job.call.batch_rank, job[kStatus].batch)) continue;
+      std::fill_n(group.start(slot, k), array.steps * array.rows * array.cols, kNaN);
+    }
+  }
+
   // A number that is not finite shows as an overflow, or not at all if it is in a step that went unused.
   [[nodiscard]] Real blame(int k, Real status) {
     const Job& job = group.job;
@@ -351,7 +422,7 @@ class Means {
     return status;
   }
 
-  const Matrix<V> zeros_;
+  const Matrix<V> zeros_, before_;
 };
 
 }  // namespace jplg::JPLG_BUILD

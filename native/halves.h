@@ -5,6 +5,7 @@
 #pragma once
 
 #include "call.h"
+#include "rounding.h"
 #include "triangular.h"
 
 namespace jplg::JPLG_BUILD {
@@ -85,6 +86,18 @@ struct Image {
     }
     return is_finite(total);
   }
+
+  // That of entry `i` of the value, or for sigma points what stands in for it.
+  [[nodiscard]] V size_of_terms(const Gaussian<V>& x, int i) const {
+    V size = 0;
+    for (int k = 0; k < x.mean.rows; ++k) {
+      const V entry = abs(matrix(i, k));
+      const Mask<V> displaced = V(10 * kEpsilon) * abs(x.mean(k, 0)) > x.root(k, k);
+      size =
+          is_slope ? size + entry * abs(x.mean(k, 0)) : max(size, select(displaced, entry * V(0.1 / kEpsilon), V(0)));
+    }
+    return size;
+  }
 };
 
 // What a half step finds. `to_residual` and `to_state` record the rotation, if that was asked for.
@@ -134,18 +147,25 @@ Rotation<V> update(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> 
   found.whitener = arena.matrix<V>(m, m);
   invert_lower(found.whitener, lower, seen);
   found.residual = times(found.whitener, innovation, arena);
-  multiply(x.mean, found.gain, found.residual, Into::kAdd);
 
   LogProduct<V> volume;
   V squares = 0;
   for (int i = 0; i < m; ++i) {
     V deviation = 0;
-    for (int j = 0; j <= i; ++j) deviation += abs(lower(i, j));
-    scale[i] = max(max(scale[i], abs(image.value(i, 0))), select(seen[i], deviation, V(0)));
-    fail(status, seen[i] && noise(i, i) == V(0) && lower(i, i) <= V(kCertain) * scale[i], V(kSingular));
+    V own = 0;
+    for (int j = 0; j <= i; ++j) {
+      deviation += abs(lower(i, j));
+      own += abs(noise(i, j));
+    }
+    scale[i] = max(scale[i], select(seen[i], deviation - own, V(0)));
+    const V size = max(scale[i], abs(image.value(i, 0)));
+    fail(status, seen[i] && noise(i, i) == V(0) && lower(i, i) <= V(kCertain) * max(size, deviation), V(kSingular));
+    if constexpr (kChecksRounding)
+      fail(status, seen[i] && V(kSwamping) * max(size, image.size_of_terms(x, i)) > lower(i, i), V(kRounding));
     volume.times(select(seen[i], lower(i, i) * V(2.5066282746310002), V(1)));  // sqrt(2 pi)
     squares += found.residual[i] * found.residual[i];
   }
+  multiply(x.mean, found.gain, found.residual, Into::kAdd);
   log_likelihood = -volume.value() - squares * V(0.5);
   fail(status, !is_finite(log_likelihood), V(kNotFinite));
   return found;
@@ -153,12 +173,12 @@ Rotation<V> update(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> 
 
 // The root of `image + noise`.
 template <class V>
-Rotation<V> predict(const Matrix<V> root, const Image<V>& image, const Matrix<V> noise, bool tracks, V& status,
+Rotation<V> predict(const Gaussian<V>& x, const Image<V>& image, const Matrix<V> noise, bool tracks, V& status,
                     Arena& arena) {
   const int n = noise.rows;
   const int tracked = tracks ? image.matrix.cols : 0;
   const Matrix<V> body = blank<V>(n + tracked, image.matrix.cols, arena);
-  fail(status, !image.put_in(body, root), V(kNotFinite));
+  fail(status, !image.put_in(body, x.root), V(kNotFinite));
   track(body, n);
   const Matrix<V> head = arena.zeros<V>(n + tracked, n);
   place(head, 0, noise);
@@ -166,6 +186,14 @@ Rotation<V> predict(const Matrix<V> root, const Image<V>& image, const Matrix<V>
   Rotation<V> found;
   found.root = lower.some_rows(0, n);
   found.to_state = lower.some_rows(n, tracked);
+  for (int i = 0; i < n && kChecksRounding; ++i) {
+    const V& before = x.mean(i, 0);
+    const V& after = image.value(i, 0);
+    if (!any(abs(after - before) < V(16 * kEpsilon) * abs(before))) continue;
+    const Mask<V> lost = swamps_move(before, after, row_variance(x.root, i), row_variance(found.root, i),
+                                     row_variance(noise, i), after != before);
+    fail(status, lost, V(kRounding));
+  }
   return found;
 }
 

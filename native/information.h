@@ -68,7 +68,7 @@ class Information {
         by_matrices_(job_[kByA] || job_[kByH]),
         N_(arena.zeros<C>(job_.n, job_.n)),
         M_(arena.zeros<C>(job_.n, job_.n)),
-        settling_(arena.zeros<C>(job_.n, job_.n)) {}
+        settling_(arena.zeros<C>(job_.n, job_.n), job_.steps) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
     found.intervals.clear();
@@ -82,6 +82,7 @@ class Information {
       const Sums<C> sums(job_, top_, arena);
       found.intervals.push_back({begin, end, sums});
       for (Index t = end - 1; t >= begin; --t) {
+        job_.call.stop_if_interrupted();
         const Step<C>* const* steps = stretch.at(t);
         if (careful_ || t + 1 == stretch.end || *steps != *stretch.at(t + 1)) settling_.restart();
         Real repeats = 1;

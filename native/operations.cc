@@ -178,7 +178,7 @@ void half_step(Cursor<V>& io, bool updates) {
     io.write(log_likelihood);
     io.write(found.residual);
   } else {
-    found = predict(x.root, image, noise, io.has(kRecord), status, arena);
+    found = predict(x, image, noise, io.has(kRecord), status, arena);
     io.write(found.root);
     io.write(status);
   }

@@ -81,6 +81,7 @@ class Worker {
   explicit Worker(const Plan& plan) : plan_(plan) {}
 
   void run(Index task) {
+    plan_.job.call.stop_if_interrupted();
     const Member* leader = &plan_.members[task / plan_.tasks_a_section * plan_.section];
     const Member* first = leader + task % plan_.tasks_a_section * plan_.per_task;
     const Member* last = std::min(first + plan_.per_task, leader + plan_.section);

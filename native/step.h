@@ -34,8 +34,10 @@ struct Step {
   V log_scale;  // The log density of the readings at zero innovation.
   V failure;
   V spent;  // How many readings went to fix diffuse directions.
-  // For each channel, the largest deviation that its innovation has had, beside which one may be rounding.
+  // For each channel, the largest deviation that the state has given it, beside which one may be rounding.
   V* scale;
+  // For each state, the most that rounding a unit of it does to a reading, as a share of what is tolerated.
+  V* sensitivity;
 
   // The tracked rows move by tracked_gain e, and leave rotation z' + directions d' + leftover noise.
   Matrix<V> tracked_gain, rotation, directions, leftover;
@@ -147,19 +149,31 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   step.scale = arena.take<V>(m);
   for (int j = 0; j < m; ++j) {
     V size = 0;
-    for (int k = 0; k <= j; ++k) size += abs(columns(j, k));
-    step.scale[j] = max(scale[j], select(scored[j], size, V(0)));
-    const Mask<V> certain = head(j, j) == V(0) && columns(j, j) <= V(16 * kEpsilon) * step.scale[j];
+    V noise = 0;
+    for (int k = 0; k <= j; ++k) {
+      size += abs(columns(j, k));
+      noise += abs(stage.noise(j, k));
+    }
+    step.scale[j] = max(scale[j], select(scored[j], size - noise, V(0)));
+    const Mask<V> certain = head(j, j) == V(0) && columns(j, j) <= V(16 * kEpsilon) * max(step.scale[j], size);
     fail(step.failure, scored[j] && certain, V(kSingular));
     deviations.times(select(scored[j], columns(j, j) * V(kRootTwoPi), V(1)));
     diagonal += columns(j, j);
   }
   for (int j = 0; j < n; ++j) diagonal += next(j, j);
   fail(step.failure, !is_finite(diagonal), V(kNotFinite));
+  for (int j = 0; j < m && kChecksRounding; ++j)
+    fail(step.failure, scored[j] && V(kSwamping) * step.scale[j] > columns(j, j), V(kRounding));
   step.log_scale = -deviations.value();
 
   step.whitener = arena.matrix<V>(m, m);
   invert_lower(step.whitener, columns.some_rows(0, m), scored);
+  step.sensitivity = kChecksRounding ? arena.take<V>(n) : nullptr;
+  for (int i = 0; i < n && kChecksRounding; ++i) {
+    V most = 0;
+    for (int j = 0; j < m; ++j) most = max(most, abs(stage.H(j, i) * step.whitener(j, j)));
+    step.sensitivity[i] = V(kSwamping) * most;
+  }
   const Matrix<V> gain = arena.matrix<V>(rows - top, m);
   if (eliminated) multiply(step.whitener, scratch.copy_of(step.whitener), step.mixing.some_rows(0, m));
   multiply(gain, columns.some_rows(top, gain.rows), step.whitener, Into::kSet,

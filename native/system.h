@@ -2,6 +2,7 @@
 #pragma once
 
 #include "batch.h"
+#include "rounding.h"
 #include "triangular.h"
 
 namespace jplg::JPLG_BUILD {
@@ -210,9 +211,11 @@ class Shifts {
   Shifts(const Group<V>& group, Arena& arena)
       : readings(arena.zeros<V>(group.job.m, 1)),
         state(arena.zeros<V>(group.job.n, 1)),
+        sizes(arena.zeros<V>(group.job.m, 1)),
         u(arena.zeros<V>(group.job.inputs, 1)),
         D(arena.zeros<V>(group.job.m, group.job.inputs)),
         B(arena.zeros<V>(group.job.n, group.job.inputs)),
+        reach_readings(group.job[kD] || group.job[kObservationOffset]),
         group_(group),
         reading_offset_(arena.zeros<V>(group.job.m, 1)),
         state_offset_(arena.zeros<V>(group.job.n, 1)),
@@ -224,7 +227,10 @@ class Shifts {
     if (varies_) read(t, false);
   }
 
-  const Matrix<V> readings, state, u, D, B;
+  const Matrix<V> readings, state;
+  const Matrix<V> sizes;  // Those of the terms of `readings`, if rounding is checked.
+  const Matrix<V> u, D, B;
+  const bool reach_readings;
 
  private:
   JPLG_NOINLINE void read(Index t, bool everything) {
@@ -240,6 +246,10 @@ class Shifts {
     copy(state, state_offset_);
     if (group_.job[kD]) apply<Into::kAdd>(readings.data, D, u.data);
     if (group_.job[kB]) apply<Into::kAdd>(state.data, B, u.data);
+    for (int j = 0; j < sizes.rows && kChecksRounding && reach_readings; ++j) {
+      sizes[j] = abs(reading_offset_[j]);
+      for (int k = 0; k < u.rows; ++k) sizes[j] += abs(D(j, k) * u[k]);
+    }
   }
 
   const Group<V>& group_;

@@ -17,6 +17,8 @@ from jax import lax
 from jax.extend.core import Literal
 from jaxtyping import Array, PyTree, Shaped
 
+from jplg._jax.tracing import jaxpr_of
+
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 _ELEMENTWISE = """
@@ -140,7 +142,7 @@ class _Evaluator:
         self.results: dict[Any, Any] = {}
 
     def run(self, program: Any, arguments: list[np.ndarray]) -> list[np.ndarray]:
-        jaxpr = program.jaxpr
+        jaxpr = jaxpr_of(program)
         known = [*map(_constant, program.consts), *arguments]
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), known, strict=True))
 

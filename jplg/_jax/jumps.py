@@ -1,19 +1,17 @@
 """Finding where a traced function may jump, since differentiating through draws misses a jump's effect."""
 
-import functools
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from jplg._jax.tracing import Traced
+from jplg._jax.tracing import Traced, jaxpr_of
+from jplg._jax.undefined import limit_order
 
 JUMP = (
-    "A function compares or rounds its argument, and this gradient through particles misses the effect of "
+    "A function compares or rounds its argument, and a gradient through particles would miss the effect of "
     "moving that jump. Smooth the jump, with a sigmoid for instance, or search without gradients. If the "
     'function is continuous there, say so with Particles(gradient="pathwise").'
 )
@@ -46,8 +44,8 @@ def _follow(jaxpr: Any, sources: list[set[int]], found: set[int]) -> None:
         # A function with a derivative rule of its own has been thought about.
         if not name.startswith("custom_") and settings.get("name") not in _CONTINUOUS:
             for inner in (part for part in jax.tree.leaves(settings) if hasattr(part, "consts")):
-                given = inputs if name == "jit" else [reached] * len(inner.jaxpr.invars)
-                _follow(inner.jaxpr, [set()] * len(inner.consts) + given, found)
+                given = inputs if name == "jit" else [reached] * len(jaxpr_of(inner).invars)
+                _follow(jaxpr_of(inner), [set()] * len(inner.consts) + given, found)
         known.update(dict.fromkeys(equation.outvars, reached))
 
 
@@ -59,14 +57,6 @@ def _is_jump(equation: Any) -> bool:
     return equation.primitive.name in _JUMPING
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def warning_derivative(array: Array, message: str) -> Array:
-    """The array, which gives a warning when it is differentiated."""
-    return array
-
-
-@functools.partial(warning_derivative.defjvp, symbolic_zeros=True)
-def _(message: str, primals: Any, tangents: Any) -> tuple[Array, Any]:
-    if not isinstance(tangents[0], SymbolicZero):
-        warnings.warn(message, UserWarning, stacklevel=2)
-    return primals[0], tangents[0]
+def refusing_derivative(array: Array, message: str) -> Array:
+    """The array. Differentiating it raises the message."""
+    return limit_order(array, 0, message) if jnp.issubdtype(array.dtype, jnp.inexact) else array

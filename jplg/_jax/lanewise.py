@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 
 from jplg._jax.fusion import stored
 from jplg._jax.product import product
-from jplg._jax.tracing import Traced, varying_alike
+from jplg._jax.tracing import Traced, jaxpr_of, varying_alike
 from jplg._jax.trigonometry import sine
 
 _COSTLY = {"atan2", "cos", "exp", "expm1", "log", "log1p", "logistic", "pow", "sin", "tan", "tanh"}
@@ -72,7 +72,7 @@ def _is_plain(jaxpr: Any) -> bool:
     def plain(equation: Any) -> bool:
         name, settings = equation.primitive.name, equation.params
         if name == "jit":
-            return not settings["jaxpr"].consts and _is_plain(settings["jaxpr"].jaxpr)
+            return not settings["jaxpr"].consts and _is_plain(jaxpr_of(settings["jaxpr"]))
         if name == "dot_general":
             (left, _), (batch, _) = settings["dimension_numbers"]
             a, b, result = (atom.aval for atom in (*equation.invars, *equation.outvars))
@@ -101,7 +101,7 @@ def _evaluate(jaxpr: Any, inputs: list[Any], depth: int) -> list[Any]:
 def _apply(equation: Any, operands: list[Any], depth: int) -> list[Any]:
     primitive, settings = equation.primitive, equation.params
     if (name := primitive.name) == "jit":
-        return _evaluate(settings["jaxpr"].jaxpr, operands, depth)
+        return _evaluate(jaxpr_of(settings["jaxpr"]), operands, depth)
     lanes = jnp.broadcast_shapes((1,) * depth, *(a.shape[-depth:] for a in operands))
     shape = equation.outvars[0].aval.shape + lanes
     if name in _ELEMENTWISE:

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, get_opaque_trace_state, jaxpr_as_fun
+from jax.extend.core import Jaxpr, get_opaque_trace_state
 
 Tree = TypeVar("Tree")
 
@@ -61,13 +61,19 @@ class Traced(eqx.Module):
     outputs: Any = eqx.field(static=True)
 
     def __call__(self, *args: Any) -> Any:
-        function = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, self.constants))
-        return self.outputs.unflatten(function(*jax.tree.leaves(args)))
+        with jax.debug_nans(False):  # Some of JAX's own functions use NaN on the way.
+            found = jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(args))
+        return self.outputs.unflatten(found)
 
     @property
     def size(self) -> int:
         """The length of the first output."""
         return self.jaxpr.outvars[0].aval.shape[0]
+
+
+def jaxpr_of(program: Any) -> Any:
+    """Older versions of JAX wrap a jaxpr that has constants. Newer ones put them in it."""
+    return program if isinstance(program, Jaxpr) else program.jaxpr
 
 
 def has_effects(tree: Any) -> bool:
@@ -89,11 +95,18 @@ def trace(name: str, function: Callable[..., Any], *args: Any, plain: bool = Tru
             # Each operation would keep the caller's mesh, though it is to run on one device's share.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 closed, outputs = tracing()
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise TypeError(
+            f"{name} must be written in JAX, since it is called on traced arrays. Use jax.numpy where it has "
+            "NumPy or math, as in jnp.sin, and jnp.where where it has an if on a value."
+        ) from error
     except Exception as error:
         shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", args)
         error.add_note(f"jplg was calling {name} on {shapes}.")
         raise
-    return Traced([jnp.asarray(value) for value in closed.consts], closed.jaxpr, jax.tree.structure(outputs))
+    return Traced(
+        [jnp.asarray(value) for value in closed.consts], jaxpr_of(closed), jax.tree.structure(outputs)
+    )
 
 
 def plain_types(tree: Tree) -> Tree:

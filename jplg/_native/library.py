@@ -7,7 +7,8 @@ import importlib.util
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,34 +23,56 @@ Shape = tuple[int, ...]
 LANES_TARGET = "jplg_operation"
 
 _TARGET = "jplg_linear_filter"
+_XLA_TYPES = {np.dtype(np.int32): 4, np.dtype(np.float32): 11, np.dtype(np.float64): 12}
+
+OUTCOMES = (
+    None,
+    (MemoryError, "jplg's kernel ran out of memory."),
+    (TypeError, "jplg's kernel was given an array of the wrong type."),
+    (ValueError, "jplg's kernel was given an array of the wrong shape."),
+)
+
+_LONG_CALL = 1e8
+"""From about this many multiplications, a direct call runs on a thread, so that Ctrl-C is heard."""
+
 _ALIGNMENT = 64  # JAX takes over memory that is aligned so, without copying it.
 
 
 @functools.cache
-def load() -> ctypes.CDLL | None:
-    """The kernel, or None and a notice. It is installed beside the package, so a clone finds it too."""
+def _open() -> ctypes.CDLL | str:
+    """The kernel, or why there is none. It is installed beside the package, so a clone finds it too."""
     found = importlib.util.find_spec("_jplg_kernel")
+    if found is None or found.origin is None:
+        return "it was not built, which needs GCC or Clang"
     try:
-        if found is None or found.origin is None:
-            raise OSError("it was not built, which needs GCC or Clang")
         library = ctypes.CDLL(found.origin)
         if library.jplg_interface_version() != VERSION:
-            raise OSError("it was built from another version of jplg")
-    except OSError as error:
-        logging.getLogger("jplg").warning(
-            "jplg's native kernel is not in use: %s. Linear models run on the JAX scan, which gives the same "
-            "answers more slowly. Install jplg again to build it.",
-            error,
-        )
-        return None
-    library.jplg_direct.argtypes, library.jplg_direct.restype = (
-        (ctypes.c_void_p, ctypes.c_int64),
-        ctypes.c_bool,
-    )
+            return "it was built from another version of jplg"
+        # XLA refuses handlers that were built against headers over a year older than its own.
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jplg_xla), platform="cpu")
+        jax.ffi.register_ffi_target(LANES_TARGET, jax.ffi.pycapsule(library.jplg_xla_lanes), platform="cpu")
+    except (OSError, RuntimeError) as error:
+        return str(error)
+    library.jplg_direct.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
     library.jplg_calls.restype = ctypes.c_int64
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jplg_xla), platform="cpu")
-    jax.ffi.register_ffi_target(LANES_TARGET, jax.ffi.pycapsule(library.jplg_xla_lanes), platform="cpu")
     return library
+
+
+# An executable that was compiled elsewhere may be loaded before any verb runs, and needs the handlers.
+_open()
+
+
+@functools.cache
+def load() -> ctypes.CDLL | None:
+    """The kernel, or None and a notice."""
+    if not isinstance(library := _open(), str):
+        return library
+    logging.getLogger("jplg").warning(
+        "jplg's native kernel is not in use: %s. Linear models run on the JAX scan, which gives the same "
+        "answers more slowly. Install jplg again to build it.",
+        library,
+    )
+    return None
 
 
 def _loaded() -> ctypes.CDLL:
@@ -85,22 +108,48 @@ def call(verb: str, arguments: Mapping[str, Any], results: Mapping[str, Shape]) 
 def _directly(
     verb: str, arguments: Mapping[str, Any], results: Mapping[str, Shape], dtype: np.dtype, rank: int
 ) -> dict[str, Any]:
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    table = [VERBS.index(verb), dtype.itemsize == 8, rank - 3, threads]
+    table = [VERBS.index(verb), dtype.itemsize == 8, rank - 3, _threads()]
     held = [np.ascontiguousarray(argument) for argument in arguments.values()]
     for name, argument in zip(arguments, held, strict=True):
-        table += (SLOTS[name], argument.ctypes.data, *(1,) * (rank - argument.ndim), *argument.shape)
+        if argument.ndim > rank:
+            _raise_for(3)
+        table += (SLOTS[name], argument.ctypes.data, _XLA_TYPES.get(argument.dtype, 0))
+        table += (*(1,) * (rank - argument.ndim), *argument.shape)
     found = {}
     for name, shape in results.items():
         memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
         address = memory.ctypes.data
         skip = -address % _ALIGNMENT
         found[name] = np.ndarray(shape, np.int32 if name == "status" else dtype, memory, skip)
-        table += (SLOTS[name], address + skip, *shape)
+        table += (SLOTS[name], address + skip, _XLA_TYPES.get(found[name].dtype, 0), *shape)
     packed = array.array("q", table)
-    if not _loaded().jplg_direct(*packed.buffer_info()):
-        raise MemoryError("jplg's kernel ran out of memory.")
+    run = functools.partial(_loaded().jplg_direct, *packed.buffer_info())
+    n, (steps, m) = arguments["A"].shape[-1], arguments["y"].shape[-3:-1] if "y" in arguments else (100, 0)
+    steps = max(steps, *(shape[-3] for shape in results.values()))
+    is_long = math.prod(results["status"]) * steps * (n + m) * (n + 4) ** 2 > _LONG_CALL
+    _raise_for(_interruptibly(run) if is_long else run(None))
     return found
+
+
+def _raise_for(outcome: int) -> None:
+    if (failure := OUTCOMES[outcome]) is not None:
+        raise failure[0](failure[1])
+
+
+def _threads() -> int:
+    """As many as XLA takes."""
+    if (asked := os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")).isdigit():
+        return max(1, int(asked))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _interruptibly(run: Callable[[Any], int]) -> int:
+    interrupted = ctypes.c_int32(0)
+    with ThreadPoolExecutor(1) as pool:  # Leaving it waits for the kernel, which still holds the arrays.
+        try:
+            return pool.submit(run, ctypes.byref(interrupted)).result()
+        finally:
+            interrupted.value = 1
 
 
 def _through_xla(

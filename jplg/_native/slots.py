@@ -1,6 +1,6 @@
 """The kernel's interface, which native/call.h states in C++."""
 
-VERSION = 1
+VERSION = 2
 
 VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth", "stationary")
 

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jplg._jax.tracing import varying_alike
+from jplg._jax.vanishing import change
 from jplg.control.planning import MPC
 from jplg.control.plant import each, run_plant
 from jplg.control.signals import act, price, read_data, rows_of
@@ -27,7 +28,7 @@ from jplg.core.checks import (
 )
 from jplg.core.matrices import require
 from jplg.core.precision import Result, public, survives_rounding
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, nan_where, or_worst, plus_nan
 from jplg.inference.arguments import check_key, check_model, in_precision, outline, read_shape
 from jplg.inference.online import initial_belief, predict, prefactored, update
 from jplg.inference.schemes.system import steps_given
@@ -84,6 +85,8 @@ class _Carry(NamedTuple):
     memory: PyTree
     cost: Array
     status: Array
+    # Zero. It depends on all that the run has, so that a failure can reach the derivatives by those.
+    trace: Array
 
 
 @public
@@ -268,6 +271,7 @@ def _run(
         # A failed run goes on from harmless values, so that it puts no NaN into the gradient of the others.
         y, belief = _select(status == 0, (y, belief), (jnp.zeros_like(y), prior))
         u, memory = decide(belief, now.memory, t)
+        trace = now.trace + change(u.sum(-1) + now.x.sum(-1) + now.belief.mean.sum(-1))
         status = first(status, _overflow(u))
         u, memory = _select(status == 0, (u, memory), (jnp.zeros_like(u), now.memory))
         x = system.move(now.x, u, t)
@@ -280,16 +284,17 @@ def _run(
             )
         series = (state, jnp.where(lost, jnp.nan, y), u, belief.mean, belief.cov if covariances else None)
         series = _select(status == 0, series, jax.tree.map(lambda a: jnp.full_like(a, jnp.nan), series))
-        return _Carry(x, predict(model, belief, u, method=method), memory, spent, status), series
+        return _Carry(x, predict(model, belief, u, method=method), memory, spent, status, trace), series
 
     status = jnp.broadcast_to(first(plant_status, prior.status), batch)
-    start = _Carry(system.start, prior, memory, jnp.zeros(batch, dtype), status)
+    start = _Carry(system.start, prior, memory, jnp.zeros(batch, dtype), status, jnp.zeros(batch, dtype))
     end, series = _scan_sparingly(
         step, varying_alike(start, start, key, data, eqx.filter(policy, eqx.is_array)), steps
     )
     status = first(end.status, _overflow(end.cost[..., None]))
-    *series, cov = jax.tree.map(lambda a: jnp.moveaxis(a, 0, len(batch)), series)
-    total = None if cost is None else jnp.where(status == 0, end.cost, jnp.inf)
+    nan = nan_where(status != 0, [(end.trace, 0), (end.cost, 0)])
+    *series, cov = jax.tree.map(lambda a: plus_nan(jnp.moveaxis(a, 0, len(batch)), change(nan)), series)
+    total = None if cost is None else or_worst(end.cost, nan, jnp.inf)
     return Rollout(*series, cost=total, policy_state=end.memory, status=status, cov=cov)  # type: ignore[misc]
 
 

@@ -18,6 +18,7 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PyTree
 
 from jplg._jax import loops
+from jplg._jax.vanishing import change
 from jplg.control.closed_loop import read_loop, read_memory
 from jplg.control.plant import mean_move, mean_reading
 from jplg.control.signals import act, price, read_data, rows_of
@@ -27,6 +28,7 @@ from jplg.core.factored import factor_frozen
 from jplg.core.lyapunov import lyapunov
 from jplg.core.matrices import require, symmetrize
 from jplg.core.precision import public
+from jplg.core.status import nan_where
 from jplg.inference import engine
 from jplg.inference.arguments import outline
 from jplg.inference.belief import Belief
@@ -173,7 +175,17 @@ def _expected_cost(
     loop = _Loop(real, assumed, policy, cost, unravel, data)
     value, found = _average(loop, start) if steps is None else _total(loop, start, steps)
     sound = found.filtered & (real.status == 0) & (assumed.status == 0)
-    return jnp.where(sound, jnp.where(found.affine & found.quadratic, value, jnp.nan), jnp.inf), found
+    value = jnp.where(sound, jnp.where(found.affine & found.quadratic, value, jnp.nan), jnp.inf)
+    # One step depends on the policy and the cost, whatever they close over.
+    after, row = loop.step(start, _noise(real, jnp.int32(0)).diagonal(), _first_unit(assumed), jnp.int32(0))
+    reached = (
+        after,
+        price("cost", cost, *row, t=jnp.int32(0), data=rows_of(data, jnp.int32(0))),
+        real,
+        assumed,
+    )
+    inputs = ((a, a.ndim) for a in jax.tree.leaves(reached))
+    return value + change(nan_where(~jnp.isfinite(value), inputs)), found
 
 
 def _first_unit(space: StateSpace) -> Belief:

@@ -18,11 +18,13 @@ from jplg.core.checks import (
     full_precision,
 )
 from jplg.core.elimination import solve
+from jplg.core.geometry import Geometry
+from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import require, symmetrize
 from jplg.core.precision import public
 from jplg.core.printing import Printable
 from jplg.core.riccati import Riccati, riccati
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, nan_where
 from jplg.inference.arguments import outline
 from jplg.inference.batch.layout import align
 from jplg.inference.belief import Belief
@@ -54,23 +56,35 @@ class Regulator(Printable):
     # At each step, the action as an affine function of the state and of the expected process noise.
     _law: Float[Array, "..."]
     feedforward: Float[Array, "..."]
+    # At each step, a column with the set-point of each state.
+    _setpoint: Float[Array, "..."]
 
     @public
     def policy(self, belief: Belief) -> Float[Array, "... l"]:
         """The optimal action for a belief that has been through `update`. Past a horizon, its last law holds.
 
         It also uses what the reading revealed of the process noise. For an LDS without `cross_cov` it is
-        `feedforward - gain @ belief.mean`. For a PLG the belief must be of that same PLG.
+        `feedforward - gain @ belief.mean`. For a PLG the belief must be of that same PLG. If the belief is
+        of a model with `state_angles`, each is taken within half a turn of its set-point.
         """
         law, state = self._law, belief.state
         if law.shape[-1] != 2 * state.shape[-1] + 1:
             raise ValueError(f"belief has {state.shape[-1]} states; the regulator has {law.shape[-1] // 2}.")
-        if law.shape[-3] > 1:
-            batch = jnp.broadcast_shapes(law.shape[:-3], belief.step.shape)
-            step = align(belief.step[..., None, None, None], 3, batch)
-            law = jnp.take_along_axis(align(law, 3, batch), step, axis=-3, mode="clip")
+        law = _at_step(law, belief.step)
+        if belief._angles:
+            pair = jnp.broadcast_arrays(state, _at_step(self._setpoint, belief.step)[..., 0, :, 0])
+            state = from_lanes(Geometry(belief._angles).nearest(*(to_lanes(a, 1) for a in pair)), 1)
         known = jnp.concatenate([state, belief.process_noise], axis=-1)
         return jnp.matvec(law[..., 0, :, :-1], known) + law[..., 0, :, -1]
+
+
+def _at_step(array: Array, step: Array) -> Array:
+    if array.shape[-3] == 1:
+        return array
+    batch = jnp.broadcast_shapes(array.shape[:-3], step.shape)
+    # A count that has wrapped round to below zero is past any horizon.
+    step = align(jnp.where(step < 0, array.shape[-3], step)[..., None, None, None], 3, batch)
+    return jnp.take_along_axis(align(array, 3, batch), step, axis=-3, mode="clip")
 
 
 class Stage(NamedTuple):
@@ -184,8 +198,8 @@ def _read_costs(model: Any, costs: dict[str, Any], horizon: int | None) -> dict[
 @full_precision
 def _lqr(model: LinearModel, costs: dict[str, Any], horizon: int | None) -> Regulator:
     space = model.state_space()
-    stages, final = _stages(space, costs, horizon or 1)
-    constant = all(array.shape[-3] == 1 for array in stages)
+    stages, final, setpoint = _stages(space, costs, horizon or 1)
+    given, constant = stages, all(array.shape[-3] == 1 for array in stages)
     hold = constant and costs["setpoint"] is not None and costs["input_setpoint"] is None
     if horizon is None or hold:
         law, held, solved = _endless(jax.tree.map(lambda a: a[..., 0, :, :], stages), hold)
@@ -198,15 +212,18 @@ def _lqr(model: LinearModel, costs: dict[str, Any], horizon: int | None) -> Regu
     if space.readout is not None:
         gain = solve(with_time(space.readout.matrix, 2).mT, gain.mT).mT
         ahead += gain @ with_time(space.readout.offset, 1)[..., None]
-    gain, law, ahead = (jnp.where(status[..., None, None, None] == 0, a, jnp.nan) for a in (gain, law, ahead))
+    nan = nan_where(status != 0, ((a, 3) for a in given))[..., None, None, None]
+    gain, law, ahead = (jnp.where(jnp.isnan(nan), 0, a) + nan for a in (gain, law, ahead))
     feedforward = ahead[..., 0]
     if horizon is None:
         gain, feedforward = gain[..., 0, :, :], feedforward[..., 0, :]
-    return Regulator(gain, stages.r[..., 0, :, 0], status, law, feedforward)
+    return Regulator(gain, stages.r[..., 0, :, 0], status, law, feedforward, setpoint)
 
 
-def _stages(space: StateSpace, costs: dict[str, Any], horizon: int) -> tuple[Stage, tuple[Array, Array]]:
-    """The stages, each array with a time axis of length 1 or `horizon`, and the final Q and q."""
+def _stages(
+    space: StateSpace, costs: dict[str, Any], horizon: int
+) -> tuple[Stage, tuple[Array, Array], Array]:
+    """The stages, with time axes of length 1 or `horizon`; the final Q and q; and the set-points."""
     A, B = with_time(space.A, 2), with_time(space.B, 2)
     dtype = jnp.result_type(A, *jax.tree.leaves(costs))
 
@@ -230,7 +247,11 @@ def _stages(space: StateSpace, costs: dict[str, Any], horizon: int) -> tuple[Sta
     stages = Stage(A, B, column(space.state_offset, A.shape[-1]), *expand(weight), R, r)
     Q, q = expand(weight if costs["final_cost"] is None else costs["final_cost"])
     final = _at(Q, horizon), _at(q, horizon)
-    return jax.tree.map(lambda a: a[..., :horizon, :, :].astype(dtype), stages), final
+    # That of a state is the one that the readings of it ask for.
+    squares = (C * C).sum(-2)[..., None]
+    setpoint = -C.mT @ miss / jnp.where(squares > 0, squares, 1)
+    stages, setpoint = jax.tree.map(lambda a: a[..., :horizon, :, :].astype(dtype), (stages, setpoint))
+    return stages, final, setpoint
 
 
 def _at(array: Array, step: int | Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jplg._jax.tracing import Traced, in_shard_map, trace, varying_alike
+from jplg._jax.vanishing import change
 from jplg.control.ddp import ControlProblem, Law, optimise, step_costs
 from jplg.control.linearize import mean_function
 from jplg.control.signals import asked_for, price, read_data, rows_of
@@ -29,7 +30,7 @@ from jplg.core.checks import (
 from jplg.core.elimination import solve
 from jplg.core.matrices import read_arrays, require
 from jplg.core.precision import Result, public, public_builder, survives_rounding
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, nan_where
 from jplg.inference.arguments import check_belief, check_model, in_precision, outline, refuse_switching
 from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief
 from jplg.inference.schemes.laws import geometry_of
@@ -49,7 +50,7 @@ class Plan(Result):
         gain: `(..., horizon, l, n)`. Near the path, apply `inputs[t] - gain[t] @ (x - states[t])`.
             It is zero for an input at its limit, and is a constant to derivatives.
         cost: The sum of the costs along the path.
-        converged: Whether the plan is a local minimum, to within the tolerance. Derivatives assume it is.
+        converged: Whether the plan is a local minimum, within the tolerance. If not, derivatives are NaN.
         steps: How many iterations were taken.
         status: 0, or the code of `Status` for a plan that could not be made, whose arrays are NaN.
 
@@ -356,7 +357,13 @@ def _replan(planner: MPC, start: _Start, state: MPCState | None, timed: bool) ->
     start = start if timed else start._replace(step=last + 1)
     affine, push, status = _affine(planner, start)
     start = start._replace(push=push, status=first(start.status, status))
-    guess = Law(plan.states, plan.inputs, plan.gain)
+    # A plan that failed is no start for the next.
+    fresh, failed = planner.initial_state(dtype).plan, plan.status != 0
+    guess = Law._make(
+        jnp.where(failed.reshape(failed.shape + (1,) * core), getattr(fresh, name), getattr(plan, name))
+        for name, core in zip(Law._fields, (2, 2, 3), strict=True)
+    )
+    last = jnp.where(failed, -1, last)
 
     arrays = start, guess, last, affine
     cores = _Start._make([1, 1, 0, 0]), Law._make([2, 2, 3]), 0, (3, 3, 2)[: len(affine)]
@@ -437,6 +444,9 @@ def _search(planner: MPC, start: _Start, guess: Law, last: Array, affine: tuple[
     found = optimise(problem, guess, planner._max_steps, planner._tolerance)
     status = first(start.status, flag(~found.finite, Status.NOT_FINITE))
     status = first(flag(~(problem.lower <= problem.upper).all(), Status.INVALID_DATA), status)
-    states, inputs, gain = (jnp.where(status == 0, a, jnp.nan) for a in found.law)
-    total = jnp.where(status == 0, step_costs(problem, *found.law[:2]).sum(), jnp.inf)
-    return Plan(inputs, states, gain, total, found.converged & (status == 0), found.steps, status)
+    converged = found.converged & (status == 0)
+    # The derivatives are those of an optimum, so a plan that is not at one has none.
+    undefined = nan_where(~converged, ((a, jnp.ndim(a)) for a in jax.tree.leaves(problem)))
+    states, inputs, gain = (jnp.where(status == 0, a, jnp.nan) + change(undefined) for a in found.law)
+    total = jnp.where(status == 0, step_costs(problem, *found.law[:2]).sum(), jnp.inf) + change(undefined)
+    return Plan(inputs, states, gain, total, converged, found.steps, status)

@@ -16,13 +16,17 @@ _OFFERED = ("t", "data", "belief")
 
 def asked_for(function: Any, given: int) -> list[str]:
     """Which of `t`, `data` and `belief` a function needs by name, after `given` positional arguments."""
+    return [name for name in _needed(function, given) if name in _OFFERED]
+
+
+def _needed(function: Any, given: int) -> list[str]:
     try:
         signature = inspect.signature(release(function))
         bound = signature.bind_partial(*range(given)).arguments
     except (TypeError, ValueError):  # It has no signature, or one that the call itself will refuse.
         return []
-    needed = [name for name, p in signature.parameters.items() if p.default is p.empty and name not in bound]
-    return [name for name in needed if name in _OFFERED]
+    named = (p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return [p.name for p in named if p.default is p.empty and p.name not in bound]
 
 
 def call(name: str, function: Callable, *arguments: Any, **offered: Any) -> Any:
@@ -32,6 +36,13 @@ def call(name: str, function: Callable, *arguments: Any, **offered: Any) -> Any:
         if value is None:
             reason = "no data= was given" if key == "data" else "there is none here"
             raise TypeError(f"{name} takes an argument named {key}, but {reason}.")
+    if unknown := [key for key in _needed(function, len(arguments)) if key not in _OFFERED]:
+        raise TypeError(
+            f"{name} takes an argument named {unknown[0]}, which is not given. After its first "
+            f"{len(arguments)}, it may ask by name for {', '.join(offered)}."
+            + " For a state of its own, pass policy_state=."
+            * (name == "policy" and len(arguments) == 1)
+        )
     return function(*arguments, **asked)
 
 

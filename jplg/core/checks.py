@@ -101,15 +101,18 @@ def cast(array: Any, dtype: Any) -> Any:
         return array.astype(dtype)
 
 
-def broadcast_batches(shapes: dict[str, tuple[Any, ...]]) -> tuple[Any, ...]:
+def broadcast_batches(shapes: dict[str, tuple[Any, ...]], advice: str | None = None) -> tuple[Any, ...]:
     """The batch shape of some named arrays."""
     try:
         return jnp.broadcast_shapes(*shapes.values())
     except ValueError:
         found = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
+        advice = advice or (
+            "To pair them, give them the same length. For every pair, give one of them a further axis. "
+            "If a model's axis is time, mark that array with jplg.PerStep."
+        )
         raise ValueError(
-            f"Leading axes are batch axes and must broadcast together, but {found}. "
-            "Mark an array that varies in time with jplg.PerStep."
+            f"Leading axes are batch axes and must broadcast together, but {found}. {advice}"
         ) from None
 
 

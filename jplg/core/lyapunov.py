@@ -18,6 +18,7 @@ from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.precise import Pair, precise_product
 from jplg.core.precision import public
+from jplg.core.status import nan_where, plus_nan
 from jplg.core.triangular import lower_root
 
 
@@ -42,9 +43,9 @@ def solve_lyapunov(A: ArrayInput, Q: ArrayInput) -> Float[Array, "... n n"]:
         >>> float(jplg.solve_lyapunov(0.5, 3.0)[0, 0])
         4.0
     """
-    X, stable = lyapunov(**read_arrays(A=(A, "nn"), Q=(Q, "nn")))
+    X, stable = lyapunov(**(arrays := read_arrays(A=(A, "nn"), Q=(Q, "nn"))))
     require(stable, "A has an eigenvalue on or outside the unit circle; all must be inside it.")
-    return jnp.where(stable[..., None, None], X, jnp.nan)
+    return plus_nan(X, nan_where(jnp.broadcast_to(~stable, X.shape[:-2]), ((a, 2) for a in arrays.values())))
 
 
 @jax.jit

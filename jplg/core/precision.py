@@ -309,3 +309,15 @@ def like_before(model: T, before: PyTree) -> T:
         return jax.device_put(_as_float32(new)) if rounds else new
 
     return jax.tree.map(restored, model, before)
+
+
+def rounded_mean(
+    mean: Float[AnyArray, "... n"], variance: Callable[[], AnyArray]
+) -> Float[AnyArray, "... n"]:
+    """A belief's mean as its caller gets it."""
+    if not isinstance(mean, np.ndarray) or _inside.get() or jax.enable_x64.value:
+        return mean
+    if not survives_rounding(mean[..., None, :], np.asarray(variance())[..., None, :, None]):
+        return mean
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(_as_float32(mean))

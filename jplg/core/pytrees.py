@@ -13,27 +13,28 @@ Class = TypeVar("Class", bound=type)
 Module = TypeVar("Module", bound=eqx.Module)
 
 
-def quick_pytree(static: str) -> Callable[[Class], Class]:
-    """Register a frozen dataclass that has one static field.
+def quick_pytree(*static: str) -> Callable[[Class], Class]:
+    """Register a frozen dataclass that has some static fields.
 
     It behaves as an Equinox module does, which takes longer to flatten than a small filter takes to step.
     """
 
     def register(cls: Any) -> Any:
-        names = [field.name for field in dataclasses.fields(cls) if field.name != static]
+        names = [field.name for field in dataclasses.fields(cls) if field.name not in static]
         children, keys = operator.attrgetter(*names), [jax.tree_util.GetAttrKey(name) for name in names]
+        settings = operator.attrgetter(*static)
 
         def unflatten(setting: Any, parts: Any) -> Any:
             node = object.__new__(cls)
             node.__dict__.update(zip(names, parts, strict=True))
-            node.__dict__[static] = setting
+            node.__dict__.update(zip(static, setting if len(static) > 1 else (setting,), strict=True))
             return node
 
         jax.tree_util.register_pytree_with_keys(
             cls,
-            lambda node: (list(zip(keys, children(node), strict=True)), getattr(node, static)),
+            lambda node: (list(zip(keys, children(node), strict=True)), settings(node)),
             unflatten,
-            lambda node: (children(node), getattr(node, static)),
+            lambda node: (children(node), settings(node)),
         )
         cls.__eq__ = eqx.tree_equal
         return cls

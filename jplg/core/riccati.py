@@ -22,6 +22,7 @@ from jplg.core.elimination import eliminate, solve
 from jplg.core.lyapunov import doublings, is_stable, solve_stable
 from jplg.core.matrices import read_arrays, require, require_symmetric, symmetrize
 from jplg.core.precision import public
+from jplg.core.status import nan_where, plus_nan
 from jplg.core.units import inherit
 
 MAX_PASSES = 6
@@ -84,7 +85,7 @@ def solve_riccati(
         "The Riccati equation has no stabilising solution. B must reach every mode of A on or outside the "
         "unit circle, Q must weigh every mode on it, and R + B'XB must be invertible.",
     )
-    return jnp.where(solved[..., None, None], X, jnp.nan)
+    return plus_nan(X, nan_where(~solved, ((a, 2) for a in arrays.values())))
 
 
 @jax.jit

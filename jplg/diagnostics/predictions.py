@@ -6,14 +6,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jplg.core.checks import ArrayInput, check_count
+from jplg.core.checks import ArrayInput, check_count, readable
 from jplg.core.precision import Result, public, survives_rounding
-from jplg.core.status import Status, first, flag
+from jplg.core.pytrees import replaced
+from jplg.core.status import Status, first, flag, nan_where, plus_nan
 from jplg.diagnostics import nonlinear
 from jplg.diagnostics.responses import as_lds
 from jplg.inference.arguments import approximation, prepare
+from jplg.inference.missing import missing_inputs, without_unknown
 from jplg.inference.verbs import filter
 from jplg.methods.base import Method
 from jplg.models import Model
@@ -84,9 +87,11 @@ def predict_ahead(
     if method is not None:
         mean, cov, status = nonlinear.ahead(lds, data, steps, method)
         scored = jnp.where((jnp.arange(data.y.shape[-2]) >= steps)[:, None], data.y, jnp.nan)
-        return Prediction(mean, cov, *_fits(nonlinear.near(lds, scored, mean), mean), status, data.lengths)
-    filtered = filter(lds, y, u)
-    return Prediction(*_ahead(lds, data.y, data.u, filtered, steps), filtered.status, data.lengths)
+        found = Prediction(mean, cov, *_fits(nonlinear.near(lds, scored, mean), mean), status, data.lengths)
+    else:
+        filtered = filter(lds, y, u)
+        found = Prediction(*_ahead(lds, data.y, data.u, filtered, steps), filtered.status, data.lengths)
+    return _finished(found, lds, u)
 
 
 @public
@@ -112,12 +117,22 @@ def simulate(model: Model, y: ArrayInput, u: ArrayInput | None = None) -> Predic
     if isinstance(model, Nonlinear):
         model, data, _ = prepare(model, y, u)
         mean, status = nonlinear.free_run(model, data)
-        return Prediction(mean, None, *_fits(nonlinear.near(model, data.y, mean), mean), status, data.lengths)
+        fits = _fits(nonlinear.near(model, data.y, mean), mean)
+        return _finished(Prediction(mean, None, *fits, status, data.lengths), model, u)
     lds, data, _ = prepare(as_lds(model), y, u)
     status = filter(lds, y, u, covariances=False).status
     mean, fit, pooled = _linear_free_run(lds, data.y, data.u, status.shape)
     overflowed = flag(~jnp.isfinite(mean).all((-2, -1)), Status.NOT_FINITE)
-    return Prediction(mean, None, fit, pooled, first(status, overflowed), data.lengths)
+    return _finished(Prediction(mean, None, fit, pooled, first(status, overflowed), data.lengths), lds, u)
+
+
+def _finished(found: Prediction, model: Any, u: ArrayInput | None) -> Prediction:
+    """With NaN for the records that failed, and where an input is missing."""
+    if not readable(found.status) or np.any(found.status):
+        nan = nan_where(found.status != 0, [(found.mean, 2)])
+        own = {name: plus_nan(getattr(found, name), nan) for name in ("mean", "cov", "fit")}
+        found = replaced(found, **own, pooled_fit=found.pooled_fit + nan.sum())
+    return without_unknown(found, model, missing_inputs(u), mean="reading")
 
 
 @eqx.filter_jit

@@ -42,10 +42,9 @@ def default_channels(table: Any, names: list[Hashable]) -> tuple[Hashable, ...]:
             if column.isna().all() or (column.dtype.kind in "iu" and str(name).startswith("Unnamed: 0")):
                 continue
             read_numbers(table, name)  # Text under no header mostly means a title, which the error names.
-            warnings.warn(
-                f"Column {name!r} has no header, and is read as a channel. If it is a saved index, read the "
-                "file with index_col=0; otherwise name the channels with y=.",
-                stacklevel=3,
+            raise ValueError(
+                f"Column {name!r} has no header, so it may not be a channel. If it is a saved index, read "
+                "the file with index_col=0; otherwise name the channels with y=."
             )
         channels.append(name)
     return tuple(channels)

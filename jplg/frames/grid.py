@@ -53,14 +53,25 @@ def read_step(step: Any, times: Any) -> Any:
     first = times[0].tz_localize(None) if calendar else times[0]
     if not first + step > first:
         raise ValueError(f"step must be positive; got {step!r}.")
+    if isinstance(step, pd.offsets.Day):  # Before pandas 3 it is 24 hours, even where the clocks change.
+        return pd.Timedelta(days=step.n) if times.tz is None else pd.DateOffset(days=step.n)
     return pd.Timedelta(step) if isinstance(step, pd.offsets.Tick) else step
+
+
+def in_unit_of(step: Any, times: Any) -> Any:
+    """Dates or durations in a unit fine enough for a step, such as 500 ms among whole seconds."""
+    pd = require("pandas", "frames")
+    if not isinstance(step, pd.Timedelta) or not step % pd.Timedelta(1, times.unit):
+        return times
+    units = [unit for unit in ("s", "ms", "us", "ns") if not step % pd.Timedelta(1, unit)]
+    return times.as_unit(units[0])
 
 
 def positions(times: Any, step: Any) -> np.ndarray:
     """How many steps each of one series' sorted times lies after the first; -1 if it is off the grid."""
     pd = require("pandas", "frames")
     if isinstance(step, pd.offsets.BaseOffset):
-        local = times.tz_localize(None)
+        local = _wall_clock(times)
         places = pd.date_range(local[0], local[-1], freq=_anchored(step, local)).get_indexer(local)
         return np.where(np.diff(places, prepend=-1) == 0, -1, places)  # An hour that the clocks repeat.
     size = step / pd.Timedelta(1, times.unit) if isinstance(step, pd.Timedelta) else step
@@ -103,9 +114,21 @@ def _shifted(times: Any, counts: np.ndarray, step: Any) -> Any:
 def _calendar(times: Any, step: Any, count: int) -> Any:
     """Steps on the wall clock. A time that a clock change skips moves forward to the first that exists."""
     pd = require("pandas", "frames")
-    local = times.tz_localize(None)
+    local = _wall_clock(times)
     grid = pd.date_range(local[0], periods=count, freq=_anchored(step, local), unit=times.unit)
     return grid.tz_localize(times.tz, ambiguous=np.ones(count, bool), nonexistent="shift_forward")
+
+
+def _wall_clock(times: Any) -> Any:
+    """Local times. One that `_calendar` would move forward, since the clocks skip it, is put back."""
+    pd = require("pandas", "frames")
+    local = times.tz_localize(None)
+    if times.tz is None:
+        return local
+    dates = local.normalize()
+    usual = dates + pd.Series(local - dates).mode()[0]
+    moved = usual.tz_localize(times.tz, ambiguous=np.ones(len(usual), bool), nonexistent="shift_forward")
+    return local.where(moved != times, usual)
 
 
 def _anchored(step: Any, local: Any) -> Any:
@@ -119,7 +142,7 @@ def _anchored(step: Any, local: Any) -> Any:
 def _calendar_step(times: Any, follows: np.ndarray) -> Any:
     """Months differ in length, and so do days where the clocks change. None if the times of day vary."""
     pd = require("pandas", "frames")
-    local = times.tz_localize(None)
+    local = _wall_clock(times)
     dates = local.normalize()
     time_of_day, months = local - dates, np.diff(12 * local.year + local.month)[follows]
     days = np.asarray((dates[1:] - dates[:-1]).days)[follows]

@@ -18,13 +18,13 @@ from jplg.frames.columns import (
     read_names,
     read_numbers,
 )
-from jplg.frames.grid import completed, infer_step, positions, read_step
+from jplg.frames.grid import completed, in_unit_of, infer_step, positions, read_step
 from jplg.frames.times import (
     check_not_date_codes,
     find_clocks,
     own_frequency,
     read_times,
-    warn_of_clock_among,
+    refuse_clock_among,
 )
 
 if TYPE_CHECKING:
@@ -126,7 +126,10 @@ def from_frame(
     pd = require("pandas", "frames")
     frame: Any = table.to_frame() if isinstance(table, pd.Series) else table
     if not isinstance(frame, pd.DataFrame):
-        raise TypeError(f"table must be a pandas DataFrame or Series; got {type(table).__name__}.")
+        kind = type(table)
+        name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
+        cure = " Convert it with its to_pandas()." * hasattr(table, "to_pandas")
+        raise TypeError(f"table must be a pandas DataFrame or Series; got {name}.{cure}")
     if fill_inputs not in (None, "hold", "zero"):
         raise ValueError(f"fill_inputs must be None, 'hold' or 'zero'; got {fill_inputs!r}.")
     max_gap = None if max_gap is None else check_count("max_gap", max_gap, minimum=0)
@@ -157,7 +160,7 @@ def from_frame(
         )
     values = np.column_stack([read_numbers(frame, name) for name in channels + inputs])
     if y is None and time is None and not clocks:
-        warn_of_clock_among(frame, channels, series)
+        refuse_clock_among(frame, channels, series)
     if given and clocks:
         timeline = _timeline(clocks[0], series, step, max_gap)
     else:
@@ -189,7 +192,7 @@ def _without_blank_rows(table: Any, labels: tuple[Hashable, ...]) -> Any:
 
 
 def _presumed_timeline(clocks: list[Any], series: np.ndarray, step: Any, max_gap: int | None) -> _Timeline:
-    """By the times that were found. If they do not serve but nothing shows the rows out of order, by rows."""
+    """By the times that were found, or by rows if there are none."""
     pd = require("pandas", "frames")
     try:
         if len(clocks) > 1:
@@ -198,19 +201,8 @@ def _presumed_timeline(clocks: list[Any], series: np.ndarray, step: Any, max_gap
             return _timeline(clocks[0], series, step, max_gap)
     except ValueError as error:
         advice = "Name the column of times with time=, or pass time=False for the order of the rows."
-        if all(_out_of_order(clock, series) for clock in clocks):
-            raise ValueError(f"{error} {advice}") from None
-        warnings.warn(f"{error} The rows are taken as they stand. {advice}", stacklevel=3)
+        raise ValueError(f"{error} {advice}") from None
     return _timeline(pd.Series(series).groupby(series).cumcount().rename("step"), series, step, max_gap)
-
-
-def _out_of_order(clock: Any, series: np.ndarray) -> bool:
-    """Text that is not ISO could be in any order."""
-    try:
-        times = read_times(clock).to_series()
-    except ValueError:
-        return True
-    return not times.groupby(series).is_monotonic_increasing.all()
 
 
 def _timeline(clock: Any, series: np.ndarray, step: Any, max_gap: int | None) -> _Timeline:
@@ -225,6 +217,7 @@ def _timeline(clock: Any, series: np.ndarray, step: Any, max_gap: int | None) ->
     if step is None and times.dtype.kind == "M":
         step = own_frequency(clock.index, clock.name)
     step = infer_step(times, follows) if step is None else read_step(step, times)
+    times = in_unit_of(step, times)
 
     edges = [0, *(np.flatnonzero(~follows) + 1), len(times)]
     timeline, empty = _Timeline([], [], [], step), 0

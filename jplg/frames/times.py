@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -49,7 +48,7 @@ def read_times(column: Any) -> Any:
         row = unread.argmax()
         value, cure = column.iloc[row], "Convert it with pandas.to_datetime or pandas.to_numeric."
         if re.match(_DATE_TEXT, str(value)):
-            cure = "Say how it is written, as in pandas.to_datetime(column, format='%d/%m/%Y')."
+            cure = _format_advice(column)
         elif re.fullmatch(r"-?\d+,\d+", str(value)):
             cure = "Read the file with pandas.read_csv(..., decimal=',')."
         elif unread.sum() < len(unread) / 2:
@@ -59,6 +58,22 @@ def read_times(column: Any) -> Any:
             f"{value!r}. {cure}"
         )
     return times
+
+
+def _format_advice(column: Any) -> str:
+    """How to read dates that are not ISO. Only a number above 12 shows whether the day comes first."""
+    fields = column.astype(str).str.strip().str.extract(r"^(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)").dropna()
+    if fields.empty:
+        return "Say how it is written, with pandas.to_datetime(column, format=...)."
+    mark, year = fields[1].iloc[0], "%Y" if len(fields[3].iloc[0]) == 4 else "%y"
+    day_first, month_first = (repr(mark.join([*order, year])) for order in (("%d", "%m"), ("%m", "%d")))
+    for place, pattern in ((0, day_first), (2, month_first)):
+        if fields[place].astype(int).max() > 12:
+            return f"Say how it is written, as in pandas.to_datetime(column, format={pattern})."
+    return (
+        f"Say how it is written: pandas.to_datetime(column, format={day_first}) if the day comes first, or "
+        f"format={month_first} if the month does."
+    )
 
 
 def _parse(text: Any, name: Hashable) -> Any:
@@ -79,13 +94,26 @@ def _parse(text: Any, name: Hashable) -> Any:
         )
     # The offset changes with the clocks. Rows at one time of day follow the wall clock, and others UTC.
     changing = offsets.nunique() > 1
-    if changing and text.str[10:19].nunique() == 1:
-        text, changing = text.str[:19], False
+    if changing:
+        local = pd.to_datetime(
+            text.str.replace(_UTC_OFFSET, "", regex=True), format="ISO8601", errors="coerce"
+        )
+        if (dates := _daily(local)) is not None:
+            return dates
     return pd.to_datetime(text, format="ISO8601", errors="coerce", utc=changing)
 
 
+def _daily(local: Any) -> Any:
+    """Wall-clock times at one time of day, or None. Where the clocks skip that, it is an hour later."""
+    pd = require("pandas", "frames")
+    time_of_day = local - local.normalize()
+    late, usual = time_of_day - time_of_day.min(), time_of_day == time_of_day.min()
+    skipped = (late == pd.Timedelta(hours=1)) & ~local.normalize().isin(local.normalize()[usual])
+    return local - late if (usual | skipped).all() and usual.sum() > skipped.sum() else None
+
+
 def check_not_date_codes(times: Any, follows: np.ndarray, name: Hashable) -> None:
-    """Refuse to count through numbers such as 202012, 202101, and warn of those that only end that way."""
+    """Refuse to count through numbers such as 202012, 202101, or those whose forecasts would come to that."""
     if times.dtype.kind not in "if":
         return
     for pattern, fields in _DATE_CODES.items():
@@ -105,10 +133,8 @@ def check_not_date_codes(times: Any, follows: np.ndarray, name: Hashable) -> Non
             f"Column {name!r} looks like dates written as numbers ({pattern}), from {times[0]} to "
             f"{times[-1]}. Convert it with {cure}. If these are plain numbers, give their spacing as step=."
         )
-        if carries:
+        if carries or standard:
             raise ValueError(message)
-        if standard:
-            warnings.warn(message, stacklevel=4)
         return
 
 
@@ -135,17 +161,16 @@ def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[
     return dates or numbers
 
 
-def warn_of_clock_among(table: Any, channels: tuple[Hashable, ...], series: np.ndarray) -> None:
-    """Numbers stay readings whatever their name, but a column that runs like a clock was seldom meant so."""
+def refuse_clock_among(table: Any, channels: tuple[Hashable, ...], series: np.ndarray) -> None:
+    """A column that is named like a clock and runs like one may be the times, or a reading."""
     for name in channels if len(channels) > 1 else ():
         column = get_column(table, name)
         if column.dtype.kind in "iuf" and _counts_time(name, column, series):
             runs = column.groupby(series)
             if (runs.is_monotonic_increasing | runs.is_monotonic_decreasing).all():
-                warnings.warn(
-                    f"Column {name!r} is read as a channel. If it holds the times, pass time={name!r}; "
-                    "if not, time=False.",
-                    stacklevel=3,
+                raise ValueError(
+                    f"Column {name!r} could be the times or a channel. If it holds the times, pass "
+                    f"time={name!r}; if not, time=False."
                 )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jplg.core.checks import ArrayInput
 from jplg.core.precision import public_builder
 from jplg.identify.episodes import Episodes, covariance, in_precision, read_episodes, read_shape
+from jplg.identify.iv import without_feedthrough
 from jplg.identify.regression import Projection, estimate, project, skylines_of, whitener
 from jplg.identify.repair import best_valid
 from jplg.models.plg import PLG
@@ -20,7 +21,12 @@ _WEAK = 2.0
 
 @public_builder
 def ce(
-    y: ArrayInput, u: ArrayInput | None = None, *, dim: int | None = None, skyline: SkylineInput | None = None
+    y: ArrayInput,
+    u: ArrayInput | None = None,
+    *,
+    dim: int | None = None,
+    skyline: SkylineInput | None = None,
+    feedthrough: bool | None = None,
 ) -> PLG:
     """Estimates a PLG from many episodes, by regressing the mean at each step on the means before it.
 
@@ -31,10 +37,11 @@ def ce(
     Args:
         y: Readings, `(K, T, m)` or a ragged list of `(T, m)` arrays, with NaN for gaps. Enough episodes
             must have `n + (l + 1) tau + 1` steps, where tau is the skyline's longest lead.
-        u: Actions, likewise. `u[t]` first shows in `y[t + 1]`.
+        u: Actions, likewise.
         dim: The dimension n. The skyline is then chosen from the data.
         skyline: `(lead, channel)` pairs, in place of `dim`. If it leaves out a channel, the estimate is
             variance-adjusted.
+        feedthrough: Whether `u[t]` may show in `y[t]` already, as for `fit`.
 
     Returns:
         A valid PLG, estimated in float64 and given in the precision of `y`.
@@ -57,9 +64,10 @@ def ce(
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     if dim is None:
         raise TypeError("ce needs dim or skyline, got neither. jplg.fit and jplg.choose_order choose them.")
-    skylines = [skyline] if skyline else _skylines(episodes, dim)
-    estimates, doubts = zip(*(estimate_by_means(episodes, skyline) for skyline in skylines), strict=True)
-    model, remedy = best_valid(list(estimates), episodes)
+    D, delayed = without_feedthrough(episodes, feedthrough)
+    skylines = [skyline] if skyline else _skylines(delayed, dim)
+    estimates, doubts = zip(*(estimate_by_means(delayed, skyline) for skyline in skylines), strict=True)
+    model, remedy = best_valid([estimate | {"D": D} for estimate in estimates], episodes)
     if doubt := doubts[skylines.index(model.skyline)]:
         warnings.warn(doubt, stacklevel=2)
     if remedy:

@@ -13,6 +13,8 @@ from jplg.inference.data import read_data
 from jplg.learning.records import mostly_padding
 from jplg.models.plg.skyline import Skyline, as_skyline
 
+USE_FLOAT64 = ", or pass the data as float64 NumPy arrays"
+
 
 class Windows(NamedTuple):
     """Runs of steps: `y` is `(N, width, m)`, `u` is `(N, width, l)`, and `time` is where each begins."""
@@ -213,7 +215,7 @@ def _check_range(name: str, values: np.ndarray, dtype: np.dtype) -> None:
     if size > 1e-2 * float(limits.max) ** 0.5 or 0 < size < 1e4 * float(limits.tiny) ** 0.5:
         raise ValueError(
             f"{name} is of size {size:.3g}, and {dtype} cannot hold variances of that scale. Rescale it"
-            + (', or call jax.config.update("jax_enable_x64", True).' if dtype == np.float32 else ".")
+            + f"{USE_FLOAT64 * (dtype == np.float32)}."
         )
 
 

@@ -1,19 +1,30 @@
-"""Warnings about what the inputs of a record can teach."""
+"""What the inputs of a record can teach, and whether they feed through."""
 
 import warnings
 
 import numpy as np
 
-from jplg.identify.autoregression import history
+from jplg.identify.autoregression import choose_lags, fill_gaps, history
 from jplg.identify.episodes import Episodes, compress, flatten, least_squares
+from jplg.identify.units import Units
 
 _NOTICEABLE = 0.02  # Nats per reading.
 _CLIFF = 100  # A fall by this factor between singular values marks the rank.
 _MOST_ORDERS = 12
+_EXAMINED_STEPS = 20_000
 
 
-def warn_of_feedthrough(filled: Episodes, lags: int) -> None:
-    """Warn if `u[t]` tells about `y[t]` what the past does not, unless feedback explains that better."""
+def read_feedthrough(feedthrough: bool | None, episodes: Episodes) -> bool:
+    """What the user said. If nothing, and the data show feed-through, they are asked."""
+    if feedthrough is None and episodes.inputs and episodes.y.shape[1] > 2:
+        standard = Units.of(episodes).standardise(episodes).sample(_EXAMINED_STEPS, _EXAMINED_STEPS // 4)
+        filled = fill_gaps(standard, False)
+        _refuse_feedthrough(filled, choose_lags(filled, False)[1])
+    return bool(feedthrough and episodes.inputs)
+
+
+def _refuse_feedthrough(filled: Episodes, lags: int) -> None:
+    """Raise if `u[t]` tells about `y[t]` what the past does not, unless feedback explains that better."""
     windows, (m, l) = filled.windows(lags + 1), (filled.channels, filled.inputs)
     past, count = history(windows)[:, 1:], len(windows.y)
     table = np.hstack([windows.y[:, -1], windows.u[:, -1], flatten(past[..., m:]), flatten(past[..., :m])])
@@ -28,10 +39,10 @@ def warn_of_feedthrough(filled: Episodes, lags: int) -> None:
     gain_by_feedback = misfit(u, past_u) - misfit(u, past_u, y)
     chance = m * l * np.log(count) / max(count - table.shape[1], 1)
     if gain > _NOTICEABLE * m + chance and gain_by_feedback < gain + chance:
-        warnings.warn(
-            f"u[t] shows in y[t] already: feedthrough=True would gain about {gain / m:.2f} nats a reading. "
-            "Pass it, unless a controller computed u[t] from y[t].",
-            stacklevel=3,
+        raise ValueError(
+            f"u[t] shows in y[t] already, by about {gain / m:.2f} nats a reading, and the data cannot tell "
+            "which causes which. Pass feedthrough=True if the input acts on the reading of its own step, or "
+            "feedthrough=False if it acts only later, as when a controller computed u[t] from y[t]."
         )
 
 

@@ -1,6 +1,5 @@
 """From raw data to a PLG in one call."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,8 +11,16 @@ from jplg.core.checks import ArrayInput
 from jplg.core.precision import public_builder
 from jplg.identify import kalman_numpy
 from jplg.identify.candidates import Candidate, Proposals
-from jplg.identify.episodes import Episodes, in_pieces, in_precision, read_episodes, read_shape, resolution
-from jplg.identify.excitation import warn_of_feedthrough, warn_of_poor_inputs
+from jplg.identify.episodes import (
+    USE_FLOAT64,
+    Episodes,
+    in_pieces,
+    in_precision,
+    read_episodes,
+    read_shape,
+    resolution,
+)
+from jplg.identify.excitation import read_feedthrough, warn_of_poor_inputs
 from jplg.identify.search import improve, ranked, search
 from jplg.identify.structural.estimate import estimate
 from jplg.identify.structural.result import StructuralFit
@@ -119,7 +126,7 @@ def fit(
     *,
     dim: int | None = None,
     skyline: SkylineInput | None = None,
-    feedthrough: bool = False,
+    feedthrough: bool | None = None,
     structure: Structure | None = None,
     pooled: bool = True,
     progress: bool = True,
@@ -136,7 +143,8 @@ def fit(
         u: Inputs, likewise.
         dim: The dimension, if it is known.
         skyline: `(lead, channel)` pairs, in place of `dim`.
-        feedthrough: Whether `u[t]` may show in `y[t]` already. Leave it off if `y[t]` decided `u[t]`.
+        feedthrough: Whether `u[t]` may show in `y[t]` already; False if `y[t]` decided `u[t]`. By default
+            it does not, and data that say otherwise are refused.
         structure: A sum of parts from `jplg.structural`, in place of the three above.
         pooled: Whether one model serves all the series. With False and a structure each gets its own, every
             field of the result has the batch axes, and `status` marks those that could not be fitted.
@@ -149,8 +157,7 @@ def fit(
         ValueError: If data are too few, or a channel is constant, duplicated, missing or free of noise.
 
     Warns:
-        UserWarning: If an input excites nothing, and so is ignored; if it is too poor to teach the model;
-            if it seems to feed through while `feedthrough` is off; or if float32 spoils the model.
+        UserWarning: If an input excites nothing, and so is ignored, or is too poor to teach the model.
 
     Example:
         >>> import jplg
@@ -169,8 +176,8 @@ def fit(
     parts = in_classes(y, u) if mostly_padding(y, u) else [(y, u)]
     episodes, dtype = read_episodes(*in_pieces(y, u))
     dim, skyline = read_shape(dim, skyline, episodes.channels)
-    feedthrough = bool(feedthrough and episodes.inputs)
-    _check_amount(episodes, feedthrough)
+    _check_amount(episodes, bool(feedthrough))
+    feedthrough = read_feedthrough(feedthrough, episodes)
     units = Units.of(episodes)
     standard = units.standardise(episodes)
     sample = standard.sample(
@@ -179,8 +186,6 @@ def fit(
     with host_float64():
         proposals = Proposals(sample, feedthrough, whole=episodes.y.shape[1] <= _LONGEST_PIECE)
         _check_noise(proposals.noise() * units.y_scale, episodes, dtype)
-        if episodes.inputs and not feedthrough:
-            warn_of_feedthrough(proposals.filled, proposals.long_lags)
         tried = ranked(search(proposals, dim, skyline, progress), proposals)
         winner = tried[0]
         if winner.history is not None and sample.readings < standard.readings:
@@ -192,14 +197,13 @@ def fit(
     models = _Models([winner.candidate, *(o.candidate for o in tried[1:])], units, feedthrough, dtype)
     model = models[0]
     total = sum(np.asarray(log_likelihood(model, *part), float).sum() for part in parts)
-    if not np.isfinite(total):
-        raise ValueError(
-            f"The fitted model fails on y in {dtype}. Rescale y and u to moderate sizes, subtract their "
-            'offsets, or call jax.config.update("jax_enable_x64", True).'
-        )
     change_of_units = np.isfinite(episodes.y).sum(axis=(0, 1)) @ np.log(units.y_scale)
-    if len(parts) == 1:
-        _warn_of_rounding(exact - change_of_units - total, episodes.readings, dtype)
+    spoilt = len(parts) == 1 and exact - change_of_units - total > _NOTICEABLE_ROUNDING * episodes.readings
+    if spoilt or not np.isfinite(total):
+        raise ValueError(
+            f"{dtype} cannot hold the fitted model. Rescale y and u to moderate sizes and subtract their "
+            f"offsets{USE_FLOAT64 * (dtype == np.float32)}."
+        )
     history = np.array([total]) if winner.history is None else winner.history - change_of_units
     return Fitted(
         model=model,
@@ -214,15 +218,6 @@ def fit(
         ),
         _models=models,
     )
-
-
-def _warn_of_rounding(loss: float, readings: int, dtype: np.dtype) -> None:
-    if loss > _NOTICEABLE_ROUNDING * readings:
-        warnings.warn(
-            f"In {dtype} the fitted model scores {loss / readings:.2g} nats a reading less than in float64. "
-            'Subtract any large offsets, or call jax.config.update("jax_enable_x64", True).',
-            stacklevel=3,
-        )
 
 
 def _check_amount(episodes: Episodes, feedthrough: bool) -> None:
@@ -245,7 +240,7 @@ def _check_noise(noise: np.ndarray, episodes: Episodes, dtype: np.dtype) -> None
         channel = coarse.argmax()
         raise ValueError(
             f"{dtype} cannot hold the noise of channel {channel} of y, {noise[channel]:.2g}, at its level of "
-            f'{level[channel]:.6g}. Subtract that offset, or call jax.config.update("jax_enable_x64", True).'
+            f"{level[channel]:.6g}. Subtract that offset{USE_FLOAT64 * (dtype == np.float32)}."
         )
     if exact.any():
         raise ValueError(

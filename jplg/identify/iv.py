@@ -18,6 +18,7 @@ from jplg.identify.episodes import (
     read_episodes,
     read_shape,
 )
+from jplg.identify.excitation import read_feedthrough
 from jplg.identify.kalman_numpy import shrunk_start
 from jplg.identify.regression import Projection, Projector, estimate, grow_skyline, project, skylines_of
 from jplg.identify.repair import best_valid
@@ -52,7 +53,7 @@ def iv(
     *,
     dim: int | None = None,
     skyline: SkylineInput | None = None,
-    feedthrough: bool = False,
+    feedthrough: bool | None = None,
 ) -> PLG:
     """Estimates a PLG by instrumental variables, from one long series or from many episodes.
 
@@ -64,7 +65,7 @@ def iv(
         u: Actions, likewise.
         dim: The dimension. Without it or a skyline, `choose_order` decides.
         skyline: `(lead, channel)` pairs, in place of `dim`.
-        feedthrough: Whether `u[t]` may show in `y[t]` already.
+        feedthrough: Whether `u[t]` may show in `y[t]` already, as for `fit`.
 
     Returns:
         A valid PLG in the precision of `y`. A warning says if it had to be repaired.
@@ -78,7 +79,7 @@ def iv(
     """
     episodes, dtype = read_episodes(*in_pieces(y, u))
     dim, skyline = read_shape(dim, skyline, episodes.channels)
-    D, delayed = _without_feedthrough(episodes, feedthrough)
+    D, delayed = without_feedthrough(episodes, feedthrough)
     if dim is None:
         skylines = [grow_skyline(_on_past(delayed), episodes.channels, None)]
     else:
@@ -94,7 +95,7 @@ def iv(
 
 
 @public_builder
-def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: bool = False) -> Order:
+def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: bool | None = None) -> Order:
     """Chooses a PLG's dimension and skyline by rank tests, without fitting a model.
 
     A coming observation joins the state if the past predicts something in it that the state so far does
@@ -104,7 +105,7 @@ def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: boo
     Args:
         y: Readings: `(..., T, m)`, `(T,)` for one channel, or a list of `(T_i, m)`. NaN is a missing reading.
         u: Inputs, in the same form.
-        feedthrough: Whether `u[t]` may act on `y[t]`.
+        feedthrough: Whether `u[t]` may show in `y[t]` already, as for `fit`.
 
     Returns:
         An `Order`.
@@ -115,7 +116,7 @@ def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: boo
         >>> jplg.choose_order(jplg.sample(truth, jax.random.key(0), 5000).observations)
         Order(dim=1, skyline=((1, 0),))
     """
-    _, episodes = _without_feedthrough(read_episodes(*in_pieces(y, u))[0], feedthrough)
+    _, episodes = without_feedthrough(read_episodes(*in_pieces(y, u))[0], feedthrough)
     if _project(episodes, 1) is None:
         raise _too_little(episodes, 1)
     skyline = grow_skyline(_on_past(episodes), episodes.channels, None)
@@ -167,9 +168,9 @@ def _too_little(episodes: Episodes, width: int) -> ValueError:
     )
 
 
-def _without_feedthrough(episodes: Episodes, feedthrough: bool) -> tuple[np.ndarray | None, Episodes]:
+def without_feedthrough(episodes: Episodes, feedthrough: bool | None) -> tuple[np.ndarray | None, Episodes]:
     """D from a long autoregression, and the readings with its effect removed."""
-    if not (feedthrough and episodes.inputs):
+    if not (feedthrough := read_feedthrough(feedthrough, episodes)):
         return None, episodes
     if _project(episodes, 2) is None:
         raise _too_little(episodes, 2)

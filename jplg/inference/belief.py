@@ -25,10 +25,10 @@ from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.mixtures import logarithm
-from jplg.core.precision import public_builder
+from jplg.core.precision import public, public_builder, rounded_mean
 from jplg.core.printing import Printable, describe, describe_status, holds_arrays
 from jplg.core.pytrees import quick_pytree
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, nan_like, nan_where, plus_nan
 from jplg.models.state_space import Readout
 from jplg.models.switching import are_distributions
 
@@ -72,7 +72,7 @@ class _Batchable:
         return belief, given.get("mean"), given.get("cov")
 
 
-@quick_pytree("_dim")
+@quick_pytree("_dim", "_angles")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Belief(_Batchable):
     """A Gaussian belief about the state. Its pytree structure never changes, so it can be a `scan` carry.
@@ -108,6 +108,7 @@ class Belief(_Batchable):
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
     _history: History | None = None
+    _angles: tuple[int, ...] = ()
 
     @property
     def lag(self) -> int:
@@ -129,16 +130,20 @@ class Belief(_Batchable):
     @property
     def mean(self) -> Float[AnyArray, "*batch z"]:
         """The mean of the state, or of a PLG's predictive state."""
-        return self.state if self._readout is None else full_precision(self._readout.mean_of)(self.state)
+        if self._readout is None:
+            return rounded_mean(self.state, lambda: (self._spread.root[..., : self._dim, :] ** 2).sum(-1))
+        mean = full_precision(self._readout.mean_of)(self.state)
+        return rounded_mean(mean, lambda: self.cov.diagonal(0, -2, -1))
 
     @property
-    @public_builder
+    @public
     def cov(self) -> Float[Array, "*batch d d"]:
         """The covariance that goes with `mean`. Infinite for diffuse states not yet determined."""
         n, slack = self._dim, self._spread.slack
         spread = Factored(self._spread.root[..., :n, :], None if slack is None else slack[..., :n, :n])
         cov = spread.cov if self._readout is None else self._readout.cov_of(spread)
-        return cov if self._diffuse is None else with_infinite(cov, self._diffuse @ self._diffuse.mT)
+        cov = cov if self._diffuse is None else with_infinite(cov, self._diffuse @ self._diffuse.mT)
+        return nan_like(cov, self.status, self._mean)
 
     @public_builder
     def replace(self, *, mean: ArrayInput | None = None, cov: ArrayInput | None = None) -> "Belief":
@@ -170,7 +175,8 @@ class Belief(_Batchable):
         """
         age, status = read_age(age, self, first_step=False)
         if self._history is None:
-            return dataclasses.replace(self.broadcast(age.shape), status=status)
+            belief = self.broadcast(age.shape)
+            return dataclasses.replace(belief, _mean=_unless_failed(belief._mean, status), status=status)
         belief, slots = self.broadcast(age.shape), self.lag + 1
         assert belief._history is not None
         mean, (root, slack), directions = (
@@ -178,7 +184,7 @@ class Belief(_Batchable):
             jax.tree.leaves(belief._history.spread),
             belief._history.diffuse,
         )
-        age = jnp.minimum(age, belief.step)
+        age = jnp.where(_before_first(age, belief.step), belief.step, age)
 
         def rows(array: Array, count: int) -> Array:
             index = age[..., None] * (array.shape[-2] // slots) + jnp.arange(count)
@@ -186,7 +192,7 @@ class Belief(_Batchable):
 
         spread = Factored(rows(root, self._rows), rows(rows(slack, self._rows).mT, self._rows)).frozen()
         return dataclasses.replace(
-            belief._about(rows(mean[..., None], self._dim)[..., 0], spread),
+            belief._about(_unless_failed(rows(mean[..., None], self._dim)[..., 0], status), spread),
             _diffuse=None if directions is None else rows(directions, self._dim),
             step=belief.step - age,
             status=status,
@@ -260,13 +266,12 @@ class ParticleBelief(Printable, _Batchable):
         return 0 if self._earlier is None else self._earlier.shape[-3]
 
     @property
-    @public_builder
-    def mean(self) -> Float[Array, "*batch n"]:
+    def mean(self) -> Float[AnyArray, "*batch n"]:
         """The weighted mean."""
-        return from_lanes(self._moments()[0], 1)
+        return rounded_mean(_mean_of(self), lambda: self.cov.diagonal(0, -2, -1))
 
     @property
-    @public_builder
+    @public
     def cov(self) -> Float[Array, "*batch d d"]:
         """The weighted covariance."""
         return from_lanes(self._moments()[1], 2)
@@ -286,9 +291,11 @@ class ParticleBelief(Printable, _Batchable):
         """The belief about the state `age` steps ago, as for `Belief.past`."""
         age, status = read_age(age, self, first_step=False)
         belief = self.broadcast(age.shape)
-        age, paths = jnp.minimum(age, belief.step), belief.particles[..., None, :, :]
+        age = jnp.where(_before_first(age, belief.step), belief.step, age)
+        paths = belief.particles[..., None, :, :]
         paths = paths if belief._earlier is None else jnp.concatenate([paths, belief._earlier], -3)
         particles = jnp.take_along_axis(paths, age[..., None, None, None], -3, mode="clip")[..., 0, :, :]
+        particles = _unless_failed(particles, status)
         return ParticleBelief(particles, belief.log_weights, belief.step - age, status, self._geometry)
 
     def remembering(self, lag: int) -> "ParticleBelief":
@@ -324,19 +331,18 @@ class SwitchingBelief(Printable, _Batchable):
     _geometry: Geometry = eqx.field(static=True)
 
     @property
-    @public_builder
+    @public
     def probability(self) -> Float[Array, "*batch k"]:
         """The probability of each regime."""
-        return jax.nn.softmax(self._log_probability, -1)
+        return nan_like(jax.nn.softmax(self._log_probability, -1), self.status, self._regimes[0])
 
     @property
-    @public_builder
-    def mean(self) -> Float[Array, "*batch n"]:
+    def mean(self) -> Float[AnyArray, "*batch n"]:
         """The mean of the state."""
-        return from_lanes(self._moments()[0], 1)
+        return rounded_mean(_mean_of(self), lambda: self.cov.diagonal(0, -2, -1))
 
     @property
-    @public_builder
+    @public
     def cov(self) -> Float[Array, "*batch n n"]:
         """The covariance of the state, which includes the spread between the regimes."""
         within = (self.probability[..., None, None] * Factored(*self._regimes[1:]).cov).sum(-3)
@@ -352,15 +358,20 @@ class SwitchingBelief(Printable, _Batchable):
     ) -> "SwitchingBelief":
         """The belief with one mean `(..., n)` or covariance `(..., n, n)` for all regimes, or with other
         probabilities `(..., k)` of the regimes. A new mean clears a failure, if all the rest is finite.
+
+        In a batch, a track that is given its own mean and covariance keeps those of each of its regimes.
         """
         belief, mean, cov = self._read(mean, cov, self.mean, self._regimes[1].shape[-1])
         (means, roots, slacks), logs, valid = belief._regimes, belief._log_probability, jnp.array(True)
         if mean is not None:
-            means = jnp.broadcast_to(mean[..., None, :], means.shape)
+            moved = jnp.broadcast_to(mean[..., None, :], means.shape)
+            means = select_beliefs(_is_same(mean, belief.mean, 1), means, moved)
         if cov is not None:
             spread, valid = factor_frozen(cov)
             parts = jax.tree.leaves(spread.cholesky(SMALLEST_PIVOT, order=1))
-            roots, slacks = (jnp.broadcast_to(a[..., None, :, :], roots.shape) for a in parts)
+            moved = tuple(jnp.broadcast_to(a[..., None, :, :], roots.shape) for a in parts)
+            same = _is_same(cov, belief.cov, 2) & (means == belief._regimes[0]).all((-2, -1))
+            roots, slacks = select_beliefs(same, (roots, slacks), moved)
         if probability is not None:
             given = read_arrays({"k": logs.shape[-1]}, probability=(probability, "k"))["probability"]
             require(are_distributions(given), "probability must be probabilities that sum to 1.")
@@ -396,19 +407,18 @@ class EnsembleBelief(Printable, _Batchable):
     _geometry: Geometry = eqx.field(static=True)
 
     @property
-    @public_builder
-    def mean(self) -> Float[Array, "*batch n"]:
+    def mean(self) -> Float[AnyArray, "*batch n"]:
         """The members' mean."""
-        return from_lanes(self._centred()[0], 1)
+        return rounded_mean(_mean_of(self), lambda: self.variance)
 
     @property
-    @public_builder
+    @public
     def variance(self) -> Float[Array, "*batch d"]:
         """The variance of each state."""
         return from_lanes((self._centred()[1] ** 2).sum(1), 1)
 
     @property
-    @public_builder
+    @public
     def cov(self) -> Float[Array, "*batch d d"]:
         """The members' covariance."""
         return Factored(from_lanes(self._centred()[1], 2)).cov
@@ -432,6 +442,11 @@ class EnsembleBelief(Printable, _Batchable):
 
 
 AnyBelief = Belief | ParticleBelief | EnsembleBelief | SwitchingBelief
+
+
+@public_builder
+def _mean_of(belief: ParticleBelief | EnsembleBelief | SwitchingBelief) -> Array:
+    return from_lanes((belief._centred() if isinstance(belief, EnsembleBelief) else belief._moments())[0], 1)
 
 
 def _moved(geometry: Geometry, points: Array, belief: Any, mean: Any, cov: Any) -> tuple[Array, Array]:
@@ -465,7 +480,7 @@ def read_age(
             held, f"age must be from 0 to the belief's lag, {belief.lag}. Give initial_belief a larger lag."
         )
     if first_step:
-        held &= age <= belief.step
+        held &= ~_before_first(age, belief.step)
         if strict:
             require(held, "age reaches back before the belief's first step.")
     return jnp.where(held, age, 0).astype(jnp.int32), first(belief.status, flag(~held, Status.INVALID_DATA))
@@ -515,7 +530,8 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
     usable = valid & jnp.isfinite(state).all(-1) & jnp.isfinite(spread.root).all((-2, -1))
     status = flag(~usable, Status.INVALID_MODEL)
     status = jnp.where(usable & (mean is not None), status, first(belief.status, status))
-    return dataclasses.replace(select_beliefs(belief.status == 0, kept, fresh), status=status), valid
+    found = select_beliefs(belief.status == 0, kept, fresh)
+    return dataclasses.replace(found, _mean=_unless_failed(found._mean, status), status=status), valid
 
 
 def _before_readout(readout: Readout, cov: Array) -> tuple[Factored, Bool[Array, "..."]]:
@@ -533,6 +549,20 @@ def select_beliefs(where: Bool[Array, "..."], chosen: Any, other: Any) -> Any:
     return jax.tree.map(
         lambda a, b: jnp.where(where.reshape(where.shape + (1,) * (a.ndim - where.ndim)), a, b), chosen, other
     )
+
+
+def _unless_failed(mean: Array, status: Array) -> Array:
+    return plus_nan(mean, nan_where(status != 0, [(mean, mean.ndim - status.ndim)]))
+
+
+def _before_first(age: Array, step: Array) -> Array:
+    """Whether an age reaches back before step 0. A count that has wrapped round to below zero is large."""
+    return (age > step) & (step >= 0)
+
+
+def _is_same(new: Array, old: Array, core: int) -> Array:
+    """To within float32's rounding, through which the user's copy may have passed."""
+    return jnp.isclose(new, old, rtol=1e-6, atol=0).all(tuple(range(-core, 0)))
 
 
 def _padded(array: Array, core: int, room: int) -> Array:

@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 
 from jplg.core.checks import readable
-from jplg.methods.options import plan_of
+from jplg.methods.options import Gated, Iterated, plan_of
+from jplg.methods.particles import Particles
 
 
-def warn_if_doubtful(model: Any, start: Any, method: Any, result: Any, dtype: Any) -> None:
+def is_self_checking(method: Any) -> bool:
+    """Whether a filter's result says if the method did its work: particles, and iterated updates."""
+    return isinstance(method, Particles) or (
+        isinstance(method, Iterated | Gated) and plan_of(method).updates > 1
+    )
+
+
+def warn_if_doubtful(method: Any, result: Any) -> None:
     """Name what may have spoilt a verb's result, and the way out."""
     collapsed, move = (getattr(result, name, None) for name in ("collapsed", "last_move"))
     if collapsed is not None and readable(collapsed) and np.any(found := _unfailed(collapsed, result)):
@@ -38,4 +46,4 @@ def _how_often(flags: np.ndarray) -> str:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=6)
+    warnings.warn(message, UserWarning, stacklevel=8)

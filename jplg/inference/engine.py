@@ -12,14 +12,17 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jplg._jax.vanishing import change
 from jplg.core.checks import concrete, full_precision
-from jplg.core.status import Status, first, flag
+from jplg.core.pytrees import replaced
+from jplg.core.status import Status, first, flag, nan_where, or_worst, plus_nan
 from jplg.inference import window
-from jplg.inference.batch.failures import guarded
+from jplg.inference.batch.failures import guarded, nan_for
 from jplg.inference.batch.layout import Batched, batch_of, batched
 from jplg.inference.batch.running import Outcome, run
+from jplg.inference.belief import AnyBelief
 from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.results import Filtered, Forecast, Smoothed
@@ -84,7 +87,8 @@ def log_likelihood(
 
     lengths = batched(data.lengths if data.ends is None else data.ends, 0)
     function = functools.partial(path, "log_likelihood", total, scheme)
-    return score(*run(function, problem._replace(lengths=lengths), batch, cost))
+    found, status = run(function, problem._replace(lengths=lengths), batch, cost)
+    return score(found, nan_for(status, problem, scheme.exact_order))
 
 
 @functools.partial(jax.jit, static_argnames=("covariances", "path"))
@@ -98,7 +102,8 @@ def filter(
         found = scan(scheme.step, scheme.first(problem), problem.series, problem.lengths)
         return found, found.state.status
 
-    found, status = run(functools.partial(path, "filter", steps, scheme), *scheme.pose(model, data, start))
+    problem, batch, cost = scheme.pose(model, data, start)
+    found, status = run(functools.partial(path, "filter", steps, scheme), problem, batch, cost)
     (before, after, reading), status = found.outputs, blame_data(status, data.y)
     report, read = reading.report, ~jnp.isnan(data.y).all(-1)
     move = None if report.last_move is None else jnp.where(read, report.last_move, 0).max(-1)
@@ -107,7 +112,7 @@ def filter(
         _cov=after[1],
         status=status,
         lengths=data.lengths,
-        log_likelihood=score(found.log_likelihood, status),
+        log_likelihood=found.log_likelihood,
         observation_mean=reading.mean,
         _observation_cov=reading.cov,
         step_log_likelihood=found.scores,
@@ -123,7 +128,7 @@ def filter(
         last_move=move,
         probability=report.probability,
     )
-    return keeping(result, covariances)
+    return with_nan(keeping(result, covariances), nan_for(status, problem, scheme.exact_order))
 
 
 @functools.partial(jax.jit, static_argnames="covariances")
@@ -134,7 +139,8 @@ def smooth(
     scheme, model = scheme_of(model, method, smooths=True)
     if method is None and model.readout is not None:
         return keeping(window.smooth_skyline(smooth, _resumed(model, start), data), covariances)
-    (posterior, total, report, paths), status = run(scheme.smooth, *scheme.pose(model, data, start))
+    problem, batch, cost = scheme.pose(model, data, start)
+    (posterior, total, report, paths), status = run(scheme.smooth, problem, batch, cost)
     status = blame_data(status, data.y)
     missing = jnp.isnan(data.y) if data.seen is None else ~data.seen
     missing = missing if report.rejected is None else missing | report.rejected
@@ -145,7 +151,7 @@ def smooth(
         _cov=posterior.cov,
         status=status,
         lengths=data.lengths,
-        log_likelihood=score(total, status),
+        log_likelihood=total,
         observation_mean=jnp.where(missing, posterior.observation_mean, data.y),
         _observation_cov=jnp.where(unread, posterior.observation_cov, 0),
         _lag_one_cov=posterior.lag_one_cov[..., :-1, :, :],
@@ -156,7 +162,7 @@ def smooth(
         last_move=move,
         probability=report.probability,
     )
-    return keeping(result, covariances)
+    return with_nan(keeping(result, covariances), nan_for(status, problem, scheme.exact_order))
 
 
 def _resumed(space: Any, start: Any) -> Any:
@@ -185,7 +191,8 @@ def initial_belief(model: Any, method: Any = None) -> Any:
     scheme, model = scheme_of(model, method)
     laws, state, _ = scheme.prepare(model, Window(1, None, jnp.int32(0), senses=False, advances=False), None)
     batch = batch_of({"the model": (laws, state)})
-    return belief_of(scheme, model, jax.tree.map(lambda leaf: leaf.broadcast(batch), state), 0, False)
+    belief = belief_of(scheme, model, jax.tree.map(lambda leaf: leaf.broadcast(batch), state), 0, False)
+    return with_nan(belief, nan_for(belief.status, state))
 
 
 def update(
@@ -205,11 +212,12 @@ def _update(
         state, reading = scheme.online_update(state, now)
         return state, reading.log_likelihood, reading.report
 
-    (state, log_likelihood, report), status = _once(path, half, scheme, model, belief, y, u, advances=False)
-    state = state._replace(status=blame_data(status, y[..., None, :]))
+    (state, log_likelihood, report), nan = _once(path, half, scheme, model, belief, y, u, advances=False)
     earlier, read = getattr(belief, "_observed", None), ~jnp.isnan(y).all(-1)
     observed = read if earlier is None else earlier | read
-    return belief_of(scheme, model, state, belief.step, observed, report), score(log_likelihood, state.status)
+    return with_nan(belief_of(scheme, model, state, belief.step, observed, report), nan), score(
+        log_likelihood, nan
+    )
 
 
 def predict(model: Any, belief: Any, u: Array | None, method: Any = None, path: Path = plainly) -> Any:
@@ -225,22 +233,25 @@ def _predict(model: Any, belief: Any, u: Array | None, method: Any, path: Path) 
         return (scheme.predict(state, now.laws),)
 
     unread = jnp.zeros(1, belief.mean.dtype)
-    (state,), status = _once(path, half, scheme, model, belief, unread, u, senses=False)
-    return belief_of(scheme, model, state._replace(status=status), belief.step + 1, False)
+    (state,), nan = _once(path, half, scheme, model, belief, unread, u, senses=False)
+    return with_nan(belief_of(scheme, model, state, belief.step + 1, False), nan)
 
 
 def _once(
     path: Path, half: Any, scheme: Scheme, model: Any, belief: Any, y: Array, u: Any, **halves: bool
-) -> Outcome:
+) -> tuple[Any, Float[Array, "..."]]:
+    """What half a step gives, beginning with the state; and NaN where it failed."""
+
     def one_row(scheme: Scheme, problem: Problem) -> Outcome:
         now = jax.tree.map(lambda a: a[0], problem.series)
         outputs = guarded(functools.partial(half, scheme), scheme.first(problem), now)
         return outputs, outputs[0].status
 
     data = Data(y[..., None, :], None if u is None else u[..., None, :])
-    return run(
-        functools.partial(path, "online", one_row, scheme), *scheme.pose(model, data, belief, **halves)
-    )
+    problem, batch, cost = scheme.pose(model, data, belief, **halves)
+    (state, *others), status = run(functools.partial(path, "online", one_row, scheme), problem, batch, cost)
+    status = blame_data(status, data.y)
+    return (state._replace(status=status), *others), nan_for(status, problem, scheme.exact_order)
 
 
 def _factored(model: Any) -> StateSpace:
@@ -265,8 +276,31 @@ def belief_of(
     return scheme.belief(model, state, step, observed, report or Report())
 
 
-def score(total: Float[Array, "..."], status: Int[Array, "..."]) -> Float[Array, "..."]:
-    return jnp.where(status == 0, total, -jnp.inf)
+def score(total: Float[Array, "..."], nan: Float[Array, "..."]) -> Float[Array, "..."]:
+    return or_worst(total, nan, -np.inf)
+
+
+def with_nan(result: Any, nan: Float[Array, "..."]) -> Any:
+    """A result or a belief, with the estimates of the trajectories that failed made NaN."""
+    if isinstance(result, AnyBelief):
+        # Its first array is its mean or its points. The rest stay, so that a new mean can mend it.
+        (mean, *rest), structure = jax.tree.flatten(result)
+        return jax.tree.unflatten(structure, [plus_nan(mean, nan), *rest])
+    fields = {name: plus_nan(field, nan) for name, field in vars(result).items()}
+    if "log_likelihood" in fields:
+        fields["log_likelihood"] = score(result.log_likelihood, nan)
+    if "belief" in fields:
+        fields["belief"] = with_nan(result.belief, nan)
+        fields["step_log_likelihood"] = result.step_log_likelihood + change(nan)[..., None]
+    return replaced(result, **fields)
+
+
+def nan_of(
+    model: Any, data: Data, start: Any, method: Any, failed: Bool[Array, "..."]
+) -> Float[Array, "..."]:
+    """`nan_where` for a problem that another path has run."""
+    scheme, model = scheme_of(model, method)
+    return nan_for(failed.astype(jnp.int32), scheme.pose(model, data, start)[0])
 
 
 def blame_data(status: Int[Array, "..."], y: Float[Array, "... T m"]) -> Int[Array, "..."]:
@@ -303,4 +337,5 @@ def forecast_from(result: Filtered, data: Data, steps: int) -> Forecast:
         mean, cov = result.observation_mean[..., *rows, :], cov[..., *rows, :, :]
     status = first(result.status, flag(jnp.isinf(cov).any((-3, -2, -1)), Status.UNRESOLVED))
     probability = None if result.probability is None else result.probability[..., *rows, :]
-    return Forecast(mean, cov, status, data.lengths, probability, result.collapsed)
+    unresolved = nan_where(status != result.status, [(mean, 2)])
+    return with_nan(Forecast(mean, cov, status, data.lengths, probability, result.collapsed), unresolved)

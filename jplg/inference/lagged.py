@@ -20,15 +20,16 @@ from jplg.core.factored import Factored, absorb
 from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Vector
+from jplg.core.status import nan_like
 from jplg.inference import engine
-from jplg.inference.batch.failures import guarded
+from jplg.inference.batch.failures import guarded, nan_for
 from jplg.inference.batch.layout import Batched, batch_of, widen
 from jplg.inference.batch.running import Outcome, run
 from jplg.inference.belief import Belief, History, ParticleBelief
 from jplg.inference.data import Data
 from jplg.inference.problem import Series
 from jplg.inference.schemes import charts
-from jplg.inference.schemes.base import Report, State, not_finite, observe
+from jplg.inference.schemes.base import Report, State, lost_move, not_finite, observe
 from jplg.inference.schemes.conditional import no_noise, pick
 from jplg.inference.schemes.kalman import Kalman
 from jplg.methods.base import affine_image
@@ -43,16 +44,19 @@ def update(
     if isinstance(belief, ParticleBelief):
         found, score = engine.update(model, belief.past(age), y, u, method)
         belief = belief.broadcast(found.status.shape)
-        return dataclasses.replace(belief, log_weights=found.log_weights, status=found.status), score
+        particles = nan_like(belief.particles, found.status, found.particles)
+        return dataclasses.replace(
+            belief, particles=particles, log_weights=found.log_weights, status=found.status
+        ), score
     steps, then = _Steps(model, belief, method), dataclasses.replace(belief, step=belief.step - age)
     which = jnp.arange(belief.lag + 1) == age[..., None]
     is_first = ~(which & belief._history.observed).any(-1, keepdims=True)
     current = steps.pose(belief, y, u, advances=False)[0].series.laws if steps.shared else None
     more = (Batched(which[..., None, :], 2), Batched(is_first[..., None, :], 2), current)
-    (window, present, score, report), status = steps.once(steps.update, then, y, u, more, advances=False)
-    status = engine.blame_data(status, y[..., None, :])
+    (window, present, score, report), status, nan = steps.once(steps.update, then, y, u, more, advances=False)
     observed = belief._history.observed | (which & ~jnp.isnan(y).all(-1, keepdims=True))
-    return steps.belief(window, present, status, belief.step, observed, report), engine.score(score, status)
+    found = steps.belief(window, present, status, belief.step, observed, report)
+    return engine.with_nan(found, nan), engine.score(score, nan)
 
 
 @jax.jit
@@ -65,14 +69,14 @@ def predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
         assert belief._earlier is not None
         earlier = jnp.concatenate([belief.particles[..., None, :, :], belief._earlier[..., :-1, :, :]], -3)
         more = Batched(earlier.mT[..., None, :, :, :], 4)
-        (cloud, earlier), status = steps.once(steps.resample, belief, y, u, more, senses=False)
+        (cloud, earlier), status, nan = steps.once(steps.resample, belief, y, u, more, senses=False)
         found = engine.belief_of(
             steps.scheme, steps.model, cloud._replace(status=status), belief.step + 1, False
         )
-        return dataclasses.replace(found, _earlier=earlier.mT)
-    (window, present), status = steps.once(steps.predict, belief, y, u, None, senses=False)
+        return engine.with_nan(dataclasses.replace(found, _earlier=earlier.mT), nan)
+    (window, present), status, nan = steps.once(steps.predict, belief, y, u, None, senses=False)
     observed = jnp.roll(belief._history.observed, 1, -1).at[..., 0].set(False)
-    return steps.belief(window, present, status, belief.step + 1, observed, Report())
+    return engine.with_nan(steps.belief(window, present, status, belief.step + 1, observed, Report()), nan)
 
 
 class _Steps:
@@ -94,7 +98,10 @@ class _Steps:
         data = Data(y[..., None, :], None if u is None else u[..., None, :])
         return self.scheme.pose(self.model, data, belief, **halves)
 
-    def once(self, half: Any, belief: Any, y: Array, u: Array | None, more: Any, **halves: bool) -> Outcome:
+    def once(
+        self, half: Any, belief: Any, y: Array, u: Array | None, more: Any, **halves: bool
+    ) -> tuple[Any, Int[Array, "..."], Float[Array, "..."]]:
+        """What half a step gives, its status, and NaN where it failed."""
         problem, _, cost = self.pose(belief, y, u, **halves)
         start = problem.start
         if isinstance(belief, Belief):
@@ -113,7 +120,9 @@ class _Steps:
             return outputs, outputs[0].status
 
         inputs = (start, (problem.series, more))
-        return run(one_row, inputs, batch_of({"the belief": start, "the step": inputs[1]}), cost)
+        found, status = run(one_row, inputs, batch_of({"the belief": start, "the step": inputs[1]}), cost)
+        status = engine.blame_data(status, y[..., None, :])
+        return found, status, nan_for(status, inputs, self.scheme.exact_order)
 
     def belief(
         self, window: State, present: State, status: Array, step: Array, observed: Array, report: Report
@@ -147,10 +156,10 @@ class _Steps:
             seen = seen if report.rejected is None else seen & ~report.rejected
         slope, m = lanes.matmul(slope, select), len(seen)
         joint = affine_image(lanes.matvec(slope, x.mean) + offset, slope, x, True).joint
-        room = (0, len(x.mean))
+        room, size = (0, len(x.mean)), lanes.matvec(abs(slope), abs(x.mean)) + abs(offset)
         noise = Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room))
         both = window._replace(x=joint, directions=_with_image(slope, window.directions))
-        after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1)
+        after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1, size=size)
         x = charts.join(self.geometry, anchor, after.x)[0]
         x = x if x.root.shape[1] == len(x.root) else _triangular(x, x.mean)
         after = after._replace(x=x._replace(mean=self.geometry.wrap(x.mean)))
@@ -185,6 +194,11 @@ class _Steps:
         )
         newest = lanes.pad(newest[:, None], fresh)[:, 0]
         x = x._replace(mean=lanes.join_vectors([newest, mean[: -len(newest)]]))
+        if self.linear:
+            own = slice(self.dim)
+            window = window.failing(
+                lost_move(window.x.rows(own), x.rows(own), system.noise.root[m:], system.drifts(m))
+            )
         after = window._replace(x=x, directions=None if directions is None else directions[: len(root)])
         after = widen(after.failing(not_finite(x.mean, x.root)), window)
         return after, self._present(after)

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jplg._jax.tracing import concrete
+from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype
 from jplg.core.factored import factor_frozen
 from jplg.core.matrices import check_shapes, read_array, read_arrays
 from jplg.core.precision import public
 from jplg.core.pytrees import replaced
-from jplg.inference import engine, lagged
+from jplg.core.status import first
+from jplg.inference import lagged
 from jplg.inference.arguments import (
     approximation,
     check_belief,
@@ -26,15 +28,16 @@ from jplg.inference.arguments import (
     takes_input,
 )
 from jplg.inference.belief import AnyBelief, Belief, read_age, select_beliefs
-from jplg.inference.data import check_presence
+from jplg.inference.data import Data, check_presence
 from jplg.inference.fast import select
+from jplg.inference.missing import may_lack_variances, variances_as_gaps
 from jplg.methods.base import Method
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.laplace import Laplace
 from jplg.methods.particles import Particles
 from jplg.models import Model
 from jplg.models.lds import LDS
-from jplg.models.markers import Diagonal, with_time
+from jplg.models.markers import Diagonal, with_finite_variances, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import given_row
 from jplg.models.state_space import LinearModel, Prefactored
@@ -91,7 +94,7 @@ def initial_belief(
         arrays = read_arrays(sizes, mean=(mean, "n"), cov=(None if variances else cov, "dd")) | variances
         model, given = replaced(model, **{f"initial_{name}": a for name, a in arrays.items()}), {}
         check_model(model)
-    belief = engine.initial_belief(in_precision(model, dtype), method)
+    belief = select.initial_belief(in_precision(model, dtype), method)
     belief = belief.replace(mean=mean, cov=cov) if given else belief
     return belief.remembering(lag) if lag else belief
 
@@ -146,11 +149,14 @@ def update(
         sizes = sizes._replace(channels=model.channels) if isinstance(model, Nonlinear) else sizes
     model, before, u, dtype = _prepare(model, belief, u_t, sizes.inputs, y_t, strict)
     y, belief = cast(read_row("y_t", y_t, sizes.channels, True, strict), dtype), before
+    sensor = model.models[0] if R is not None and isinstance(model, Switching) else model
+    if may_lack_variances(sensor) or not concrete(R):
+        model, y, belief = _variances_as_gaps(model, y, belief, strict)
     if belief.lag or not (isinstance(age, int) and age == 0):
         age, status = read_age(age, belief, strict=strict)
         belief = dataclasses.replace(belief.broadcast(status.shape), status=status)
     if belief.lag:
-        after, score = lagged.update(model, belief, y, u, age, method)
+        after, score = lagged.update(model, belief, *to_jax((y, u)), age, method)
     else:
         after, score = select.run("update", model, (y, u), belief, method)
     return (after if strict else _unless_failed(after, before)), score
@@ -199,7 +205,7 @@ def predict(
     check_belief("belief", belief, model, method)
     model, belief, u, _ = _prepare(model, belief, u_t, sizes.inputs)
     if belief.lag:
-        return lagged.predict(model, belief, u, method)
+        return lagged.predict(model, belief, to_jax(u), method)
     return select.run("predict", model, (None, u), belief, method)
 
 
@@ -236,20 +242,31 @@ def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, st
         return replaced(
             model, models=tuple(_with_noise(a, R, belief, channels, strict) for a in model.models)
         )
-    if isinstance(R, Diagonal) and isinstance(model, Nonlinear):
-        check_shapes({"R": "mm"}, {"R": R.shape}, {} if channels is None else {"m": channels})
-        return replaced(model, R=R)
     if not isinstance(model, LDS | Nonlinear):
         raise TypeError(
             f"R needs an LDS or a Nonlinear: a {type(model).__name__} has no R of its own to replace."
         )
     if belief.lag and getattr(model, "cross_cov", None) is not None:
         raise ValueError("With both cross_cov and a lag, give the model a PerStep R in place of R here.")
-    R = read_array("R", R, 2, common_dtype(R, *jax.tree.leaves(model)))
+    if not isinstance(R, Diagonal):
+        R = read_array("R", R, 2, common_dtype(R, *jax.tree.leaves(model)))
     check_shapes({"R": "mm"}, {"R": R.shape}, {} if channels is None else {"m": channels})
-    if strict:
-        check_covariance("R", R)
+    if strict and not isinstance(R, Diagonal):
+        check_covariance("R", with_finite_variances(R))
     return replaced(model, R=R)
+
+
+def _variances_as_gaps(model: Any, y: Any, belief: Any, strict: bool) -> tuple[Any, Any, Any]:
+    if isinstance(model, Switching):
+        models, readings, beliefs = zip(
+            *(_variances_as_gaps(a, y, belief, strict) for a in model.models), strict=True
+        )
+        return replaced(model, models=models), readings[0], beliefs[0]
+    model, data = variances_as_gaps(model, Data(y[..., None, :]), belief, strict=strict)
+    if data.status is not None:
+        belief = belief.broadcast(data.status.shape)
+        belief = dataclasses.replace(belief, status=first(belief.status, data.status))
+    return model, data.y[..., 0, :], belief
 
 
 @jax.jit

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jplg._jax.jumps import JUMP, jumps, warning_derivative
+from jplg._jax.jumps import JUMP, jumps, refusing_derivative
 from jplg._jax.vanishing import change
 from jplg.core import lanes, random
 from jplg.core.checks import full_precision
-from jplg.core.factored import factor_frozen, semidefinite_root
+from jplg.core.factored import ORDER, factor_frozen, semidefinite_root
 from jplg.core.gaussian import Gaussian, Noise
 from jplg.core.geometry import Geometry
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, nan_where, or_worst, plus_nan
 from jplg.inference import engine
-from jplg.inference.batch.failures import guarded
+from jplg.inference.batch.failures import guarded, nan_for
 from jplg.inference.batch.layout import Batched, batch_of, batched, shared, widen
 from jplg.inference.batch.running import Cost, Outcome, run
 from jplg.inference.data import Data
@@ -31,6 +31,7 @@ from jplg.inference.schemes.base import not_finite
 from jplg.inference.schemes.conditional import Conditional, approximate, cholesky, no_noise, noise_at
 from jplg.inference.schemes.kalman import Kalman
 from jplg.inference.schemes.laws import flattened, geometry_of, laws_of, watched
+from jplg.methods.extended import Extended
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
 from jplg.methods.traced import Function, at_points, prepared, trace_function
@@ -65,8 +66,9 @@ def propagate(model: Any, steps: int, inputs: Data | None, start: Any, method: A
             jnp.concatenate([a, b[None]]) for a, b in zip(found.outputs, last, strict=True)
         ], found.state.status
 
-    (mean, cov), status = run(marginals, *scheme.pose(model, data, start, senses=linear))
-    return Propagated(mean, cov, status, None)
+    problem, batch, cost = scheme.pose(model, data, start, senses=linear)
+    (mean, cov), status = run(marginals, problem, batch, cost)
+    return engine.with_nan(Propagated(mean, cov, status, None), nan_for(status, problem, scheme.exact_order))
 
 
 def _sampled(model: Any, steps: int, inputs: Data | None, start: Any, method: Particles) -> Propagated:
@@ -80,7 +82,7 @@ def _sampled(model: Any, steps: int, inputs: Data | None, start: Any, method: Pa
         steps, None if inputs is None else batched(inputs.u, 2), getattr(start, "step", None), senses=False
     )
     if method.gradient != "pathwise" and watched(laws_of(model, span)[0].transition)[1]:
-        states = warning_derivative(states, JUMP)
+        states = refusing_derivative(states, JUMP)
     weight = jnp.asarray(1 / method.count, states.dtype)
     mean, cov = geometry.moments(jnp.moveaxis(states, -1, 0), weight)
     mean, cov = lanes.from_lanes(mean, 1), lanes.from_lanes(cov, 2)
@@ -114,7 +116,10 @@ def expected_utility(
         draws = _watched(draws, function, method)
         each, status = draws.mean(-2), status.max(-1)
         error = lax.stop_gradient(draws.sum(-1).std(-1, ddof=1) / method.count**0.5)
-    return Expectation(jnp.where(status == 0, each.sum(-1), -jnp.inf), each, status, error)
+    nan = nan_where(status != 0, [(found.mean, 2), *((a.array, a.core) for a in jax.tree.leaves(function))])
+    return Expectation(
+        or_worst(each.sum(-1), nan, -jnp.inf), plus_nan(each, nan), status, plus_nan(error, nan)
+    )
 
 
 def trace_alone(name: str, source: Any, like: Array, rule: Any, size: int | None = None) -> Function:
@@ -180,14 +185,17 @@ def moments(function: Any, mean: Array, cov: Array, method: Any) -> Transformed:
     found, status = run(
         once, inputs, batch, Cost(1, n + traced.call.size, method.count if rule is None else rule.points(n))
     )
-    return Transformed(*(found if rule else _watched(found, traced, method)), status=status)
+    nan = nan_for(status, inputs, ORDER if isinstance(rule, Extended) else 2)
+    return engine.with_nan(
+        Transformed(*(found if rule else _watched(found, traced, method)), status=status), nan
+    )
 
 
 def _watched(values: Any, function: Function, method: Particles) -> Any:
     """Averages over draws have no derivative across a function's jump."""
     if method.gradient == "pathwise" or not jumps(function.call)[0]:
         return values
-    return jax.tree.map(lambda a: warning_derivative(a, JUMP), values)
+    return jax.tree.map(lambda a: refusing_derivative(a, JUMP), values)
 
 
 def _moments(rule: Any, state: _Stateless, inputs: Any) -> tuple[_Stateless, Any]:

@@ -57,7 +57,7 @@ def in_groups(
         ]
         return jnp.take(jnp.concatenate(whole, -core - 1), order, -core - 1)
 
-    cores = {"mean": 2, "_cov": 3, "status": 0, "lengths": 0, "probability": 2}
+    cores = {"mean": 2, "_cov": 3, "status": 0, "lengths": 0, "probability": 2, "collapsed": 0}
     return dataclasses.replace(results[0], **{name: joined(name, core) for name, core in cores.items()})
 
 

@@ -12,7 +12,8 @@ from jplg._jax.vanishing import change
 from jplg.core import lanes, random
 from jplg.core.checks import broadcast_batches, full_precision
 from jplg.core.gaussian import Noise
-from jplg.core.status import first
+from jplg.core.status import first, plus_nan
+from jplg.inference.batch.failures import nan_for
 from jplg.inference.batch.layout import Batched, widen
 from jplg.inference.batch.running import Outcome, run
 from jplg.inference.data import Data
@@ -83,7 +84,8 @@ def sample(
     start = problem.start, Batched(normal[..., 0, 0, : model.dim], 1), Batched(regimes[..., 0], 0)
     problem = Problem(Series(problem.series.laws, drawn), start, problem.lengths)
     (states, readings), status = run(walk, problem, batch, cost)
-    return Trajectory(states, readings, status, data.lengths, regimes[..., :-1])
+    nan = nan_for(status, problem, scheme.exact_order)
+    return Trajectory(plus_nan(states, nan), plus_nan(readings, nan), status, data.lengths, regimes[..., :-1])
 
 
 def _chain(model: Switching, key: PRNGKeyArray, steps: int, batch: tuple[int, ...]) -> Int[Array, "... T"]:

@@ -8,6 +8,7 @@ from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import full_precision
 from jplg.core.moments import Moments
 from jplg.core.precision import Result, survives_rounding
+from jplg.core.status import nan_like
 from jplg.inference.belief import AnyBelief
 
 
@@ -40,26 +41,29 @@ class SensorCov(eqx.Module):
         return variances if self.unread is None else namespace(self).where(self.unread, variances, 0)
 
 
-def _for_each(
-    cov: Float[AnyArray, "..."] | SensorCov | None, mean: Float[AnyArray, "..."]
-) -> Float[AnyArray, "..."]:
+def _for_each(cov: Float[AnyArray, "..."] | SensorCov | None, result: "Estimates") -> Float[AnyArray, "..."]:
     """Covariances that a batch shares are stored once, and repeated only when asked for."""
     if cov is None:
         raise ValueError("This result holds no covariances: it was computed with covariances=False.")
     cov = cov.matrices() if isinstance(cov, SensorCov) else cov
     if cov.shape[-1] != cov.shape[-2]:
         raise ValueError("An Ensemble forms no covariance matrix this large. Use the result's variance.")
-    return namespace(mean).broadcast_to(cov, mean.shape[:-2] + cov.shape[-3:])
+    return _repeated(cov, 3, result)
 
 
-def _variances(
-    cov: Float[AnyArray, "..."] | SensorCov | None, mean: Float[AnyArray, "..."]
-) -> Float[AnyArray, "..."]:
+def _variances(cov: Float[AnyArray, "..."] | SensorCov | None, result: "Estimates") -> Float[AnyArray, "..."]:
     """A large ensemble stores them alone, as a column."""
     cov = cov.diagonal()[..., None] if isinstance(cov, SensorCov) else cov
     if cov is not None and cov.shape[-1] == 1:
-        return namespace(mean).broadcast_to(cov[..., 0], mean.shape[:-1] + cov.shape[-2:-1])
-    return _for_each(cov, mean).diagonal(0, -2, -1)
+        return _repeated(cov[..., 0], 2, result)
+    return _for_each(cov, result).diagonal(0, -2, -1)
+
+
+def _repeated(array: Float[AnyArray, "..."], core: int, result: "Estimates") -> Float[AnyArray, "..."]:
+    shape = result.mean.shape[:-2] + array.shape[-core:]
+    if array.shape == shape:
+        return array
+    return nan_like(namespace(result.mean).broadcast_to(array, shape), result.status, result.mean)
 
 
 class Estimates(Result):
@@ -67,7 +71,7 @@ class Estimates(Result):
 
     Attributes:
         mean: The mean at each step.
-        status: 0, or the code of `Status` that says why the trajectory failed.
+        status: 0, or the code of `Status` that says why the trajectory failed. Its estimates are then NaN.
         lengths: For a ragged list, how many rows of each item are its own. The rest are as for gaps.
 
     Example:
@@ -84,12 +88,12 @@ class Estimates(Result):
     @property
     def cov(self) -> Float[AnyArray, "*batch T d d"]:
         """The covariance at each step."""
-        return _for_each(self._cov, self.mean)
+        return _for_each(self._cov, self)
 
     @property
     def variance(self) -> Float[AnyArray, "*batch T d"]:
         """The diagonal of `cov`."""
-        return _variances(self._cov, self.mean)
+        return _variances(self._cov, self)
 
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.mean, self._cov)
@@ -121,12 +125,12 @@ class _StateEstimates(Estimates):
     @property
     def observation_cov(self) -> Float[AnyArray, "*batch T m m"]:
         """The covariance that goes with `observation_mean`."""
-        return _for_each(self._observation_cov, self.mean)
+        return _for_each(self._observation_cov, self)
 
     @property
     def observation_variance(self) -> Float[AnyArray, "*batch T m"]:
         """The diagonal of `observation_cov`."""
-        return _variances(self._observation_cov, self.mean)
+        return _variances(self._observation_cov, self)
 
     def _survives_rounding(self) -> bool:
         return super()._survives_rounding() and survives_rounding(
@@ -178,7 +182,7 @@ class Filtered(_StateEstimates):
     @property
     def predicted_cov(self) -> Float[AnyArray, "*batch T d d"]:
         """The covariance that goes with `predicted_mean`."""
-        return _for_each(self._predicted_cov, self.mean)
+        return _for_each(self._predicted_cov, self)
 
 
 class Smoothed(_StateEstimates):
@@ -214,7 +218,7 @@ class Smoothed(_StateEstimates):
     @property
     def lag_one_cov(self) -> Float[AnyArray, "*batch _ d d"]:
         """Cov[x[t + 1], x[t]] for the T - 1 pairs of steps."""
-        return _for_each(self._lag_one_cov, self.mean)
+        return _for_each(self._lag_one_cov, self)
 
 
 class Propagated(Estimates):

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jplg.core import lanes, random
+from jplg.core import lanes, random, rounding
 from jplg.core.checks import broadcast_batches, full_precision
+from jplg.core.factored import ORDER
 from jplg.core.gaussian import Noise
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, plus_nan
 from jplg.inference import engine, window
+from jplg.inference.batch.failures import nan_for
 from jplg.inference.batch.layout import Batched, batch_of, batched, widen
 from jplg.inference.batch.running import Cost, Outcome, run
 from jplg.inference.data import Data
@@ -23,9 +25,12 @@ from jplg.inference.schemes.base import not_finite
 from jplg.inference.schemes.conditional import draw
 from jplg.inference.schemes.kalman import Kalman
 from jplg.inference.schemes.laws import coloured, geometry_of, laws_of
+from jplg.inference.schemes.system import System
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.state_space import LinearModel, StateSpace
+
+_MORE_DRAWS = "For several draws of each, give shape an axis for them first, as in shape=(draws, 1)."
 
 
 class _Point(NamedTuple):
@@ -62,7 +67,9 @@ def sample(
 def sample_posterior(model: LinearModel, key: PRNGKeyArray, data: Data, shape: tuple[int, ...]) -> Trajectory:
     """Durbin and Koopman's simulation smoother: the smoother's error has the same law for any readings."""
     posterior = engine.smooth(model, data, covariances=False)
-    batch = broadcast_batches({"shape": shape, "the model with the data": posterior.status.shape})
+    batch = broadcast_batches(
+        {"shape": shape, "the model with the data": posterior.status.shape}, _MORE_DRAWS
+    )
     drawn = sample(model, key, data.y.shape[-2], data, batch)
     imitation = dataclasses.replace(data, y=jnp.where(jnp.isnan(data.y), jnp.nan, drawn.observations))
     estimate = engine.smooth(model, imitation, covariances=False)
@@ -82,7 +89,7 @@ def _draw_linear(
     problem, batch, cost = scheme.pose(
         space, Data(blank) if inputs is None else dataclasses.replace(inputs, y=blank), None
     )
-    batch = broadcast_batches({"shape": shape, "the model with u": batch})
+    batch = broadcast_batches({"shape": shape, "the model with u": batch}, _MORE_DRAWS)
     # A draw is differentiated through the roots, so they take all the derivatives.
     noise, initial = space.noise.cholesky().root, space.initial.cholesky().root
     parts: Any = (Batched(noise if space.noise_varies else with_time(noise, 2), 3), None)
@@ -95,16 +102,24 @@ def _draw_linear(
     def step(point: _Point, now: Series) -> tuple[Any, ...]:
         system = now.laws
         joint = system.shift(lanes.matvec(system.matrix, point.x)) + lanes.matvec(system.noise.root, now.y)
-        return (
-            _Point(joint[m:], first(point.status, not_finite(point.x, joint[:m]))),
-            None,
-            (point.x, joint[:m]),
-        )
+        status = first(point.status, not_finite(point.x, joint[:m]), _lost_noise(system, point.x, m))
+        return _Point(joint[m:], status), None, (point.x, joint[:m])
 
     series = Series(problem.series.laws.system._replace(noise=Noise(*parts)), normal)
     problem = Problem(series, _Point(Batched(x, 1), problem.start.status))
     (_, (states, readings)), status = run(functools.partial(_walk, step), problem, batch, cost)
-    return states, readings, status
+    nan = nan_for(status, problem, ORDER)
+    return plus_nan(states, nan), plus_nan(readings, nan), status
+
+
+def _lost_noise(system: System, x: Array, m: int) -> Int[Array, "..."]:
+    """A failure where rounding swamps all the noise that one step gives a reading."""
+    if not rounding.is_checked(x):
+        return jnp.int32(Status.OK)
+    H, root = system.matrix[:m], system.noise.root
+    deviation = jnp.sqrt((root[:m] ** 2).sum(1) + (lanes.matmul(H, root[m:]) ** 2).sum(1))
+    lost = rounding.swamps_noise(system.size(x, m), deviation) & (deviation > 0)
+    return flag(lost.any(0), Status.ROUNDING)
 
 
 def _walk(step: Any, problem: Problem) -> Outcome:
@@ -172,4 +187,5 @@ def draw_paths(
     (last, (states, readings)), status = run(
         functools.partial(_walk, step), problem, batch, Cost(steps, model.dim)
     )
-    return jnp.concatenate([states, last[..., None, :]], -2), readings, status
+    states, nan = jnp.concatenate([states, last[..., None, :]], -2), nan_for(status, problem, 2)
+    return plus_nan(states, nan), plus_nan(readings, nan), status

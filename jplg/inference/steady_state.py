@@ -11,7 +11,7 @@ from jplg.core.elimination import solve
 from jplg.core.matrices import require, symmetrize
 from jplg.core.precision import Result, public
 from jplg.core.riccati import Riccati, riccati
-from jplg.core.status import Status, first, flag
+from jplg.core.status import Status, first, flag, nan_where
 from jplg.models.markers import PerStep, values
 from jplg.models.state_space import LinearModel, StateSpace
 
@@ -102,7 +102,8 @@ def _steady_state(model: LinearModel) -> SteadyState:
         gain = predictor_gain = M @ predictor_gain
         cov = P = symmetrize(M @ P @ M.mT) + space.readout.cov
     arrays = (gain, predictor_gain, cov, P, found.observation_cov)
-    return SteadyState(*(jnp.where(solved, array, jnp.nan) for array in arrays), status=status)  # type: ignore[misc]
+    nan = nan_where(status != 0, [(A, 2), (H, 2), (noise, 2)])[..., None, None]
+    return SteadyState(*(jnp.where(solved, array, 0) + nan for array in arrays), status=status)  # type: ignore[misc]
 
 
 def predicted_cov(space: StateSpace) -> tuple[Float[Array, "... n n"], Array]:

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
+from jplg._jax.tracing import eager
+from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, check_count, check_room, common_dtype
 from jplg.core.precision import public
 from jplg.inference import regime_sampling, sampling
@@ -24,8 +26,15 @@ from jplg.inference.arguments import (
 )
 from jplg.inference.belief import AnyBelief
 from jplg.inference.buckets import in_bucket
-from jplg.inference.cautions import warn_if_doubtful
+from jplg.inference.cautions import is_self_checking, warn_if_doubtful
 from jplg.inference.data import Data, read_inputs
+from jplg.inference.missing import (
+    may_lack_variances,
+    missing_inputs,
+    variances_as_gaps,
+    with_infinite_variances,
+    without_unknown,
+)
 from jplg.inference.ragged import in_groups
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
 from jplg.methods.base import Method
@@ -36,10 +45,16 @@ from jplg.models.switching import Switching
 
 
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: Any) -> Any:
+    if lacks_variances := may_lack_variances(model):
+        model, data = variances_as_gaps(model, data, start, options[0] if verb == "forecast" else 0)
+    if verb == "log_likelihood" and is_self_checking(method) and eager():
+        result = in_bucket("filter", model, data, start, method, False)
+        warn_if_doubtful(method, result)
+        return result.log_likelihood
     result = in_bucket(verb, model, data, start, method, *options)
     if method is not None:
-        warn_if_doubtful(model, start, method, result, data.y.dtype)
-    return result
+        warn_if_doubtful(method, result)
+    return with_infinite_variances(result) if lacks_variances else result
 
 
 @public
@@ -105,7 +120,9 @@ def filter(
         1.00
     """
     method = approximation(model, method)
-    return _run("filter", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
+    result = _run("filter", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
+    fields = {"mean": "estimate", "predicted_mean": "state", "observation_mean": "reading"}
+    return without_unknown(result, model, missing_inputs(u), **fields)
 
 
 @public
@@ -137,7 +154,8 @@ def smooth(
         1.00
     """
     method = approximation(model, method)
-    return _run("smooth", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
+    result = _run("smooth", *prepare(model, y, u, start, 0, method, on_host=True), method, covariances)
+    return without_unknown(result, model, missing_inputs(u), mean="estimate", observation_mean="reading")
 
 
 @public
@@ -252,5 +270,8 @@ def sample_posterior(
             "model must be an LDS or a PLG, got a Switching. Use smooth for its posterior moments."
         )
     check_key(key)
-    model, data, _ = prepare(model, y, u)
-    return sampling.sample_posterior(model, key, data, read_shape(shape))
+    plain, data, _ = prepare(model, y, u)
+    if may_lack_variances(plain):
+        plain, data = variances_as_gaps(plain, data, None)
+    result = sampling.sample_posterior(plain, key, to_jax(data), read_shape(shape))
+    return without_unknown(result, model, missing_inputs(u), states="estimate", observations="reading")

@@ -16,7 +16,7 @@ from jplg.core.optimize import layout_of, ravel, read_options, to_host, unravel
 from jplg.core.precision import public
 from jplg.learning.ascent import Chart, Family, Goal, Scorer, ascend
 from jplg.learning.constraints import Bounded, Constraint
-from jplg.learning.pooling import Pool, pool_data
+from jplg.learning.pooling import Pool, pool_data, refuse_gate
 from jplg.learning.result import Refined
 from jplg.learning.screening import count_scored
 from jplg.learning.separate import Separate, Settings, check_sizes, read_records, traced_separately
@@ -76,6 +76,7 @@ def maximize_likelihood(
         1.51e+04
     """
     transformation = read_options(optimizer, max_steps, tolerance)
+    refuse_gate(method)
     if not callable(build):
         raise TypeError(f"build must be a function from parameters to a model; got {type(build).__name__}.")
     family = Parametric(build, jax.tree.map(_read, params, is_leaf=_is_parameter))

@@ -19,7 +19,9 @@ from jplg.inference import engine, verbs
 from jplg.inference.arguments import in_precision, prepare
 from jplg.inference.data import Data, is_ragged, read_data
 from jplg.inference.fast import select
+from jplg.inference.missing import may_lack_variances, variances_as_gaps
 from jplg.learning.records import in_classes, mostly_padding, varies_in_time
+from jplg.methods.options import Gated, Iterated, plan_of
 from jplg.models.regression import given_inputs
 from jplg.models.state_space import LinearModel
 
@@ -67,6 +69,8 @@ class Pool(eqx.Module):
             return getattr(verbs, verb)(model, self.y, self.u, method=self.method)
         model = given_inputs(in_precision(model, self.y.dtype), self.u)
         data = _completed(self.data) if verb == "filter" else self.data
+        if may_lack_variances(model):
+            model, data = variances_as_gaps(model, data, None)
         return select.run(verb, model, data, None, None, *[True] * (verb != "log_likelihood"))
 
     def log_likelihood(self, model: Any) -> Float[AnyArray, ""]:
@@ -103,6 +107,15 @@ class Pool(eqx.Module):
         y, u, ends = jax.tree.map(lambda array: array[index], (self.y, self.u, self.data.ends))
         data = dataclasses.replace(self.data, y=y, u=u, ends=ends)
         return Pool(data, self.weights[index], self.readings, self.method)
+
+
+def refuse_gate(method: Any) -> None:
+    if isinstance(method, Gated | Iterated) and plan_of(method).gate is not None:
+        raise ValueError(
+            "A model cannot be fitted through Gated: the likelihood counts only the readings that the gate "
+            "keeps, so it is highest for a model that rejects most of them. For outliers, give the model "
+            "Student-t readings with with_density and fit by Laplace(); or find them first and mark them NaN."
+        )
 
 
 @full_precision
@@ -229,8 +242,6 @@ def by_epochs(optimizer: optax.GradientTransformation, batches: int) -> optax.Gr
             point, memory = carry
             objective = functools.partial(extra["value_fn"], batch=index)
             value, gradient = jax.value_and_grad(objective)(point)
-            # A trajectory that fails adds zero to the gradient, so the value must veto the step.
-            gradient = jax.tree.map(lambda part: jnp.where(jnp.isfinite(value), part, jnp.nan), gradient)
             updates, memory = inner.update(
                 gradient, memory, point, value=value, grad=gradient, value_fn=objective
             )

@@ -15,7 +15,7 @@ from jplg.core.pytrees import replaced
 from jplg.inference.arguments import in_precision
 from jplg.learning.ascent import Goal, ascend
 from jplg.learning.coordinates import FreeLeaves
-from jplg.learning.pooling import pool_data
+from jplg.learning.pooling import pool_data, refuse_gate
 from jplg.learning.result import Refined
 from jplg.learning.screening import count_scored, free_noise, screen
 from jplg.learning.separate import (
@@ -119,6 +119,7 @@ def _refine(
     trainable, fixed = selections
     method, penalty, shrinkage, optimizer, max_steps, tolerance, batch_size, progress = options
     transformation = read_options(optimizer, max_steps, tolerance)
+    refuse_gate(method)
     if not 0 <= shrinkage < math.inf:
         raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")
     if isinstance(model, Switching):

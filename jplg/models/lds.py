@@ -15,10 +15,10 @@ from jplg.core.checks import ArrayInput, check_covariance, check_finite, full_pr
 from jplg.core.factored import Factored, factor_frozen
 from jplg.core.lyapunov import solve_stable, stationary_root
 from jplg.core.matrices import require
-from jplg.core.pytrees import assembled
+from jplg.core.pytrees import assembled, replaced
 from jplg.core.status import Status, first, flag
 from jplg.models.fields import check_fields, read_fields
-from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, dense, values, with_time
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, as_checked, dense, values, with_time
 from jplg.models.state_space import LinearModel, StateSpace
 
 AXES = {
@@ -108,6 +108,11 @@ class LDS(LinearModel):
         return values(self.A).shape[-1]
 
     @property
+    def channels(self) -> int:
+        """The number of readings a step."""
+        return values(self.H).shape[-2]
+
+    @property
     def steps(self) -> int | None:
         """The length of the `PerStep` arrays, if there are any."""
         fields, axes = self._stored()
@@ -132,16 +137,20 @@ class LDS(LinearModel):
         if isinstance(self.initial_cov, Diffuse | Stationary):
             del fields["initial_cov"]
         check_fields(axes, fields)
+        R = as_checked(self.R)
+        fields["R"] = R.variances if isinstance(R, Diagonal) else R
         for name, field in fields.items():
             if field is not None:
                 is_cov = name in ("Q", "R", "initial_cov") and len(axes[name]) == 2
                 (check_covariance if is_cov else check_finite)(name, values(field))
-        if isinstance(self.R, Diagonal) and readable(variances := values(self.R.variances)):
+        if isinstance(self.R, Diagonal) and readable(variances := values(fields["R"])):
             require(np.asarray(variances) >= 0, "R must have no negative variance.")
         if self.cross_cov is not None and all(
             map(readable, jax.tree.leaves((self.Q, self.R, self.cross_cov)))
         ):
-            check_covariance("The joint covariance of R, cross_cov and Q", self._joint_noise(np))
+            check_covariance(
+                "The joint covariance of R, cross_cov and Q", replaced(self, R=R)._joint_noise(np)
+            )
         self._check_start()
 
     def to_lds(self) -> "LDS":
@@ -204,9 +213,9 @@ class LDS(LinearModel):
         return np.delete(np.eye(self.dim, dtype=self.initial_mean.dtype), self._finite_start()[0], 1)
 
     def finite_initial_cov(self) -> Float[AnyArray, "... n n"]:
-        """The first state's covariance, if it is given, with the identity or zeros for diffuse states."""
+        """The first state's covariance, if it is given, with zeros for diffuse states."""
         cov = self._finite_start()[1]
-        return np.eye(self.dim, dtype=self.initial_mean.dtype) if cov is None else self.embedded(cov)
+        return np.zeros((self.dim,) * 2, self.initial_mean.dtype) if cov is None else self.embedded(cov)
 
     def stationary_part(self) -> tuple[Float[AnyArray, "*batch s s"], Float[AnyArray, "*batch s s"]]:
         """The first step's A and Q, for the states that start from their stationary covariance."""

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jplg._jax.placing import frozen
 from jplg.core.backend import AnyArray, namespace
-from jplg.core.checks import ArrayInput, check_count
+from jplg.core.checks import ArrayInput, check_count, readable
 from jplg.core.precision import as_parameter
 
 
@@ -140,3 +140,35 @@ def with_time(array: Any, core: int) -> Any:
     if isinstance(array, PerStep):
         return array.array
     return array.reshape(*array.shape[: array.ndim - core], 1, *array.shape[array.ndim - core :])
+
+
+def own_variances(cov: Any) -> Float[AnyArray, "... T m"]:
+    """The diagonal of a covariance, with a time axis."""
+    return with_time(cov.variances, 1) if isinstance(cov, Diagonal) else with_time(cov, 2).diagonal(0, -2, -1)
+
+
+def huge_variance(dtype: Any) -> float:
+    """It stands in for an infinite one, on a reading that is skipped."""
+    return float(np.finfo(dtype).max) / 1e4
+
+
+def with_finite_variances(R: Any) -> Any:
+    """The sensors' covariance, with a huge number for each variance that is infinite or NaN."""
+
+    def finite(array: Any) -> Any:
+        array = np.asarray(array) if readable(array) else array
+        xp, huge = namespace(array), huge_variance(array.dtype)
+        if isinstance(R, Diagonal):
+            return xp.where(array < np.inf, array, huge)
+        own, absent = np.eye(array.shape[-1], dtype=array.dtype), ~(array.diagonal(0, -2, -1) < np.inf)
+        return xp.where(absent[..., None] | absent[..., None, :], huge * own, array)
+
+    return jax.tree.map(finite, R)
+
+
+def as_checked(R: Any) -> Any:
+    """What the checks should see of R: a variance may be infinite, and one for a single step may be NaN."""
+    if not all(readable(a) for a in jax.tree.leaves(R)) or np.isfinite(jax.tree.leaves(R)[0]).all():
+        return R
+    varies = isinstance(R.variances if isinstance(R, Diagonal) else R, PerStep)
+    return with_finite_variances(R) if varies or not np.isnan(own_variances(R)).any() else R

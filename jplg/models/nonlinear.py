@@ -18,7 +18,7 @@ from jplg.core.pytrees import replaced
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.flow import Flow, FlowNoise
 from jplg.models.functions import NonAdditive, check_signature, hold, release
-from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, dense, values
+from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, as_checked, dense, values
 
 _AXES = {"initial_mean": "n", "initial_cov": "nn", "Q": "nn", "R": "mm", "dt": ""}
 
@@ -221,6 +221,9 @@ class Nonlinear(Printable):
                     require(~(np.asarray(variances) < 0), f"{name} must have no negative variance.")
         check_fields(axes, arrays)
         self._check_rotations()
+        if arrays.get("R") is not None:
+            R = as_checked(self.R)
+            arrays["R"] = R.variances if isinstance(R, Diagonal) else R
         for name, field in arrays.items():
             if field is not None:
                 (check_covariance if len(axes[name]) == 2 else check_finite)(name, values(field))

@@ -75,13 +75,18 @@ def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None
 
     parts, first, blocks = {}, 0, assembly.blocks(assembly.values(jax.tree.map(np.asarray, result.params)))
     for name, block in blocks.items():
-        states = slice(first, first := first + len(block.diffuse))
+        states = slice(first, first := first + len(block.diffuse) - block.idiosyncratic)
         own = (H[..., states] @ mean[..., states, None])[..., 0]
         if block.D is not None:
             own = own + u @ block.D.mT
         if block.observation_offset is not None:
             own = own + block.observation_offset[..., None, :]
         parts[name] = component(own, _spread(H[..., states], cov[..., states, states]), states)
+        if block.idiosyncratic:
+            states = slice(first, first := first + block.idiosyncratic)
+            own = (H[..., states] @ mean[..., states, None])[..., 0]
+            label = "idiosyncratic" if name == "factors" else f"{name}_idiosyncratic"
+            parts[label] = component(own, _spread(H[..., states], cov[..., states, states]), states)
 
     # The noise is what the other parts leave of a reading. In a gap the readings say nothing of it.
     seen, noises = ~np.isnan(y), {name: block.R for name, block in blocks.items() if block.R is not None}
@@ -102,4 +107,7 @@ def _spread(H: np.ndarray, cov: np.ndarray) -> np.ndarray:
     """`H cov Hᵀ`, which is infinite only where H sees a state that the readings leave undetermined."""
     finite = np.isfinite(cov)
     unknown = np.abs(H) @ ~finite @ np.abs(H).mT > 0
-    return np.where(unknown, np.inf, H @ np.where(finite, cov, 0) @ H.mT)
+    found = H @ np.where(finite, cov, 0) @ H.mT
+    # The variance of what the readings fix exactly may round to below zero.
+    found = np.where(np.eye(found.shape[-1], dtype=bool), np.maximum(found, 0), found)
+    return np.where(unknown, np.inf, np.where(np.isnan(cov).any((-2, -1), keepdims=True), np.nan, found))

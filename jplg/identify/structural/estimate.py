@@ -10,6 +10,7 @@ import numpy as np
 from jplg.core.backend import host_float64, to_jax
 from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import progress_bar
+from jplg.identify.episodes import USE_FLOAT64
 from jplg.identify.structural.climb import MOST_STARTS, Peaks, climb
 from jplg.identify.structural.passes import passes
 from jplg.identify.structural.result import StructuralFit
@@ -104,8 +105,8 @@ def estimate(
         if pooled and lost[0]:
             raise ValueError(
                 f"{records.dtype} cannot hold the fitted model: a variance is out of its range, or an "
-                "autoregression is within rounding of a unit root. Rescale or difference y, or call "
-                'jax.config.update("jax_enable_x64", True).'
+                "autoregression is within rounding of a unit root. Rescale or difference y"
+                f"{USE_FLOAT64 * (records.dtype == np.float32)}."
             )
         status[lost] = FitStatus.FAILED
         peaks.log_likelihood[lost | exact] = peaks.history[lost | exact] = -np.inf

@@ -2,6 +2,7 @@
 
 Masking a failed trajectory's outputs is not enough: 0 × NaN would still reach the gradient of any array that
 the batch shares. So each step is differentiated with a healthy trajectory in the place of each failed one.
+Afterwards `nan_for` gives the failed ones their NaN, in value and in derivative.
 """
 
 import functools
@@ -13,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jplg.core.checks import full_precision
+from jplg.core.status import nan_where
 
 Step = Callable[[Any, Any], tuple[Any, ...]]
 """From a state and a step's inputs, in lanes, to a tuple that begins with the next state and its `status`."""
@@ -64,3 +66,8 @@ def guarded(step: Step, state: PyTree, now: PyTree, wanted: Bool[Array, " _lanes
 
     call.defjvp(rule, symbolic_zeros=True)
     return call(leaves, wanted)
+
+
+def nan_for(status: Int[Array, "..."], inputs: PyTree, order: int | None = None) -> Float[Array, "..."]:
+    """`nan_where` for a tree of `Batched` inputs."""
+    return nan_where(status != 0, ((leaf.array, leaf.core) for leaf in jax.tree.leaves(inputs)), order)

@@ -18,7 +18,7 @@ from jplg.core.status import Status, first, flag
 from jplg.inference.arguments import outline
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
-from jplg.inference.engine import blame_data, initial_belief, score, steps_after
+from jplg.inference.engine import blame_data, initial_belief, steps_after
 from jplg.inference.fast import long, passes
 from jplg.inference.fast.layouts import Entries, Matrices, in_lanes
 from jplg.inference.fast.posing import Posed, half_stages, layout_for, pose, traced
@@ -157,7 +157,11 @@ def log_likelihood(model: Any, data: Data, start: Belief | None, method: Any = N
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _scored(route: Any, plan: passes.Plan, given: passes.Given, start: passes.State, slack: Array) -> Array:
-    return score(*route.likelihood(plan, given, start))
+    return _score(*route.likelihood(plan, given, start))
+
+
+def _score(total: Array, status: Array) -> Array:
+    return jnp.where(status == 0, total, -jnp.inf)
 
 
 def _scored_forward(route: Any, plan: passes.Plan, *arguments: PyTree) -> tuple[Array, PyTree]:
@@ -211,7 +215,7 @@ def _fields(
     fields = {
         name: (problem.shared if name.endswith("_cov") else problem.each)(a) for name, a in series.items()
     }
-    return fields | {"status": status, "log_likelihood": score(problem.each(total), status)}
+    return fields | {"status": status, "log_likelihood": _score(problem.each(total), status)}
 
 
 @full_precision
@@ -283,7 +287,7 @@ def _half(model: Any, data: Data, start: Belief, method: Any, updates: bool) -> 
         problem.shared(last.root),
         problem.shared(last.scale) if method is None else None,
     )
-    return _belief(start, *state, status, start.step + (not updates), observed), score(
+    return _belief(start, *state, status, start.step + (not updates), observed), _score(
         problem.each(total), status
     )
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jplg.core import rounding
 from jplg.core.status import Status, first, flag
 from jplg.inference.fast.layouts import Earlier, Layout, in_lanes, lanes_of
 from jplg.inference.fast.step import (
@@ -25,9 +26,7 @@ from jplg.inference.fast.step import (
     symmetric,
     tril,
 )
-
-_RESOLUTION = 16
-"""An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
+from jplg.inference.schemes.base import RESOLUTION
 
 
 class Given(NamedTuple):
@@ -91,7 +90,8 @@ class Link(NamedTuple):
 def advance(plan: Plan, state: State, now: Given, riders: Any = None) -> tuple[State, list[Link]]:
     """One step. `riders(stages, mean, root, joint, noise)` gives the riders of each stage."""
     mean, root, scale, status = state._replace(root=tril(state.root))
-    n, stages, links, certain = len(mean), plan.stages(now), [], jnp.array(False)
+    n, stages, links = len(mean), plan.stages(now), []
+    certain = swamped = jnp.array(False)
     for image, noise in stages:
         joint = image(mean, Spread(root))
         y, seen = now.readings(len(joint.root) - n)
@@ -101,14 +101,36 @@ def advance(plan: Plan, state: State, now: Given, riders: Any = None) -> tuple[S
         links.append(Link(mean, root, joint, noise, found))
         mean, root = found.mean[:n], found.root[:n, :n]
         if m := len(y):
-            scale = jnp.maximum(scale, jnp.where(seen, jnp.abs(found.lower).sum(1), 0))
+            whole, deviation = jnp.where(seen, jnp.abs(found.lower).sum(1), 0), diagonal(found.lower)
+            scale = jnp.maximum(scale, whole - jnp.abs(noise.root[:m, :m]).sum(1))
             # The rounding of a nonlinear sensor is that of its own value.
-            scale = jnp.maximum(scale, jnp.abs(joint.mean[:m, 0])) if plan.nonlinear else scale
-            tiny = diagonal(found.lower) <= _RESOLUTION * jnp.finfo(root.dtype).eps * scale
+            whole = jnp.maximum(whole, jnp.abs(joint.mean[:m, 0])) if plan.nonlinear else whole
+            tiny = deviation <= RESOLUTION * jnp.finfo(root.dtype).eps * jnp.maximum(scale, whole)
             certain = (seen & tiny & (diagonal(noise.root)[:m] == 0)).any()
+        if rounding.is_checked(root):
+            swamped |= _swamped(links[-1], seen, scale, plan.nonlinear)
     finite = jnp.isfinite(links[0].found.log_likelihood + mean.sum(0) + root.sum())
-    failure = first(flag(certain, Status.SINGULAR), flag(~finite, Status.NOT_FINITE))
+    failure = first(
+        flag(certain, Status.SINGULAR), flag(~finite, Status.NOT_FINITE), flag(swamped, Status.ROUNDING)
+    )
     return State(mean, root, scale, first(status, jnp.where(now.t <= now.end, failure, 0))), links
+
+
+def _swamped(link: Link, seen: Array, scale: Array, nonlinear: bool) -> Array:
+    """For each column, whether rounding swamps a stage's noise or its move."""
+    (mean, root, joint, noise, found), m, n = link, len(seen), len(link.mean)
+    swamped = jnp.array(False)
+    if m:
+        size = jnp.maximum(jnp.abs(joint.mean[:m]), scale[:, None])
+        if joint.size is not None:
+            size = jnp.maximum(size, joint.size[:m])
+        swamped = (seen[:, None] & rounding.swamps_noise(size, diagonal(found.lower)[:, None])).any(0)
+    if len(noise.root) > m:
+        roots, after = (root, found.root[:n, :n], noise.root[m:]), found.mean[:n]
+        drifts = after != mean if nonlinear else joint.mean[m:] != mean
+        variances = ((a * a).sum(1, keepdims=True) for a in roots)
+        swamped |= rounding.swamps_move(mean, after, *variances, drifts).any(0)  # type: ignore[call-arg]
+    return swamped
 
 
 def forward(

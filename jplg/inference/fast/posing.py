@@ -48,9 +48,11 @@ class Linear(NamedTuple):
     noise: Spread
 
     def image(self, u: Matrix | None, mean: Matrix, spread: Spread) -> Image:
-        mean = self.matrix @ mean if self.drive is None or u is None else self.matrix @ mean + self.drive @ u
-        mean = mean if self.offset is None else mean + self.offset[:, None]
-        return Image(mean, self.matrix @ spread.root, self.matrix, spread.slack)
+        products = [(self.matrix, mean)] + ([] if self.drive is None or u is None else [(self.drive, u)])
+        offsets = [] if self.offset is None else [self.offset[:, None]]
+        value = functools.reduce(jnp.add, [a @ b for a, b in products] + offsets)
+        size = functools.reduce(jnp.add, [abs(a) @ abs(b) for a, b in products] + [abs(a) for a in offsets])
+        return Image(value, self.matrix @ spread.root, self.matrix, spread.slack, size)
 
 
 def _noise(noise: Spread, coupled: Any = True) -> Spread:
@@ -84,7 +86,8 @@ def half_stages(plan: Plan, updates: bool, now: Given) -> list[Stage]:
 
     def half(mean: Matrix, spread: Spread) -> Image:
         joint = image(mean, spread)
-        return with_state(joint.mean[rows], joint.root[rows], None, mean, spread, updates)
+        own = with_state(joint.mean[rows], joint.root[rows], None, mean, spread, updates)
+        return own._replace(size=joint.size)
 
     return [Stage(half, Spread(noise.root[rows, rows]))]
 

@@ -64,6 +64,12 @@ def run(verb: str, model: Any, data: Readings, start: Any, method: Any, *options
     return _on_any_platform(verb, options, *problem)
 
 
+def initial_belief(model: Any, method: Any) -> Any:
+    if is_direct("update", model, (None, None), None, method):
+        return directly("initial_belief", model, None, None)
+    return engine.initial_belief(model, method)
+
+
 def is_direct(verb: str, *problem: Any) -> bool:
     """Whether the verb runs without compiling anything."""
     return _is_known(problem) and pick(verb, *problem, platform="cpu") == "native"  # type: ignore[misc]
@@ -92,9 +98,20 @@ def for_target(verb: str, options: tuple[bool, ...], shapes: PyTree, target: Tar
         and pick(verb, model, data, start, method, target.platform) not in _ON_CPU
     ):
         found = getattr(accelerator, verb)(model, _as_data(model, data), start, *options, method)
+        found = _with_nan(found, model, _as_data(model, data), start, method)
     else:
         found = scan(verb, *problem, *options)
     return _in_shapes(found, shapes)
+
+
+def _with_nan(found: Any, *problem: Any) -> Any:
+    """The accelerator's result, with NaN where it failed."""
+    if isinstance(found, tuple):
+        return _with_nan(found[0]), found[1]
+    if isinstance(found, jax.Array):
+        return engine.score(found, engine.nan_of(*problem, found == -jnp.inf))
+    dtype = jax.tree.leaves(found)[0].dtype
+    return engine.with_nan(found, jnp.where(found.status == 0, 0, jnp.nan).astype(dtype))
 
 
 def _in_shapes(found: PyTree, shapes: PyTree) -> PyTree:
@@ -102,7 +119,9 @@ def _in_shapes(found: PyTree, shapes: PyTree) -> PyTree:
 
     def fitted(array: Array, shape: Any) -> Array:
         array = array[(None,) * (shape.ndim - array.ndim) + (0,) * (array.ndim - shape.ndim)]
-        return varying_alike(jnp.broadcast_to(array[tuple(map(slice, shape.shape))], shape.shape), shape)
+        if shared := tuple(axis for axis, size in enumerate(shape.shape) if size == 1 != array.shape[axis]):
+            array = jnp.nanmax(array, shared, keepdims=True)  # They are equal, but for those that failed.
+        return varying_alike(jnp.broadcast_to(array, shape.shape), shape)
 
     return jax.tree.map(fitted, found, shapes)
 

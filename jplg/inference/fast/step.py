@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jplg.core import rounding
 from jplg.core.backend import AnyArray
 from jplg.core.checks import full_precision
 from jplg.inference.fast.layouts import Layout
@@ -36,12 +37,14 @@ class Image(NamedTuple):
     Attributes:
         slope: The function's Jacobian...
         slack: ...and the state's slack, which goes through it.
+        size: That of the terms of the first rows of the mean, by which their rounding goes.
     """
 
     mean: Matrix
     root: Matrix
     slope: Matrix | None
     slack: Matrix | None
+    size: Matrix | None = None
 
 
 class Rotated(NamedTuple):
@@ -179,7 +182,8 @@ def with_state(value: Matrix, root: Matrix, slope: Any, mean: Matrix, spread: Sp
 def extended(function: Function, mean: Matrix, spread: Spread, jointly: bool) -> Image:
     """Linearise at the mean."""
     value, slope = _jacobian(function, mean[:, 0])
-    return with_state(value[:, None], slope @ spread.root, slope, mean, spread, jointly)
+    image = with_state(value[:, None], slope @ spread.root, slope, mean, spread, jointly)
+    return image._replace(size=jnp.abs(slope) @ jnp.abs(mean))
 
 
 def sigma_points(
@@ -205,7 +209,8 @@ def sigma_points(
         # Points cannot feel a variance that grows from zero, so that derivative goes through the Jacobian.
         slope = lax.stop_gradient(_jacobian(function, lax.stop_gradient(mean[:, 0]))[1])
         slope = jnp.where(jnp.isfinite(slope), slope, 0)
-    return with_state(centre + average * (n / reach), root, slope, mean, spread, jointly)
+    size = rounding.size_at_points(mean[:, 0], diagonal(spread.root), root[:, :n])[:, None]
+    return with_state(centre + average * (n / reach), root, slope, mean, spread, jointly)._replace(size=size)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jplg._jax.fusion import stored
-from jplg.core import diffuse, lanes
+from jplg.core import diffuse, lanes, rounding
 from jplg.core.factored import SMALLEST_PIVOT, Factored
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, condition
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
@@ -21,7 +21,7 @@ from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 
-_RESOLUTION = 16
+RESOLUTION = 16
 """An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
 
 
@@ -88,6 +88,9 @@ class Scheme(abc.ABC):
     The state is any named tuple of arrays with a field `status`. `prepare` and `belief` see the model, and
     arrays whose batch axes come first. The other methods work in lanes, on what `prepare` gave.
     """
+
+    exact_order = 2
+    """The order up to which its derivatives are exact."""
 
     @abc.abstractmethod
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
@@ -170,7 +173,7 @@ class State(NamedTuple):
     Attributes:
         x: The finite part of the belief.
         directions: Columns that span the directions of infinite variance, if any.
-        scale: For each channel, the largest deviation that its innovation has had.
+        scale: For each channel, the largest deviation that the state has given it.
         status: The first failure.
     """
 
@@ -203,25 +206,47 @@ def first_gaussian(mean: Array, cov: Factored) -> Gaussian:
 
 
 def observe(
-    joint: State, noise: Noise, innovation: Vector, seen: Mask, coupled: int, source: Source | None = None
+    joint: State,
+    noise: Noise,
+    innovation: Vector,
+    seen: Mask,
+    coupled: int,
+    source: Source | None = None,
+    size: Vector | None = None,
 ) -> tuple[State, Conditioned, Mask]:
     """Condition on readings of the first rows of `joint.x + noise`; the arguments are those of `condition`.
+
+    `size` is that of the terms of each reading's prediction, by which its rounding goes.
 
     Returns:
         The state of the other rows, all that conditioning found, and which readings were scored: those
         seen, less those spent on diffuse directions.
     """
     m, x, directions = len(innovation), joint.x, joint.directions
+    own_noise = noise.root[:m, :m]
     if directions is not None:
         x, noise, innovation, seen, directions = diffuse.resolve(x, noise, innovation, seen, directions)
         directions, coupled, source = directions[m:], 0, None
     result = condition(x, noise, innovation, seen, coupled, source)
     root = result.innovation_root
-    scale = jnp.maximum(joint.scale, jnp.abs(root).sum(1))
-    noiseless = lanes.diagonal(noise.root[:m, :m]) == 0
-    certain = seen & noiseless & (lanes.diagonal(root) <= _RESOLUTION * jnp.finfo(root.dtype).eps * scale)
+    whole, deviation = jnp.abs(root).sum(1), lanes.diagonal(root)
+    scale = jnp.maximum(joint.scale, whole - jnp.abs(own_noise).sum(1))
+    resolution = RESOLUTION * jnp.finfo(root.dtype).eps * jnp.maximum(scale, whole)
+    certain = seen & (lanes.diagonal(noise.root[:m, :m]) == 0) & (deviation <= resolution)
     status = first(joint.status, flag(certain.any(0), Status.SINGULAR))
+    if size is not None and rounding.is_checked(root):
+        swamped = seen & rounding.swamps_noise(jnp.maximum(size, scale), deviation)
+        status = first(status, flag(swamped.any(0), Status.ROUNDING))
     return State(result.posterior, directions, scale, status), result, seen
+
+
+def lost_move(before: Gaussian, after: Gaussian, noise: Matrix, drifts: Any = None) -> Int[Array, "..."]:
+    """A failure where rounding swamps a step's move. `noise` is a root of the process noise."""
+    if not rounding.is_checked(noise):
+        return jnp.int32(Status.OK)
+    means, variances = (before.mean, after.mean), ((a**2).sum(1) for a in (before.root, after.root, noise))
+    drifts = after.mean != before.mean if drifts is None else drifts
+    return flag(rounding.swamps_move(*means, *variances, drifts).any(0), Status.ROUNDING)  # type: ignore[call-arg]
 
 
 def not_finite(*arrays: Array) -> Int[Array, "..."]:

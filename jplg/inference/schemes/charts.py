@@ -5,6 +5,7 @@ fixed anchors, and so needs to know nothing of rotations. Without rotations, not
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -33,11 +34,29 @@ def charted(
     def call(step: Any, given: Any) -> Any:
         inputs, anchors = given
         value = function(jnp.concatenate([geometry.plus(anchors[0], step[:size]), step[size:]]), inputs)
-        return geometry.minus(value, anchors[1]) if moves else value
+        return _unwrapped(geometry, geometry.minus(value, anchors[1]), step) if moves else value
 
     step, anchor = (jax.ShapeDtypeStruct((n,), x.dtype) for n in (x.shape[0] - dim + size, dim))
     inputs = (inputs, (anchor, anchor))
     return trace("a function", call, step, inputs), step, inputs
+
+
+def _unwrapped(geometry: Geometry, after: Any, before: Any) -> Any:
+    """Give back to each rotation vector the whole turns that it had before the dynamics.
+
+    An unknown heading puts points over half a turn away. Wrapped, they would make it seem well known.
+    """
+    for start in (at - k for k, at in enumerate(geometry.rotations)):
+        new, old = after[start : start + 3], before[start : start + 3]
+        new_angle, old_angle = (jnp.sqrt(jnp.maximum((a * a).sum(), 1e-12)) for a in (new, old))
+        axis = jnp.where(new_angle > 1e-3, new / new_angle, old / old_angle)
+        angle, wanted = (axis * new).sum(), jnp.where((axis * old).sum() < 0, -old_angle, old_angle)
+        turns = 2 * math.pi * jnp.round((wanted - angle) / (2 * math.pi))
+        # Dynamics that shrink or reset a rotation have no such turns.
+        follows = (old_angle > 2) & (jnp.abs(angle + turns - wanted) < 1)
+        new = new + jnp.where(follows, turns, 0) * axis
+        after = jnp.concatenate([after[:start], new, after[start + 3 :]])
+    return after
 
 
 def split(geometry: Geometry, x: Gaussian) -> tuple[Any, Gaussian]:

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from jplg._jax.vanishing import change, first_order
-from jplg.core import lanes
+from jplg.core import lanes, rounding
 from jplg.core.factored import absorb, semidefinite_root
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform
 from jplg.core.lanes import Mask, Matrix, Vector, matmul, outer
@@ -241,3 +242,23 @@ def _followed_by(x: Gaussian, noise: Noise) -> Gaussian:
         for a, b in zip(x[1:], noise, strict=True)
     )
     return Gaussian(lanes.pad(x.mean[:, None], after)[:, 0], root, slack)
+
+
+def lost_noise(expected: Vector, cov: Matrix, seen: Mask) -> Int[Array, "..."]:
+    """A failure where rounding swamps the deviation of readings. `cov` may be a column of variances."""
+    if not rounding.is_checked(cov):
+        return jnp.int32(Status.OK)
+    deviation = jnp.sqrt(cov[:, 0] if cov.shape[1] == 1 else lanes.diagonal(cov))
+    lost = seen & (deviation > 0) & rounding.swamps_noise(jnp.abs(expected), deviation)
+    return flag(lost.any(0), Status.ROUNDING)
+
+
+def lost_density(sensor: Conditional, x: Vector, y: Vector) -> Int[Array, "..."]:
+    """A failure where rounding makes a log density rough near x, as it does for large counts."""
+    if not rounding.is_checked(x):
+        return jnp.int32(Status.OK)
+    # Over a few roundings of x it should be straight.
+    points = x[:, None] * lanes.pattern(1 + rounding.EPS * np.array([[0, -3, 3, -7, 7]]), x[:, None])
+    values = at_points(*lax.stop_gradient((sensor.log_density, points, (sensor.inputs, y))))
+    bends = jnp.abs(values[1::2] + values[2::2] - 2 * values[0]) - 64 * rounding.EPS * jnp.abs(values[0])
+    return flag((bends > 2 * rounding.TOLERATED).any(0), Status.ROUNDING)

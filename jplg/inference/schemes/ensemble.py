@@ -30,6 +30,7 @@ from jplg.inference.schemes.conditional import (
     Laws,
     against,
     draw,
+    lost_noise,
     noise_at,
     whitened,
 )
@@ -121,13 +122,18 @@ class EnsembleFilter(Scheme):
             shift, after, fit = in_lanes(analyse, root, white, error)
         else:
             shift, after = in_lanes(_analyse_locally, root, white, error, *local)
+            # Inflation makes up for an update's overconfidence, so a state that no reading reaches has none.
+            reached = in_lanes(lambda seen, near, taper: (seen[near] & (taper > 0)).any(1), seen, *local)
+            inflation = jnp.where(reached, inflation, 1)[:, None]
             # So few members cannot give the readings a joint density, so each is scored alone.
             excess = (white**2).sum(1)
             fit = -(jnp.log1p(excess) + error**2 / (1 + excess)).sum(0) / 2
         steps = shift[:, None] + after * (inflation * math.sqrt(self.method.count - 1))
         x = choose(seen.any(0), self.geometry.wrap(self.geometry.plus(mean[:, None], steps)), state.x)
         finite = jnp.isfinite(x.sum((0, 1)) + fit)
-        status = first(state.status, status, singular, flag(~finite, Status.NOT_FINITE))
+        status = first(
+            state.status, status, singular, flag(~finite, Status.NOT_FINITE), lost_noise(expected, cov, seen)
+        )
         if local is None and cov.shape[1] == len(cov):
             residual = whitened(cov, innovation, seen)
         else:

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jplg.core import lanes
-from jplg.core.factored import Factored, factor_frozen
+from jplg.core import lanes, rounding
+from jplg.core.factored import ORDER, Factored, factor_frozen
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
-from jplg.core.status import Status, flag
+from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower, triangularize
 from jplg.inference.batch.layout import Batched, choose, widen
 from jplg.inference.batch.running import Cost, Outcome
@@ -23,12 +23,14 @@ from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 from jplg.inference.schemes import charts, iteration
 from jplg.inference.schemes.base import (
+    RESOLUTION,
     Reading,
     Report,
     Scheme,
     Smoothing,
     State,
     first_gaussian,
+    lost_move,
     not_finite,
     observe,
 )
@@ -43,6 +45,7 @@ from jplg.inference.schemes.conditional import (
 )
 from jplg.inference.schemes.laws import laws_of
 from jplg.methods.base import Image, zeros
+from jplg.methods.extended import Extended
 from jplg.methods.options import Gated, MethodPlan
 from jplg.models.markers import values
 from jplg.models.nonlinear import Nonlinear
@@ -53,6 +56,8 @@ class GaussianFilter(Scheme):
 
     def __init__(self, plan: MethodPlan, geometry: Geometry) -> None:
         self.plan, self.geometry = plan, geometry
+        if isinstance(plan.rule, Extended):
+            self.exact_order = ORDER
 
     def prepare(self, model: Any, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
         laws, failure = laws_of(model, window, self.plan.rule)
@@ -89,9 +94,8 @@ class GaussianFilter(Scheme):
             )
         spread = Factored(x.root, x.slack, lower=True)
         read = None if scale is None else observed
-        return Belief(
-            x.mean, spread, None, scale, read, step, state.status, None, model.dim, rejected, converged
-        )
+        fields = x.mean, spread, None, scale, read, step, state.status, None, model.dim, rejected, converged
+        return Belief(*fields, _angles=self.geometry.angles)
 
     def cost(self, model: Any, window: Window) -> Cost:
         return Cost(window.steps, model.dim + (window.channels or 0), self.plan.rule.points(model.dim))
@@ -125,7 +129,9 @@ class GaussianFilter(Scheme):
             line, status = linearise(law, image, noise)
             image = image._replace(joint=image.joint.rows(slice(len(step.mean))), status=status)
         x, noise, status = settle(image, noise)
-        x, turn = charts.join(self.geometry, target, add_noise(x, noise))
+        x = add_noise(x, noise)
+        status = first(jnp.asarray(status), lost_move(step, x, noise.root))
+        x, turn = charts.join(self.geometry, target, x)
         # Only a rule that evaluates several points moves the mean away from the target.
         if turn is not None and self.plan.rule.needs_triangle:
             x = add_noise(x, no_noise(len(turn), turn))
@@ -241,11 +247,19 @@ def _condition(
         image = image._replace(deficit=jnp.where(seen[:, None], image.deficit, 0))
     joint, noise, status = settle(image, noise)
     noise = noise if triangular else noise._replace(root=noise.root[:, : len(seen)])
+    m, (mean, root, _) = len(seen), lax.stop_gradient(state.x)
+    value, image_root, slope = lax.stop_gradient((joint.mean[:m], joint.root[:m, : len(mean)], image.slope))
+    if slope is None:
+        size = rounding.size_at_points(mean, lanes.diagonal(root), image_root)
+    else:
+        size = lanes.matvec(jnp.abs(slope), jnp.abs(mean))
+    before = State(joint, None, state.scale, state.status).failing(status)
+    after, result, _ = observe(before, noise, innovation, seen, m - 1, size=jnp.maximum(size, jnp.abs(value)))
     # A reading's deviation is rounding noise if it is that small beside the reading's own prediction.
-    scale = jnp.maximum(state.scale, jnp.abs(lax.stop_gradient(joint.mean[: len(seen)])))
-    joint_state = State(joint, None, scale, state.status).failing(status)
-    after, result, _ = observe(joint_state, noise, innovation, seen, len(innovation) - 1)
-    return widen(after, state), result
+    tiny = lanes.diagonal(result.innovation_root) <= RESOLUTION * jnp.finfo(root.dtype).eps * jnp.abs(value)
+    certain = (seen & tiny & (lanes.diagonal(noise.root[:m, :m]) == 0)).any(0)
+    status = first(before.status, flag(certain, Status.SINGULAR), after.status)
+    return widen(after._replace(status=status), state), result
 
 
 def _outliers(gate: Gated, root: Matrix, innovation: Vector, seen: Mask) -> Mask:

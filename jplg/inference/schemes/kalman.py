@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jplg.core import lanes
+from jplg.core.factored import ORDER
 from jplg.core.gaussian import Conditioned, Noise, add_noise, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, flag
@@ -15,7 +16,16 @@ from jplg.inference.belief import Belief, with_infinite
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 from jplg.inference.schemes import smoother
-from jplg.inference.schemes.base import Reading, Report, Scheme, Smoothing, State, not_finite, observe
+from jplg.inference.schemes.base import (
+    Reading,
+    Report,
+    Scheme,
+    Smoothing,
+    State,
+    lost_move,
+    not_finite,
+    observe,
+)
 from jplg.inference.schemes.system import (
     System,
     as_system,
@@ -51,6 +61,8 @@ class Kalman(Scheme):
     Online the two halves are apart. If the noises are correlated, the state between them also holds the
     process noise, of which the readings have told something.
     """
+
+    exact_order = ORDER
 
     def __init__(self, space: StateSpace) -> None:
         self.m, self.n = values(space.H).shape[-2:]
@@ -152,7 +164,8 @@ class Kalman(Scheme):
         noise = Noise(*(lanes.transpose(spaced(lanes.transpose(spaced(part)))) for part in noise))
         system = _with_rows(sensors, lanes.eye(size, matrix))._replace(noise=noise)
         joint = system.apply(_padded(state))
-        after, result, scored = observe(joint, noise, now.y - joint.x.mean[:m], now.seen, self.coupled)
+        innovation, terms = now.y - joint.x.mean[:m], system.size(state.x.mean, m)
+        after, result, scored = observe(joint, noise, innovation, now.seen, self.coupled, size=terms)
         after = after._replace(directions=None if after.directions is None else after.directions[:n])
         after = choose(now.seen.any(0), after, state)
         return _checked(after, result), self._reading(joint, noise, now, result, scored)
@@ -171,12 +184,19 @@ class Kalman(Scheme):
         if holds_noise:
             x = x._replace(root=lanes.join([x.root, jnp.where(laws.observed, 0, root[m:, :m])], 1))
         x = add_noise(x, noise)
-        return after._replace(x=x).failing(not_finite(x.mean, x.root))
+        lost = lost_move(state.x.rows(slice(n)), x, root[m:], laws.system.drifts(m))
+        return after._replace(x=x).failing(not_finite(x.mean, x.root), lost)
 
     def _rotate(self, system: System, state: State, now: Series) -> tuple[State, Conditioned, Mask]:
         joint = system.apply(state)
         innovation, source = now.y - joint.x.mean[: self.m], (system.matrix, state.x.slack)
-        return observe(joint, system.noise, innovation, now.seen, self.coupled, source)
+        size, own = (
+            system.size(state.x.mean, self.m),
+            now.laws if isinstance(now.laws, System) else now.laws.system,
+        )
+        after, result, scored = observe(joint, system.noise, innovation, now.seen, self.coupled, source, size)
+        lost = lost_move(state.x, after.x.rows(slice(self.n)), own.noise.root[self.m :], own.drifts(self.m))
+        return after.failing(lost), result, scored
 
     def _reading(self, joint: State, noise: Noise, now: Series, result: Conditioned, scored: Mask) -> Reading:
         m = self.m

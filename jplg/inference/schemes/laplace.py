@@ -25,8 +25,8 @@ from jplg.inference.batch.running import Outcome
 from jplg.inference.belief import Belief, with_infinite
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.schemes import modes
-from jplg.inference.schemes.base import Posterior, Reading, Report, Smoothing, State
-from jplg.inference.schemes.conditional import Laws, approximate, whitened
+from jplg.inference.schemes.base import Posterior, Reading, Report, Scheme, Smoothing, State
+from jplg.inference.schemes.conditional import Laws, approximate, lost_density, whitened
 from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.laws import laws_of
 from jplg.methods.extended import Extended
@@ -45,7 +45,7 @@ class LaplaceFilter(GaussianFilter):
 
     def __init__(self, method: Laplace, geometry: Geometry) -> None:
         super().__init__(MethodPlan(Extended()), geometry)
-        self.iterations = method.iterations
+        self.iterations, self.exact_order = method.iterations, Scheme.exact_order
 
     def prepare(self, model: Nonlinear, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
         directions = None
@@ -94,7 +94,7 @@ class LaplaceFilter(GaussianFilter):
         root, valid = semidefinite_root(mode.cov[0])
         x, read = Gaussian(mode.mean[0], root, change(mode.cov[0])), now.seen.any(0)
         found = state._replace(x=x, directions=mode.diffuse).failing(
-            _failure(mode), flag(~valid, Status.NO_MODE)
+            lost_density(now.laws.sensor, mode.mean[0], now.y), _failure(mode), flag(~valid, Status.NO_MODE)
         )
         sensor = now.laws.sensor
         (mean, cov), unknown = self._readings(sensor, state.x), _carried(sensor, state)
@@ -126,7 +126,9 @@ class LaplaceFilter(GaussianFilter):
         def finish(state: State, given: Any) -> tuple[State, Smoothing]:
             mode = self._polish(*given)
             flat = False if mode.diffuse is None else (mode.diffuse != 0).any((0, 1))
-            state = state.failing(_failure(mode), flag(jnp.asarray(flat), Status.UNRESOLVED))
+            series = given[0][3]
+            lost = jax.vmap(lost_density)(series.laws.sensor, mode.mean, series.y).max(0)
+            state = state.failing(lost, _failure(mode), flag(jnp.asarray(flat), Status.UNRESOLVED))
             x = Gaussian(mode.mean, jax.vmap(semidefinite_root)(mode.cov)[0], change(mode.cov))
             readings = jax.vmap(self._readings)(given[0][3].laws.sensor, x)
             posterior = Posterior(

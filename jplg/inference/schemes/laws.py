@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg._jax.jumps import JUMP, jumps, warning_derivative
+from jplg._jax.jumps import JUMP, jumps, refusing_derivative
 from jplg._jax.tracing import Traced, trace
 from jplg.core import random
 from jplg.core.checks import shaped
@@ -116,7 +116,7 @@ def geometry_of(model: Any) -> Geometry:
 
 
 def watched(law: Any, wholly: bool = False) -> tuple[Any, bool]:
-    """A law that warns of a derivative that draws cannot give, and whether its functions jump with the state.
+    """A law that refuses a derivative that draws cannot give, and whether its functions jump with the state.
 
     That is a derivative by an array that places a jump, or if `wholly` by any array of the functions.
     """
@@ -129,7 +129,7 @@ def watched(law: Any, wholly: bool = False) -> tuple[Any, bool]:
         jumping, placing = jumps(function)
         found |= jumping
         constants = [
-            Batched(warning_derivative(a.array, JUMP), a.core) if wholly or i in placing else a
+            Batched(refusing_derivative(a.array, JUMP), a.core) if wholly or i in placing else a
             for i, a in enumerate(function.constants)
         ]
         return dataclasses.replace(function, constants=constants)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jplg._jax.jumps import warning_derivative
+from jplg._jax.jumps import refusing_derivative
 from jplg._jax.lanewise import in_lanes
 from jplg._jax.vanishing import change, with_derivatives
 from jplg.core import lanes, random
@@ -18,7 +18,7 @@ from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
 from jplg.core.status import Status, first, flag
-from jplg.inference.batch.layout import Batched
+from jplg.inference.batch.layout import Batched, widen
 from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.belief import ParticleBelief
 from jplg.inference.problem import Problem, Series, Window
@@ -30,6 +30,8 @@ from jplg.inference.schemes.conditional import (
     cholesky,
     draw,
     gaussian_density,
+    lost_density,
+    lost_noise,
     noise_at,
     pick,
     without_noise,
@@ -65,13 +67,13 @@ class ParticleFilter(Scheme):
         return laws._replace(keys=step_keys(self.method.key, window)), self._start(model, belief), failure
 
     def _watch_jumps(self, laws: Laws, belief: Any) -> tuple[Laws, Any]:
-        """Choose the gradient, and warn if it comes to be taken by anything whose effect it would miss."""
+        """Choose the gradient, and refuse to take it by anything whose effect it would miss."""
         (transition, moves), (sensor, senses) = (watched(law) for law in laws[:2])
         if transition is not None and not transition.additive and (moves or senses):
             transition = watched(transition, wholly=True)[0]
         if senses and transition is None and not self.by_score:
             advice = 'Online, a sensor that jumps needs Particles(gradient="score") at every step.'
-            belief = dataclasses.replace(belief, particles=warning_derivative(belief.particles, advice))
+            belief = dataclasses.replace(belief, particles=refusing_derivative(belief.particles, advice))
         self.by_score |= moves or senses
         return Laws(transition, sensor), belief
 
@@ -126,7 +128,12 @@ class ParticleFilter(Scheme):
         after = Cloud(cloud.particles, cloud.log_weights + density - total, status)
         mean, cov = geometry.moments(expected, weights)
         cov = cov + (noise.cov * weights).sum(2)
-        innovation = geometry.minus(y, mean)
+        innovation, best = geometry.minus(y, mean), after.log_weights.argmax(0)[None]
+        if sensor.log_density is None:
+            lost = lost_noise(mean, cov, seen)
+        else:
+            lost = lost_density(sensor, pick(widen(cloud.particles, best), best)[:, 0], y)
+        after = after._replace(status=first(status, lost))
         residual = against(Noise(semidefinite_root(cov)[0], change(cov)), innovation, seen)[0].residual
         report = Report(effective_size=1 / (after.weights**2).sum(0), collapsed=_collapsed(after))
         return after, Reading(

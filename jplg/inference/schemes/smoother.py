@@ -27,7 +27,7 @@ from jplg.inference.batch.failures import guarded
 from jplg.inference.batch.layout import choose
 from jplg.inference.problem import Problem, Series
 from jplg.inference.scan import scan
-from jplg.inference.schemes.base import Posterior, State, not_finite, observe
+from jplg.inference.schemes.base import Posterior, State, lost_move, not_finite, observe
 from jplg.inference.schemes.system import first_in_lanes
 
 
@@ -102,6 +102,7 @@ def _forward(state: State, now: Series) -> tuple[State, Scalar, _Link]:
         now.seen,
         m,
         (extended(matrix), state.x.slack),
+        now.laws.size(state.x.mean, m),
     )
     whitened_H = matmul(result.whitener, matrix[:m])
     closed_loop = matrix[m:] - matmul(result.gain[:n], whitened_H)
@@ -109,7 +110,8 @@ def _forward(state: State, now: Series) -> tuple[State, Scalar, _Link]:
         state.x, seen.x, result.leftover[n:], result.gain[n : 2 * n], result.residual, whitened_H, closed_loop
     )
     after = seen.rows(slice(n))
-    return after.failing(not_finite(*after.x[:2], result.log_likelihood)), result.log_likelihood, link
+    lost = lost_move(state.x, after.x, now.laws.noise.root[m:], now.laws.drifts(m))
+    return after.failing(not_finite(*after.x[:2], result.log_likelihood), lost), result.log_likelihood, link
 
 
 def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:

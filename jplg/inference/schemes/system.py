@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jplg.core import diffuse, lanes
 from jplg.core.factored import Factored
 from jplg.core.gaussian import Gaussian, Noise, transform
-from jplg.core.lanes import Vector
+from jplg.core.lanes import Mask, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch.layout import widen
 from jplg.inference.belief import Belief
@@ -42,6 +42,18 @@ class System(NamedTuple):
         if self.drive is not None and self.u is not None:
             mean = mean + lanes.matvec(self.drive, self.u)
         return mean if self.offset is None else mean + self.offset
+
+    def size(self, mean: Vector, m: int) -> Vector:
+        """That of the terms of the m readings' predictions."""
+        sensors = System(*(None if a is None else jnp.abs(a[:m]) for a in self[:3]), self.noise, self.u)
+        sensors = sensors if self.u is None else sensors._replace(u=jnp.abs(self.u))
+        return lax.stop_gradient(sensors.shift(lanes.matvec(sensors.matrix, jnp.abs(mean))))
+
+    def drifts(self, m: int) -> Mask:
+        """Which states the dynamics move."""
+        A = self.matrix[m:]
+        moved = (lanes.eye(len(A), A) != A).any(1)
+        return moved | (self.shift(jnp.zeros_like(self.matrix[:, 0]))[m:] != 0)
 
 
 def first_in_lanes(system: System, problem: Problem) -> State:
@@ -99,7 +111,7 @@ def as_system(space: StateSpace) -> System:
 def first_state(space: StateSpace, system: System) -> State:
     x = first_gaussian(space.initial_mean, space.initial)
     H = system.matrix[..., 0, : channels(space), :]
-    scale = jax.lax.stop_gradient((jnp.abs(H) * jnp.abs(x.root).sum(-1)[..., None, :]).sum(-1))
+    scale = lax.stop_gradient((jnp.abs(H) * jnp.abs(x.root).sum(-1)[..., None, :]).sum(-1))
     finite = jnp.isfinite(x.mean).all(-1) & jnp.isfinite(x.root).all((-2, -1))
     return State(
         x, space.diffuse, scale, first(model_status(space, system), flag(~finite, Status.INVALID_MODEL))

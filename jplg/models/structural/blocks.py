@@ -34,6 +34,7 @@ class Block(NamedTuple):
     observation_offset: AnyArray | None = None
     prior: AnyArray | None = None
     coefficients: np.ndarray | None = None  # As in `RegressionLDS`.
+    idiosyncratic: int = 0  # How many of the last states are the channels' own, and a component apart.
 
     @classmethod
     def stateless(cls, channels: int, **arrays: AnyArray) -> "Block":

@@ -124,7 +124,8 @@ class Factors(Part):
                 H.append(placed(weights[channel : channel + 1, :span], (m, n), channel, first))
             for terms, own in ((A, values["idiosyncratic_ar"]), (Q, values["idiosyncratic_variance"])):
                 terms.append(diagonal(xp.tensordot(own, np.eye(n, dtype=own.dtype)[firsts], 1)))
-        return Block(added(*A), added(H[0], sum(H[1:], np.zeros((m, n)))), added(*Q), np.zeros(n, bool))
+        sensors = added(H[0], sum(H[1:], np.zeros((m, n))))
+        return Block(added(*A), sensors, added(*Q), np.zeros(n, bool), idiosyncratic=n - common)
 
     def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
         loadings, persistence, rest = sketch.factors(self.count)

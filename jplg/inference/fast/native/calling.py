@@ -25,6 +25,7 @@ _VERBS: dict[str, Callable[..., Any]] = {
     "filter": verbs.filter,
     "smooth": verbs.smooth,
     "forecast": verbs.forecast,
+    "initial_belief": online.initial_belief,
     "update": online.update,
     "predict": online.predict,
 }

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 
 from jplg._jax.deferred import Target, deferred
 from jplg._native.slots import SCORED
+from jplg.core.status import nan_where
 from jplg.inference.fast.native import operands, verbs
 from jplg.models.lds import is_plain
 
@@ -53,16 +54,15 @@ def log_likelihood(
         scores = {name: jax.ShapeDtypeStruct(batch + shape, total.dtype) for name, shape in shapes.items()}
         return deferred(functools.partial(value, shapes=shapes), (total, scores), leaves)
 
-    def stand_in(target: Target, leaves: list[Array], scores: operands.Arrays) -> Array:
+    def stand_in(target: Target, leaves: list[Array], scores: operands.Arrays, failed: Array) -> Array:
         """A function with the derivatives of the log-likelihood. Its value is never used."""
         if not target.derivatives:
             return jnp.zeros(batch, total.dtype)
         if not usable(target) or len(target.derivatives) > 1 or not scores:
             return otherwise(target, *jax.tree.unflatten(structure, leaves))
         arrays = operands.scored(*jax.tree.unflatten(structure, leaves))
-        return functools.reduce(
-            jnp.add, ((arrays[name[3:]] * score).sum((-3, -2, -1)) for name, score in scores.items())
-        )
+        terms = ((arrays[name[3:]] * score).sum((-3, -2, -1)) for name, score in scores.items())
+        return sum(terms, nan_where(failed, ((arrays[name[3:]], 3) for name in scores)))
 
     @jax.custom_jvp
     def call(leaves: list[Array]) -> Array:
@@ -80,7 +80,7 @@ def log_likelihood(
 
         def moved(changed: dict[int, Array]) -> Array:
             point = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
-            return deferred(stand_in, total, point, lax.stop_gradient(scores))
+            return deferred(stand_in, total, point, lax.stop_gradient(scores), found == -jnp.inf)
 
         point, direction = ({i: a for i, a in enumerate(tree) if moving[i]} for tree in (leaves, changes))
         return found, jax.jvp(moved, (point,), (direction,))[1]

@@ -9,8 +9,18 @@ import numpy as np
 
 from jplg.core.backend import AnyArray
 from jplg.inference.belief import Belief
-from jplg.inference.fast.native.operands import Arrays, Operands, padded, resumed, shaped
+from jplg.inference.fast.native.operands import Arrays, Operands, batch_of, padded, resumed, shaped
 from jplg.inference.fast.native.verbs import belief_in, final_shapes, in_jax, run, with_belief
+
+
+def initial_belief(xp: Any, model: Operands, data: None, start: None) -> Belief:
+    """A step that reads nothing and moves nothing, so that the kernel factors the first covariance."""
+    H = model.laws["H"][..., :1, :, :]
+    (m, n), dtype, batch = H.shape[-2:], H.dtype, batch_of(model.laws | model.start)
+    still = {"A": np.eye(n, dtype=dtype)[None], "H": H, "Q": np.zeros((1, n, n), dtype)}
+    still["R_variances"] = np.ones((1, m, 1), dtype)
+    found = _step(still | model.start, np.full((*batch, m), np.nan, dtype), None)
+    return belief_in(in_jax(xp, with_belief(xp, model, found, 0, False)), model)
 
 
 def update(xp: Any, model: Operands, data: tuple[Any, Any], belief: Belief) -> tuple[Belief, AnyArray]:

@@ -10,7 +10,7 @@ from jplg._native.slots import FOR_COVARIANCES
 from jplg.core.backend import AnyArray, to_jax
 from jplg.core.factored import Factored
 from jplg.core.pytrees import assembled
-from jplg.core.status import Status
+from jplg.core.status import Status, plus_nan
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data
 from jplg.inference.fast.native.operands import Arrays, Operands, batch_of, padded, posed, shaped
@@ -168,12 +168,12 @@ def forecast(xp: Any, model: Operands, data: Data, start: Belief | None, steps: 
     found = run(
         "forecast", arrays, {"observation_mean": (steps, m)}, {"observation_cov": (steps, m, m)}, regular
     )
-    cov, status = found["observation_cov"], found["status"]
+    mean, cov, status = found["observation_mean"], found["observation_cov"], found["status"]
     if "directions" in arrays:
-        status = xp.where(
-            (status == 0) & xp.isinf(cov).any((-3, -2, -1)), np.int32(Status.UNRESOLVED), status
-        )
-    found = in_jax(xp, {"mean": found["observation_mean"], "cov": cov, "status": status}, data)
+        unresolved = (status == 0) & xp.isinf(cov).any((-3, -2, -1))
+        status = xp.where(unresolved, np.int32(Status.UNRESOLVED), status)
+        mean, cov = (plus_nan(a, xp.where(unresolved, np.nan, 0).astype(a.dtype)) for a in (mean, cov))
+    found = in_jax(xp, {"mean": mean, "cov": cov, "status": status}, data)
     return Forecast(found["mean"], found["cov"], found["status"], found.get("lengths"))
 
 
