@@ -1,72 +1,290 @@
-// Readings of variables that have infinite variance in some directions, as in jplg/core/diffuse.py.
+// Readings of variables that have infinite variance in some directions. jplg/core/diffuse.py explains the method.
 #pragma once
 
 #include "system.h"
 
 namespace jplg::JPLG_BUILD {
 
+// What a sum may keep of its terms and still be zero: if they have gathered rounding, and if they have not.
+constexpr Real kGathered = (sizeof(Real) == 8 ? 8192 : 128) * kEpsilon;
+constexpr Real kFresh = 4 * kEpsilon;
+// A reading that sees a direction by less than this share of its terms sees it weakly.
+constexpr Real kWeak = 1e-3;
+
+// A state is mean + root z + directions d, where z is standard normal and d has a flat prior.
+template <class V>
+struct Spread {
+  Matrix<V> root;
+  Matrix<V> directions;   // Null once none is left.
+  Matrix<V> information;  // A lower-triangular root of what the readings say of d. Null until one is weak.
+  V volume = 0;           // The logarithm of the pivots so far.
+
+  [[nodiscard]] Mask<V> is_weak() const {
+    Mask<V> weak = false;
+    for (int k = 0; k < information.cols; ++k) weak = weak || information(k, k) != V(0);
+    return weak;
+  }
+
+  [[nodiscard]] Spread copied(Arena& arena) const {
+    return {arena.copy_of(root), arena.copy_of(directions), arena.copy_of(information), volume};
+  }
+};
+
 // Makes exactly zero a sum that cancelled to within rounding of the size of its terms.
 template <class P>
 JPLG_INLINE P without_rounding(const P& sum, const P& terms) {
-  constexpr Real kCancelled = sizeof(Real) == 8 ? 3.666852862501036e-11 : 2.4221e-05;  // epsilon^(2/3)
-  return select(abs(sum) <= terms * kCancelled, P{}, sum);
+  return select(abs(sum) <= terms * kGathered, P{}, sum);
+}
+
+template <class V>
+JPLG_INLINE V logarithm(const V& x) {
+  LogProduct<V> product;
+  product.times(x);
+  return product.value();
+}
+
+template <class V>
+Matrix<V> sizes_of(const Matrix<V>& from, Arena& arena) {
+  const Matrix<V> found = arena.zeros<V>(from.rows, from.cols);
+  each_entry(from, [&](int i, int j) { found(i, j) = abs(from(i, j)); });
+  return found;
+}
+
+// column -= factor other, for columns that begin on a pack.
+template <class V>
+JPLG_INLINE void subtract(const Matrix<V>& column, const V& factor, const Matrix<V>& other) {
+  using P = Pack<V>;
+  if (!any(factor != V(0))) return;
+  for (int i = 0; i < column.rows; i += kPackRows<V>) {
+    P& entry = as<P>(column[i]);
+    const P explained = as<P>(other[i]) * factor;
+    entry = without_rounding<P>(entry - explained, abs(entry) + abs(explained));
+  }
 }
 
 // The diffuse directions of `matrix x`.
 template <class V>
 JPLG_NOINLINE void carry(const Matrix<V> out, const Operator<V>& matrix, const Matrix<V> directions, Arena& arena) {
   const Scope scope(arena);
-  const auto sizes = [&](const Matrix<V>& from) {
-    const Matrix<V> found = arena.zeros<V>(from.rows, from.cols);
-    each_entry(from, [&](int i, int j) { found(i, j) = abs(from(i, j)); });
-    return found;
-  };
   Operator<V> absolute = matrix;
   if (matrix.sparse()) {
-    const int count = matrix.starts[out.rows];
-    absolute.values = sizes({matrix.values, count, 1, 1, 0}).data;
+    absolute.values = sizes_of<V>({matrix.values, matrix.starts[out.rows], 1, 1, 0}, arena).data;
   } else {
-    absolute.dense = sizes(matrix.dense);
+    absolute.dense = sizes_of(matrix.dense, arena);
   }
   const Matrix<V> terms = arena.matrix<V>(out.rows, out.cols);
   multiply(out, matrix, directions);
-  multiply(terms, absolute, sizes(directions));
+  multiply(terms, absolute, sizes_of(directions, arena));
   each_entry(out, [&](int i, int j) { out(i, j) = without_rounding(out(i, j), terms(i, j)); });
 }
 
-// Spends the reading in row `j`, if it sees a diffuse direction, on fixing that direction. The reading is
-// solved for one diffuse coordinate, which is then substituted in every row of `directions` and of `others`.
+// The diffuse directions of the readings `H x`. Returns the sizes of their terms.
 template <class V>
-JPLG_NOINLINE Mask<V> eliminate(int j, const Mask<V> seen, const Matrix<V> directions,
-                                std::initializer_list<Matrix<V>> others, Arena& arena) {
-  using P = Pack<V>;
-  V largest = 0;
-  V best = -1;
-  for (int k = 0; k < directions.cols; ++k) {
-    best = select(abs(directions(j, k)) > largest, V(static_cast<Real>(k)), best);
-    largest = max(largest, abs(directions(j, k)));
+JPLG_NOINLINE Matrix<V> load(const Matrix<V> out, const Matrix<V> H, const Matrix<V> directions,
+                             const Matrix<V> persists, Arena& arena) {
+  const Matrix<V> terms = arena.zeros<V>(H.rows, directions.cols);
+  each_entry(terms, [&](int j, int k) {
+    V sum = 0;
+    V rounding = 0;
+    for (int i = 0; i < H.cols; ++i) {
+      const V term = H(j, i) * directions(i, k);
+      sum += term;
+      terms(j, k) += abs(term);
+      rounding += abs(term) * select(persists[i] != V(0), V(kFresh), V(kGathered));
+    }
+    out(j, k) = select(abs(sum) <= rounding, V(0), sum);
+  });
+  return terms;
+}
+
+// The largest entry of a row, which may be in a different column in each lane.
+template <class V>
+struct Largest {
+  JPLG_INLINE Largest(const Matrix<V>& matrix, int row) {
+    for (int k = 0; k < matrix.cols; ++k) {
+      column = select(abs(matrix(row, k)) > size, V(static_cast<Real>(k)), column);
+      size = max(size, abs(matrix(row, k)));
+    }
   }
-  const Mask<V> spent = seen && largest > V(0);
-  if (!any(spent)) return spent;
-  const Scope scope(arena);
+
+  // A row's entry in that column.
+  [[nodiscard]] JPLG_INLINE V of(const Matrix<V>& matrix, int row) const {
+    if constexpr (kInLanes<V>) {
+      V entry = 0;
+      for (int k = 0; k < matrix.cols; ++k) entry = select(column == V(static_cast<Real>(k)), matrix(row, k), entry);
+      return entry;
+    } else {
+      return matrix(row, static_cast<int>(column));
+    }
+  }
+
+  V size = 0, column = 0;
+};
+
+// Solves the reading in row `j` for one diffuse coordinate, and substitutes that in every row of `directions`.
+// Returns each row's multiple of the reading.
+template <class V>
+JPLG_NOINLINE Matrix<V> eliminate(int j, const Largest<V>& pivot, const Mask<V> where, const Matrix<V> directions,
+                                  Arena& arena) {
   const Matrix<V> gain = arena.zeros<V>(directions.rows, 1);
   for (int k = 0; k < directions.cols; ++k) {
-    const Mask<V> chosen = spent && best == V(static_cast<Real>(k));
+    const Mask<V> chosen = where && pivot.column == V(static_cast<Real>(k));
     if (!any(chosen)) continue;
     for (int i = 0; i < gain.rows; ++i) gain[i] = select(chosen, directions(i, k) / directions(j, k), gain[i]);
   }
+  for (int k = 0; k < directions.cols; ++k) subtract(directions.col(k), V(directions(j, k)), gain);
+  return gain;
+}
+
+// Whether eliminating a step's readings in turn would meet a weak one. `terms` is overwritten.
+template <class V>
+JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> terms, const Mask<V>* seen, Arena& arena) {
+  const Scope scope(arena);
+  const Matrix<V> rest = arena.copy_of(loadings);
+  Mask<V> weak = false;
+  for (int j = 0; j < rest.rows; ++j) {
+    const Largest<V> pivot(rest, j);
+    const Mask<V> spent = seen[j] && pivot.size > V(0);
+    weak = weak || (spent && pivot.size < V(kWeak) * pivot.of(terms, j));
+    if (j + 1 == rest.rows || !any(spent)) continue;
+    const Matrix<V> gain = eliminate(j, pivot, spent, rest, arena);
+    each_entry(terms, [&](int i, int k) { terms(i, k) += i > j ? abs(gain[i]) * terms(j, k) : V(0); });
+  }
+  return weak;
+}
+
+// Brings the directions to echelon form in the `n` rows from `first`, and takes them out of the root `body`.
+// Returns whether that changed the root.
+template <class V>
+JPLG_NOINLINE bool rebase(const Matrix<V> directions, const Matrix<V> body, int first, int n, const Mask<V> where,
+                          V& volume) {
+  bool changed = false;
   for (int k = 0; k < directions.cols; ++k) {
-    const V factor = directions(j, k);
-    for (int i = 0; i < gain.rows && any(factor != V(0)); i += kPackRows<V>) {
-      P& entry = as<P>(directions(i, k));
-      const P explained = as<P>(gain[i]) * factor;
-      entry = without_rounding<P>(entry - explained, abs(entry) + abs(explained));
+    const Matrix<V> column = directions.col(k);
+    const Largest<V> pivot(column.some_rows(first, n).t(), 0);
+    const Mask<V> active = where && pivot.size > V(0);
+    if (!any(active)) continue;
+    const auto in_row = [&](const Matrix<V>& matrix, int j) {
+      return select(active, pivot.of(matrix.some_rows(first, n).t(), j), V(0));
+    };
+    const V divisor = select(active, in_row(directions, k), V(1));
+    if (any(divisor != V(1))) {
+      for (int i = 0; i < column.rows; ++i) column[i] = column[i] / divisor;
+      volume += logarithm(abs(divisor));
+    }
+    for (int j = 0; j < directions.cols; ++j) {
+      if (j != k) subtract(directions.col(j), in_row(directions, j), column);
+    }
+    for (int j = 0; j < body.cols; ++j) {
+      const V factor = in_row(body, j);
+      if (!any(factor != V(0))) continue;
+      for (int i = 0; i < body.rows; i += kPackRows<V>) as<Pack<V>>(body(i, j)) -= as<Pack<V>>(column[i]) * factor;
+      changed = true;
     }
   }
-  for (const Matrix<V>& other : others) {
-    multiply(other, gain, arena.copy_of(other.some_rows(j, 1).t()).t(), Into::kSubtract);
+  return changed;
+}
+
+// The plane rotations that add a step's whitened readings to the information, one column for each reading.
+template <class V>
+struct Rotations {
+  Matrix<V> cosines, sines;
+
+  // Takes the information's sums along, and leaves in `residual` what the estimate of d does not explain.
+  template <class W>
+  JPLG_INLINE void turn(W* sums, W* residual) const {
+    for (int j = 0; j < cosines.cols; ++j) {
+      for (int k = 0; k < cosines.rows; ++k) {
+        const W sum = sums[k];
+        sums[k] = cosines(k, j) * sum + sines(k, j) * residual[j];
+        residual[j] = cosines(k, j) * residual[j] - sines(k, j) * sum;
+      }
+    }
   }
-  return spent;
+
+  // Whether reading `j` is the first to see some direction, and so has no residual.
+  [[nodiscard]] Mask<V> opens(int j) const {
+    Mask<V> found = false;
+    for (int k = 0; k < cosines.rows; ++k) found = found || cosines(k, j) == V(0);
+    return found;
+  }
+};
+
+// Adds the rows of `design` to the information, and what that does to the log density to `log_scale`.
+template <class V>
+JPLG_NOINLINE Rotations<V> inform(const Matrix<V> information, const Matrix<V> design, V& log_scale, Arena& arena) {
+  const int q = information.rows;
+  const Rotations<V> found{arena.matrix<V>(q, design.rows), arena.matrix<V>(q, design.rows)};
+  const Scope scope(arena);
+  V* row = arena.take<V>(q);
+  V* terms = arena.take<V>(q);
+  LogProduct<V> widening;
+  for (int j = 0; j < design.rows; ++j) {
+    for (int k = 0; k < q; ++k) terms[k] = abs(row[k] = design(j, k));
+    for (int k = 0; k < q; ++k) {
+      const V pivot = information(k, k);
+      const Mask<V> empty = pivot == V(0);
+      const V entry = select(empty, without_rounding(row[k], terms[k]), row[k]);
+      const V larger = max(pivot, abs(entry));
+      const Mask<V> turns = entry != V(0);
+      const V length = larger * sqrt((pivot / larger) * (pivot / larger) + (entry / larger) * (entry / larger));
+      const V cosine = found.cosines(k, j) = select(turns, pivot / length, V(1));
+      const V sine = found.sines(k, j) = select(turns, entry / length, V(0));
+      // Integrating over a direction that is new takes the place of one reading's density.
+      widening.times(select(turns, select(empty, length * V(0.3989422804014327), length / pivot), V(1)));
+      information(k, k) = select(turns, length, pivot);
+      for (int i = k + 1; i < q; ++i) {
+        const V old = information(i, k);
+        information(i, k) = cosine * old + sine * row[i];
+        row[i] = cosine * row[i] - sine * old;
+        terms[i] += abs(sine * old);
+      }
+    }
+  }
+  log_scale -= widening.value();
+  return found;
+}
+
+// A root of the covariance of d, with zeros for the coordinates that no reading has seen.
+template <class V>
+JPLG_NOINLINE Matrix<V> inverse_root(const Matrix<V> information, Arena& arena) {
+  const int q = information.rows;
+  auto* opened = arena.take<Mask<V>>(q);
+  for (int k = 0; k < q; ++k) opened[k] = information(k, k) != V(0);
+  const Matrix<V> inverse = arena.zeros<V>(q, q);
+  invert_lower(inverse, information, opened);
+  return arena.copy_of(inverse.t());
+}
+
+// The mean of d.
+template <class C, class V>
+Matrix<V> estimate(const Matrix<C> information, const Matrix<V> sums, Arena& arena) {
+  const Matrix<V> found = arena.zeros<V>(sums.rows, 1);
+  multiply(found, inverse_root(information, arena), sums);
+  return found;
+}
+
+// The same spread with the uncertainty of d in the root, and only the unseen directions left.
+template <class V>
+JPLG_NOINLINE Spread<V> with_estimate(const Spread<V>& spread, Arena& arena) {
+  const Matrix<V>& information = spread.information;
+  const Matrix<V> root = arena.zeros<V>(spread.root.rows, spread.root.cols + information.cols);
+  const Matrix<V> added = root.some_cols(spread.root.cols, information.cols);
+  const Matrix<V> rest = arena.copy_of(spread.directions);
+  copy(root.some_cols(0, spread.root.cols), spread.root);
+  for (int k = 0; k < information.cols; ++k) {
+    const Mask<V> opened = information(k, k) != V(0);
+    for (int i = 0; i < rest.rows; ++i) {
+      V terms = abs(rest(i, k));
+      for (int j = 0; j < k; ++j) {
+        rest(i, k) -= added(i, j) * information(k, j);
+        terms += abs(added(i, j) * information(k, j));
+      }
+      added(i, k) = select(opened, rest(i, k) / information(k, k), V(0));
+      rest(i, k) = select(opened, V(0), without_rounding(rest(i, k), terms));
+    }
+  }
+  return {root, rest, {}};
 }
 
 }  // namespace jplg::JPLG_BUILD

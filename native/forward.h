@@ -91,10 +91,7 @@ class Covariances {
     Settling<C> settling;
 
     [[nodiscard]] State copied(Arena& arena) const {
-      return {t,
-              {arena.copy_of(spread.root), arena.copy_of(spread.directions)},
-              arena.copy_of(scale),
-              settling.copied(arena)};
+      return {t, spread.copied(arena), arena.copy_of(scale), settling.copied(arena)};
     }
   };
 
@@ -103,11 +100,16 @@ class Covariances {
     const int n = job_.n;
     root_ = arena.matrix<C>(n, n);
     directions_ = arena.zeros<C>(n, job_.diffuse);
+    information_ = arena.zeros<C>(job_.diffuse, job_.diffuse);
     group.read(directions_, kDirections);
+    group.read(information_, kInformation);
+    const bool weak = !is_zero(information_);
     state = {0,
-             {root_, is_zero(directions_) ? Matrix<C>{} : directions_},
+             {root_, weak || !is_zero(directions_) ? directions_ : Matrix<C>{}, weak ? information_ : Matrix<C>{}},
              arena.zeros<C>(job_.m, 1),
              Settling<C>(arena.zeros<C>(n, n), job_.steps)};
+
+    group.read({&state.spread.volume, 1, 1, 1, 0}, kVolume);
 
     const Scope scope(arena);
     const Slot slot = job_[kInitialCov] ? kInitialCov : kInitialRoot;
@@ -139,7 +141,7 @@ class Covariances {
     std::vector<const Step<C>*>& steps = stretch.steps;
     steps.clear();
     Index t = stretch.begin = state.t;
-    Spread<C> spread{arena.copy_of(state.spread.root), arena.copy_of(state.spread.directions)};
+    Spread<C> spread = state.spread.copied(arena);
     for (; t < end && (t == stretch.begin || arena.used() < limit); ++t) {
       if (t == 0 || !same_gaps(t)) state.settling.restart();
       const bool settled = state.settling.settled();
@@ -161,7 +163,9 @@ class Covariances {
     state.t = stretch.end = t;
     copy(root_, spread.root);
     if (spread.directions) copy(directions_, spread.directions);
-    state.spread = {root_, spread.directions ? directions_ : Matrix<C>{}};
+    if (spread.information) copy(information_, spread.information);
+    state.spread = {root_, spread.directions ? directions_ : Matrix<C>{},
+                    spread.information ? information_ : Matrix<C>{}, spread.volume};
   }
 
   State state;
@@ -186,14 +190,16 @@ class Covariances {
   const Job& job_;
   const Readings<C>& readings_;
   System<C> system_;
-  Matrix<C> root_, directions_;
+  Matrix<C> root_, directions_, information_;
 };
 
-// What the pass of the means leaves, in one column for each entry of a stretch. `means` has one more.
+// What the pass of the means leaves, in one column for each entry of a stretch. `means` and `sums` have one more.
 template <class V>
 struct Trail {
-  Matrix<V> means, innovations, residuals;
-  V* scores;  // For each step, its log density, or minus infinity after a failure.
+  Matrix<V> means, innovations;
+  Matrix<V> residuals;  // For the gradient, those at d = 0.
+  Matrix<V> sums;       // The readings' side of the information about d.
+  V* scores;            // For each step, its log density, or minus infinity after a failure.
 };
 
 // One stage of the means' pass. Each function returns the sum of the squared residuals.
@@ -249,21 +255,25 @@ template <class V>
 class Means {
  public:
   struct State {
-    Matrix<V> mean;
+    Matrix<V> mean, sums;
     V total, rounding, status;
 
-    [[nodiscard]] State copied(Arena& arena) const { return {arena.copy_of(mean), total, rounding, status}; }
+    [[nodiscard]] State copied(Arena& arena) const {
+      return {arena.copy_of(mean), arena.copy_of(sums), total, rounding, status};
+    }
   };
 
   JPLG_NOINLINE Means(const Group<V>& group, const Readings<V>& readings, const V& failure, Arena& arena)
       : group(group),
         readings(readings),
         shifts(group, arena),
-        state{arena.zeros<V>(group.job.n, 1), 0, 0, 0},
+        state{arena.zeros<V>(group.job.n, 1), arena.zeros<V>(group.job.diffuse, 1), 0, 0, 0},
         zeros_(arena.zeros<V>(group.job.n, 1)),
-        before_(arena.zeros<V>(group.job.n, 1)) {
+        before_(arena.zeros<V>(group.job.n, 1)),
+        unexplained_(arena.zeros<V>(group.job.per_stage, 1)) {
     const Job& job = group.job;
     group.read(state.mean, kInitialMean);
+    group.read(state.sums, kSums);
     for (int k = 0; k < kWidth<V>; ++k) {
       lane(state.status, k) =
           static_cast<Real>(job[kInitialStatus] ? job.batch.integer(kInitialStatus, group.members[k].index) : 0);
@@ -279,8 +289,10 @@ class Means {
     const Index end = std::min(stretch.end, group.steps);
     const auto entries = static_cast<int>(keep ? stretch.position(end) : 1);
     const Trail<V> trail{arena.matrix<V>(n, entries + 1), arena.matrix<V>(job.per_stage, entries),
-                         arena.matrix<V>(job.per_stage, entries), arena.take<V>(entries)};
+                         arena.matrix<V>(job.per_stage, entries), arena.matrix<V>(job.diffuse, entries + 1),
+                         arena.take<V>(entries)};
     copy(trail.means.col(0), state.mean);
+    if (job.diffuse > 0) copy(trail.sums.col(0), state.sums);
     V* x = trail.means.data;
     V* next = x + trail.means.across;
     V* innovation = trail.innovations.data;
@@ -310,6 +322,11 @@ class Means {
           squares = move.template take_small<decltype(size)::value>(step);
         };
         if (!with_small<kInLanes<V> ? 6 : 0>(n, small)) squares = move.take(step);
+        if (step.design) {
+          if constexpr (kChecksRounding) swamping = max(swamping, V(kSwamping) * sqrt(squares));
+          squares = unexplained(step, residual);
+          if (keep) copy(trail.sums.col(static_cast<int>(stretch.position(t, s)) + 1), state.sums);
+        }
         score += step.log_scale - V(0.5) * squares;
         if constexpr (kChecksRounding) {
           swamping = max(swamping, swamping_of(step, x));
@@ -339,7 +356,7 @@ class Means {
       total += term;
     }
     copy(state.mean, Matrix<V>{x, n, 1, 1, 0});
-    state = {state.mean, total, rounding, status};
+    state = {state.mean, state.sums, total, rounding, status};
     return trail;
   }
 
@@ -363,6 +380,18 @@ class Means {
  private:
   // A move that is lost stays so for many steps.
   static constexpr int kMovesChecked = 32;
+
+  // The sum of the squares of the residuals that are left when d is estimated.
+  template <class C>
+  JPLG_NOINLINE V unexplained(const Step<C>& step, V* residual) {
+    const int m = step.stage->m;
+    V* left = group.job.call.verb == Verb::kScores ? unexplained_.data : residual;
+    for (int j = 0; j < m; ++j) left[j] = residual[j];
+    step.rotations.turn(state.sums.data, left);
+    V squares = 0;
+    for (int j = 0; j < m; ++j) squares += left[j] * left[j];
+    return squares;
+  }
 
   // Above one if the rounding of some reading's prediction swamps its deviation.
   template <class C>
@@ -422,7 +451,7 @@ class Means {
     return status;
   }
 
-  const Matrix<V> zeros_, before_;
+  const Matrix<V> zeros_, before_, unexplained_;
 };
 
 }  // namespace jplg::JPLG_BUILD

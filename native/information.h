@@ -13,6 +13,12 @@
 
 namespace jplg::JPLG_BUILD {
 
+template <class V>
+void clear_where(const Mask<V>& where, std::initializer_list<Matrix<V>> matrices) {
+  for (const Matrix<V>& matrix : matrices)
+    each_entry(matrix, [&](int i, int j) { matrix(i, j) = select(where, V(0), matrix(i, j)); });
+}
+
 // Terms of the derivatives, added up over some steps. A stage's rows are its readings', padded, then the state's.
 template <class V>
 struct Sums {
@@ -41,6 +47,8 @@ struct Unusual {
   bool careful = false;
   // With Λ the map from the innovation to the diffuse coordinates that it fixes: Cov[(y, x'), y] Λᵀ, and Ω times it.
   Matrix<C> spread, informed;
+  // At the first weak step: what the uncertainty of d adds to the derivative by the directions.
+  Matrix<C> by_directions;
 };
 
 template <class C>
@@ -68,6 +76,10 @@ class Information {
         by_matrices_(job_[kByA] || job_[kByH]),
         N_(arena.zeros<C>(job_.n, job_.n)),
         M_(arena.zeros<C>(job_.n, job_.n)),
+        d_root_(arena.zeros<C>(job_.diffuse, job_.diffuse)),
+        d_scores_(arena.zeros<C>(job_.n, job_.diffuse)),
+        d_coordinates_(arena.zeros<C>(job_.n, job_.diffuse)),
+        d_readings_(arena.zeros<C>(job_.m, job_.diffuse)),
         settling_(arena.zeros<C>(job_.n, job_.n), job_.steps) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
@@ -78,7 +90,7 @@ class Information {
     for (Index end = stretch.end, begin = end; end > stretch.begin; end = begin) {
       begin = std::max(stretch.begin, end - longest);
       for (const Member& member : group_.members) begin = member.length < end ? std::max(begin, member.length) : begin;
-      if (group_.ends_at(end)) forget(!group_.owns(end));
+      if (group_.ends_at(end)) forget(!group_.owns(end), *stretch.at(end - 1)[job_.stages - 1], scratch);
       const Sums<C> sums(job_, top_, arena);
       found.intervals.push_back({begin, end, sums});
       for (Index t = end - 1; t >= begin; --t) {
@@ -90,11 +102,13 @@ class Information {
         const Scope scope(scratch);
         later_readings_ = sums.R ? scratch.zeros<C>(job_.m, job_.n) : Matrix<C>{};
         for (int s = job_.stages - 1; s >= 0; --s) {
-          const Unusual<C> unusual = prepare(*steps[s], t, arena, scratch);
-          const auto at = static_cast<std::size_t>(stretch.position(t, s));
-          if (unusual.tracked != nullptr && found.unusual.empty()) found.unusual.resize(at + 1);
-          if (unusual.tracked != nullptr) found.unusual[at] = unusual;
+          Unusual<C> unusual = prepare(*steps[s], t, arena, scratch);
           step_back(*steps[s], unusual, sums, s, repeats, scratch);
+          if (steps[s]->design) step_back_d(*steps[s], unusual, sums, s, t + s == 0, arena, scratch);
+          if (unusual.tracked == nullptr && !unusual.by_directions) continue;
+          const auto at = static_cast<std::size_t>(stretch.position(t, s));
+          if (found.unusual.empty()) found.unusual.resize(at + 1);
+          found.unusual[at] = unusual;
         }
         settling_.watch(
             N_, [&](int i) { return [&, i](int j) { return C(16 * kEpsilon) * sqrt(abs(N_(i, i) * N_(j, j))); }; });
@@ -124,12 +138,13 @@ class Information {
     }
   }
 
-  void forget(const Mask<C>& where) {
-    each_entry(N_, [&](int i, int j) {
-      N_(i, j) = select(where, C(0), N_(i, j));
-      M_(i, j) = select(where, C(0), M_(i, j));
-    });
+  void forget(const Mask<C>& where, const Step<C>& last, Arena& scratch) {
+    clear_where<C>(where, {N_, M_, d_root_, d_scores_, d_coordinates_});
     settling_.restart();
+    if (!last.after.information) return;
+    const Scope scope(scratch);
+    const Matrix<C> root = inverse_root(last.after.information, scratch);
+    each_entry(root, [&](int i, int j) { d_root_(i, j) = select(where, root(i, j), d_root_(i, j)); });
   }
 
   // Whether N times the step's covariance would lose more than a quarter of its digits.
@@ -152,7 +167,7 @@ class Information {
       multiply(M_, N_, step.after.root, Into::kSet, Shape::kLower);
     }
     unusual.careful = careful_;
-    const bool diffuse = by_matrices_ && step.before.directions;
+    const bool diffuse = by_matrices_ && step.before.directions && !all(step.after.is_weak());
     if (!careful_ && !diffuse) return unusual;
     const Stage<C>& stage = *step.stage;
     unusual.tracked = take_step(stage, step.before, readings_.at(t) + stage.first_channel, step.scale,
@@ -175,7 +190,7 @@ class Information {
       return out;
     };
     const Matrix<C>& U = step.before.root;
-    const Matrix<C> state = times(U, times(times(stage.H, U, m).t(), minus_fixes, n), n);
+    const Matrix<C> state = times(U, unusual.tracked->fixed.t(), n);
     const Matrix<C> noise = times(stage.reading_noise().t(), minus_fixes, m);
     const Matrix<C> spread = unusual.spread = arena.zeros<C>(top_ + n, q);
     const Matrix<C> of_readings = spread.some_rows(0, m);
@@ -264,6 +279,60 @@ class Information {
     multiply(sums.stages[s].matrix, rooted, U.t(), Into::kAdd, Shape::kUpper);
   }
 
+  // Once a reading is weak, N and Ω are those for a known d. The derivatives are averages over d, so each column
+  // of a root of its covariance adds the terms in ρ of a trajectory whose only data are that column.
+  JPLG_NOINLINE void step_back_d(const Step<C>& step, Unusual<C>& unusual, const Sums<C>& sums, int s, bool first,
+                                 Arena& arena, Arena& scratch) {
+    const Scope scope(scratch);
+    const Stage<C>& stage = *step.stage;
+    const int n = job_.n;
+    const int m = stage.m;
+    const int q = job_.diffuse;
+    const Matrix<C> residuals = scratch.zeros<C>(m, q);
+    const Matrix<C> rho = scratch.zeros<C>(top_ + n, q);
+    const Matrix<C> of_readings = rho.some_rows(0, m);
+    const Matrix<C> of_state = rho.some_rows(top_, n);
+    multiply(residuals, step.design, d_root_, Into::kSubtract);
+    copy(of_state, d_scores_);
+    multiply(of_readings, scratch.copy_of(step.whitener.t()), residuals);
+    multiply(of_readings, scratch.copy_of(step.gain.t()), of_state, Into::kSubtract);
+    multiply(d_scores_, stage.A_transposed, of_state);
+    multiply(d_scores_, stage.H_transposed, of_readings, Into::kAdd);
+
+    multiply(sums.stages[s].by_readings.some_cols(0, m), rho, of_readings.t(), Into::kSubtract);
+    if (sums.Q && stage.advances) multiply(sums.Q, of_state, of_state.t(), Into::kSubtract);
+    if (sums.R) {
+      if (stage.advances) clear(d_readings_);
+      multiply(sums.R.some_cols(stage.first_channel, m), d_readings_, of_readings.t(), Into::kSubtract);
+      each_entry(of_readings, [&](int j, int k) { d_readings_(stage.first_channel + j, k) = of_readings(j, k); });
+    }
+    const Matrix<C>& U = step.before.root;
+    if (unusual.careful) {
+      const Matrix<C> next = scratch.copy_of(d_coordinates_);
+      multiply(d_coordinates_, unusual.tracked->by_residual.some_rows(0, n), residuals);
+      multiply(d_coordinates_, unusual.tracked->rotation.some_rows(0, n), next, Into::kAdd);
+    } else if (by_matrices_ || job_[kByInitialCov] || job_[kByInitialMean]) {
+      multiply(d_coordinates_, scratch.copy_of(U.t()), d_scores_);
+    }
+    if (by_matrices_) {
+      const Matrix<C> smoothed = scratch.matrix<C>(n, q);
+      multiply(smoothed, step.before.directions, d_root_);
+      multiply(smoothed, U, d_coordinates_, Into::kAdd);
+      multiply(sums.stages[s].matrix, rho, smoothed.t(), Into::kSubtract);
+    }
+
+    // Before the first weak step, N is that for a flat d.
+    const Mask<C> begins = step.turns_weak || Mask<C>(first);
+    if (!any(begins)) return;
+    const Matrix<C> scores = scratch.copy_of(d_scores_);
+    clear_where<C>(!begins, {scores});
+    multiply(N_, scores, d_scores_.t(), Into::kSubtract);
+    multiply(M_, scores, d_coordinates_.t(), Into::kSubtract);
+    unusual.by_directions = arena.matrix<C>(n, q);
+    multiply(unusual.by_directions, scores, d_root_.t());
+    clear_where<C>(begins, {d_root_, d_scores_, d_coordinates_});
+  }
+
   // `later_readings_` is the block of Ω between the readings of later stages and the state.
   void pair_with_later_readings(const Step<C>& step, const Matrix<C>& own, const Matrix<C>& R, Real repeats,
                                 Arena& scratch) const {
@@ -283,6 +352,8 @@ class Information {
   const int top_;
   const bool by_matrices_;
   const Matrix<C> N_, M_;
+  // A root of the covariance of d; and for each of its columns r, Uᵀr and the later stages' ρ.
+  const Matrix<C> d_root_, d_scores_, d_coordinates_, d_readings_;
   Matrix<C> later_readings_;
   Settling<C> settling_;
   bool careful_ = false;

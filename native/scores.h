@@ -76,7 +76,8 @@ class Scores {
         by_matrices_(job_[kByA] || job_[kByH]),
         r_(arena.zeros<V>(n_, 1)),
         z_(arena.zeros<V>(n_, 1)),
-        by_directions_(arena.zeros<V>(n_, job_.diffuse)) {
+        by_directions_(arena.zeros<V>(n_, job_.diffuse)),
+        d_(arena.zeros<V>(job_.diffuse, 1)) {
     // A failed trajectory's derivatives are zero, so the statuses come first.
     means.finish();
     status_ = means.state.status;
@@ -92,7 +93,7 @@ class Scores {
                          Arena& scratch) {
     for (const auto& interval : informed.intervals) {
       const Scope scope(scratch);
-      if (group_.ends_at(interval.end)) forget(!group_.owns(interval.end));
+      if (group_.ends_at(interval.end)) forget(interval.end, stretch, trail, scratch);
       const Totals totals{
           {job_, top_, scratch}, scratch.zeros<V>(job_.m, job_.inputs + 1), scratch.zeros<V>(n_, job_.inputs + 1)};
       for (Index end = interval.end; end > interval.begin; end -= kChunk) {
@@ -127,10 +128,15 @@ class Scores {
     }
   }
 
-  void forget(const Mask<V>& where) {
-    for (const Matrix<V>& part : {r_, z_, by_directions_}) {
-      each_entry(part, [&](int i, int j) { part(i, j) = select(where, V(0), part(i, j)); });
-    }
+  // Begins again for the trajectories that have no step from `end` on.
+  void forget(Index end, const Stretch<C>& stretch, const Trail<V>& trail, Arena& scratch) {
+    const Mask<V> where = !group_.owns(end);
+    const Spread<C>& last = stretch.at(end - 1)[job_.stages - 1]->after;
+    clear_where<V>(where, {r_, z_, by_directions_, d_});
+    weak_ = (weak_ && !where) || (where && Mask<V>(last.is_weak()));
+    if (!last.information) return;
+    const Matrix<V> d = estimate(last.information, trail.sums.col(static_cast<int>(stretch.position(end))), scratch);
+    for (int k = 0; k < d_.rows; ++k) d_[k] = select(where, d[k], d_[k]);
   }
 
   JPLG_NOINLINE void run_chunk(const Stretch<C>& stretch, const Informed<C>& informed, const Trail<V>& trail,
@@ -153,6 +159,10 @@ class Scores {
         V* later = reading + top_;
         const Unusual<C>* unusual =
             static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
+        if (step.design) {
+          multiply(trail.residuals.col(at).some_rows(0, stage.m), step.design, d_, Into::kSubtract);
+          if (by_matrices_) multiply(trail.means.col(at), step.before.directions, d_, Into::kAdd);
+        }
         const bool careful = unusual != nullptr && unusual->careful;
         const ScoreStep<V> move{&trail.means(0, at),        &trail.residuals(0, at), later, reading, r_.data, z_.data,
                                 &smoothed(0, s * count + c)};
@@ -165,9 +175,16 @@ class Scores {
           if (by_matrices_) move.smooth(step, careful);
         }
         for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
-        if (by_matrices_ && step.before.directions && unusual != nullptr) {
+        if (unusual != nullptr && unusual->spread) {
           add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix,
                       scratch);
+        }
+        if (unusual != nullptr && unusual->by_directions) {
+          const Mask<V> begins(step.turns_weak);
+          each_entry(by_directions_, [&](int i, int k) {
+            by_directions_(i, k) += select(begins, r_[i] * d_[k] + V(unusual->by_directions(i, k)), V(0));
+          });
+          clear_where<V>(begins, {d_});
         }
       }
     }
@@ -222,6 +239,9 @@ class Scores {
     const Matrix<V> by_carried = widened(unusual.informed);
     const Matrix<V> passed = scratch.matrix<V>(n_, q);
     multiply(by_carried, rho, fixed.t(), Into::kAdd);
+    // Under a flat prior the readings that were spent count too, by the logarithm of their pivots.
+    each_entry(by_carried.some_rows(0, m),
+               [&](int j, int k) { by_carried(j, k) += select(weak_, V(mixing(mixing.rows - q + k, j)), V(0)); });
     multiply(passed, by_directions_, widened(unusual.tracked->directions.some_rows(n_, q)).t());
     multiply(by_carried.some_rows(0, m), mixing.some_rows(padded<C>(m), n_).t(), passed, Into::kAdd);
     each_entry(passed, [&](int i, int j) { by_carried(top_ + i, j) += passed(i, j); });
@@ -301,6 +321,8 @@ class Scores {
   const int n_, top_;
   const bool by_matrices_;
   const Matrix<V> r_, z_, by_directions_;
+  const Matrix<V> d_;     // Its mean, from the first weak step on.
+  Mask<V> weak_ = false;  // Whether there is such a step.
   V status_;
   bool careful_ = false;
 };

@@ -41,7 +41,7 @@ class SmoothedCovariances {
     for (Index t = stretch.end - 1; t >= stretch.begin; --t) {
       SmoothedCov<C>& now = found[t - stretch.begin];
       const bool ends = t + 1 == group_.steps || group_.ends_at(t + 1);
-      if (ends) forget(!group_.owns(t + 1) || Mask<C>(t + 1 == group_.steps));
+      if (ends) forget(!group_.owns(t + 1) || Mask<C>(t + 1 == group_.steps), *stretch.at(t)[job_.stages - 1], scratch);
       if (ends || t + 1 == stretch.end || *stretch.at(t) != *stretch.at(t + 1)) settling_.restart();
       if (settling_.settled()) {
         now = found[t + 1 - stretch.begin];
@@ -55,9 +55,16 @@ class SmoothedCovariances {
 
  private:
   // With no later readings z is standard normal. Padding tells nothing, even where it has overflowed.
-  void forget(const Mask<C>& where) {
+  void forget(const Mask<C>& where, const Step<C>& last, Arena& scratch) {
     each_entry(later_,
                [&](int i, int j) { later_(i, j) = select(where, C(i == j && i < job_.n ? 1 : 0), later_(i, j)); });
+    if (!last.after.information) return;
+    const Scope scope(scratch);
+    const Matrix<C> root = inverse_root(last.after.information, scratch);
+    each_entry(root, [&](int i, int j) {
+      C& entry = later_(job_.n + i, job_.n + j);
+      entry = select(where, root(i, j), entry);
+    });
   }
 
   SmoothedCov<C> step_back(Index t, const Step<C>* const* steps, Arena& arena, Arena& scratch) {
@@ -82,15 +89,15 @@ class SmoothedCovariances {
         from_coordinates(present, step.before.root, step.before.directions, coordinates.some_cols(0, size));
         multiply(found.lag_one, next, present.t());
       }
-      if (step.coordinates > 0 && !all(complete)) readings = covariance<C>({root.some_rows(0, job_.m), {}}, arena);
+      if (step.coordinates > 0 && !all(complete)) readings = covariance<C>({root.some_rows(0, job_.m), {}, {}}, arena);
       triangularize(later, coordinates, scratch);
     }
     const Spread<C>& before = steps[0]->before;
     const Matrix<C> root = scratch.matrix<C>(n, n + before.directions.cols);
     from_coordinates(root, before.root, before.directions, later_);
-    found.state = covariance<C>({root, {}}, arena);
+    found.state = covariance<C>({root, {}, {}}, arena);
     if (all(complete) || !job_[kObservationCov]) return found;
-    found.readings = readings ? readings : readings_cov<C>(job_, steps, {root, {}}, arena);
+    found.readings = readings ? readings : readings_cov<C>(job_, steps, {root, {}, {}}, arena);
     const C* y = readings_.at(t);
     each_entry(found.readings, [&](int i, int j) {
       found.readings(i, j) = select(is_seen(y[i]) || is_seen(y[j]), C(0), found.readings(i, j));
@@ -121,13 +128,18 @@ class SmoothedMeans {
         readings_(arena.zeros<V>(job_.per_stage, 1)) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, const typename Spreads::Result& covariances, const Trail<V>& trail,
-                         Arena& /*scratch*/) {
+                         Arena& scratch) {
     for (Index t = stretch.end - 1; t >= stretch.begin; --t) {
       const Step<C>* const* steps = stretch.at(t);
       const auto at = static_cast<int>(stretch.position(t));
-      if (group_.ends_at(t + 1)) {
+      if (t + 1 == group_.steps || group_.ends_at(t + 1)) {
+        const Scope scope(scratch);
         const Mask<V> own = group_.owns(t + 1);
-        for (int i = 0; i < later_.rows; ++i) later_[i] = select(own, later_[i], V(0));
+        const Matrix<C>& information = steps[job_.stages - 1]->after.information;
+        const Matrix<V> d =
+            information ? estimate(information, trail.sums.col(at + job_.stages), scratch) : Matrix<V>{};
+        for (int i = 0; i < later_.rows; ++i)
+          later_[i] = select(own, later_[i], d && i >= job_.n ? d[i - job_.n] : V(0));
       }
       for (int s = job_.stages - 1; s >= 0; --s) {
         const Step<C>& step = *steps[s];

@@ -10,13 +10,6 @@
 
 namespace jplg::JPLG_BUILD {
 
-// A state is mean + root z + directions d, where z is standard normal and d has infinite variance.
-template <class V>
-struct Spread {
-  Matrix<V> root;
-  Matrix<V> directions;  // Null once none is left.
-};
-
 // What more goes through the rotation, in rows under the next state.
 enum class Track : std::uint8_t {
   kNothing,
@@ -44,7 +37,28 @@ struct Step {
   int coordinates;        // The first tracked row that is not a reading.
   Matrix<V> by_residual;  // Their covariance with the residual.
   Matrix<V> mixing;       // Under a diffuse start, each row's multiples of the readings after elimination.
+  Matrix<V> fixed;        // What d is in terms of z, given the readings and the next d.
+
+  // Once a reading has been weak. Given d, the residual is less by design d.
+  Matrix<V> design;
+  Rotations<V> rotations;
+  Mask<V> turns_weak;
 };
+
+// The readings tell of d without fixing it. `others` are the directions of the rows that move by `gain`.
+template <class V>
+JPLG_NOINLINE void read_weakly(Step<V>& step, const Matrix<V> loadings, const Matrix<V> others, const Matrix<V> gain,
+                               Arena& arena) {
+  const int q = loadings.cols;
+  step.design = arena.matrix<V>(loadings.rows, q);
+  multiply(step.design, step.whitener, loadings);
+  each_entry(loadings, [&](int j, int k) { subtract(others.col(k), loadings(j, k), gain.col(j)); });
+  const Matrix<V>& known = step.before.information;
+  step.after.information = known ? arena.copy_of(known) : arena.zeros<V>(q, q);
+  step.rotations = inform(step.after.information, step.design, step.log_scale, arena);
+  step.log_scale -= select(step.turns_weak, step.before.volume, V(0));
+  for (int j = 0; j < loadings.rows; ++j) step.spent += select(step.rotations.opens(j), V(1), V(0));
+}
 
 // `scale` is that of the stage's last step. The result is in `arena`.
 template <class V>
@@ -66,7 +80,9 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   step.before = before;
   step.spent = 0;
   step.coordinates = repeated;
-  step.mixing = step.directions = step.after.directions = {};
+  step.mixing = step.directions = step.design = {};
+  step.after = {{}, {}, {}, before.volume};
+  step.turns_weak = false;
   auto* scored = scratch.take<Mask<V>>(m);
   bool gaps = false;
   for (int j = 0; j < m; ++j) {
@@ -84,11 +100,14 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
 
   Matrix<V> head = stage.noise.some_rows(0, rows).some_cols(0, m);
   bool eliminated = false;
+  bool banded = stage.banded;
+  Mask<V> weak = false;
+  const Matrix<V> directions = q > 0 ? arena.zeros<V>(rows, q) : Matrix<V>{};
   if (q > 0) {
-    const Matrix<V> directions = arena.zeros<V>(rows, q);
-    Operator<V> H;
-    H.dense = stage.H;
-    carry(directions.some_rows(0, m), H, before.directions, scratch);
+    const Matrix<V> terms = load(directions, stage.H, before.directions, stage.persists, scratch);
+    weak = before.is_weak();
+    if (!all(weak)) step.turns_weak = !weak && any_is_weak(directions.some_rows(0, m), terms, scored, scratch);
+    weak = weak || step.turns_weak;
     carry(directions.some_rows(top, n), stage.A, before.directions, scratch);
     if (tracked > 0) step.directions = directions.some_rows(bottom, tracked);
     if (track == Track::kState) copy(step.directions, before.directions);
@@ -100,16 +119,26 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
     step.mixing = work.template matrix<V>(rows, m);
     set_identity(step.mixing);
     for (int j = 0; j < m; ++j) {
-      const Mask<V> spent = eliminate<V>(j, scored[j], directions, {wide, step.mixing}, scratch);
+      const Largest<V> pivot(directions, j);
+      const Mask<V> spent = scored[j] && !weak && pivot.size > V(0);
+      if (!any(spent)) continue;
+      const Matrix<V> multiples = eliminate(j, pivot, spent, directions, scratch);
+      for (const Matrix<V>& other : {wide, step.mixing})
+        multiply(other, multiples, scratch.copy_of(other.some_rows(j, 1).t()).t(), Into::kSubtract);
+      step.after.volume += logarithm(select(spent, pivot.size, V(1)));
       scored[j] = scored[j] && !spent;
       step.spent += select(spent, V(1), V(0));
     }
     eliminated = any(step.spent > V(0));
+    const Mask<V> idle = !weak && step.spent == V(0);
+    const bool rebased = stage.advances && any(idle) && rebase(directions, body, top, n, idle, step.after.volume);
+    banded = banded && !eliminated && !rebased;
+    if (track == Track::kCoordinates && !smooths) step.fixed = arena.copy_of(body.some_rows(rows - q, q).t()).t();
     if (eliminated) {
       body = wide;
       head = scratch.zeros<V>(rows, m);
     }
-    if (!is_zero(directions.some_rows(top, n))) step.after.directions = directions.some_rows(top, n);
+    if (any(weak) || !is_zero(directions.some_rows(top, n))) step.after.directions = directions.some_rows(top, n);
   }
   // A missing reading is skipped. Its column of noise may still drive later rows, so it is kept for them.
   for (int j = 0; j < m && gaps && stage.coupled && !eliminated; ++j) {
@@ -118,7 +147,6 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
     ++body.cols;
   }
 
-  const bool banded = stage.banded && !eliminated;
   V* row = scratch.take<V>(2 * body.cols);
   const auto turn = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row,
                         const Mask<V>* active) __attribute__((always_inline)) {
@@ -180,6 +208,7 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
            eliminated ? Shape::kFull : Shape::kLower);
   if (eliminated) each_entry(gain, [&](int i, int j) { gain(i, j) -= step.mixing(top + i, j); });
   step.gain = gain.some_rows(0, n);
+  if (any(weak)) read_weakly(step, directions.some_rows(0, m), directions.some_rows(top, gain.rows), gain, arena);
   if (tracked > 0) {
     step.tracked_gain = gain.some_rows(bottom - top, tracked);
     step.by_residual = columns.some_rows(bottom, tracked);

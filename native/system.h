@@ -91,7 +91,11 @@ struct Stage {
   bool coupled;
   // Whether plane rotations keep more zeros than they cost.
   bool banded;
+  // Whether it is the step's last, which moves the state.
+  bool advances;
   V failure;
+  // Under a diffuse start, one for each state that the dynamics only add to.
+  Matrix<V> persists;
 
   [[nodiscard]] Matrix<V> reading_noise() const { return noise.some_rows(0, m).some_cols(0, m); }
 };
@@ -102,8 +106,11 @@ class System {
  public:
   System(const Group<V>& group, Arena& lasting) : group_(group), job_(group.job) {
     first_ = lasting.take<Stage<V>>(job_.stages);
+    const Matrix<V> persists = lasting.zeros<V>(job_.n, 1);
+    group.read(persists, kPersists);
     for (int s = 0; s < job_.stages; ++s) {
       first_[s] = {};
+      first_[s].persists = persists;
       first_[s].first_channel = s * job_.per_stage;
       first_[s].m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
       read(first_[s], 0, true, lasting);
@@ -121,7 +128,7 @@ class System {
  private:
   JPLG_NOINLINE void read(Stage<V>& stage, Index t, bool everything, Arena& arena) const {
     const int n = job_.n;
-    const bool advances = stage.first_channel + stage.m == job_.m;
+    const bool advances = stage.advances = stage.first_channel + stage.m == job_.m;
     const bool backwards = job_.call.verb == Verb::kScores;
     if (everything || job_[kH].varies()) {
       stage.H = arena.zeros<V>(stage.m, n);

@@ -32,6 +32,10 @@ inline Core wanted_core(const Call& call, Slot slot) {
     case kNoiseRoot: return {m + n, kAny};
     case kInitialRoot: return {n, call[kInitialScale] ? n : kAny};
     case kDirections: case kFinalDirections: return {n, call[kDirections].cols};
+    case kInformation: case kFinalInformation: return {call[kDirections].cols, call[kDirections].cols};
+    case kSums: case kFinalSums: return {call[kDirections].cols, 1};
+    case kVolume: case kFinalVolume: return {1, 1};
+    case kPersists: return {n, 1};
     case kReadoutMatrix: return {shown, n};
     case kCov: case kPredictedCov: case kLagOneCov: case kReadoutCov: return {shown, shown};
     case kMean: case kPredictedMean: case kReadoutOffset: return {shown, 1};
@@ -55,6 +59,8 @@ inline bool has_required(const Call& call) {
     return std::all_of(slots.begin(), slots.end(), [&](Slot slot) { return call[slot].given; });
   };
   if (call.verb == Verb::kStationary) return all({kA, kQ, kStatus});
+  if (call[kFinalMean] && !all({kFinalRoot, kFinalScale})) return false;
+  if (call[kFinalDirections] && !all({kFinalInformation, kFinalVolume, kFinalSums})) return false;
   const bool noise = call[kNoiseRoot] || (call[kQ] && (call[kR] || call[kRVariances]));
   return noise && (call[kInitialCov] || call[kInitialRoot]) && all({kA, kH, kY, kLogLikelihood, kStatus});
 }

@@ -305,7 +305,7 @@ def _read_limits(limits: Any, horizon: int, l: int | None) -> tuple[Array, Array
 def _read_start(name: str, start: Any, model: LinearModel | Nonlinear) -> _Start:
     if isinstance(start, Belief):
         check_belief(name, start, model)
-        if start._diffuse is not None and concrete(start._diffuse) and np.any(start._diffuse):
+        if start._diffuse is not None and concrete(start) and np.any(start._whole()._diffuse):
             raise ValueError(f"{name} has states that are still Diffuse(); update it with readings first.")
         return _Start(start.mean, start.process_noise, start.step, start.status)
     known = isinstance(start, ParticleBelief | EnsembleBelief)

@@ -6,7 +6,7 @@ value and only makes the derivatives right, so skip it on a first reading.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -53,6 +53,7 @@ class Conditioned(NamedTuple):
         whitener: The inverse of `innovation_root`.
         gain: The covariance of the variables with the residual. The Kalman gain is `gain @ whitener`.
         innovation_root: The Cholesky factor of the innovation's covariance, in value only.
+        diffuse: Under a diffuse start, what a smoother needs besides.
     """
 
     posterior: Gaussian
@@ -62,6 +63,7 @@ class Conditioned(NamedTuple):
     whitener: Matrix
     gain: Matrix
     innovation_root: Matrix
+    diffuse: Any = None
 
     @property
     def log_likelihood(self) -> Scalar:

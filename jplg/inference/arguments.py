@@ -13,7 +13,6 @@ from jplg.core.backend import AnyArray, once_per_model
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.inference.data import Data, Sizes, read_data, read_floats
-from jplg.inference.resolution import warn_if_too_slow
 from jplg.inference.schemes.system import steps_given
 from jplg.methods.base import Method, Rule
 from jplg.methods.ensemble import Ensemble
@@ -139,7 +138,6 @@ def traits(model: Any) -> Traits:
     if isinstance(model, RegressionLDS):
         return Traits(model.dim, Sizes(*np.shape(model.coefficients)), False, True, False, None)
     if is_plain(model):
-        warn_if_too_slow(model)
         space, correlated, steps = model, model.cross_cov is not None, model.steps
     else:
         space = outline(model)

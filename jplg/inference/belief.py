@@ -19,9 +19,12 @@ from jplg.core.checks import (
     check_covariance,
     covariance_tolerance,
     full_precision,
+    readable,
 )
 from jplg.core.factored import SMALLEST_PIVOT, Factored, factor, factor_frozen
+from jplg.core.gaussian import Gaussian
 from jplg.core.geometry import Geometry
+from jplg.core.information import CORES, Information, with_estimate
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.mixtures import logarithm
@@ -94,7 +97,7 @@ class Belief(_Batchable):
     _mean: Float[Array, "*batch k"]
     _spread: Factored
     # Columns that span the directions of infinite variance.
-    _diffuse: Float[Array, "*batch n q"] | None
+    _diffuse: Float[Array, "*batch k q"] | None
     # The largest deviation that each channel's innovation has had, beside which a later one may be rounding.
     # It is (*batch, m), or None for a Nonlinear model.
     _scale: Any
@@ -109,6 +112,8 @@ class Belief(_Batchable):
     converged: Bool[Array, "*batch"] | None = None
     _history: History | None = None
     _angles: tuple[int, ...] = ()
+    # What weak readings have said of the diffuse directions. The mean and the spread leave that out.
+    _information: Information | None = None
 
     @property
     def lag(self) -> int:
@@ -118,20 +123,22 @@ class Belief(_Batchable):
     @property
     def state(self) -> Float[AnyArray, "*batch n"]:
         """The mean of the state that the model runs on: `mean`, except for a PLG."""
-        alone = self._scale is None or self._mean.shape[-1] == self._dim
-        return self._mean if alone else self._mean[..., : self._dim]
+        mean = self._whole()._mean
+        return mean if self._scale is None or mean.shape[-1] == self._dim else mean[..., : self._dim]
 
     @property
     def process_noise(self) -> Float[AnyArray, "*batch n"]:
         """The expected process noise given this step's readings. Zero unless the noises are correlated."""
-        noise = self._mean[..., self._dim :]
+        noise = self._whole()._mean[..., self._dim :]
         return noise if noise.shape[-1] else namespace(noise).zeros_like(self._mean)
 
     @property
     def mean(self) -> Float[AnyArray, "*batch z"]:
         """The mean of the state, or of a PLG's predictive state."""
         if self._readout is None:
-            return rounded_mean(self.state, lambda: (self._spread.root[..., : self._dim, :] ** 2).sum(-1))
+            return rounded_mean(
+                self.state, lambda: (self._whole()._spread.root[..., : self._dim, :] ** 2).sum(-1)
+            )
         mean = full_precision(self._readout.mean_of)(self.state)
         return rounded_mean(mean, lambda: self.cov.diagonal(0, -2, -1))
 
@@ -139,10 +146,12 @@ class Belief(_Batchable):
     @public
     def cov(self) -> Float[Array, "*batch d d"]:
         """The covariance that goes with `mean`. Infinite for diffuse states not yet determined."""
-        n, slack = self._dim, self._spread.slack
-        spread = Factored(self._spread.root[..., :n, :], None if slack is None else slack[..., :n, :n])
+        n, whole = self._dim, self._whole()
+        slack = whole._spread.slack
+        spread = Factored(whole._spread.root[..., :n, :], None if slack is None else slack[..., :n, :n])
         cov = spread.cov if self._readout is None else self._readout.cov_of(spread)
-        cov = cov if self._diffuse is None else with_infinite(cov, self._diffuse @ self._diffuse.mT)
+        if whole._diffuse is not None:
+            cov = with_infinite(cov, whole._diffuse[..., :n, :] @ whole._diffuse[..., :n, :].mT)
         return nan_like(cov, self.status, self._mean)
 
     @public_builder
@@ -162,7 +171,7 @@ class Belief(_Batchable):
         edited, valid = _edited(belief, mean, cov)
         if cov is not None and self._readout is not None:
             require(
-                valid | ~jnp.isfinite(edited.state).all(-1),
+                valid | ~jnp.isfinite(belief.state if mean is None else mean).all(-1),
                 "cov must be at least the PLG's own part of it, which no state can remove.",
             )
         return edited
@@ -191,9 +200,10 @@ class Belief(_Batchable):
             return jnp.take_along_axis(array, index[..., None], -2, mode="clip")
 
         spread = Factored(rows(root, self._rows), rows(rows(slack, self._rows).mT, self._rows)).frozen()
+        room = [(0, 0)] * status.ndim + [(0, self._mean.shape[-1] - self._dim), (0, 0)]
         return dataclasses.replace(
             belief._about(_unless_failed(rows(mean[..., None], self._dim)[..., 0], status), spread),
-            _diffuse=None if directions is None else rows(directions, self._dim),
+            _diffuse=None if directions is None else jnp.pad(rows(directions, self._dim), room),
             step=belief.step - age,
             status=status,
         )
@@ -207,14 +217,19 @@ class Belief(_Batchable):
         normals = np.zeros((len(copies),) * 2, root.dtype)
         normals[d : d + shared, d : d + shared] = np.eye(shared)
         history = History(
-            jnp.tile(_padded(self.state, 1, shared), lag + 1),
+            jnp.tile(_padded(self._mean[..., :n], 1, shared), lag + 1),
             Factored(
                 copies @ root @ np.eye(d, len(copies), dtype=root.dtype) + normals, copies @ slack @ copies.T
             ),
-            None if self._diffuse is None else copies @ self._diffuse,
+            None if self._diffuse is None else copies @ self._diffuse[..., :n, :],
             jnp.zeros((*batch, lag + 1), bool),
         )
         return dataclasses.replace(self, _history=history if lag else None)
+
+    def _whole(self) -> "Belief":
+        """The belief with what is known of the diffuse directions in its mean and its spread."""
+        known = self._information
+        return self if known is None or (readable(known.root) and not np.any(known.root)) else _folded(self)
 
     @property
     def _rows(self) -> int:
@@ -445,6 +460,19 @@ AnyBelief = Belief | ParticleBelief | EnsembleBelief | SwitchingBelief
 
 
 @public_builder
+@jax.jit
+def _folded(belief: Belief) -> Belief:
+    assert belief._information is not None and belief._diffuse is not None
+    x = Gaussian(*map(to_lanes, (belief._mean, *jax.tree.leaves(belief._spread)), (1, 2, 2)))
+    known = Information._make(map(to_lanes, belief._information, CORES))
+    x, directions = with_estimate(x, to_lanes(belief._diffuse, 2), known)
+    mean, root, slack, directions = map(from_lanes, (*x, directions), (1, 2, 2, 2))
+    return dataclasses.replace(
+        belief, _mean=mean, _spread=Factored(root, slack), _diffuse=directions, _information=None
+    )
+
+
+@public_builder
 def _mean_of(belief: ParticleBelief | EnsembleBelief | SwitchingBelief) -> Array:
     return from_lanes((belief._centred() if isinstance(belief, EnsembleBelief) else belief._moments())[0], 1)
 
@@ -515,6 +543,13 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
 
     scale = belief._scale if cov is None else jax.tree.map(jnp.zeros_like, belief._scale)
     belief = dataclasses.replace(belief, _diffuse=known(belief._diffuse), _scale=scale)
+    if (information := belief._information) is not None:
+        information = select_beliefs(
+            belief.status == 0, information, jax.tree.map(jnp.zeros_like, information)
+        )
+        belief = dataclasses.replace(belief, _information=information)
+        # The stored mean leaves out the estimate of the diffuse directions.
+        state = state - dataclasses.replace(belief, _mean=jnp.zeros_like(belief._mean)).state
     fresh = belief._about(state, spread).remembering(belief.lag)
     fresh = dataclasses.replace(fresh, _scale=jax.tree.map(jnp.zeros_like, scale))
     if history is not None:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jplg._jax.vanishing import change
+from jplg._jax.vanishing import change, with_derivatives
 from jplg.core.checks import concrete, full_precision
 from jplg.core.pytrees import replaced
 from jplg.core.status import Status, first, flag, nan_where, or_worst, plus_nan
@@ -27,7 +27,7 @@ from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.results import Filtered, Forecast, Smoothed
 from jplg.inference.scan import scan
-from jplg.inference.schemes.base import Report, Scheme
+from jplg.inference.schemes.base import Report, Scheme, total_of
 from jplg.inference.schemes.ensemble import EnsembleFilter
 from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.kalman import Kalman
@@ -99,7 +99,11 @@ def filter(
     scheme, model = scheme_of(model, method)
 
     def steps(scheme: Scheme, problem: Problem) -> Outcome:
-        found = scan(scheme.step, scheme.first(problem), problem.series, problem.lengths)
+        start = scheme.first(problem)
+        found = scan(scheme.step, start, problem.series, problem.lengths)
+        if getattr(start, "information", None) is not None:
+            scores = with_derivatives(found.scores, found.outputs[2].log_likelihood)
+            found = found._replace(log_likelihood=total_of(start, found), scores=scores)
         return found, found.state.status
 
     problem, batch, cost = scheme.pose(model, data, start)

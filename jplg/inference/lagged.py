@@ -6,6 +6,7 @@ state is followed by the standard normals that the two share in its step.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -29,9 +30,10 @@ from jplg.inference.belief import Belief, History, ParticleBelief
 from jplg.inference.data import Data
 from jplg.inference.problem import Series
 from jplg.inference.schemes import charts
-from jplg.inference.schemes.base import Report, State, lost_move, not_finite, observe
+from jplg.inference.schemes.base import Report, State, lost_move, not_finite, observe, with_evidence
 from jplg.inference.schemes.conditional import no_noise, pick
 from jplg.inference.schemes.kalman import Kalman
+from jplg.inference.schemes.system import sighted
 from jplg.methods.base import affine_image
 
 
@@ -111,7 +113,7 @@ class _Steps:
                 Gaussian(mean, spread.root, spread.slack), directions, mean, belief.status
             ).batched()  # type: ignore[arg-type]
             start, cost = (
-                joint._replace(scale=start.scale, status=start.status),
+                joint._replace(scale=start.scale, status=start.status, information=start.information),
                 cost._replace(rows=mean.shape[-1]),
             )
 
@@ -159,12 +161,20 @@ class _Steps:
         room, size = (0, len(x.mean)), lanes.matvec(abs(slope), abs(x.mean)) + abs(offset)
         noise = Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room))
         both = window._replace(x=joint, directions=_with_image(slope, window.directions))
-        after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1, size=size)
+        sight = None
+        if window.directions is not None:
+            both, sight = sighted(both, slope, window.directions, self._on_each_step(system.matrix[m:]))
+        after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1, size=size, sight=sight)
         x = charts.join(self.geometry, anchor, after.x)[0]
         x = x if x.root.shape[1] == len(x.root) else _triangular(x, x.mean)
         after = after._replace(x=x._replace(mean=self.geometry.wrap(x.mean)))
         after = widen(after.failing(not_finite(x.mean, x.root, result.log_likelihood)), window)
-        return after, self._present(after, current), result.log_likelihood, report
+        return (
+            after,
+            self._present(after, current),
+            with_evidence(result.log_likelihood, window, after),
+            report,
+        )
 
     def predict(self, window: State, given: tuple[Series, None]) -> tuple[State, State]:
         laws, (mean, root, slack) = given[0].laws, window.x
@@ -186,6 +196,14 @@ class _Steps:
             jnp.zeros_like(slope[:, 0]), slope, Gaussian(jnp.zeros_like(root[:, 0]), root, slack), True
         )
         x, directions = image.joint.rows(slice(len(root))), _with_image(slope, window.directions)
+        if directions is not None and (known := window.information) is not None:
+            directions, spread, volume = diffuse.rebase(
+                directions[: len(root)], x.root, slice(self.dim), ~known.is_weak
+            )
+            x, window = (
+                x._replace(root=spread),
+                window._replace(information=known._replace(volume=known.volume + volume)),
+            )
         normals = lanes.pattern(
             np.diag((np.arange(len(root)) < size) & (np.arange(len(root)) >= size - self.shared)), root
         )
@@ -199,7 +217,7 @@ class _Steps:
             window = window.failing(
                 lost_move(window.x.rows(own), x.rows(own), system.noise.root[m:], system.drifts(m))
             )
-        after = window._replace(x=x, directions=None if directions is None else directions[: len(root)])
+        after = window._replace(x=x, directions=directions)
         after = widen(after.failing(not_finite(x.mean, x.root)), window)
         return after, self._present(after)
 
@@ -207,6 +225,12 @@ class _Steps:
         """Particles take their earlier states with them."""
         after, ancestors = self.scheme.advance(cloud, given[0].laws)
         return after, jax.vmap(pick, (0, None))(widen(given[1], after), ancestors)
+
+    def _on_each_step(self, A: Matrix) -> Matrix:
+        """A block diagonal, with the dynamics for each step that is remembered."""
+        size = len(A) + self.shared
+        places = ((slot * size, (self.slots - slot) * size - len(A)) for slot in range(self.slots))
+        return functools.reduce(jnp.add, (lanes.pad(A, place, place) for place in places))
 
     def _selection(self, window: State, which: Mask) -> Matrix:
         """The matrix that picks the errors of one step."""
@@ -223,11 +247,13 @@ class _Steps:
         """The newest state. Given this step's laws, it is followed by what is known of the process noise."""
         size, n, m = len(window.x.root) // self.slots, self.dim, self.shared
         x = window.x.rows(slice(size - m))._replace(mean=window.x.mean[:n])
+        directions = None if window.directions is None else window.directions[:n]
         if laws is not None:
             coupling = absorb(laws.system.noise.root, laws.system.noise.slack, None, 2)[0][m:, :m]
             both = [lanes.pad(lanes.eye(n, coupling), columns=(0, m)), lanes.pad(coupling, columns=(n, 0))]
             x = transform(lanes.join(both, 0), window.x.rows(slice(size)))
-        directions = None if window.directions is None else window.directions[:n]
+            if window.directions is not None:
+                directions = lanes.matmul(lanes.join(both, 0), window.directions[:size])
         return window._replace(x=_triangular(x, x.mean), directions=directions)
 
 

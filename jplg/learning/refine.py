@@ -1,8 +1,9 @@
 """Maximum likelihood from a given model."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import equinox as eqx
 import numpy as np
@@ -35,12 +36,31 @@ from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS
 from jplg.models.switching import Switching
 
+P = ParamSpec("P")
+
 _REGRESSION = (
     "A RegressionLDS is fitted by jplg.fit(y, u, structure=...) or jplg.maximize_likelihood. To refine its "
     "arrays for these inputs, pass model.given(u)."
 )
 
 
+def _with_types_of_start(fit: Callable[P, Refined]) -> Callable[P, Refined]:
+    """A `Nonlinear` is stored as its leaves, which load only into a model whose leaves have their types."""
+
+    @functools.wraps(fit)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Refined:
+        result, start = fit(*args, **kwargs), args[0] if args else kwargs["model"]
+        return (
+            replaced(result, model=like_before(result.model, start))
+            if isinstance(start, Nonlinear)
+            else result
+        )
+
+    return call
+
+
+@_with_types_of_start
+@public
 def refine(
     model: Model,
     y: ArrayInput,
@@ -99,25 +119,6 @@ def refine(
         >>> print(f"{result.log_likelihood:.1f} {result.converged}")
         -632.5 True
     """
-    settings = (method, penalty, shrinkage, optimizer, max_steps, tolerance, batch_size, progress)
-    result = _refine(model, y, u, (trainable, fixed), settings, pooled)
-    # Such a model is saved as its leaves, which load only into a model whose leaves have the same types.
-    return (
-        replaced(result, model=like_before(result.model, model)) if isinstance(model, Nonlinear) else result
-    )
-
-
-@public
-def _refine(
-    model: Model,
-    y: ArrayInput,
-    u: ArrayInput | None,
-    selections: tuple[Selection, Selection],
-    options: tuple[Any, ...],
-    pooled: bool,
-) -> Refined:
-    trainable, fixed = selections
-    method, penalty, shrinkage, optimizer, max_steps, tolerance, batch_size, progress = options
     transformation = read_options(optimizer, max_steps, tolerance)
     refuse_gate(method)
     if not 0 <= shrinkage < math.inf:

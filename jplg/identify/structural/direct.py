@@ -24,8 +24,6 @@ def score(space: Space, data: Chunk, free: np.ndarray, unit: np.ndarray) -> tupl
         for name, array in space.arrays(steps, unit[:, None].repeat(space.size, 1)).items()
         if np.ndim(array) > len(AXES[name])
     }
-    if "initial_cov" in slopes:
-        slopes["initial_cov"] = model.embedded(slopes["initial_cov"])
     arguments = operands.posed(np, operands.of_model(given_inputs(model, data.u)), data.data(), None)
     wanted = {f"by_{name}": (1, *arguments[name].shape[-2:]) for name in slopes}
     if through_start := model.starts_stationary and bool(slopes.keys() & {"A", "Q"}):

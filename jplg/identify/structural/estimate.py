@@ -14,7 +14,6 @@ from jplg.identify.episodes import USE_FLOAT64
 from jplg.identify.structural.climb import MOST_STARTS, Peaks, climb
 from jplg.identify.structural.passes import passes
 from jplg.identify.structural.result import StructuralFit
-from jplg.identify.structural.setting import space_for
 from jplg.identify.structural.space import Space, Starts
 from jplg.learning.records import Chunks, Records
 from jplg.learning.result import FitStatus
@@ -26,7 +25,7 @@ from jplg.models.structural.blocks import model_of
 from jplg.models.structural.parameters import Domain
 from jplg.models.structural.regression import Regression
 from jplg.models.structural.sketch import Sketch
-from jplg.models.structural.structure import Structure
+from jplg.models.structural.structure import Assembly, Setting, Structure
 
 _ON_BOUND = 0.03  # A variance this many standard errors of its root from zero is taken to be zero.
 
@@ -83,7 +82,9 @@ def estimate(
             "axis: transpose it, or for a batch of series pass y[..., None]."
         )
     with host_float64(), np.errstate(all="ignore"):
-        space = space_for(structure, records, pooled)
+        space = Space(
+            Assembly(structure, Setting(records.channels, records.inputs, pooled and len(records) > 1))
+        )
         problems = _Problems(space, records, pooled)
         starts, scored, status = _begin(space, problems)
         unit = starts.unit

@@ -24,9 +24,7 @@ class Starts(NamedTuple):
 
 
 class Space:
-    """A point is a vector of free numbers and a vector of their units.
-
-    The free numbers are `(..., size)`. The units are followed by the values of the parameters that are held.
+    """A point is a vector of free numbers and a vector of their units, both `(..., size)`.
 
     Spaces of equal structures are equal, and so share their compilations.
     """
@@ -34,9 +32,8 @@ class Space:
     def __init__(self, assembly: Assembly):
         self.assembly, self.given, self.places = assembly, {}, {}
         self.size = 0
-        self.held = [name for name, parameter in assembly.parameters.items() if parameter.held]
         for name, parameter in assembly.parameters.items():
-            given = 0.0 if parameter.held else np.nan if parameter.given is None else parameter.given
+            given = np.nan if parameter.given is None else parameter.given
             given = parameter.from_public(np.asarray(given), name)
             if given.shape != parameter.shape:
                 raise ValueError(
@@ -64,9 +61,7 @@ class Space:
 
     def values(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
         """Every parameter in its full shape. One that is wholly given has no batch axes."""
-        values, m = dict(self.given), self.assembly.setting.channels
-        for place, name in enumerate(self.held):
-            values[name] = unit[..., self.size + place * m : self.size + (place + 1) * m]
+        values = dict(self.given)
         for name, given in self.given.items():
             if len(self.places[name]):
                 domain = self.assembly.parameters[name].domain
@@ -111,21 +106,15 @@ class Space:
         corners = [{name: starts[name].corners[k] for name in shared} for k in range(CORNERS * bool(shared))]
         others = [{name: value} for name in names for value in starts[name].values[1:]]
         units = self.gather({name: starts[name].unit for name in names}, batch)
-        units = np.hstack([units, *(starts[name].values[0] for name in self.held)])
         return Starts(points([{}])[:, 0], points(corners), points(others), units)
 
     def example(self) -> LDS:
         """The model at an ordinary point, with one batch axis."""
-        held = len(self.held) * self.assembly.setting.channels
-        return self.model(np.ones((1, self.size)), np.ones((1, self.size + held)))
+        return self.model(np.ones((1, self.size)), np.ones((1, self.size)))
 
     def arrays(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
         """The model's matrices and offsets. Only those that depend on the point have its batch axes."""
-        fields = self._fields(free, unit)
-        arrays = {name: array for name, array in fields.items() if name in _ARRAYS}
-        if self.held:
-            arrays["initial_cov"] = getattr(fields["initial_cov"], "rest", fields["initial_cov"])
-        return arrays
+        return {name: array for name, array in self._fields(free, unit).items() if name in _ARRAYS}
 
     def model(self, free: AnyArray, unit: AnyArray) -> LDS:
         """The model at a point, unchecked. One that overflows starts from NaN, so that the filter fails."""

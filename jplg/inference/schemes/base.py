@@ -9,9 +9,11 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jplg._jax.fusion import stored
-from jplg.core import diffuse, lanes, rounding
+from jplg._jax.vanishing import change
+from jplg.core import diffuse, information, lanes, rounding
 from jplg.core.factored import SMALLEST_PIVOT, Factored
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, condition
+from jplg.core.information import CORES, Information
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
 from jplg.core.tangents import Source
@@ -19,7 +21,7 @@ from jplg.inference.batch.layout import Batched, batch_of, batched, widen
 from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
-from jplg.inference.scan import scan
+from jplg.inference.scan import Scanned, scan
 
 RESOLUTION = 16
 """An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
@@ -122,8 +124,9 @@ class Scheme(abc.ABC):
 
     def likelihood(self, problem: Problem) -> Outcome:
         """The log-likelihood of a whole problem, and its status."""
-        found = scan(self.score, self.first(problem), problem.series, problem.lengths, padding_read=False)
-        return found.log_likelihood, found.state.status
+        start = self.first(problem)
+        found = scan(self.score, start, problem.series, problem.lengths, padding_read=False)
+        return total_of(start, found), found.state.status
 
     def score(self, state: Any, now: Series) -> tuple[Any, Scalar, None]:
         """A whole step, for the log-likelihood alone."""
@@ -175,12 +178,14 @@ class State(NamedTuple):
         directions: Columns that span the directions of infinite variance, if any.
         scale: For each channel, the largest deviation that the state has given it.
         status: The first failure.
+        information: What weak readings have said of those directions, in a linear model.
     """
 
     x: Gaussian
     directions: Matrix | None
     scale: Vector
     status: Int[Array, "..."]
+    information: Information | None = None
 
     def rows(self, which: slice) -> "State":
         """The marginal of some of the variables."""
@@ -190,12 +195,46 @@ class State(NamedTuple):
     def batched(self) -> Any:
         """A state whose batch axes come first, as `Batched` arrays."""
         x: Any = map(Batched, self.x, (1, 2, 2))
-        return State(
-            Gaussian(*x), batched(self.directions, 2), batched(self.scale, 1), batched(self.status, 0)
-        )
+        known = self.information and Information._make(map(Batched, self.information, CORES))
+        parts = batched(self.directions, 2), batched(self.scale, 1), batched(self.status, 0)
+        return State(Gaussian(*x), *parts, known)
+
+    def whole(self) -> tuple[Gaussian, Matrix | None]:
+        """The finite part with all that is known of the diffuse directions, and those that are left."""
+        if self.information is None or self.directions is None:
+            return self.x, self.directions
+        return information.with_estimate(self.x, self.directions, self.information)
 
     def failing(self, *failures: Int[Array, "..."]) -> "State":
         return self._replace(status=first(self.status, *failures))
+
+
+class Sight(NamedTuple):
+    """How a step's readings see the diffuse directions.
+
+    Attributes:
+        terms: The sizes of the terms of their loadings.
+        states: How many of the rows after theirs are the state's.
+    """
+
+    terms: Matrix
+    states: int
+
+
+class Diffused(NamedTuple):
+    """What a smoother needs of an update under a diffuse start.
+
+    Attributes:
+        whitener: From the innovation, as it was before elimination, to the residual.
+        fixing: How the other rows move with the innovations of the readings that were spent.
+        residual: That at d = 0...
+        design: ...which is less by `design @ d`.
+    """
+
+    whitener: Matrix
+    fixing: Matrix
+    residual: Vector
+    design: Matrix
 
 
 def first_gaussian(mean: Array, cov: Factored) -> Gaussian:
@@ -213,31 +252,83 @@ def observe(
     coupled: int,
     source: Source | None = None,
     size: Vector | None = None,
+    sight: Sight | None = None,
 ) -> tuple[State, Conditioned, Mask]:
     """Condition on readings of the first rows of `joint.x + noise`; the arguments are those of `condition`.
 
-    `size` is that of the terms of each reading's prediction, by which its rounding goes.
+    `size` is that of the terms of each reading's prediction, by which its rounding goes. A state with
+    diffuse directions needs a `sight`.
 
     Returns:
         The state of the other rows, all that conditioning found, and which readings were scored: those
         seen, less those spent on diffuse directions.
     """
-    m, x, directions = len(innovation), joint.x, joint.directions
-    own_noise = noise.root[:m, :m]
-    if directions is not None:
-        x, noise, innovation, seen, directions = diffuse.resolve(x, noise, innovation, seen, directions)
-        directions, coupled, source = directions[m:], 0, None
-    result = condition(x, noise, innovation, seen, coupled, source)
+    own_noise = noise.root[: len(innovation), : len(innovation)]
+    if sight is None:
+        result = condition(joint.x, noise, innovation, seen, coupled, source)
+        scored, directions, known = seen, None, None
+    else:
+        result, seen, scored, directions, known = _observe_diffuse(joint, noise, innovation, seen, sight)
     root = result.innovation_root
     whole, deviation = jnp.abs(root).sum(1), lanes.diagonal(root)
     scale = jnp.maximum(joint.scale, whole - jnp.abs(own_noise).sum(1))
     resolution = RESOLUTION * jnp.finfo(root.dtype).eps * jnp.maximum(scale, whole)
-    certain = seen & (lanes.diagonal(noise.root[:m, :m]) == 0) & (deviation <= resolution)
+    # Elimination mixes the readings' noises, so there the deviation alone tells.
+    noiseless = lanes.diagonal(own_noise) == 0 if sight is None else True
+    certain = seen & (noiseless) & (deviation <= resolution)
     status = first(joint.status, flag(certain.any(0), Status.SINGULAR))
     if size is not None and rounding.is_checked(root):
         swamped = seen & rounding.swamps_noise(jnp.maximum(size, scale), deviation)
+        if sight is not None:
+            swamped |= known.is_weak & rounding.swamps_noise(
+                jnp.abs(result.diffuse.residual), jnp.ones_like(deviation)
+            )
         status = first(status, flag(swamped.any(0), Status.ROUNDING))
-    return State(result.posterior, directions, scale, status), result, seen
+    return State(result.posterior, directions, scale, status, known), result, scored
+
+
+def _observe_diffuse(
+    joint: State, noise: Noise, innovation: Vector, seen: Mask, sight: Sight
+) -> tuple[Conditioned, Mask, Mask, Matrix, Information]:
+    """What conditioning finds; the readings not spent, and those scored; the directions; the information."""
+    m, directions, known = len(innovation), joint.directions, joint.information
+    assert directions is not None and known is not None
+    weak = known.is_weak | diffuse.any_is_weak(directions[:m], sight.terms, seen)
+    idle = ~weak & ~(seen[:, None] & (directions[:m] != 0)).any((0, 1))
+    directions, root, volume = diffuse.rebase(directions, joint.x.root, slice(m, m + sight.states), idle)
+    posed = diffuse.eliminate(joint.x._replace(root=root), noise, innovation, seen, directions, ~weak)
+    result = condition(posed.joint, posed.noise, posed.innovation, posed.seen, 0)
+
+    design = lanes.matmul(result.whitener, jnp.where(weak, posed.directions[:m], 0))
+    directions = diffuse.less(posed.directions[m:], lanes.matmul(result.gain, design))
+    after, residual, opens, added = information.inform(known, design, result.residual)
+    # Under the flat prior the readings that were spent count too.
+    log_scale = result.log_scale + added - jnp.where(weak & ~known.is_weak, known.volume, 0)
+    extra = Diffused(
+        lanes.matmul(result.whitener, posed.mixing[:m]), -posed.mixing[m:], result.residual, design
+    )
+    # The derivatives are those at d = 0, to which `total_of` adds the rest.
+    log_scale -= jnp.where(weak, change((result.residual**2).sum(0) / 2), 0)
+    result = result._replace(
+        log_scale=log_scale, residual=jnp.where(weak, residual, result.residual), diffuse=extra
+    )
+    after = after._replace(volume=known.volume + volume + posed.volume)
+    return result, posed.seen, posed.seen & ~opens, directions, after
+
+
+def total_of(start: Any, found: Scanned) -> Scalar:
+    """The log-likelihood of a scan, with all its derivatives."""
+    if getattr(start, "information", None) is None:
+        return found.log_likelihood
+    first, last = (information.log_evidence(state.information) for state in (start, found.state))
+    return found.log_likelihood + last - first
+
+
+def with_evidence(log_likelihood: Scalar, before: State, after: State) -> Scalar:
+    """Likewise for one step."""
+    if before.information is None or after.information is None:
+        return log_likelihood
+    return log_likelihood + information.step_evidence(before.information, after.information)
 
 
 def lost_move(before: Gaussian, after: Gaussian, noise: Matrix, drifts: Any = None) -> Int[Array, "..."]:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jplg.core import lanes
+from jplg._jax.vanishing import change
+from jplg.core import diffuse, lanes
 from jplg.core.factored import ORDER
-from jplg.core.gaussian import Conditioned, Noise, add_noise, transform
+from jplg.core.gaussian import Conditioned, Noise, add_noise, condition, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, flag
 from jplg.inference.batch.layout import Batched, choose
 from jplg.inference.batch.running import Cost, Outcome
 from jplg.inference.belief import Belief, with_infinite
 from jplg.inference.problem import Problem, Series, Window
-from jplg.inference.scan import scan
 from jplg.inference.schemes import smoother
 from jplg.inference.schemes.base import (
     Reading,
@@ -25,6 +25,7 @@ from jplg.inference.schemes.base import (
     lost_move,
     not_finite,
     observe,
+    with_evidence,
 )
 from jplg.inference.schemes.system import (
     System,
@@ -106,7 +107,7 @@ class Kalman(Scheme):
 
     def moments(self, state: State, laws: Laws) -> tuple[Vector, Matrix]:
         if laws.readout is None:
-            return state.x.mean, _covariance(state)
+            return _moments(state)
         # Mapping the root, not the covariance, keeps the accuracy of an ill-conditioned skyline.
         matrix, offset, cov = laws.readout
         x = transform(matrix, state.x)
@@ -126,24 +127,15 @@ class Kalman(Scheme):
         else:
             after, result, scored = self._rotate(system, state, now)
             filtered = self.moments(after, now.laws)
-        reading = self._reading(system.apply(state), system.noise, now, result, scored)
+        joint = system.sense(state, self.m, system.matrix[self.m :])[0]
+        reading = self._reading(joint, after, system.noise, now, result, scored)
         outputs = (self.moments(state, now.laws), filtered, reading)
         return _checked(after, result), result.log_likelihood, outputs
 
     def smooth(self, problem: Problem) -> Outcome:
         linear = problem._replace(series=problem.series._replace(laws=problem.series.laws.system))
-        if problem.start.directions is None:
-            posterior, _, log_likelihood, status = smoother.smooth(linear)
-            return Smoothing(posterior, log_likelihood), status
-
-        def step(state: State, now: Series) -> tuple[State, Scalar, Any]:
-            after, result, scored = self._rotate(now.laws, state, now)
-            outputs = (now.seen & ~scored, jnp.sqrt((after.x.root**2).sum(1)))
-            return _checked(after, result), result.log_likelihood, outputs
-
-        filtered = scan(step, self.first(problem), linear.series, problem.lengths)
-        posterior, status = smoother.smooth_diffuse(linear, filtered.state.status, *filtered.outputs)
-        return Smoothing(posterior, filtered.log_likelihood), status
+        posterior, _, log_likelihood, status = smoother.smooth(linear)
+        return Smoothing(posterior, log_likelihood), status
 
     def update(self, state: State, now: Series) -> tuple[State, Reading]:
         (matrix, drive, offset, noise, u), m, n = now.laws.system, self.m, self.n
@@ -163,12 +155,13 @@ class Kalman(Scheme):
         )
         noise = Noise(*(lanes.transpose(spaced(lanes.transpose(spaced(part)))) for part in noise))
         system = _with_rows(sensors, lanes.eye(size, matrix))._replace(noise=noise)
-        joint = system.apply(_padded(state))
+        joint, sight = system.sense(state, m, matrix[m:])
         innovation, terms = now.y - joint.x.mean[:m], system.size(state.x.mean, m)
-        after, result, scored = observe(joint, noise, innovation, now.seen, self.coupled, size=terms)
-        after = after._replace(directions=None if after.directions is None else after.directions[:n])
+        after, result, scored = observe(
+            joint, noise, innovation, now.seen, self.coupled, size=terms, sight=sight
+        )
         after = choose(now.seen.any(0), after, state)
-        return _checked(after, result), self._reading(joint, noise, now, result, scored)
+        return _checked(after, result), self._reading(joint, after, noise, now, result, scored)
 
     def predict(self, state: State, laws: Laws) -> State:
         system, m, n = laws.system, self.m, self.n
@@ -179,8 +172,15 @@ class Kalman(Scheme):
             enters = lanes.pad(lanes.eye(n, system.matrix), rows=(m, 0))
             system = system._replace(matrix=lanes.join([system.matrix, enters], 1))
             noise = Noise(*(jnp.where(laws.observed, 0, part) for part in noise))
-        after = system.apply(_padded(state)).rows(slice(m, None))
+        after = system.apply(state).rows(slice(m, None))
         x = after.x
+        if after.directions is not None and after.information is not None:
+            known = after.information
+            directions, spread, volume = diffuse.rebase(after.directions, x.root, slice(n), ~known.is_weak)
+            after = after._replace(
+                directions=directions, information=known._replace(volume=known.volume + volume)
+            )
+            x = x._replace(root=spread)
         if holds_noise:
             x = x._replace(root=lanes.join([x.root, jnp.where(laws.observed, 0, root[m:, :m])], 1))
         x = add_noise(x, noise)
@@ -188,31 +188,41 @@ class Kalman(Scheme):
         return after._replace(x=x).failing(not_finite(x.mean, x.root), lost)
 
     def _rotate(self, system: System, state: State, now: Series) -> tuple[State, Conditioned, Mask]:
-        joint = system.apply(state)
+        joint, sight = system.sense(state, self.m, system.matrix[self.m : self.m + self.n])
         innovation, source = now.y - joint.x.mean[: self.m], (system.matrix, state.x.slack)
         size, own = (
             system.size(state.x.mean, self.m),
-            now.laws if isinstance(now.laws, System) else now.laws.system,
+            now.laws.system,
         )
-        after, result, scored = observe(joint, system.noise, innovation, now.seen, self.coupled, source, size)
+        after, result, scored = observe(
+            joint, system.noise, innovation, now.seen, self.coupled, source, size, sight
+        )
         lost = lost_move(state.x, after.x.rows(slice(self.n)), own.noise.root[self.m :], own.drifts(self.m))
         return after.failing(lost), result, scored
 
-    def _reading(self, joint: State, noise: Noise, now: Series, result: Conditioned, scored: Mask) -> Reading:
+    def _reading(
+        self, joint: State, after: State, noise: Noise, now: Series, result: Conditioned, scored: Mask
+    ) -> Reading:
         m = self.m
         readings, residual = joint.rows(slice(m)), jnp.where(scored, result.residual, jnp.nan)
-        cov = _covariance(readings) + Noise(noise.root[:m, :m], noise.slack[:m, :m]).cov
-        return Reading(result.log_likelihood, readings.x.mean, cov, now.y - readings.x.mean, residual)
+        mean, cov = _moments(readings)
+        cov = cov + Noise(noise.root[:m, :m], noise.slack[:m, :m]).cov
+        if joint.information is not None and after.information is not None:
+            # The rotations that gave a weak step's residuals are constant, so these have their derivatives.
+            x = readings.whole()[0]
+            own = Noise(noise.root[:m, :m], noise.slack[:m, :m])
+            exact = condition(x, own, now.y - x.mean, scored, m).residual
+            residual = residual + jnp.where(after.information.is_weak, change(exact), 0)
+        return Reading(with_evidence(result.log_likelihood, joint, after), mean, cov, now.y - mean, residual)
 
 
 def _checked(state: State, result: Conditioned) -> State:
     return state.failing(not_finite(state.x.mean, state.x.root, result.log_likelihood))
 
 
-def _covariance(state: State) -> Matrix:
-    if state.directions is None:
-        return state.x.cov
-    return with_infinite(state.x.cov, lanes.outer(state.directions, state.directions))
+def _moments(state: State) -> tuple[Vector, Matrix]:
+    x, directions = state.whole()
+    return x.mean, x.cov if directions is None else with_infinite(x.cov, lanes.outer(directions, directions))
 
 
 def _with_rows(system: System, rows: Matrix) -> System:
@@ -226,11 +236,3 @@ def _with_rows(system: System, rows: Matrix) -> System:
         Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room)),
         u,
     )
-
-
-def _padded(state: State) -> State:
-    """The process noise is never diffuse."""
-    if state.directions is None:
-        return state
-    room = (0, len(state.x.mean) - len(state.directions))
-    return state._replace(directions=lanes.pad(state.directions, room))

@@ -7,15 +7,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jplg.core import diffuse, lanes
+from jplg.core import diffuse, information, lanes
 from jplg.core.factored import Factored
 from jplg.core.gaussian import Gaussian, Noise, transform
-from jplg.core.lanes import Mask, Vector
+from jplg.core.information import CORES, Information
+from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch.layout import widen
 from jplg.inference.belief import Belief
 from jplg.inference.problem import Problem
-from jplg.inference.schemes.base import State, first_gaussian
+from jplg.inference.schemes.base import Sight, State, first_gaussian
 from jplg.models.markers import PerStep, values, with_time
 from jplg.models.state_space import StateSpace
 
@@ -38,6 +39,15 @@ class System(NamedTuple):
         directions = None if state.directions is None else diffuse.carry(self.matrix, state.directions)
         return state._replace(x=joint._replace(mean=self.shift(joint.mean)), directions=directions)
 
+    def sense(self, state: State, m: int, A: Matrix) -> tuple[State, Sight | None]:
+        """`apply`, for a step whose first m rows will be read. `A` is the model's dynamics."""
+        joint = self.apply(state)
+        return (
+            (joint, None)
+            if state.directions is None
+            else sighted(joint, self.matrix[:m], state.directions, A)
+        )
+
     def shift(self, mean: Vector) -> Vector:
         if self.drive is not None and self.u is not None:
             mean = mean + lanes.matvec(self.drive, self.u)
@@ -56,13 +66,29 @@ class System(NamedTuple):
         return moved | (self.shift(jnp.zeros_like(self.matrix[:, 0]))[m:] != 0)
 
 
+def sighted(joint: State, H: Matrix, directions: Matrix, A: Matrix) -> tuple[State, Sight]:
+    """A joint state whose first rows are the readings `H @ x`, with care for how they see x's directions."""
+    assert joint.directions is not None
+    persists = lanes.diagonal(A) == 1
+    persists = jnp.pad(persists, [(0, len(directions) - len(A))] + [(0, 0)] * (persists.ndim - 1))
+    loadings, terms = diffuse.load(H, directions, persists)
+    return joint._replace(directions=lanes.join([loadings, joint.directions[len(H) :]], 0)), Sight(
+        terms, len(A)
+    )
+
+
 def first_in_lanes(system: System, problem: Problem) -> State:
     """The first state. Covariances do not depend on the readings, so the lanes share them where they can."""
     start, series = problem.start, problem.series
     gaps = series.y if series.pattern is None else series.pattern
+    known = start.information
     spread = start._replace(x=start.x._replace(mean=None), status=None)
+    spread = spread._replace(information=known and known._replace(sums=None, sums_slack=None))
     spread = widen(spread, (spread, system.matrix, system.noise, gaps))
     mean, status = widen((start.x.mean, start.status), problem)
+    if known is not None:
+        sums, sums_slack = widen((known.sums, known.sums_slack), problem)
+        spread = spread._replace(information=spread.information._replace(sums=sums, sums_slack=sums_slack))
     return spread._replace(x=spread.x._replace(mean=mean), status=status)
 
 
@@ -113,9 +139,9 @@ def first_state(space: StateSpace, system: System) -> State:
     H = system.matrix[..., 0, : channels(space), :]
     scale = lax.stop_gradient((jnp.abs(H) * jnp.abs(x.root).sum(-1)[..., None, :]).sum(-1))
     finite = jnp.isfinite(x.mean).all(-1) & jnp.isfinite(x.root).all((-2, -1))
-    return State(
-        x, space.diffuse, scale, first(model_status(space, system), flag(~finite, Status.INVALID_MODEL))
-    )
+    status = first(model_status(space, system), flag(~finite, Status.INVALID_MODEL))
+    known = None if space.diffuse is None else information.blank(space.diffuse.shape[-1], scale.dtype)
+    return State(x, space.diffuse, scale, status, known)
 
 
 def model_status(space: StateSpace, system: System) -> Int[Array, "..."]:
@@ -133,7 +159,8 @@ def state_of(belief: Belief, size: int) -> State:
     root, slack = belief._spread.root, belief._spread.slack
     assert slack is not None
     x = Gaussian(belief._mean[..., :size], root[..., :size, :size], slack[..., :size, :size])
-    return State(x, belief._diffuse, belief._scale, belief.status)
+    directions = None if belief._diffuse is None else belief._diffuse[..., :size, :]
+    return State(x, directions, belief._scale, belief.status, belief._information)
 
 
 def belief_of(state: State, space: StateSpace, step: Any, observed: Any, batch: tuple[Any, ...]) -> Belief:
@@ -145,18 +172,21 @@ def belief_of(state: State, space: StateSpace, step: Any, observed: Any, batch: 
         array = jnp.pad(array, [(0, 0)] * (array.ndim - core) + [(0, room)] * core) if room else array
         return jnp.broadcast_to(array, batch + jnp.shape(array)[jnp.ndim(array) - core :])
 
-    readout = space.readout
+    readout, directions = space.readout, state.directions
+    if directions is not None:
+        directions = jnp.pad(directions, [(0, 0)] * (directions.ndim - 2) + [(0, extra), (0, 0)])
     if readout is not None:
         arrays = (fill(readout.matrix, 2), fill(readout.offset, 1), fill(readout.cov, 2))
         readout = type(readout)(*arrays, readout.skyline)
     return Belief(
         fill(state.x.mean, 1, extra),
         Factored(fill(state.x.root, 2, extra), fill(state.x.slack, 2, extra), lower=True),
-        None if state.directions is None else fill(state.directions, 2),
+        None if directions is None else fill(directions, 2),
         fill(state.scale, 1),
         fill(jnp.asarray(observed, bool), 0),
         fill(jnp.asarray(step, jnp.int32), 0),
         fill(state.status, 0),
         readout,
         n,
+        _information=state.information and Information._make(map(fill, state.information, CORES)),
     )

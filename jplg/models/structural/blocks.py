@@ -10,18 +10,16 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jplg.core.backend import AnyArray, namespace, scan
+from jplg.core.backend import AnyArray, namespace
 from jplg.models.lds import LDS, unchecked_lds
 from jplg.models.markers import Diffuse, Stationary
 from jplg.models.regression import RegressionLDS
-
-_DOUBLINGS = 25  # Enough for a root within a millionth of the unit circle.
 
 
 class Block(NamedTuple):
     """A part's share of the arrays of an `LDS`.
 
-    States that are not `diffuse` start stationary, or with the covariance `prior` if there is one.
+    States that are not `diffuse` start stationary.
     """
 
     A: AnyArray
@@ -32,7 +30,6 @@ class Block(NamedTuple):
     D: AnyArray | None = None
     state_offset: AnyArray | None = None
     observation_offset: AnyArray | None = None
-    prior: AnyArray | None = None
     coefficients: np.ndarray | None = None  # As in `RegressionLDS`.
     idiosyncratic: int = 0  # How many of the last states are the channels' own, and a component apart.
 
@@ -83,21 +80,15 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
         places: dict[str, Any] = {
             "A": ((n, n), at, at),
             "Q": ((n, n), at, at),
-            "prior": ((n, n), at, at),
             "H": ((m, n), 0, at),
             "state_offset": ((n,), at),
         }
         for name, array in block._asdict().items():
-            if name not in ("diffuse", "coefficients") and array is not None and array.size:
+            if name not in ("diffuse", "coefficients", "idiosyncratic") and array is not None and array.size:
                 terms.setdefault(name, []).append(placed(array, *places[name]) if name in places else array)
 
     arrays = {name: added(*parts).astype(dtype) for name, parts in terms.items()}
     start: Any = Stationary()
-    if (prior := arrays.pop("prior", None)) is not None:
-        settled = np.concatenate([~block.diffuse & (block.prior is None) for block in blocks])
-        if settled.any():
-            prior = added(prior, _settled_cov(arrays["A"], arrays["Q"], settled))
-        start = prior[..., np.flatnonzero(~diffuse)[:, None], np.flatnonzero(~diffuse)]
     if diffuse.any():
         start = Diffuse() if diffuse.all() else _partly_diffuse(np.flatnonzero(diffuse), start)
     arrays |= {"initial_mean": np.zeros(n, dtype), "initial_cov": start}
@@ -115,19 +106,6 @@ def model_of(fields: dict[str, Any], checked: bool = True) -> LDS:
 def _partly_diffuse(states: np.ndarray, rest: Any) -> Diffuse:
     """`rest` stays as it is, since a search builds models of NumPy's complex numbers too."""
     return eqx.tree_at(lambda start: start.rest, Diffuse(states.tolist(), Stationary()), rest)
-
-
-def _settled_cov(A: AnyArray, Q: AnyArray, states: np.ndarray) -> AnyArray:
-    """The stationary covariance of some states, among zeros. Each round doubles the steps that it covers."""
-
-    def double(carry: tuple[AnyArray, AnyArray], _: Any) -> tuple[tuple[AnyArray, AnyArray], None]:
-        power, cov = carry
-        return (power @ power, cov + power @ cov @ power.mT), None
-
-    xp = namespace(A, Q)
-    A, Q, own = xp.broadcast_arrays(A, Q, np.outer(states, states))
-    cov = scan(double, (xp.where(own, A, 0), xp.where(own, Q, 0)), _DOUBLINGS)[0][1]
-    return (cov + cov.mT) / 2
 
 
 def _diagonal(matrices: AnyArray, count: int) -> AnyArray:

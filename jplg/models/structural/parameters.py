@@ -97,16 +97,12 @@ class Polynomial(Domain):
 
 
 class Parameter(NamedTuple):
-    """`shape` begins with the channels if the parameter is `channelwise`. NaN in `given` is a free entry.
-
-    One that is `held` is not estimated: a fit leaves it at its starting value.
-    """
+    """`shape` begins with the channels if the parameter is `channelwise`. NaN in `given` is a free entry."""
 
     domain: Domain
     shape: tuple[int, ...]
     given: Any
     channelwise: bool = True
-    held: bool = False
 
     @property
     def public_shape(self) -> tuple[int, ...]:

@@ -20,8 +20,7 @@ class Regression(Part):
         coefficients: Known values, `(l,)` or `(m, l)`, with NaN for those to estimate.
         diffuse: Whether fixed coefficients are states with a diffuse start, so that bands allow for their
             uncertainty, or parameters of the likelihood, in `D`. By default they are states beside a level,
-            trend, season or cycle of one series, and parameters otherwise: with ARIMA errors, or
-            if the regressors are so smooth that the first readings cannot tell them apart.
+            trend, season or cycle of one series, and parameters otherwise, as with ARIMA errors.
         name: The part's name, in place of `"regression"`.
 
     Example:
@@ -47,8 +46,7 @@ class Regression(Part):
         if self._drifts():
             return {"variance": Parameter(Variance(), shape, self.variance)}
         if self.diffuse is None:
-            in_state = self.coefficients is None and setting.unobserved
-            in_state &= not (setting.pooled or setting.slow_inputs)
+            in_state = self.coefficients is None and setting.unobserved and not setting.pooled
         else:
             in_state = self.diffuse
         return {} if in_state else {"coefficients": Parameter(Domain(), shape, self.coefficients)}

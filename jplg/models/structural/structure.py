@@ -30,8 +30,6 @@ class Setting(NamedTuple):
     pooled: bool = False  # Whether several series share the parameters.
     taken: frozenset[float] = frozenset()  # Frequencies, in cycles a step, that other parts hold.
     unobserved: bool = True  # Whether the sum has more than regressions and ARIMA.
-    slow_seasons: bool = False  # Whether the first readings hardly tell harmonics apart...
-    slow_inputs: bool = False  # ...or regressors.
 
 
 class Structure(eqx.Module):
@@ -80,8 +78,7 @@ class Structure(eqx.Module):
             [[5.]]
         """
         channels, inputs = check_count("channels", channels), check_count("inputs", inputs, minimum=0)
-        slow = any(name.endswith(".initial_variance") for name in params or {})
-        return Assembly(self, Setting(channels, inputs, slow_seasons=slow)).model(params or {})
+        return Assembly(self, Setting(channels, inputs)).model(params or {})
 
 
 class Part(Structure):

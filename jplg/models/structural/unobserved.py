@@ -9,7 +9,7 @@ import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import ArrayInput, check_count, concrete
-from jplg.models.structural.blocks import Block, added, diagonal, scaled
+from jplg.models.structural.blocks import Block, added, scaled
 from jplg.models.structural.parameters import Interval, Parameter, Period, Start, Variance, variance_start
 from jplg.models.structural.sketch import Sketch
 from jplg.models.structural.structure import (
@@ -24,7 +24,7 @@ from jplg.models.structural.structure import (
 )
 
 _LONGEST_CYCLE = 1e6
-_WIDE = 10  # A harmonic's variance at the start, over that of the readings.
+
 _TURN = np.array([[0.0, 1], [-1, 0]])
 
 
@@ -120,10 +120,7 @@ def _level_start(sketch: Sketch, corners: tuple[float, ...]) -> Start:
 
 
 class Season(Part):
-    """A pattern that repeats, and may change slowly.
-
-    It starts diffuse. The first readings hardly tell the harmonics of a long period apart, so `fit` gives
-    those a wide normal start instead, and reports it as the parameter `initial_variance`.
+    """A pattern that repeats, and may change slowly. It starts diffuse.
 
     Args:
         period: Its length in steps.
@@ -154,10 +151,7 @@ class Season(Part):
         check_states(int(self.period) - 1 if self.harmonics is None else 2 * self.harmonics)
 
     def parameters(self, setting: Setting) -> dict[str, Parameter]:
-        parameters = {"variance": Parameter(Variance(), (setting.channels,), self.variance)}
-        if setting.slow_seasons and self.harmonics is not None:
-            parameters["initial_variance"] = Parameter(Variance(), (setting.channels,), None, held=True)
-        return parameters
+        return {"variance": Parameter(Variance(), (setting.channels,), self.variance)}
 
     def block(self, values: dict[str, AnyArray], setting: Setting) -> Block:
         if self.harmonics is None:
@@ -176,9 +170,7 @@ class Season(Part):
                 :n, :n
             ]
             A, H, noise = np.where(np.abs(A) < 1e-15, 0, A), np.resize([1.0, 0], n), np.eye(n)
-        prior = values.get("initial_variance")
-        block = Block.channelwise(setting.channels, A, H, scaled(values["variance"], noise), prior is None)
-        return block if prior is None else block._replace(prior=diagonal(prior.repeat(n, -1)))
+        return Block.channelwise(setting.channels, A, H, scaled(values["variance"], noise), True)
 
     def starts(self, sketch: Sketch, setting: Setting) -> dict[str, Start]:
         # Every harmonic adds its noise to the reading at every step.
@@ -188,7 +180,6 @@ class Season(Part):
             "variance": variance_start(
                 sketch.deviation, share * 0.1, share * least, (share * 0.1, share * 0.6, 0)
             ),
-            "initial_variance": Start([_WIDE * sketch.variance]),
         }
 
     def frequencies(self, taken: frozenset[float]) -> frozenset[float]:

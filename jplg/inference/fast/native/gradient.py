@@ -111,7 +111,9 @@ def _score_shapes(
         steps = root.shape[-3]
         shapes |= {"Q": (steps, n, n), "R": (steps, m, m), "cross_cov": (steps, n, m)}
     plain = is_plain(model)
-    if moves(None if start is None else start._diffuse) or (not plain and "directions" in shapes):
+    if moves(None if start is None else (start._diffuse, start._information)) or (
+        not plain and "directions" in shapes
+    ):
         return {}
 
     def wanted(name: str) -> bool:

@@ -72,6 +72,8 @@ def of_model(model: Any) -> Operands:
     else:
         laws["R"] = shaped(model.R, 2)
     start = {"initial_mean": shaped(model.initial_mean, 1)} | _first_cov(model)
+    if "directions" in start:
+        laws["persists"] = _persists(laws["A"])
     return Operands(laws, start, None, "cross_cov" in laws, model.steps)
 
 
@@ -80,10 +82,15 @@ def of_space(space: StateSpace) -> Operands:
     laws["noise_root"] = shaped(space.noise.root, 2, space.noise_varies)
     start = {"initial_mean": shaped(space.initial_mean, 1), "initial_root": shaped(space.initial.root, 2)}
     if space.diffuse is not None:
-        start["directions"] = shaped(space.diffuse, 2)
+        start["directions"], laws["persists"] = shaped(space.diffuse, 2), _persists(laws["A"])
     if space.status is not None:
         start["initial_status"] = shaped(space.status, 0)
     return Operands(laws, start, space.readout, space.correlated, steps, (space.noise, space.initial))
+
+
+def _persists(A: AnyArray) -> AnyArray:
+    """One for each state that the dynamics only add to: see `jplg.core.diffuse.load`."""
+    return (A.diagonal(0, -2, -1) == 1).all(-2, keepdims=True)[..., None].astype(A.real.dtype)
 
 
 def _laws(model: Any, fields: dict[str, int]) -> Arrays:
@@ -108,7 +115,10 @@ def of_belief(belief: Belief, size: int) -> Arrays:
         "initial_scale": shaped(belief._scale, 1),
         "initial_status": shaped(belief.status, 0),
     }
-    return found if belief._diffuse is None else found | {"directions": shaped(belief._diffuse, 2)}
+    if belief._diffuse is None or (known := belief._information) is None:
+        return found
+    found |= {"directions": shaped(belief._diffuse[..., :size, :], 2), "information": shaped(known.root, 2)}
+    return found | {"sums": shaped(known.sums, 1), "volume": shaped(known.volume, 0)}
 
 
 def of_data(data: Data) -> Arrays:

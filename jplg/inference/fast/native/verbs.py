@@ -9,6 +9,7 @@ from jplg._native.library import call
 from jplg._native.slots import FOR_COVARIANCES
 from jplg.core.backend import AnyArray, to_jax
 from jplg.core.factored import Factored
+from jplg.core.information import Information
 from jplg.core.pytrees import assembled
 from jplg.core.status import Status, plus_nan
 from jplg.inference.belief import Belief
@@ -22,6 +23,7 @@ Shapes = dict[str, tuple[int, ...]]
 FEW_SENSORS = 16
 """With more independent sensors than this, their covariance is formed only if it is asked for."""
 
+_INFORMATION = ("final_information", "information_slack", "final_sums", "sums_slack", "final_volume")
 _READOUT = {"matrix": 2, "offset": 1, "cov": 2}
 
 
@@ -117,7 +119,15 @@ def _sensor_cov(xp: Any, arrays: Arrays, state_cov: AnyArray, unread: AnyArray |
 def final_shapes(arrays: Arrays) -> Shapes:
     m, n = arrays["H"].shape[-2:]
     shapes: Shapes = {"final_mean": (n,), "final_root": (n, n), "final_scale": (m,)}
-    return shapes | ({"final_directions": arrays["directions"].shape[-2:]} if "directions" in arrays else {})
+    if "directions" not in arrays:
+        return shapes
+    q = arrays["directions"].shape[-1]
+    return shapes | {
+        "final_directions": (n, q),
+        "final_information": (q, q),
+        "final_sums": (q,),
+        "final_volume": (),
+    }
 
 
 def with_belief(xp: Any, model: Operands, found: Arrays, step: Any, observed: Any) -> Arrays:
@@ -137,7 +147,9 @@ def with_belief(xp: Any, model: Operands, found: Arrays, step: Any, observed: An
         "step": for_each(xp.asarray(step, np.int32), 0),
     }
     if "final_directions" in found:
-        found["final_directions"] = found["final_directions"][..., :n, :]
+        directions = found["final_directions"]
+        found["final_directions"] = padded(xp, directions, mean.shape[-1] - directions.shape[-2])
+        found |= {f"{name}_slack": xp.zeros_like(found[f"final_{name}"]) for name in ("information", "sums")}
     if model.readout is not None:
         found |= {
             f"readout_{name}": for_each(getattr(model.readout, name), k) for name, k in _READOUT.items()
@@ -159,6 +171,7 @@ def belief_in(found: Arrays, model: Operands) -> Belief:
         found["status"],
         readout,
         model.laws["A"].shape[-1],
+        _information=Information._make(map(found.get, _INFORMATION)) if "final_sums" in found else None,
     )
 
 
