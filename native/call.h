@@ -28,7 +28,7 @@ enum Slot : std::uint8_t {
   kInitialCov,
   kInitialRoot,
   kDirections,
-  kPersists,
+  kTolerances,
   kInformation,
   kVolume,
   kInitialScale,

@@ -5,11 +5,8 @@
 
 namespace jplg::JPLG_BUILD {
 
-// What a sum may keep of its terms and still be zero: if they have gathered rounding, and if they have not.
+// What a sum may keep of its terms and still be zero.
 constexpr Real kGathered = (sizeof(Real) == 8 ? 8192 : 128) * kEpsilon;
-constexpr Real kFresh = 4 * kEpsilon;
-// A reading that sees a direction by less than this share of its terms sees it weakly.
-constexpr Real kWeak = 1e-3;
 
 // A state is mean + root z + directions d, where z is standard normal and d has a flat prior.
 template <class V>
@@ -78,32 +75,47 @@ JPLG_NOINLINE void carry(const Matrix<V> out, const Operator<V>& matrix, const M
   each_entry(out, [&](int i, int j) { out(i, j) = without_rounding(out(i, j), terms(i, j)); });
 }
 
-// The diffuse directions of the readings `H x`. Returns the sizes of their terms.
+// The sizes under which the entries of the readings' directions are zero, and are weak.
 template <class V>
-JPLG_NOINLINE Matrix<V> load(const Matrix<V> out, const Matrix<V> H, const Matrix<V> directions,
-                             const Matrix<V> persists, Arena& arena) {
-  const Matrix<V> terms = arena.zeros<V>(H.rows, directions.cols);
-  each_entry(terms, [&](int j, int k) {
+struct Bounds {
+  Matrix<V> zero, weak;
+};
+
+// The diffuse directions of the readings `H x`.
+template <class V>
+JPLG_NOINLINE Bounds<V> load(const Matrix<V> out, const Matrix<V> H, const Matrix<V> directions,
+                             const Matrix<V> tolerances, Arena& arena) {
+  const Bounds<V> bounds{arena.zeros<V>(H.rows, directions.cols), arena.zeros<V>(H.rows, directions.cols)};
+  each_entry(bounds.zero, [&](int j, int k) {
     V sum = 0;
-    V rounding = 0;
+    V zero = 0;
+    V weak = 0;
     for (int i = 0; i < H.cols; ++i) {
       const V term = H(j, i) * directions(i, k);
       sum += term;
-      terms(j, k) += abs(term);
-      rounding += abs(term) * select(persists[i] != V(0), V(kFresh), V(kGathered));
+      zero += abs(term) * tolerances(i, 0);
+      weak += abs(term) * tolerances(i, 1);
     }
-    out(j, k) = select(abs(sum) <= rounding, V(0), sum);
+    out(j, k) = select(abs(sum) <= zero, V(0), sum);
+    bounds.zero(j, k) = zero;
+    bounds.weak(j, k) = weak;
   });
-  return terms;
+  return bounds;
 }
 
-// The largest entry of a row, which may be in a different column in each lane.
+// A row's pivot: its smallest whole number, or else its largest entry. The lanes may choose different columns.
 template <class V>
-struct Largest {
-  JPLG_INLINE Largest(const Matrix<V>& matrix, int row) {
+struct Choice {
+  JPLG_INLINE Choice(const Matrix<V>& matrix, int row) {
+    Mask<V> has_whole = false;
     for (int k = 0; k < matrix.cols; ++k) {
-      column = select(abs(matrix(row, k)) > size, V(static_cast<Real>(k)), column);
-      size = max(size, abs(matrix(row, k)));
+      const V entry = abs(matrix(row, k));
+      const V rounded = (entry + V(1 / kEpsilon)) - V(1 / kEpsilon);
+      const Mask<V> whole = entry > V(0) && entry < V(1e6) && entry == rounded;
+      const Mask<V> better = (has_whole && whole && entry < size) || (!has_whole && (whole || entry > size));
+      has_whole = has_whole || whole;
+      column = select(better, V(static_cast<Real>(k)), column);
+      size = select(better, entry, size);
     }
   }
 
@@ -124,31 +136,34 @@ struct Largest {
 // Solves the reading in row `j` for one diffuse coordinate, and substitutes that in every row of `directions`.
 // Returns each row's multiple of the reading.
 template <class V>
-JPLG_NOINLINE Matrix<V> eliminate(int j, const Largest<V>& pivot, const Mask<V> where, const Matrix<V> directions,
+JPLG_NOINLINE Matrix<V> eliminate(int j, const Choice<V>& pivot, const Mask<V> where, const Matrix<V> directions,
                                   Arena& arena) {
   const Matrix<V> gain = arena.zeros<V>(directions.rows, 1);
   for (int k = 0; k < directions.cols; ++k) {
     const Mask<V> chosen = where && pivot.column == V(static_cast<Real>(k));
     if (!any(chosen)) continue;
-    for (int i = 0; i < gain.rows; ++i) gain[i] = select(chosen, directions(i, k) / directions(j, k), gain[i]);
+    for (int i = 0; i < gain.rows; ++i) gain[i] = select(chosen, directions(i, k), gain[i]);
   }
-  for (int k = 0; k < directions.cols; ++k) subtract(directions.col(k), V(directions(j, k)), gain);
+  const V divisor = select(where, gain[j], V(1));
+  for (int k = 0; k < directions.cols; ++k)
+    subtract(directions.col(k), select(where, directions(j, k) / divisor, V(0)), gain);
+  for (int i = 0; i < gain.rows; ++i) gain[i] = gain[i] / divisor;
   return gain;
 }
 
-// Whether eliminating a step's readings in turn would meet a weak one. `terms` is overwritten.
+// Whether eliminating a step's readings in turn would meet a weak one. `bounds` is overwritten.
 template <class V>
-JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> terms, const Mask<V>* seen, Arena& arena) {
+JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> bounds, const Mask<V>* seen, Arena& arena) {
   const Scope scope(arena);
   const Matrix<V> rest = arena.copy_of(loadings);
   Mask<V> weak = false;
   for (int j = 0; j < rest.rows; ++j) {
-    const Largest<V> pivot(rest, j);
+    const Choice<V> pivot(rest, j);
     const Mask<V> spent = seen[j] && pivot.size > V(0);
-    weak = weak || (spent && pivot.size < V(kWeak) * pivot.of(terms, j));
+    weak = weak || (spent && pivot.size < pivot.of(bounds, j));
     if (j + 1 == rest.rows || !any(spent)) continue;
     const Matrix<V> gain = eliminate(j, pivot, spent, rest, arena);
-    each_entry(terms, [&](int i, int k) { terms(i, k) += i > j ? abs(gain[i]) * terms(j, k) : V(0); });
+    each_entry(bounds, [&](int i, int k) { bounds(i, k) += i > j ? abs(gain[i]) * bounds(j, k) : V(0); });
   }
   return weak;
 }
@@ -161,7 +176,7 @@ JPLG_NOINLINE bool rebase(const Matrix<V> directions, const Matrix<V> body, int 
   bool changed = false;
   for (int k = 0; k < directions.cols; ++k) {
     const Matrix<V> column = directions.col(k);
-    const Largest<V> pivot(column.some_rows(first, n).t(), 0);
+    const Choice<V> pivot(column.some_rows(first, n).t(), 0);
     const Mask<V> active = where && pivot.size > V(0);
     if (!any(active)) continue;
     const auto in_row = [&](const Matrix<V>& matrix, int j) {
@@ -210,21 +225,27 @@ struct Rotations {
   }
 };
 
-// Adds the rows of `design` to the information, and what that does to the log density to `log_scale`.
+// Adds the rows of `design`, whose rounding errors are up to `zero`, to the information; and what that does to the
+// log density to `log_scale`.
 template <class V>
-JPLG_NOINLINE Rotations<V> inform(const Matrix<V> information, const Matrix<V> design, V& log_scale, Arena& arena) {
+JPLG_NOINLINE Rotations<V> inform(const Matrix<V> information, const Matrix<V> design, const Matrix<V> zero,
+                                  V& log_scale, Arena& arena) {
   const int q = information.rows;
   const Rotations<V> found{arena.matrix<V>(q, design.rows), arena.matrix<V>(q, design.rows)};
   const Scope scope(arena);
   V* row = arena.take<V>(q);
   V* terms = arena.take<V>(q);
+  V* sizes = arena.take<V>(q);  // Rotations mix the entries of a row, and so their rounding.
   LogProduct<V> widening;
   for (int j = 0; j < design.rows; ++j) {
-    for (int k = 0; k < q; ++k) terms[k] = abs(row[k] = design(j, k));
+    for (int k = 0; k < q; ++k) {
+      terms[k] = abs(row[k] = design(j, k));
+      sizes[k] = largest_in_row(information, k);
+    }
     for (int k = 0; k < q; ++k) {
       const V pivot = information(k, k);
       const Mask<V> empty = pivot == V(0);
-      const V entry = select(empty, without_rounding(row[k], terms[k]), row[k]);
+      const V entry = select(empty && abs(row[k]) <= max(terms[k] * V(kGathered), zero(j, k)), V(0), row[k]);
       const V larger = max(pivot, abs(entry));
       const Mask<V> turns = entry != V(0);
       const V length = larger * sqrt((pivot / larger) * (pivot / larger) + (entry / larger) * (entry / larger));
@@ -237,7 +258,7 @@ JPLG_NOINLINE Rotations<V> inform(const Matrix<V> information, const Matrix<V> d
         const V old = information(i, k);
         information(i, k) = cosine * old + sine * row[i];
         row[i] = cosine * row[i] - sine * old;
-        terms[i] += abs(sine * old);
+        terms[i] += abs(sine) * sizes[i];
       }
     }
   }
@@ -274,11 +295,12 @@ JPLG_NOINLINE Spread<V> with_estimate(const Spread<V>& spread, Arena& arena) {
   copy(root.some_cols(0, spread.root.cols), spread.root);
   for (int k = 0; k < information.cols; ++k) {
     const Mask<V> opened = information(k, k) != V(0);
+    const V size = largest_in_row(information, k);
     for (int i = 0; i < rest.rows; ++i) {
       V terms = abs(rest(i, k));
       for (int j = 0; j < k; ++j) {
         rest(i, k) -= added(i, j) * information(k, j);
-        terms += abs(added(i, j) * information(k, j));
+        terms += abs(added(i, j)) * size;
       }
       added(i, k) = select(opened, rest(i, k) / information(k, k), V(0));
       rest(i, k) = select(opened, V(0), without_rounding(rest(i, k), terms));

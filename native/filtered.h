@@ -34,7 +34,7 @@ JPLG_NOINLINE Matrix<C> readings_cov(const Job& job, const Step<C>* const* steps
   multiply(readings.root, H, state.root);
   if (state.directions) {
     readings.directions = arena.zeros<C>(job.m, state.directions.cols);
-    load(readings.directions, H.dense, state.directions, steps[0]->stage->persists, arena);
+    load(readings.directions, H.dense, state.directions, steps[0]->stage->tolerances, arena);
   }
   const Matrix<C> cov = covariance(readings, arena);
   for (int s = 0; s < job.stages; ++s) {

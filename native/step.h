@@ -47,15 +47,17 @@ struct Step {
 
 // The readings tell of d without fixing it. `others` are the directions of the rows that move by `gain`.
 template <class V>
-JPLG_NOINLINE void read_weakly(Step<V>& step, const Matrix<V> loadings, const Matrix<V> others, const Matrix<V> gain,
-                               Arena& arena) {
+JPLG_NOINLINE void read_weakly(Step<V>& step, const Matrix<V> loadings, const Matrix<V> zero, const Matrix<V> others,
+                               const Matrix<V> gain, Arena& arena) {
   const int q = loadings.cols;
   step.design = arena.matrix<V>(loadings.rows, q);
   multiply(step.design, step.whitener, loadings);
   each_entry(loadings, [&](int j, int k) { subtract(others.col(k), loadings(j, k), gain.col(j)); });
   const Matrix<V>& known = step.before.information;
   step.after.information = known ? arena.copy_of(known) : arena.zeros<V>(q, q);
-  step.rotations = inform(step.after.information, step.design, step.log_scale, arena);
+  const Matrix<V> whitened = arena.matrix<V>(loadings.rows, q);
+  multiply(whitened, sizes_of(step.whitener, arena), zero);
+  step.rotations = inform(step.after.information, step.design, whitened, step.log_scale, arena);
   step.log_scale -= select(step.turns_weak, step.before.volume, V(0));
   for (int j = 0; j < loadings.rows; ++j) step.spent += select(step.rotations.opens(j), V(1), V(0));
 }
@@ -102,11 +104,12 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   bool eliminated = false;
   bool banded = stage.banded;
   Mask<V> weak = false;
+  Bounds<V> bounds;
   const Matrix<V> directions = q > 0 ? arena.zeros<V>(rows, q) : Matrix<V>{};
   if (q > 0) {
-    const Matrix<V> terms = load(directions, stage.H, before.directions, stage.persists, scratch);
+    bounds = load(directions, stage.H, before.directions, stage.tolerances, scratch);
     weak = before.is_weak();
-    if (!all(weak)) step.turns_weak = !weak && any_is_weak(directions.some_rows(0, m), terms, scored, scratch);
+    if (!all(weak)) step.turns_weak = !weak && any_is_weak(directions.some_rows(0, m), bounds.weak, scored, scratch);
     weak = weak || step.turns_weak;
     carry(directions.some_rows(top, n), stage.A, before.directions, scratch);
     if (tracked > 0) step.directions = directions.some_rows(bottom, tracked);
@@ -119,7 +122,7 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
     step.mixing = work.template matrix<V>(rows, m);
     set_identity(step.mixing);
     for (int j = 0; j < m; ++j) {
-      const Largest<V> pivot(directions, j);
+      const Choice<V> pivot(directions, j);
       const Mask<V> spent = scored[j] && !weak && pivot.size > V(0);
       if (!any(spent)) continue;
       const Matrix<V> multiples = eliminate(j, pivot, spent, directions, scratch);
@@ -208,7 +211,8 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
            eliminated ? Shape::kFull : Shape::kLower);
   if (eliminated) each_entry(gain, [&](int i, int j) { gain(i, j) -= step.mixing(top + i, j); });
   step.gain = gain.some_rows(0, n);
-  if (any(weak)) read_weakly(step, directions.some_rows(0, m), directions.some_rows(top, gain.rows), gain, arena);
+  if (any(weak))
+    read_weakly(step, directions.some_rows(0, m), bounds.zero, directions.some_rows(top, gain.rows), gain, arena);
   if (tracked > 0) {
     step.tracked_gain = gain.some_rows(bottom - top, tracked);
     step.by_residual = columns.some_rows(bottom, tracked);

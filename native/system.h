@@ -95,7 +95,7 @@ struct Stage {
   bool advances;
   V failure;
   // Under a diffuse start, one for each state that the dynamics only add to.
-  Matrix<V> persists;
+  Matrix<V> tolerances;
 
   [[nodiscard]] Matrix<V> reading_noise() const { return noise.some_rows(0, m).some_cols(0, m); }
 };
@@ -106,11 +106,11 @@ class System {
  public:
   System(const Group<V>& group, Arena& lasting) : group_(group), job_(group.job) {
     first_ = lasting.take<Stage<V>>(job_.stages);
-    const Matrix<V> persists = lasting.zeros<V>(job_.n, 1);
-    group.read(persists, kPersists);
+    const Matrix<V> tolerances = lasting.zeros<V>(job_.n, 2);
+    group.read(tolerances, kTolerances);
     for (int s = 0; s < job_.stages; ++s) {
       first_[s] = {};
-      first_[s].persists = persists;
+      first_[s].tolerances = tolerances;
       first_[s].first_channel = s * job_.per_stage;
       first_[s].m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
       read(first_[s], 0, true, lasting);

@@ -8,6 +8,7 @@ import numpy as np
 
 _exact = np.vectorize(lambda x: decimal.Decimal(float(x)), [object])
 _STEP = decimal.Decimal("1e-25")
+_VAGUE = decimal.Decimal("1e100")
 
 
 def filtered(arrays, y):
@@ -59,3 +60,63 @@ def _run(a, y, copies):
                 squares, determinant = squares + error * error / variance, determinant * variance * turn
         cov = (cov + cov.T) / 2
     return -(squares + determinant.ln()) / 2, mean, cov
+
+
+def diffuse(arrays, y, states=None, along=None):
+    """The filter and smoother in 300 digits, with a variance of 1e100 for the `states`, by default all.
+
+    `flat` is the log-likelihood under a flat prior, and `conditional` leaves out the readings whose variance
+    is of that size. `slope` is the derivative of `flat` `along` some changes of the arrays. R is diagonal, and H
+    may have a time axis.
+    """
+    with decimal.localcontext(prec=300):
+        exact = {name: _exact(a) for name, a in arrays.items()}
+        states = range(len(exact["A"])) if states is None else states
+        for state in states:
+            exact["initial_cov"][state, state] += _VAGUE
+        found, history = _history(exact, y)
+        if along:
+            moved = exact | {name: exact[name] + _STEP**2 * _exact(d) for name, d in along.items()}
+            found["slope"] = (_history(moved, y)[0]["flat"] - found["flat"]) / _STEP**2
+        found |= _smoothed(exact["A"], history)
+        return SimpleNamespace(**{name: np.array(value).astype(float) for name, value in found.items()})
+
+
+def _history(a, y):
+    mean, cov, history, turn = a["initial_mean"], a["initial_cov"], [], decimal.Decimal(2 * np.pi)
+    squares, product, spent = 0, decimal.Decimal(1), decimal.Decimal(1)
+    for t, row in enumerate(y):
+        updates, H = [], a["H"][t] if a["H"].ndim == 3 else a["H"]
+        for j in np.flatnonzero(~np.isnan(row)):
+            cross, error = cov @ H[j], decimal.Decimal(float(row[j])) - H[j] @ mean
+            variance = H[j] @ cross + a["R"][j, j]
+            mean, cov = mean + cross * error / variance, cov - np.outer(cross, cross / variance)
+            squares += error * error / variance
+            if variance > 1e30:
+                spent *= variance / _VAGUE
+            else:
+                product *= variance * turn
+            updates.append((H[j], cross / variance, error, variance))
+        history.append((mean, cov, updates))
+        mean, cov = a["A"] @ mean, a["A"] @ cov @ a["A"].T + a["Q"]
+    conditional = -(squares + product.ln()) / 2
+    means, covs, _ = zip(*history, strict=True)
+    return {
+        "conditional": conditional,
+        "flat": conditional - spent.ln() / 2,
+        "mean": means,
+        "cov": covs,
+    }, history
+
+
+def _smoothed(A, history):
+    score, information, means, covs = 0 * A[0], 0 * A, [], []
+    for mean, cov, updates in reversed(history):
+        means.insert(0, mean + cov @ score)
+        covs.insert(0, cov - cov @ information @ cov)
+        for row, gain, error, variance in reversed(updates):
+            kept = _exact(np.eye(len(A))) - np.outer(gain, row)
+            score = row * error / variance + score @ kept
+            information = np.outer(row, row / variance) + kept.T @ information @ kept
+        score, information = score @ A, A.T @ information @ A
+    return {"smoothed_mean": means, "smoothed_cov": covs}

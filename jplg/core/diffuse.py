@@ -9,20 +9,25 @@ and `jplg.core.information` gathers what the readings say of it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change, with_derivatives
 from jplg.core import lanes
+from jplg.core.backend import AnyArray, namespace
 from jplg.core.gaussian import Gaussian, Noise, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec
 
 _FRESH = 4
 """How many roundings of its terms a sum may keep and still be zero, if they have gathered no error."""
 
-WEAK = 1e-3
+_WEAK = 1e-3
 """A reading that sees a direction by less than this share of its terms sees it weakly."""
+
+_WEAK_HARMONICS = 0.9
+"""The same for a long season, whose pivots shrink one after another, so that their errors compound."""
 
 
 class Eliminated(NamedTuple):
@@ -49,32 +54,42 @@ def carry(matrix: Matrix, directions: Matrix) -> Matrix:
     return without_rounding(matmul(matrix, directions), matmul(jnp.abs(matrix), jnp.abs(directions)))
 
 
-def load(H: Matrix, directions: Matrix, persists: Mask) -> tuple[Matrix, Matrix]:
-    """The diffuse directions of the readings `H @ x`, and the sizes of their terms.
+def tolerances(diagonal: Float[AnyArray, "n ..."]) -> Float[AnyArray, "n 2 ..."]:
+    """For each state, the shares of its term in a reading under which a loading is zero, and is weak.
 
-    The direction of a state that `persists`, as a level or a coefficient does, gathers no rounding. So a
-    small change in a regressor is real, however large its offset.
+    They go by the `diagonal` of A. The direction of a level or a coefficient, which has a one there, gathers
+    no rounding. So a small change in a regressor is real, however large its offset. A season of 20 steps or
+    more has the cosines of an angle and of its double.
     """
-    loadings, sizes = matmul(H, directions), lax.stop_gradient(jnp.abs(directions))
-    roundings = jnp.where(persists, _FRESH, _gathered(H)).astype(H.dtype)[:, None]
-    bound = jnp.finfo(H.dtype).eps * matmul(jnp.abs(H), roundings * sizes)
-    terms = lax.stop_gradient(matmul(jnp.abs(H), sizes))
-    return jnp.where(jnp.abs(loadings) <= bound, change(loadings), loadings), terms
+    xp = namespace(diagonal)
+    zero = xp.where(diagonal == 1, _FRESH, _gathered(diagonal)) * float(np.finfo(diagonal.dtype).eps)
+    doubled = (abs(2 * diagonal[:, None] ** 2 - 1 - diagonal[None]) < 1e-6).any(1)
+    has_season = (doubled & (diagonal > 0.95) & (diagonal < 1)).any(0)[None]
+    weak = xp.where(has_season & (diagonal != 0) & (diagonal < 1), _WEAK_HARMONICS, _WEAK)
+    return xp.stack([zero, weak], 1).astype(diagonal.dtype)
 
 
-def any_is_weak(loadings: Matrix, terms: Matrix, seen: Mask) -> Bool[Array, "..."]:
+def load(H: Matrix, directions: Matrix, tolerances: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    """The diffuse directions of the readings `H @ x`, and the sizes under which each is zero or weak."""
+    loadings = matmul(H, directions)
+    H, sizes = lax.stop_gradient((jnp.abs(H), jnp.abs(directions)))
+    zero, weak = (matmul(H, tolerances[:, k : k + 1] * sizes) for k in (0, 1))
+    return jnp.where(jnp.abs(loadings) <= zero, change(loadings), loadings), zero, weak
+
+
+def any_is_weak(loadings: Matrix, bounds: Matrix, seen: Mask) -> Bool[Array, "..."]:
     """Whether eliminating a step's readings in turn would meet a weak one."""
 
     def step(
         state: tuple[Matrix, Matrix], inputs: tuple[Array, Array]
     ) -> tuple[tuple[Matrix, Matrix], Array]:
-        (rest, terms), (j, present) = state, inputs
+        (rest, bounds), (j, present) = state, inputs
         after, gain, pivot, chosen = _substituted(rest, j, present)
-        weak = (pivot != 0) & (jnp.abs(pivot) < WEAK * (terms[j] * chosen).sum(0))
-        return (after, terms + jnp.abs(gain)[:, None] * terms[j]), weak
+        weak = (pivot != 0) & (jnp.abs(pivot) < (bounds[j] * chosen).sum(0))
+        return (after, bounds + jnp.abs(gain)[:, None] * bounds[j]), weak
 
     shape = jnp.broadcast_shapes(loadings.shape[2:], seen.shape[1:])
-    start = tuple(lanes.spread(a, 2, shape) for a in lax.stop_gradient((loadings, terms)))
+    start = tuple(lanes.spread(a, 2, shape) for a in lax.stop_gradient((loadings, bounds)))
     return lax.scan(step, varying_alike(start, seen), (jnp.arange(len(seen)), seen))[1].any(0)  # type: ignore[arg-type]
 
 
@@ -122,10 +137,10 @@ def eliminate(
 def _substituted(directions: Matrix, j: Array, present: Array) -> tuple[Matrix, Vector, Scalar, Vector]:
     """The directions once row j is solved for; each row's multiple of it; the pivot, or 0; and its column."""
     row = directions[j]
-    chosen = _largest(row)
+    chosen = _pivot_of(row)
     pivot = jnp.where(present, (row * chosen).sum(0), 0)
-    gain = jnp.where(pivot != 0, matvec(directions, chosen) / jnp.where(pivot != 0, pivot, 1), 0)
-    return less(directions, gain[:, None] * row), gain, pivot, chosen
+    column, divisor = jnp.where(pivot != 0, matvec(directions, chosen), 0), jnp.where(pivot != 0, pivot, 1)
+    return less(directions, column[:, None] * (row / divisor)), column / divisor, pivot, chosen
 
 
 def rebase(
@@ -142,7 +157,7 @@ def rebase(
 
     def step(both: Matrix, k: Array) -> tuple[Matrix, tuple[Vector, Scalar]]:
         column, own = both[:, k], (jnp.arange(count) == k).reshape(count, *[1] * len(shape))
-        chosen = _largest(column[:rows] * eligible) * eligible
+        chosen = _pivot_of(column[:rows] * eligible) * eligible
         row = (both[:rows] * chosen[:, None]).sum(0)
         active = where & (row[k] != 0)
         pivot = jnp.where(active, row[k], 1)
@@ -163,10 +178,16 @@ def rebase(
     return directions, root - matmul(directions, matmul(selection, root)), jnp.log(jnp.abs(pivots)).sum(0)
 
 
-def _largest(vector: Vector) -> Vector:
-    """One at the entry of largest size, and zero elsewhere."""
+def _pivot_of(vector: Vector) -> Vector:
+    """One at the pivot, and zero elsewhere: the largest entry, unless some are whole numbers.
+
+    The smallest of those keeps a long dummy season exact, whose sums would otherwise gather rounding.
+    """
     places = jnp.arange(len(vector)).reshape(-1, *[1] * (vector.ndim - 1))
-    return (places == jnp.argmax(jnp.abs(vector), 0)).astype(vector.dtype)
+    size = jnp.abs(vector)
+    whole = (size > 0) & (size < 1e6) & (size == jnp.round(size))
+    place = jnp.where(whole.any(0), jnp.argmin(jnp.where(whole, size, jnp.inf), 0), jnp.argmax(size, 0))
+    return (places == place).astype(vector.dtype)
 
 
 def less(directions: Matrix, explained: Matrix) -> Matrix:
@@ -179,6 +200,6 @@ def without_rounding(result: Array, terms: Array) -> Array:
     return jnp.where(cancelled, change(result), result)
 
 
-def _gathered(like: Array) -> int:
+def _gathered(like: AnyArray) -> int:
     """As `_FRESH`, for terms that have been through many steps."""
     return 8192 if like.dtype == jnp.float64 else 128

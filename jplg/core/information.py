@@ -53,8 +53,10 @@ def blank(count: int, dtype: Any) -> Information:
     return Information._make(jnp.zeros((count,) * core, dtype) for core in CORES)
 
 
-def inform(known: Information, design: Matrix, residual: Vector) -> tuple[Information, Vector, Mask, Scalar]:
-    """Add a step's readings.
+def inform(
+    known: Information, design: Matrix, residual: Vector, zero: Matrix
+) -> tuple[Information, Vector, Mask, Scalar]:
+    """Add a step's readings. The entries of `design` have rounding errors up to `zero`.
 
     Returns:
         The information; the part of the residuals that the estimate of d does not explain; which readings are
@@ -62,35 +64,38 @@ def inform(known: Information, design: Matrix, residual: Vector) -> tuple[Inform
         log density at zero residual. Of these only the information has derivatives: see `log_evidence`.
     """
 
-    def unchanged(root: Matrix, sums: Vector, design: Matrix, residual: Vector) -> tuple[Any, ...]:
+    def unchanged(root: Matrix, sums: Vector, design: Matrix, residual: Vector, _: Matrix) -> tuple[Any, ...]:
         return (root, sums), (residual, jnp.zeros_like(design[:, 0], bool), jnp.zeros_like(design[:, 0]))
 
-    def rotated(root: Matrix, sums: Vector, design: Matrix, residual: Vector) -> tuple[Any, ...]:
-        return lax.scan(_with_row, (root, sums), (design, residual))
+    def rotated(root: Matrix, sums: Vector, *rows: Array) -> tuple[Any, ...]:
+        return lax.scan(_with_row, (root, sums), rows)
 
-    design = lanes.spread(design, 2, known.root.shape[2:])
+    design, zero = (lanes.spread(a, 2, known.root.shape[2:]) for a in (design, zero))
     residual = lanes.spread(residual, 1, known.sums.shape[1:])
-    given = lax.stop_gradient((known.root, known.sums, design, residual))
+    given = lax.stop_gradient((known.root, known.sums, design, residual, zero))
     (root, sums), (left, opens, widening) = lax.cond((given[2] != 0).any(), rotated, unchanged, *given)
     slack = known.slack + change(outer(transpose(design), transpose(design)))
     sums_slack = known.sums_slack + change(matvec(transpose(design), residual))
     return Information(root, slack, sums, sums_slack, known.volume), left, opens, -widening.sum(0)
 
 
-def _with_row(known: tuple[Matrix, Vector], given: tuple[Vector, Scalar]) -> tuple[Any, Any]:
+def _with_row(known: tuple[Matrix, Vector], given: tuple[Vector, Scalar, Vector]) -> tuple[Any, Any]:
+    (root, sums), (row, residual, zero) = known, given
+    sizes = jnp.abs(root).max(1)  # Rotations mix the entries of a row, and so their rounding.
+
     def rotate(rest: tuple[Vector, Vector, Scalar], inputs: tuple[Array, Vector, Scalar]) -> tuple[Any, Any]:
         (row, terms, residual), (k, column, total) = rest, inputs
         pivot, empty = column[k], column[k] == 0
-        entry = jnp.where(empty, without_rounding(row[k], terms[k]), row[k])
+        is_rounding = (without_rounding(row[k], terms[k]) == 0) | (jnp.abs(row[k]) <= zero[k])
+        entry = jnp.where(empty & is_rounding, 0, row[k])
         turns, length = entry != 0, jnp.hypot(pivot, entry)
         cosine, sine = jnp.where(turns, pivot / length, 1), jnp.where(turns, entry / length, 0)
         # Integrating over a direction that is new takes the place of one reading's density.
         widening = jnp.log(jnp.where(turns, length / jnp.where(empty, math.sqrt(2 * math.pi), pivot), 1))
-        after = (cosine * row - sine * column).at[k].set(0), terms + jnp.abs(sine * column)
+        after = (cosine * row - sine * column).at[k].set(0), terms + jnp.abs(sine) * sizes
         found = cosine * column + sine * row, cosine * total + sine * residual, turns & empty, widening
         return (*after, cosine * residual - sine * total), found
 
-    (root, sums), (row, residual) = known, given
     inputs = (jnp.arange(len(row)), transpose(root), sums)
     (*_, left), (columns, sums, opens, widening) = lax.scan(rotate, (row, jnp.abs(row), residual), inputs)
     return (transpose(columns), sums), (left, opens.any(0), widening.sum(0))
@@ -154,7 +159,7 @@ def with_estimate(x: Gaussian, directions: Matrix, known: Information) -> tuple[
     """`x + directions d`, and the directions that no reading has seen."""
     d = estimate(known)
     added = matmul(directions, d.root)
-    terms = jnp.abs(directions) + outer(jnp.abs(added), jnp.abs(known.root))
+    terms = jnp.abs(directions) + jnp.abs(added).sum(1)[:, None] * jnp.abs(known.root).max(1)[None]
     rest = jnp.where(known.opened[None], 0, without_rounding(directions - outer(added, known.root), terms))
     slack = x.slack + change(sandwich(directions, d.slack))
     return Gaussian(x.mean + matvec(directions, d.mean), lanes.join([x.root, added], 1), slack), rest

@@ -213,11 +213,13 @@ class Sight(NamedTuple):
     """How a step's readings see the diffuse directions.
 
     Attributes:
-        terms: The sizes of the terms of their loadings.
+        zero: The size under which each of their loadings is rounding...
+        weak: ...and that under which it is weak.
         states: How many of the rows after theirs are the state's.
     """
 
-    terms: Matrix
+    zero: Matrix
+    weak: Matrix
     states: int
 
 
@@ -293,7 +295,7 @@ def _observe_diffuse(
     """What conditioning finds; the readings not spent, and those scored; the directions; the information."""
     m, directions, known = len(innovation), joint.directions, joint.information
     assert directions is not None and known is not None
-    weak = known.is_weak | diffuse.any_is_weak(directions[:m], sight.terms, seen)
+    weak = known.is_weak | diffuse.any_is_weak(directions[:m], sight.weak, seen)
     idle = ~weak & ~(seen[:, None] & (directions[:m] != 0)).any((0, 1))
     directions, root, volume = diffuse.rebase(directions, joint.x.root, slice(m, m + sight.states), idle)
     posed = diffuse.eliminate(joint.x._replace(root=root), noise, innovation, seen, directions, ~weak)
@@ -301,7 +303,8 @@ def _observe_diffuse(
 
     design = lanes.matmul(result.whitener, jnp.where(weak, posed.directions[:m], 0))
     directions = diffuse.less(posed.directions[m:], lanes.matmul(result.gain, design))
-    after, residual, opens, added = information.inform(known, design, result.residual)
+    zero = lanes.matmul(jnp.abs(result.whitener), sight.zero)
+    after, residual, opens, added = information.inform(known, design, result.residual, zero)
     # Under the flat prior the readings that were spent count too.
     log_scale = result.log_scale + added - jnp.where(weak & ~known.is_weak, known.volume, 0)
     extra = Diffused(

@@ -69,12 +69,11 @@ class System(NamedTuple):
 def sighted(joint: State, H: Matrix, directions: Matrix, A: Matrix) -> tuple[State, Sight]:
     """A joint state whose first rows are the readings `H @ x`, with care for how they see x's directions."""
     assert joint.directions is not None
-    persists = lanes.diagonal(A) == 1
-    persists = jnp.pad(persists, [(0, len(directions) - len(A))] + [(0, 0)] * (persists.ndim - 1))
-    loadings, terms = diffuse.load(H, directions, persists)
-    return joint._replace(directions=lanes.join([loadings, joint.directions[len(H) :]], 0)), Sight(
-        terms, len(A)
+    loadings, *bounds = diffuse.load(
+        H[:, : len(A)], directions[: len(A)], diffuse.tolerances(lanes.diagonal(A))
     )
+    all_rows = lanes.join([loadings, joint.directions[len(H) :]], 0)
+    return joint._replace(directions=all_rows), Sight(*bounds, len(A))
 
 
 def first_in_lanes(system: System, problem: Problem) -> State:
