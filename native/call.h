@@ -28,7 +28,7 @@ enum Slot : std::uint8_t {
   kInitialCov,
   kInitialRoot,
   kDirections,
-  kTolerances,
+  kDynamics,  // The model's A, under a diffuse start. An online update has another in kA.
   kInformation,
   kVolume,
   kInitialScale,

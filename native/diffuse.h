@@ -5,9 +5,6 @@
 
 namespace jplg::JPLG_BUILD {
 
-// What a sum may keep of its terms and still be zero.
-constexpr Real kGathered = (sizeof(Real) == 8 ? 8192 : 128) * kEpsilon;
-
 // A state is mean + root z + directions d, where z is standard normal and d has a flat prior.
 template <class V>
 struct Spread {

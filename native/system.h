@@ -94,11 +94,14 @@ struct Stage {
   // Whether it is the step's last, which moves the state.
   bool advances;
   V failure;
-  // Under a diffuse start, one for each state that the dynamics only add to.
+  // For each state, the shares of its term in a reading under which a diffuse loading is zero, and is weak.
   Matrix<V> tolerances;
 
   [[nodiscard]] Matrix<V> reading_noise() const { return noise.some_rows(0, m).some_cols(0, m); }
 };
+
+// What a sum of diffuse directions may keep of its terms and still be zero.
+constexpr Real kGathered = (sizeof(Real) == 8 ? 8192 : 128) * kEpsilon;
 
 // Reads the stages of a step. Only what varies in time is read again.
 template <class V>
@@ -106,8 +109,7 @@ class System {
  public:
   System(const Group<V>& group, Arena& lasting) : group_(group), job_(group.job) {
     first_ = lasting.take<Stage<V>>(job_.stages);
-    const Matrix<V> tolerances = lasting.zeros<V>(job_.n, 2);
-    group.read(tolerances, kTolerances);
+    const Matrix<V> tolerances = job_.diffuse > 0 ? read_tolerances(lasting) : Matrix<V>{};
     for (int s = 0; s < job_.stages; ++s) {
       first_[s] = {};
       first_[s].tolerances = tolerances;
@@ -126,6 +128,28 @@ class System {
   }
 
  private:
+  // jplg/core/diffuse.py explains them. Where A varies they are the loosest over the steps.
+  JPLG_NOINLINE Matrix<V> read_tolerances(Arena& arena) const {
+    const int n = job_.n;
+    const Matrix<V> found = arena.zeros<V>(n, 2);
+    const Scope scope(arena);
+    const Matrix<V> A = arena.zeros<V>(n, n);
+    for (Index t = 0; t < (job_[kDynamics].varies() ? job_.steps : 1); ++t) {
+      group_.read(A, kDynamics, t);
+      Mask<V> has_season = false;
+      each_entry(A, [&](int i, int j) {
+        const V doubled = V(2) * A(i, i) * A(i, i) - V(1);
+        has_season = has_season || (A(i, i) > V(0.95) && A(i, i) < V(1) && abs(doubled - A(j, j)) < V(1e-6));
+      });
+      for (int i = 0; i < n; ++i) {
+        const Mask<V> turns = has_season && A(i, i) != V(0) && A(i, i) < V(1);
+        found(i, 0) = max(found(i, 0), select(A(i, i) == V(1), V(4 * kEpsilon), V(kGathered)));
+        found(i, 1) = max(found(i, 1), select(turns, V(0.9), V(1e-3)));
+      }
+    }
+    return found;
+  }
+
   JPLG_NOINLINE void read(Stage<V>& stage, Index t, bool everything, Arena& arena) const {
     const int n = job_.n;
     const bool advances = stage.advances = stage.first_channel + stage.m == job_.m;

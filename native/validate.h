@@ -35,7 +35,7 @@ inline Core wanted_core(const Call& call, Slot slot) {
     case kInformation: case kFinalInformation: return {call[kDirections].cols, call[kDirections].cols};
     case kSums: case kFinalSums: return {call[kDirections].cols, 1};
     case kVolume: case kFinalVolume: return {1, 1};
-    case kTolerances: return {n, 2};
+    case kDynamics: return {n, n};
     case kReadoutMatrix: return {shown, n};
     case kCov: case kPredictedCov: case kLagOneCov: case kReadoutCov: return {shown, shown};
     case kMean: case kPredictedMean: case kReadoutOffset: return {shown, 1};

@@ -66,8 +66,8 @@ def diffuse(arrays, y, states=None, along=None):
     """The filter and smoother in 300 digits, with a variance of 1e100 for the `states`, by default all.
 
     `flat` is the log-likelihood under a flat prior, and `conditional` leaves out the readings whose variance
-    is of that size. `slope` is the derivative of `flat` `along` some changes of the arrays. R is diagonal, and H
-    may have a time axis.
+    is of that size. `slope` is the derivative of `flat` `along` some changes of the arrays. R is diagonal,
+    and H may have a time axis.
     """
     with decimal.localcontext(prec=300):
         exact = {name: _exact(a) for name, a in arrays.items()}

@@ -238,4 +238,4 @@ def test_a_chosen_precision_is_for_the_users_functions_alone():
 
 def test_float64_is_forced_on_the_host_alone():
     files = Path(jplg.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if "enable_x64(True)" in file.read_text()] == ["backend.py"]
+    assert {file.stem for file in files if "enable_x64(True)" in file.read_text()} == {"backend", "precision"}

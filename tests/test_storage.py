@@ -134,16 +134,6 @@ def test_a_large_foreign_file_is_not_read(tmp_path):
     assert peak < 2**20
 
 
-def test_what_float32_cannot_hold_is_named(tmp_path):
-    for name, Q in {"large": 1e40, "small": 1e-48}.items():
-        jplg.save(tmp_path / name, jplg.LDS(A=1, H=1, Q=Q, R=1, initial_mean=0, initial_cov=1))
-    with jax.enable_x64(False):
-        with pytest.raises(ValueError, match=r"1e\+40 in Q, too large for float32"):
-            jplg.load(tmp_path / "large")
-        with pytest.warns(UserWarning, match="1e-48 in Q, which float32"):
-            jplg.load(tmp_path / "small")
-
-
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
     def fail(_):
         raise OSError("disk full")

@@ -6,7 +6,7 @@ VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth", "stationary
 
 ARGUMENTS = (
     *("A", "H", "Q", "R", "R_variances", "cross_cov", "noise_root"),
-    *("initial_cov", "initial_root", "directions", "tolerances", "information", "volume"),
+    *("initial_cov", "initial_root", "directions", "dynamics", "information", "volume"),
     *("initial_scale", "readout_matrix", "readout_cov"),
     *("initial_mean", "sums", "B", "D", "state_offset", "observation_offset", "readout_offset"),
     *("y", "u", "lengths", "initial_status"),

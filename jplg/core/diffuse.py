@@ -9,14 +9,12 @@ and `jplg.core.information` gathers what the readings say of it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change, with_derivatives
 from jplg.core import lanes
-from jplg.core.backend import AnyArray, namespace
 from jplg.core.gaussian import Gaussian, Noise, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec
 
@@ -54,19 +52,18 @@ def carry(matrix: Matrix, directions: Matrix) -> Matrix:
     return without_rounding(matmul(matrix, directions), matmul(jnp.abs(matrix), jnp.abs(directions)))
 
 
-def tolerances(diagonal: Float[AnyArray, "n ..."]) -> Float[AnyArray, "n 2 ..."]:
+def tolerances(diagonal: Vector) -> Matrix:
     """For each state, the shares of its term in a reading under which a loading is zero, and is weak.
 
     They go by the `diagonal` of A. The direction of a level or a coefficient, which has a one there, gathers
     no rounding. So a small change in a regressor is real, however large its offset. A season of 20 steps or
     more has the cosines of an angle and of its double.
     """
-    xp = namespace(diagonal)
-    zero = xp.where(diagonal == 1, _FRESH, _gathered(diagonal)) * float(np.finfo(diagonal.dtype).eps)
+    zero = jnp.where(diagonal == 1, _FRESH, _gathered(diagonal)) * float(jnp.finfo(diagonal.dtype).eps)
     doubled = (abs(2 * diagonal[:, None] ** 2 - 1 - diagonal[None]) < 1e-6).any(1)
     has_season = (doubled & (diagonal > 0.95) & (diagonal < 1)).any(0)[None]
-    weak = xp.where(has_season & (diagonal != 0) & (diagonal < 1), _WEAK_HARMONICS, _WEAK)
-    return xp.stack([zero, weak], 1).astype(diagonal.dtype)
+    weak = jnp.where(has_season & (diagonal != 0) & (diagonal < 1), _WEAK_HARMONICS, _WEAK)
+    return jnp.stack([zero, weak], 1).astype(diagonal.dtype)
 
 
 def load(H: Matrix, directions: Matrix, tolerances: Matrix) -> tuple[Matrix, Matrix, Matrix]:
@@ -200,6 +197,6 @@ def without_rounding(result: Array, terms: Array) -> Array:
     return jnp.where(cancelled, change(result), result)
 
 
-def _gathered(like: AnyArray) -> int:
+def _gathered(like: Array) -> int:
     """As `_FRESH`, for terms that have been through many steps."""
     return 8192 if like.dtype == jnp.float64 else 128

@@ -59,6 +59,9 @@ class RegressionLDS(LDS):
     @public_builder
     def given(self, u: ArrayInput) -> LDS:
         """The plain `LDS` for the inputs `u`, `(..., T, l)`. Its `H` is `PerStep`."""
+        return self._given(u)
+
+    def _given(self, u: ArrayInput) -> LDS:
         u = as_float("u", u)
         u = u[:, None] if u.ndim == 1 else u
         if u.ndim < 2 or u.shape[-1] != len(self.coefficients[0]):
@@ -79,7 +82,7 @@ class RegressionLDS(LDS):
 
 def given_inputs(model: Any, u: AnyArray | None) -> Any:
     """Any model as the filters take it."""
-    return model.given(u) if isinstance(model, RegressionLDS) else model
+    return model._given(u) if isinstance(model, RegressionLDS) else model
 
 
 def given_row(model: Any, u_t: ArrayInput | None) -> Any:

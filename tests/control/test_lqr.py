@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,7 +105,7 @@ def test_a_finite_horizon_solves_the_whole_least_squares_problem():
     best = np.linalg.lstsq(np.stack([residuals(u) - rest for u in np.eye(steps)], 1), -rest)[0]
     x = system["initial_mean"]
     for t in range(steps):
-        known = type("Known", (), dict(state=x, process_noise=0 * x, step=jnp.array(t)))
+        known = dataclasses.replace(jplg.initial_belief(jplg.LDS(**system), mean=x), step=jnp.array(t))
         assert_allclose(regulator.policy(known), best[t], rtol=1e-8)
         x = A[t] @ x + system["B"][:, 0] * best[t] + push
     assert regulator.gain.shape == (steps, 1, 4)

@@ -115,10 +115,11 @@ def test_times_are_found_wherever_they_stand(times):
     np.testing.assert_array_equal(from_frame(frame, y="y", time=False).y[:, 0], [3, 1, 0])
 
 
-def test_found_times_that_do_not_serve_are_reported():
+def test_found_times_that_do_not_serve_are_refused():
     uneven = pd.DataFrame({"when": pd.to_datetime([0, 100, 200, 317], unit="s"), "y": range(4)})
-    with pytest.warns(UserWarning, match="unevenly spaced.*time=False"):
-        np.testing.assert_array_equal(from_frame(uneven).y[:, 0], range(4))
+    with pytest.raises(ValueError, match=r"unevenly spaced.*time=False"):
+        from_frame(uneven)
+    np.testing.assert_array_equal(from_frame(uneven, y="y", time=False).y[:, 0], range(4))
     with pytest.raises(ValueError, match=r"unevenly spaced.*time=False"):
         from_frame(uneven[::-1])
     with pytest.raises(ValueError, match="format="):
@@ -173,9 +174,9 @@ def test_dates_written_as_numbers_are_not_counted(codes):
         from_frame(pd.DataFrame({"t": codes, "y": range(3)}), time="t")
 
 
-def test_numbers_that_only_might_be_dates_warn_unless_given_a_step():
+def test_numbers_that_only_might_be_dates_need_a_step():
     frame = pd.DataFrame({"t": [202210, 202211, 202212], "y": range(3)})
-    with pytest.warns(UserWarning, match="%Y%m"):
+    with pytest.raises(ValueError, match="%Y%m"):
         from_frame(frame, time="t")
     assert ahead(from_frame(frame, time="t", step=1), 1) == [202213]
 
@@ -222,8 +223,9 @@ def test_a_misread_file_is_refused_with_the_cure(text, cure, names):
 
 def test_a_column_that_was_hardly_meant_as_a_channel_is_named():
     log = pd.DataFrame({"time": [45352.5, 45352.25, 45352.0], "y": [1, 2, 3]})
-    with pytest.warns(UserWarning, match="pass time='time'"):
-        assert from_frame(log).channels == from_frame(log, time=False).channels == ("time", "y")
+    with pytest.raises(ValueError, match="pass time='time'"):
+        from_frame(log)
+    assert from_frame(log, time=False).channels == ("time", "y")
     with pytest.raises(ValueError, match=r"'note' .* only text.*y="):
         from_frame(log.assign(note=["checked", None, "wet"]), time="time")
     with pytest.raises(ValueError, match="skipinitialspace"):

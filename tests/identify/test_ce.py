@@ -137,7 +137,7 @@ def test_actions_whose_mean_stands_still_get_a_warning():
 
 def test_float32_data_far_from_zero(float32):
     system = PLANT._replace(observation_offset=np.array([3e4, -1e3]))
-    model = jplg.ce(*arguments(simulate(system, 5000, 30)), dim=4)
+    model = jplg.ce(*map(np.float32, arguments(simulate(system, 5000, 30))), dim=4)
     assert not jax.config.jax_enable_x64
     assert {leaf.dtype for leaf in jax.tree.leaves(model)} == {np.dtype("float32")}
     assert gap(model, system, simulate(system, 500, 30, seed=1)) < 0.002

@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 
 import jplg
 from jplg.identify.episodes import Episodes
-from jplg.identify.excitation import warn_of_feedthrough
+from jplg.identify.excitation import read_feedthrough
 
 PLANT = random_plant(0, 2, 1, 1)._replace(D=np.array([[0.7]]), observation_offset=np.array([40.0]))
 Y, U = (part[0] for part in simulate(PLANT, 1, 600))
@@ -53,11 +53,17 @@ def test_the_runners_up_can_be_reached(fitted):
     assert gap(fitted.runner_up(rank), PLANT, HELD_OUT, skip=20) < 0.05
 
 
-def test_feedthrough_is_told_from_feedback():
-    with pytest.warns(UserWarning, match="feedthrough=True"):
-        warn_of_feedthrough(Episodes(Y[None], U[None]), 5)
-    for feedback in (None, np.array([[1.0]])):
-        warn_of_feedthrough(Episodes(*simulate(random_plant(1, 3, 1, 1), 1, 600, feedback=feedback)), 5)
+@pytest.mark.parametrize("estimate", [jplg.fit, jplg.iv, jplg.ce, jplg.choose_order])
+def test_feedthrough_in_the_data_must_be_confirmed_or_denied(estimate):
+    y, u = simulate(PLANT, 300, 12) if estimate is jplg.ce else (Y, U)
+    with pytest.raises(ValueError, match=r"feedthrough=True .* feedthrough=False"):
+        estimate(y, u, **{} if estimate is jplg.choose_order else {"dim": 2})
+
+
+@pytest.mark.parametrize("feedback", [None, np.array([[1.0]])])
+def test_feedback_is_not_taken_for_feedthrough(feedback):
+    y, u = simulate(random_plant(1, 3, 1, 1), 1, 600, feedback=feedback)
+    assert not read_feedthrough(None, Episodes(y, u))
 
 
 def test_one_sinusoid_is_too_poor_an_input():
@@ -79,7 +85,7 @@ def test_one_sinusoid_is_too_poor_an_input():
 )
 def test_what_float32_cannot_hold_is_named(y, message, float32):
     with pytest.raises(ValueError, match=message):
-        jplg.fit(y)
+        jplg.fit(np.float32(y))
 
 
 @pytest.mark.slow
@@ -99,7 +105,7 @@ def test_it_is_deterministic_and_free_of_units(fitted):
 
 
 def test_float32_is_as_good(fitted, float32):
-    result = jplg.fit(Y, U, feedthrough=True)
+    result = jplg.fit(np.float32(Y), np.float32(U), feedthrough=True)
     assert not jax.config.jax_enable_x64
     assert {leaf.dtype for leaf in jax.tree.leaves(result.model)} == {np.dtype("float32")}
     np.testing.assert_allclose(result.log_likelihood, np.asarray(fitted.log_likelihood), rtol=1e-4)

@@ -97,7 +97,8 @@ def test_each_failure_has_its_status_and_spares_the_rest():
                 A=A, H=0.7, Q=Q[:, None, None], R=R[:, None, None], initial_mean=0, initial_cov=1
             )
             result = jplg.filter(model, y)
-            return result.log_likelihood.sum() + jplg.log_likelihood(model, y).sum(), result
+            both = result.log_likelihood + jplg.log_likelihood(model, y)
+            return both.sum(where=result.status == 0), result
 
         return jax.grad(total, has_aux=True)(0.9)
 
@@ -108,10 +109,3 @@ def test_each_failure_has_its_status_and_spares_the_rest():
     expected_slope, expected = run(np.ones(6), np.ones(6), with_entry(y, slice(1, 5), np.nan))
     assert_close(result.log_likelihood, expected.log_likelihood.at[1:5].set(-np.inf))
     assert_close(slope, expected_slope)
-
-
-def test_float32_warns_when_it_cannot_hold_the_data(float32):
-    model = jplg.LDS(A=1, H=1, Q=0.01, R=0.25, initial_mean=6.2e6, initial_cov=100)
-    with pytest.warns(UserWarning, match="float32 cannot hold channel 0"):
-        jplg.log_likelihood(model, 6.2e6 + Y[:, 0])
-    assert jplg.log_likelihood(model, Y[:, 0]).dtype == np.float32

@@ -118,21 +118,11 @@ def jumpy(threshold):
     ],
     ids=["moments", "likelihood", "propagate"],
 )
-def test_a_gradient_by_the_place_of_a_jump_warns(function):
+def test_a_gradient_by_the_place_of_a_jump_is_refused(function):
     method = jplg.Particles(10, KEY)
     jax.eval_shape(function, 0.5, method)
-    with pytest.warns(UserWarning, match="moving that jump"):
+    with pytest.raises(NotImplementedError, match="compares or rounds"):
         jax.eval_shape(jax.grad(function), 0.5, method)
-
-
-def test_float32_warns_of_a_state_far_from_zero(float32):
-    def model(offset):
-        return jplg.Nonlinear(
-            f=still, h=lambda x, u: x - 5.8e6, Q=1e-3, R=0.01, initial_mean=offset, initial_cov=1e4
-        )
-
-    with pytest.warns(UserWarning, match="float32 cannot hold state 0"):
-        jplg.log_likelihood(model(5.8e6), [0.1, 0.2], method=jplg.Extended())
 
 
 class Noise(eqx.Module):

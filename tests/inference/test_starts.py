@@ -1,7 +1,6 @@
 """Diffuse and stationary starts, and figures from other programs."""
 
 import json
-import warnings
 from fractions import Fraction
 
 import jax
@@ -172,31 +171,3 @@ def test_the_gradient_through_a_stationary_start_of_each_model_in_a_batch():
         a, moves = each[k]["A"][0], 1e-7 * np.eye(2)
         expected = [(exact_autoregression(a + d, y) - exact_autoregression(a - d, y)) / 2e-7 for d in moves]
         assert_close(gradient[k, 0], np.array(expected), 1e-6)
-
-
-def trend_and_harmonics(period, dtype):
-    angles = 2 * np.pi * np.array([1, 2]) / period
-    A = scipy.linalg.block_diag(
-        [[1, 1], [0, 1]], *([[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in angles)
-    )
-    arrays = {"A": A, "H": [[1, 0] * 3], "Q": np.zeros((6, 6)), "R": 1, "initial_mean": np.zeros(6)}
-    return jplg.LDS(**{name: np.array(a, dtype) for name, a in arrays.items()}, initial_cov=jplg.Diffuse())
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("period", [7, 12, 30.4, 52.18, 100, 365.25, 1000, 8766])
-def test_the_first_readings_fix_a_diffuse_start_or_there_is_a_warning(period, dtype):
-    y = np.random.default_rng(0).normal(size=730).astype(dtype)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        residuals = jplg.filter(trend_and_harmonics(period, dtype), y).standardized_residual
-    warned = any("Diffuse() states" in str(warning.message) for warning in caught)
-    assert warned or np.flatnonzero(np.isnan(residuals)).tolist() == list(range(6))
-    assert not warned or period > (30 if dtype is np.float32 else 365.25)
-
-
-def test_states_that_no_reading_tells_apart_give_no_warning():
-    model = jplg.LDS(
-        A=np.eye(2), H=[[1, 1]], Q=np.eye(2), R=1, initial_mean=[0, 0], initial_cov=jplg.Diffuse()
-    )
-    assert np.isfinite(jplg.log_likelihood(model, [1.0, 2.0, 3.0]))

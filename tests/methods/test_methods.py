@@ -46,14 +46,15 @@ def test_unscented_is_the_textbooks(setting, seed):
     mean, cov = rng.normal(size=4), oracle.random_cov(rng, 4)
     found = jplg.moments(bent, mean, cov, method=jplg.Unscented(*setting))
     wanted = textbook(mean, cov, *setting)
+    fails = np.linalg.eigvalsh(wanted[1])[0] < 0
     for a, b in zip((found.mean, found.cov, found.cross_cov), wanted, strict=True):
-        np.testing.assert_allclose(a, b, 1e-7, 1e-7)
-    assert found.status == (jplg.Status.INDEFINITE if np.linalg.eigvalsh(wanted[1])[0] < 0 else 0)
+        np.testing.assert_allclose(a, b * np.nan if fails else b, 1e-7, 1e-7)
+    assert found.status == (jplg.Status.INDEFINITE if fails else 0)
 
 
 def test_a_negative_variance_is_flagged():
     found = jplg.moments(bent, np.zeros(4), np.eye(4), method=jplg.Unscented(1, 0, -1))
-    assert found.cov[0, 0] == pytest.approx(-4) and found.status == jplg.Status.INDEFINITE
+    assert np.isnan(found.cov).all() and found.status == jplg.Status.INDEFINITE
 
 
 def test_monte_carlo_moments_with_a_singular_covariance():
@@ -66,8 +67,10 @@ def test_float32(float32):
     found = jplg.moments(lambda x: x, [1.5, -1.5], 0.01 * np.eye(2))
     assert found.cov.dtype == np.float32
     np.testing.assert_allclose(found.cov, 0.01 * np.eye(2), atol=1e-7)
+    narrow = jplg.Unscented(1e-3, 2, 0)
+    assert jplg.moments(lambda x: x, 1.5, 0.01, method=narrow).cov == pytest.approx(0.01)
     with pytest.raises(ValueError, match=r"alpha=0\.001 .* float32"):
-        jplg.moments(lambda x: x, 1.5, 0.01, method=jplg.Unscented(1e-3, 2, 0))
+        jplg.moments(lambda x: x, np.float32(1.5), np.float32(0.01), method=narrow)
 
 
 class Network(eqx.Module):

@@ -57,11 +57,11 @@ def test_units_do_not_matter(nile, scale, offset):
 
 
 def test_float32_gets_the_same_estimate_or_an_error(nile, float32):
-    result = jplg.fit(NILE, structure=Level())
+    result = jplg.fit(np.float32(NILE), structure=Level())
     assert result.model.Q.dtype == result.log_likelihood.dtype == np.float32
     np.testing.assert_allclose(result.model.Q, nile.model.Q, rtol=1e-6)
     with pytest.raises(ValueError, match="float32 cannot hold"):
-        jplg.fit(1e22 * NILE, structure=Level())
+        jplg.fit(np.float32(1e22 * NILE), structure=Level())
 
 
 def test_a_variance_of_zero_is_on_its_bound():
@@ -241,15 +241,15 @@ def test_unemployment_has_the_results_that_statsmodels_stores_from_kfas(name):
         (ARIMA((0, 0, 2), variance=2.0) + Regression(), 1),
         (Level() + Season(50, 2) + ARIMA((1, 0, 1)), 2),
     ],
-    ids=["arima", "unobserved", "factors", "regression", "wide start"],
+    ids=["arima", "unobserved", "factors", "regression", "harmonics"],
 )
 def test_the_gradient_that_compiles_nothing_is_that_of_the_likelihood(structure, channels):
     rng, inputs = np.random.default_rng(0), 2 * ("Regression" in repr(structure))
-    space = Space(Assembly(structure, Setting(channels, inputs, slow_seasons=True)))
+    space = Space(Assembly(structure, Setting(channels, inputs)))
     y = np.where(rng.random((3, 30, channels)) < 0.1, np.nan, rng.normal(size=(3, 30, channels)))
     data = Chunk(y, rng.normal(size=(3, 30, inputs)) if inputs else None, np.full(3, 30, np.int32))
     free, direction = rng.uniform(0.1, 0.3, (3, space.size)), rng.normal(size=(3, space.size))
-    unit = np.ones((3, space.size + channels * len(space.held)))
+    unit = np.ones((3, space.size))
     _, gradient = direct.score(space, data, free, unit)
     up, down = (direct.score(space, data, free + step * direction, unit)[0] for step in (1e-6, -1e-6))
     np.testing.assert_allclose((gradient * direction).sum(1), (up - down) / 2e-6, rtol=1e-5)
@@ -316,12 +316,13 @@ def daily(steps=1100):
 
 
 @pytest.mark.parametrize("errors", [Noise(), ARIMA((1, 0, 0)) + Noise(0)], ids=["white", "autoregressive"])
-def test_a_long_season_gets_a_start_that_float32_can_filter(errors, float32):
+def test_a_long_season_is_fitted_from_a_diffuse_start(errors, float32):
     (y, year), structure = daily(), Level() + Season(7, variance=0) + Season(365.25, 5, variance=0) + errors
     result = jplg.fit(y, structure=structure)
     assert result.converged and result.parameter_count == len(result.estimates())
-    np.testing.assert_allclose(jplg.log_likelihood(result.model, y), result.log_likelihood, atol=0.05)
-    np.testing.assert_allclose(structure.model(result.params).initial_cov.rest, result.model.initial_cov.rest)
+    rounded = jax.jit(jplg.log_likelihood)(result.model, y)
+    np.testing.assert_allclose(rounded, result.log_likelihood, atol=0.05)
+    assert result.model.diffuse_directions().shape[1] == 17
     np.testing.assert_allclose(result.params["level.variance"], 0.03**2, rtol=0.5)
     season = jplg.components(result, y)["season_365.25"]
     assert (
@@ -345,7 +346,9 @@ def test_an_autoregression_with_clustered_roots_is_found():
 
 
 def test_a_series_that_float32_cannot_hold_leaves_the_others_alone(nile, float32):
-    result = jplg.fit([NILE, 1e30 * NILE, 1e-30 * NILE], structure=Level(), pooled=False)
+    result = jplg.fit(
+        [np.float32(scale * NILE) for scale in (1, 1e30, 1e-30)], structure=Level(), pooled=False
+    )
     assert result.status.tolist() == [0, jplg.FitStatus.FAILED, jplg.FitStatus.FAILED]
     np.testing.assert_allclose(result.model.Q[0], nile.model.Q, rtol=1e-6)
 

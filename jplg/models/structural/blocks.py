@@ -6,7 +6,6 @@ Arrays are NumPy's unless a traced parameter enters them, and their leading axes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -90,7 +89,7 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
     arrays = {name: added(*parts).astype(dtype) for name, parts in terms.items()}
     start: Any = Stationary()
     if diffuse.any():
-        start = Diffuse() if diffuse.all() else _partly_diffuse(np.flatnonzero(diffuse), start)
+        start = Diffuse() if diffuse.all() else Diffuse(np.flatnonzero(diffuse).tolist(), start)
     arrays |= {"initial_mean": np.zeros(n, dtype), "initial_cov": start}
     for block, at in zip(blocks, corners, strict=False):
         if block.coefficients is not None:
@@ -101,11 +100,6 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
 def model_of(fields: dict[str, Any], checked: bool = True) -> LDS:
     kind: Any = RegressionLDS if "coefficients" in fields else LDS
     return kind(**fields) if checked else unchecked_lds(fields, kind)
-
-
-def _partly_diffuse(states: np.ndarray, rest: Any) -> Diffuse:
-    """`rest` stays as it is, since a search builds models of NumPy's complex numbers too."""
-    return eqx.tree_at(lambda start: start.rest, Diffuse(states.tolist(), Stationary()), rest)
 
 
 def _diagonal(matrices: AnyArray, count: int) -> AnyArray:

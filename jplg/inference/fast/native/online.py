@@ -65,8 +65,8 @@ def _with_process_noise(xp: Any, arrays: Arrays, size: int, drawn: Any, last: bo
     dtype = arrays["H"].dtype
     place = np.eye(size, n, k=(n - size) * last, dtype=dtype)
     arrays = arrays | {"H": padded(xp, arrays["H"], 0, size - n)}
-    if "tolerances" in arrays:
-        arrays["tolerances"] = padded(xp, arrays["tolerances"], size - n)
+    if "dynamics" in arrays:
+        arrays["dynamics"] = padded(xp, arrays["dynamics"], size - n, size - n)
 
     def if_drawn(array: AnyArray, always: Any = False) -> AnyArray:
         # This comes last, so that a compiled step finds everything else about a known model constant.

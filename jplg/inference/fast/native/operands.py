@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jplg._jax.vanishing import change
-from jplg.core import diffuse
-from jplg.core.backend import AnyArray, namespace, stop_gradient
+from jplg.core.backend import AnyArray, stop_gradient
 from jplg.core.checks import broadcast_batches
 from jplg.core.factored import Factored
 from jplg.core.status import Status
@@ -74,7 +73,7 @@ def of_model(model: Any) -> Operands:
         laws["R"] = shaped(model.R, 2)
     start = {"initial_mean": shaped(model.initial_mean, 1)} | _first_cov(model)
     if "directions" in start:
-        laws["tolerances"] = _tolerances(laws["A"])
+        laws["dynamics"] = laws["A"]
     return Operands(laws, start, None, "cross_cov" in laws, model.steps)
 
 
@@ -83,17 +82,10 @@ def of_space(space: StateSpace) -> Operands:
     laws["noise_root"] = shaped(space.noise.root, 2, space.noise_varies)
     start = {"initial_mean": shaped(space.initial_mean, 1), "initial_root": shaped(space.initial.root, 2)}
     if space.diffuse is not None:
-        start["directions"], laws["tolerances"] = shaped(space.diffuse, 2), _tolerances(laws["A"])
+        start["directions"], laws["dynamics"] = shaped(space.diffuse, 2), laws["A"]
     if space.status is not None:
         start["initial_status"] = shaped(space.status, 0)
     return Operands(laws, start, space.readout, space.correlated, steps, (space.noise, space.initial))
-
-
-def _tolerances(A: AnyArray) -> AnyArray:
-    """The loosest over the steps."""
-    xp = namespace(A)
-    found = diffuse.tolerances(xp.moveaxis(A.real.diagonal(0, -2, -1), -1, 0))
-    return xp.moveaxis(found, (0, 1), (-2, -1)).max(-3, keepdims=True)
 
 
 def _laws(model: Any, fields: dict[str, int]) -> Arrays:
