@@ -150,3 +150,20 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
 def test_only_a_linear_model_can_be_saved(tmp_path):
     with pytest.raises(TypeError, match="model must be an LDS or a PLG, got dict"):
         jplg.save(tmp_path / "model", {})
+
+
+def test_a_wrong_compression_byte_is_damage(tmp_path):
+    jplg.save(tmp_path / "model", jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1))
+    data = bytearray((tmp_path / "model").read_bytes())
+    data[data.index(b"PK\x01\x02") + 10] = 14  # The directory now says that the first member is LZMA.
+    (tmp_path / "model").write_bytes(data)
+    with pytest.raises(ValueError, match="damaged"):
+        jplg.load(tmp_path / "model")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+def test_a_named_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="regular file"):
+        jplg.save(tmp_path / "pipe", jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1))
+    assert (tmp_path / "pipe").is_fifo()

@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
+from jplg._jax.converting import remember_by_precision
 from jplg._jax.placing import can_change, put
 from jplg._jax.tracing import is_known
 from jplg.core.checks import full_precision, readable, widened
@@ -90,6 +91,7 @@ def to_jax(tree: PyTree) -> PyTree:
 @contextlib.contextmanager
 def host_float64() -> Iterator[None]:
     """Work in float64 whatever the caller's setting, and on the CPU, since a TPU has no float64."""
+    remember_by_precision()
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         yield
 

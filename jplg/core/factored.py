@@ -46,7 +46,7 @@ class Factored:
     @property
     def cov(self) -> Float[Array, "*batch n n"]:
         product = jnp.matmul(self.root, self.root.mT, precision="highest")
-        return product if self.slack is None else product + change(self.slack)
+        return product if self.slack is None else product + change(jnp.asarray(self.slack))
 
     def frozen(self) -> "Factored":
         """The same covariance with a constant triangular root, and every derivative in the slack."""

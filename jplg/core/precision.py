@@ -18,6 +18,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from jplg._jax.converting import remember_by_precision
 from jplg._jax.placing import can_change, committed_device, default_platform, frozen, placed
 from jplg._jax.tracing import concrete, eager
 from jplg.core.backend import AnyArray, host_float64, once_per_model
@@ -45,6 +46,7 @@ _LARGEST_ROUNDED = _NEGLIGIBLE / (float(_FLOAT32.eps) / 2)
 _ROWS_EXAMINED = 32
 
 _inside = contextvars.ContextVar("inside", default=False)
+_for_the_user = contextvars.ContextVar("for_the_user", default=False)
 
 
 class Result(Printable):
@@ -60,12 +62,22 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
     return _entered(function, builds=False)
 
 
+def public_verb(function: Callable[P, T]) -> Callable[P, T]:
+    """As `public`, for a function that hands on the kernel's results without computing on them."""
+    return _entered(function, builds=False, passes_on=True)
+
+
+def stays_on_host() -> bool:
+    """Whether the kernel's results go straight back to a user, who is to get NumPy's or rounded copies."""
+    return _for_the_user.get()
+
+
 def public_builder(function: Callable[P, T]) -> Callable[P, T]:
     """As `public`, for a function that makes or reads a model. Its float64 is never rounded."""
     return _entered(function, builds=True)
 
 
-def _entered(function: Callable[P, T], builds: bool) -> Callable[P, T]:
+def _entered(function: Callable[P, T], builds: bool, passes_on: bool = False) -> Callable[P, T]:
     inner: Callable[..., T] = full_precision(function)
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
@@ -76,7 +88,7 @@ def _entered(function: Callable[P, T], builds: bool) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if _inside.get():
             return run(args, kwargs)
-        with _as_inside():
+        with _setting(_inside, True):
             if not eager():
                 return run(args, kwargs)
             given = [part for argument in (*args, *kwargs.values()) for part in _parts(argument)]
@@ -85,8 +97,13 @@ def _entered(function: Callable[P, T], builds: bool) -> Callable[P, T]:
             on_cpu = (default_platform() if device is None else device.platform) == "cpu"
             plain = not jax.enable_x64.value and (on_cpu or builds) and all(map(readable, arrays))
             if plain and _is_float64(given):
+                remember_by_precision()
                 try:
-                    with widened(True), jax.enable_x64(True) if on_cpu else host_float64():
+                    with (
+                        widened(True),
+                        _setting(_for_the_user, passes_on),
+                        jax.enable_x64(True) if on_cpu else host_float64(),
+                    ):
                         found = jax.tree.map(_on_host, run(args, kwargs))
                     return _handed_back(found if builds else _rounded(found), device)
                 except (TypeError, jax.errors.JaxRuntimeError) as error:
@@ -100,12 +117,12 @@ def _entered(function: Callable[P, T], builds: bool) -> Callable[P, T]:
 
 
 @contextlib.contextmanager
-def _as_inside() -> Iterator[None]:
-    token = _inside.set(True)
+def _setting(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _inside.reset(token)
+        variable.reset(token)
 
 
 def _holds_modules(argument: Any) -> bool:

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jplg._jax.placing import can_change
 from jplg.core.backend import AnyArray, once_per_model
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
+from jplg.core.precision import stays_on_host
 from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.inference.data import Data, Sizes, read_data, read_floats
 from jplg.inference.schemes.system import steps_given
@@ -167,13 +169,17 @@ def _outline(structure: Any, leaves: tuple[Any, ...]) -> Any:
 
 def in_precision(tree: Any, dtype: Any) -> Any:
     """Cast the float arrays of a model or belief."""
-    if all(isinstance(a, jax.Array) and _suits(a, dtype) for a in jax.tree.leaves(tree)):
+    if all(_suits(a, dtype) for a in jax.tree.leaves(tree)):
         return tree
     return jax.tree.map(lambda a: cast(as_float("model", a), dtype) if eqx.is_inexact_array(a) else a, tree)
 
 
 def _suits(array: Any, dtype: Any) -> bool:
-    return (array.dtype == dtype and not array.weak_type) or array.dtype.kind in "biu"
+    if isinstance(array, np.ndarray):  # A belief that goes from one float64 step to the next.
+        return stays_on_host() and array.dtype == dtype and not can_change(array)
+    return isinstance(array, jax.Array) and (
+        (array.dtype == dtype and not array.weak_type) or array.dtype.kind in "biu"
+    )
 
 
 def prepare(
@@ -242,7 +248,7 @@ def check_step(belief: AnyBelief, model: Any) -> None:
         for regime in model.models:
             check_step(belief, regime)
         return
-    given = (model if isinstance(model, Nonlinear) else traits(model)).steps
+    given = (model if isinstance(model, Nonlinear) or is_plain(model) else traits(model)).steps
     if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
         raise ValueError(
             f"The belief is at step {step}, but the model's PerStep arrays have only {given} steps."

@@ -61,7 +61,7 @@ class _Batchable:
         batch = broadcast_batches({"the belief": self.status.shape, "the other arguments": batch})
         return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[self.status.ndim :]), self)
 
-    def _read(self, mean: Any, cov: Any, now: Array, rows: int) -> tuple[Any, Any, Any]:
+    def _read(self, mean: Any, cov: Any, now: AnyArray, rows: int) -> tuple[Any, Any, Any]:
         """The arguments of `replace`, with one batch shape and the belief's precision."""
         given = read_arrays({"n": now.shape[-1], "d": rows}, mean=(mean, "n"), cov=(cov, "dd"))
         if cov is not None:

@@ -6,14 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jplg._jax.tracing import concrete
-from jplg.core.backend import to_jax
+from jplg.core.backend import AnyArray, to_jax
 from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype
 from jplg.core.factored import factor_frozen
 from jplg.core.matrices import check_shapes, read_array, read_arrays
-from jplg.core.precision import public
+from jplg.core.precision import public, public_verb
 from jplg.core.pytrees import replaced
 from jplg.core.status import first
 from jplg.inference import lagged
@@ -99,7 +99,7 @@ def initial_belief(
     return belief.remembering(lag) if lag else belief
 
 
-@public
+@public_verb
 def update(
     model: Model,
     belief: AnyBelief,
@@ -110,7 +110,7 @@ def update(
     on_failure: str = "status",
     *,
     method: Method | None = None,
-) -> tuple[AnyBelief, Float[Array, "..."]]:
+) -> tuple[AnyBelief, Float[AnyArray, "..."]]:
     """Condition a belief on one step's readings.
 
     A second update for one step is another reading, with noise of its own; only the first shares noise with
@@ -162,7 +162,7 @@ def update(
     return (after if strict else _unless_failed(after, before)), score
 
 
-@public
+@public_verb
 def predict(
     model: Model,
     belief: AnyBelief,

@@ -11,9 +11,9 @@ import jax
 from jaxtyping import Array, Float
 
 from jplg._jax.tracing import eager
-from jplg.core.backend import to_jax
+from jplg.core.backend import AnyArray, to_jax
 from jplg.core.checks import ArrayInput, check_count, check_room, common_dtype
-from jplg.core.precision import public
+from jplg.core.precision import public, public_verb
 from jplg.inference import regime_sampling, sampling
 from jplg.inference.arguments import (
     approximation,
@@ -57,7 +57,7 @@ def _run(verb: str, model: Any, data: Data, start: Any, method: Any, *options: A
     return with_infinite_variances(result) if lacks_variances else result
 
 
-@public
+@public_verb
 def log_likelihood(
     model: Model,
     y: ArrayInput,
@@ -65,7 +65,7 @@ def log_likelihood(
     *,
     method: Method | None = None,
     start: AnyBelief | None = None,
-) -> Float[Array, "..."]:
+) -> Float[AnyArray, "..."]:
     """The log density of each trajectory's readings, or `-inf` where the filter failed.
 
     Args:
@@ -85,13 +85,13 @@ def log_likelihood(
     """
     method = approximation(model, method)
 
-    def run(model: Any, y: ArrayInput, u: ArrayInput | None) -> Array:
+    def run(model: Any, y: ArrayInput, u: ArrayInput | None) -> AnyArray:
         return _run("log_likelihood", *prepare(model, y, u, start, 0, method, on_host=True), method)
 
     return in_groups(run, model, y, u, start, method)
 
 
-@public
+@public_verb
 def filter(
     model: Model,
     y: ArrayInput,
@@ -125,7 +125,7 @@ def filter(
     return without_unknown(result, model, missing_inputs(u), **fields)
 
 
-@public
+@public_verb
 def smooth(
     model: Model,
     y: ArrayInput,
@@ -158,7 +158,7 @@ def smooth(
     return without_unknown(result, model, missing_inputs(u), mean="estimate", observation_mean="reading")
 
 
-@public
+@public_verb
 def forecast(
     model: Model,
     y: ArrayInput,

@@ -133,3 +133,14 @@ def test_a_system_that_cannot_be_stabilised_is_refused():
 def test_bad_arguments_are_named(model, change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jplg.lqr(jplg.LDS(**random_system(0) | model), **{"state_cost": W, "input_cost": R} | change)
+
+
+def test_an_angle_is_compared_with_its_set_point_the_short_way_round():
+    def swing(x, u):
+        speed = x[1] + 0.05 * (u[0] - 9.81 * jnp.sin(x[0]))
+        return jnp.stack([x[0] + 0.05 * speed, speed])
+
+    rest = {"Q": 1e-5 * np.eye(2), "R": 1e-4, "initial_cov": np.eye(2), "state_angles": [0]}
+    model = jplg.Nonlinear(f=swing, h=lambda x, u: x[:1], initial_mean=[0.01 - np.pi, 0], **rest)
+    regulator = jplg.lqr(jplg.linearize(model, [np.pi, 0], [0]), np.eye(2), 0.1, setpoint=[np.pi, 0])
+    assert_allclose(regulator.policy(jplg.initial_belief(model)), -0.01 * regulator.gain[:, 0], atol=1e-9)

@@ -288,3 +288,42 @@ def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[frames\]"'):
         from_frame(None)
+
+
+def test_daily_times_whose_offset_changes():
+    days = pd.date_range("2024-03-29 09:00", periods=5, freq="D", tz="Europe/Paris")
+    batch = from_frame(pd.DataFrame({"when": [day.isoformat() for day in days], "y": range(5)}))
+    np.testing.assert_array_equal(batch.y[:, 0], range(5))
+
+
+def test_a_day_without_a_midnight_is_read_back():
+    days = pd.date_range("2018-10-28", periods=6, freq="D", tz="America/Sao_Paulo")
+    table = pd.DataFrame(
+        {"y": np.arange(10.0)}, days.append(pd.DatetimeIndex(ahead(from_frame(pd.Series(0.0, days)), 4)))
+    )
+    assert table.index.hour.tolist() == [0] * 7 + [1, 0, 0]
+    np.testing.assert_array_equal(from_frame(table).y[:, 0], range(10))
+
+
+def test_a_step_finer_than_the_unit_of_the_times():
+    seconds = pd.date_range("2024-01-01", periods=3, freq="s").as_unit("s")
+    batch = from_frame(pd.Series([1.0, 2.0, 3.0], seconds), step="500ms")
+    assert len(batch.y) == 5 and ahead(batch, 1) == [seconds[-1] + pd.Timedelta("500ms")]
+
+
+@pytest.mark.parametrize(
+    ("last", "advice"),
+    [
+        ("1/12/2024", "'%d/%m/%Y'.* if the day comes first, or format='%m/%d/%Y'"),
+        ("1/13/2024", "as in .*'%m/%d/%Y'"),
+    ],
+)
+def test_the_advice_on_a_format_assumes_no_order(last, advice):
+    with pytest.raises(ValueError, match=advice):
+        from_frame(pd.DataFrame({"day": ["1/10/2024", "1/11/2024", last], "y": range(3)}), time="day")
+
+
+def test_another_librarys_table_is_named():
+    other = type("DataFrame", (), {"__module__": "polars.frame", "to_pandas": None})
+    with pytest.raises(TypeError, match=r"polars\.DataFrame.*to_pandas"):
+        from_frame(other())

@@ -83,3 +83,17 @@ def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         plot.skyline(((1, 0),))
+
+
+def test_durations_are_drawn_in_a_unit(ax):
+    result = jplg.forecast(MODEL, Y[0, :15], U[0], steps=5)
+    plot.forecast(result, Y[0, :15], times=pd.timedelta_range(0, periods=20, freq="min"), ax=ax)
+    assert ax.get_xlabel() == "minutes" and 19 <= ax.get_xlim()[1] < 21
+
+
+def test_the_labels_of_hourly_dates_do_not_overlap(ax):
+    result = jplg.forecast(MODEL, Y[0, :15], U[0], steps=5)
+    plot.forecast(result, Y[0, :15], times=pd.date_range("2024-01-01 12:00", periods=20, freq="h"), ax=ax)
+    ax.figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

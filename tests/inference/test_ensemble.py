@@ -138,3 +138,16 @@ def test_operating_a_belief():
     assert_close(score, -35 * np.log(8 * np.pi), 1e-5)
     with pytest.raises(ValueError, match="5 members"):
         belief.replace(cov=np.eye(70))
+
+
+@pytest.mark.slow
+def test_inflation_reaches_only_the_states_that_a_reading_does():
+    y = np.full((120, 2), np.nan)
+    y[:, 0], y[::30, 1] = np.random.default_rng(6).normal(size=120), 0
+    rest = {"Q": np.diag([0.1, 0.001]), "R": jplg.Diagonal(np.ones(2)), "initial_cov": np.eye(2)}
+    model = jplg.Nonlinear(f=lambda x, u: x, h=lambda x, u: x, initial_mean=[0, 0], **rest)
+    method = jplg.Ensemble(200, jax.random.key(0), 1.05, jplg.Localization([0, 100], [0, 100], radius=5))
+    variance = 1.0
+    for _ in range(4):
+        variance = variance / (variance + 1) * 1.05**2 + 0.03
+    assert jplg.filter(model, y, method=method).cov[-1, 1, 1] == pytest.approx(variance, rel=0.2)

@@ -351,3 +351,50 @@ print(jplg.which_path(), f"{jplg.log_likelihood(level, [4.0, 6.0]):.3f}")
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["scan", "-11.419"]
     assert done.stderr.count("native kernel is not in use") == 1
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    ("slot", "array"),
+    [
+        ("initial_mean", np.ones((1, 2, 1), np.int32)),
+        ("initial_mean", np.ones((1, 2, 1), bool)),
+        ("A", np.ones((1, 2, 2), np.float32)),
+        ("initial_mean", np.ones((1, 1, 1))),
+        ("Q", np.ones((1, 2, 1))),
+        ("H", np.ones((3, 1, 2))),
+    ],
+)
+def test_a_buffer_of_the_wrong_type_or_size_is_refused(slot, array, traced):
+    shapes = {
+        "A": (2, 2),
+        "Q": (2, 2),
+        "initial_cov": (2, 2),
+        "H": (1, 2),
+        "R": (1, 1),
+        "initial_mean": (2, 1),
+    }
+    arrays = {name: np.eye(*shape)[None] for name, shape in shapes.items()} | {"y": np.ones((5, 1, 1))}
+
+    def run(arrays):
+        return verbs.run("log_likelihood", arrays, {})["log_likelihood"]
+
+    run = jax.jit(run) if traced else run
+    assert np.isfinite(run(arrays))
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=r"type|shape"):
+        jax.block_until_ready(run(arrays | {slot: array}))
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_a_long_call():
+    program = """
+import signal, threading, numpy as np, jplg
+I = np.eye(200)
+model = jplg.LDS(A=I + 1e-9, H=I[:1], Q=I, R=1, initial_mean=I[0], initial_cov=I)
+threading.Timer(1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+try:
+    jplg.log_likelihood(model, np.resize([1.0, np.nan], 10**7))  # Hours of work.
+except KeyboardInterrupt:
+    assert np.isfinite(jplg.log_likelihood(model, [1.0]))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

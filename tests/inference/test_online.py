@@ -1,5 +1,7 @@
 """Operating a filter: editing beliefs, bad samples, late readings and resuming a smoother."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -174,3 +176,13 @@ def test_refusals(arguments, error, message):
     model = jplg.LDS(**PLAIN)
     with pytest.raises(error, match=message):
         jplg.update(model, jplg.initial_belief(model, lag=2), Y[0], U[0], **arguments)
+
+
+def test_the_past_is_right_when_the_count_of_steps_wraps():
+    model = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+    young = jplg.initial_belief(model, lag=2)
+    old = dataclasses.replace(young, step=young.step + np.iinfo(np.int32).max - 4)
+    for y_t in np.arange(9.0):
+        young, old = (jplg.predict(model, jplg.update(model, belief, y_t)[0]) for belief in (young, old))
+        if y_t > 1:
+            np.testing.assert_allclose(old.past(2).mean, young.past(2).mean)

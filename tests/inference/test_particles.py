@@ -100,3 +100,12 @@ def test_poisson_counts_against_a_grid():
     found = jplg.filter(model, counts, method=MANY)
     np.testing.assert_allclose(found.mean[:, 0], means, atol=0.02)
     np.testing.assert_allclose(found.log_likelihood, total, atol=0.04)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*collapse")
+def test_a_forecast_of_a_very_uneven_list_reports_on_each():
+    model = jplg.LDS(A=0.5, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+    y = [np.zeros((3000, 1)), *[np.zeros((3, 1))] * 40]
+    found = jplg.forecast(model, y, steps=1, method=jplg.Particles(50, jax.random.key(0)))
+    assert found.collapsed.shape == (41,)

@@ -208,3 +208,20 @@ def test_draws_have_the_propagated_spread():
 def test_refusals(changes, message):
     with pytest.raises(ValueError, match=message):
         body(**changes)
+
+
+@pytest.mark.parametrize("variance", [np.pi**2, 13.0, 100.0])
+def test_a_heading_that_is_unknown_stays_so(variance):
+    rest = {"Q": np.zeros((3, 3)), "R": 1.0, "initial_mean": [1, 0, 0, 0], "state_rotations": [0]}
+    still = jplg.Nonlinear(
+        f=still_attitude, h=first_axis, initial_cov=np.diag([0.01, 0.01, variance]), **rest
+    )
+    assert jplg.filter(still, [np.nan, np.nan]).cov[-1, 2, 2] == pytest.approx(variance, rel=1e-3)
+
+
+def still_attitude(q, u):
+    return q
+
+
+def first_axis(q, u):
+    return q[1:2]

@@ -255,3 +255,14 @@ def test_operating_a_belief():
     assert_close(kept.mean, start["initial_mean"])
     with pytest.raises(ValueError, match="lag is not offered"):
         jplg.initial_belief(model, lag=2)
+
+
+def test_moving_one_track_leaves_the_others():
+    rest = {"A": [[1, 1], [0, 1]], "H": [[1, 0]], "R": 1, "initial_mean": [0, 1], "initial_cov": np.eye(2)}
+    model = jplg.Switching(
+        [jplg.LDS(Q=np.diag([0, q]), **rest) for q in (1e-4, 4)], [[0.95, 0.05], [0.2, 0.8]]
+    )
+    belief = jplg.filter(model, np.tile(np.array([0, 1, 2, 3, 4, 5, 9.0])[:, None], (2, 1, 1))).belief
+    moved = belief.replace(mean=belief.mean.at[0].set(0.0))
+    np.testing.assert_allclose(moved.cov[1], belief.cov[1])
+    np.testing.assert_allclose(moved.mean, [[0, 0], belief.mean[1]], atol=1e-12)

@@ -389,3 +389,13 @@ def test_a_quarter_is_nowcast_as_by_statsmodels():
     )
     result = jplg.fit(y, structure=structure)
     assert result.converged and result.log_likelihood >= expected.llf
+
+
+def test_idiosyncratic_factors_have_a_common_part_and_an_own_part():
+    rng = np.random.default_rng(0)
+    common = lfilter([1], [1, -0.8], rng.normal(size=150))[:, None] * np.linspace(1, 2, 5)
+    y = common + lfilter([1], [1, -0.5], 0.5 * rng.normal(size=(150, 5)), axis=0)
+    parts = jplg.components(jplg.fit(y, structure=Factors(1, 1, idiosyncratic=True)), y)
+    np.testing.assert_allclose(sum(part.mean for part in parts.values()), y, atol=1e-6)
+    assert np.std(parts["factors"].mean - (common - common.mean(0))) < 0.7 * np.std(y - common)
+    assert all((parts[name].cov.diagonal(0, 1, 2) > 0).all() for name in ("factors", "idiosyncratic"))

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jplg._jax.placing import placed
+from jplg._jax.placing import frozen, placed
 from jplg._native.library import call
 from jplg._native.slots import FOR_COVARIANCES
 from jplg.core.backend import AnyArray, to_jax
 from jplg.core.factored import Factored
 from jplg.core.information import Information
+from jplg.core.precision import stays_on_host
 from jplg.core.pytrees import assembled
 from jplg.core.status import Status, plus_nan
 from jplg.inference.belief import Belief
@@ -58,7 +59,9 @@ def run(
 
 def in_jax(xp: Any, found: Arrays, data: Data | None = None) -> Arrays:
     found = found if data is None or data.lengths is None else found | {"lengths": data.lengths}
-    return placed(found) if xp is np else found
+    if xp is not np:
+        return found
+    return {name: frozen(np.asarray(a)) for name, a in found.items()} if stays_on_host() else placed(found)
 
 
 def log_likelihood(xp: Any, model: Operands, data: Data, start: Belief | None) -> AnyArray:
