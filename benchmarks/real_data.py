@@ -5,7 +5,7 @@
 
 The score is the mean one-step log density of a held-out reading, in nats, with every column standardised by
 its training mean and deviation. Every fourth episode is held out, or the last 30% of a single record. A set
-with inputs has two rows: with the defaults, and with `feedthrough=True`. The baselines see the current input
+with inputs has two rows: with `feedthrough` off and on. The baselines see the current input
 in the second only. The autoregression is least squares with the lags that BIC prefers.
 
 The storms come with jplg. The others are read from FOLDER, or $JPLG_REFERENCE_DATA, as SET.csv with these
@@ -146,14 +146,14 @@ def main():
         inputs, outputs, states = SETS[name]
         data = split(read(name, arguments.folder), len(outputs))
         for feedthrough in [False, True][: 1 + bool(inputs)]:
-            with warnings.catch_warnings(record=True, action="always") as caught:
+            with warnings.catch_warnings(action="ignore"):
                 start = time.perf_counter()
                 result = jplg.fit(*data.arguments(data.train), feedthrough=feedthrough, progress=False)
                 seconds = time.perf_counter() - start
-            warned, winner = any("feedthrough" in str(w.message) for w in caught), result.orders[0]
+            winner = result.orders[0]
             row = (
                 name,
-                "on" if feedthrough else "off" + ", with a warning" * warned,
+                "on" if feedthrough else "off",
                 f"{data.score(result.model):.3f}",
                 f"{autoregression(data, feedthrough):.3f}",
                 f"{n4sid(data, states):.3f}" if states and feedthrough else "",

@@ -465,7 +465,13 @@ def _placed(times: np.ndarray, axes: np.ndarray) -> np.ndarray:
     if times.dtype.kind == "O" and isinstance(times[0], datetime.timedelta):
         times = times.astype("m8[us]")
     if times.dtype.kind == "m":
-        lengths = {"days": "D", "hours": "h", "minutes": "m", "seconds": "s", "milliseconds": "ms"}
+        lengths: dict[str, Any] = {
+            "days": "D",
+            "hours": "h",
+            "minutes": "m",
+            "seconds": "s",
+            "milliseconds": "ms",
+        }
         counts = {name: times / np.timedelta64(1, unit) for name, unit in lengths.items()}
         name = next((name for name, count in counts.items() if np.ptp(count) >= 3), "milliseconds")
         axes[-1].set_xlabel(name)

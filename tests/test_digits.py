@@ -191,15 +191,19 @@ def test_a_function_that_insists_on_float32_still_runs():
 
 
 @pytest.mark.slow
-def test_a_traced_plg_of_a_slow_system_is_right_or_fails():
-    A = np.diag([0.999, 0.99, 0.97])
+def test_a_traced_plg_is_right_or_fails():
+    score = jax.jit(lambda skyline, a, y: jplg.filter(jplg.PLG(skyline=skyline, **a), y), static_argnums=0)
     rest = {"H": np.ones((1, 3)), "Q": 0.01 * np.eye(3), "R": 0.01, "initial_mean": np.zeros(3)}
-    lds = jplg.LDS(A=A, **rest, initial_cov=jplg.Stationary())
-    plg, y = jplg.PLG.from_lds(lds), np.float64(jplg.sample(lds, jax.random.key(0), 500).observations)
-    names = ("G", "J", "Sigma_eta", "C_eta", "mu0", "Sigma0")
-    arrays = {name: np.float64(getattr(plg, name)) for name in names}
-    found = jax.jit(lambda a: jplg.log_likelihood(jplg.PLG(skyline=plg.skyline, **a), y))(arrays)
-    assert found == -np.inf or found == pytest.approx(float(jplg.log_likelihood(lds, y)), abs=0.2)
+    for poles, holds in (([0.999, 0.99, 0.97], False), ([0.99, 0.95, 0.9], False), ([0.98, 0.9, 0.5], True)):
+        lds = jplg.LDS(A=np.diag(poles), **rest, initial_cov=jplg.Stationary())
+        plg, y = jplg.PLG.from_lds(lds), np.float64(jplg.sample(lds, jax.random.key(0), 500).observations)
+        arrays = {name: getattr(plg, name) for name in ("G", "J", "Sigma_eta", "C_eta", "mu0", "Sigma0")}
+        found, exact = score(plg.skyline, arrays, y), float(jplg.log_likelihood(lds, y))
+        assert found.status == (jplg.Status.OK if holds else jplg.Status.ROUNDING)
+        assert found.log_likelihood == pytest.approx(exact if holds else -np.inf, abs=0.01)
+        assert jplg.log_likelihood(jplg.PLG(skyline=plg.skyline, **arrays), y) == pytest.approx(
+            exact, abs=0.01
+        )
 
 
 @pytest.mark.parametrize("jit_first", [False, True])

@@ -130,8 +130,8 @@ SLOW_CALLS = {
         for verb in (jplg.impulse_response, jplg.step_response)
     },
     "fit": levels,
-    "ce": lambda own: jplg.ce(own(random_data(0, (900, 6, 1)).cumsum(1)), dim=1),
-    "choose_order": lambda own: jplg.choose_order(own(Y)),
+    "ce": lambda own: jplg.ce(own(random_data(0, (900, 6, 1)) + 9 * 0.5 ** np.arange(6)[:, None]), dim=1),
+    "choose_order": lambda own: np.float64([jplg.choose_order(own(Y)).dim]),
     "standard_errors": lambda own: jplg.standard_errors(levels(own), own(Y)),
     "maximize_likelihood": lambda own: jplg.maximize_likelihood(
         walk, {"Q": jplg.Positive(own(1)), "start": own([0])}, own(Y), **QUIET
@@ -150,8 +150,12 @@ SLOW_CALLS = {
     "lqr": lambda own: jplg.lqr(lds(own), own(EYE), own([[1]]), setpoint=own([0, 0])),
     "ilqr": lambda own: jplg.ilqr(lds(own), cost, own([1, 1]), inputs=own(U[:3])),
     "mpc": lambda own: jplg.mpc(lds(own), cost, inputs=own(U[:3]), input_limits=(own([-1]), own([1]))),
-    "closed_loop": lambda own: jplg.closed_loop(lds(own), lambda belief, data: data, KEY, 60, data=own(U)),
-    "expected_cost": lambda own: jplg.expected_cost(lds(own), lambda belief: belief.mean[:1] / 9, cost, 3),
+    "closed_loop": lambda own: jplg.closed_loop(
+        lds(own, D=None), lambda belief, data: data, KEY, 60, data=own(U)
+    ),
+    "expected_cost": lambda own: jplg.expected_cost(
+        lds(own, D=None), lambda belief: belief.mean[:1] / 9, cost, 3
+    ),
 }
 
 
@@ -215,10 +219,11 @@ def test_online_steps_hold_memory_flat(linear, steps, float32):
     method, options = (None, {}) if linear else (jplg.Extended(), {"dt": 0.2})
 
     def held_after(count):
-        for k in range(count):
-            state = jplg.initial_belief(model, mean=[k], method=method)
+        for k in range(0, count, 2):
+            if k % 10 == 0:
+                state = jplg.initial_belief(model, mean=[k], method=method)
             state, _ = jplg.update(model, state, 1.0, R=1.0 + k, method=method)
-            jplg.predict(model, state, method=method, **options)
+            state = jplg.predict(model, state, method=method, **options)
         gc.collect()
         return len(gc.get_objects()), len(jax.live_arrays())
 

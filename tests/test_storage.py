@@ -6,7 +6,9 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -167,3 +169,27 @@ def test_a_named_pipe_is_not_replaced(tmp_path):
     with pytest.raises(ValueError, match="regular file"):
         jplg.save(tmp_path / "pipe", jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1))
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_file_of_version_2_opens():
+    rest = {"A": 1, "H": [[1], [2]], "R": jplg.Diagonal([0.5, 0.25]), "initial_mean": 3, "initial_cov": 1}
+    expected = jplg.Switching([jplg.LDS(Q=Q, **rest) for Q in (0.125, 4)], [[0.75, 0.25], [0.5, 0.5]])
+    jax.tree.map(assert_array_equal, jplg.load(FILES / "regimes-version-2.jplg"), expected)
+
+
+class Decay(eqx.Module):
+    rate: jax.Array
+
+    def __call__(self, x, u):
+        return x - self.rate * jnp.tanh(x)
+
+
+def test_leaves_that_version_0_1_wrote_open_into_a_rounded_template(float32):
+    def build(k):
+        rest = {"Q": k + 1, "R": jplg.Diagonal([k + 2]), "initial_mean": k + 3, "initial_cov": k + 4}
+        settings = {"lengthscales": 1 + k, "signal_variance": 2 + k, "noise_variance": 1 + k}
+        gp = jplg.GP(np.arange(3.0)[:, None] + k, np.full((3, 1), k), **settings)
+        both = jplg.Nonlinear(f=Decay(jnp.array(k)), h=max, **rest), gp
+        return jax.tree.map(lambda a: jnp.asarray(a) if eqx.is_array(a) else a, both)
+
+    assert eqx.tree_equal(eqx.tree_deserialise_leaves(FILES / "nonlinear-0.1.0.eqx", build(0.0)), build(0.25))

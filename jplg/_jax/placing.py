@@ -58,7 +58,7 @@ def put(array: Any) -> jax.Array:
 def placed(arrays: dict[Name, Any], device: Any = None) -> dict[Name, jax.Array]:
     """Arrays that nobody else holds, on a device. Shapes that recur go through `jit`, which is quicker."""
     signature = tuple((name, array.shape, array.dtype) for name, array in arrays.items())
-    if signature in _compiled and device is None and not jax.config.jax_disable_jit:
+    if signature in _compiled and device is None and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         # These are not the user's transfers or values, so JAX's checks are not for them.
         with jax.transfer_guard("allow"), jax.debug_infs(False), jax.debug_nans(False):
             return _identity(arrays)

@@ -67,8 +67,10 @@ def inform(
     def unchanged(root: Matrix, sums: Vector, design: Matrix, residual: Vector, _: Matrix) -> tuple[Any, ...]:
         return (root, sums), (residual, jnp.zeros_like(design[:, 0], bool), jnp.zeros_like(design[:, 0]))
 
-    def rotated(root: Matrix, sums: Vector, *rows: Array) -> tuple[Any, ...]:
-        return lax.scan(_with_row, (root, sums), rows)
+    def rotated(
+        root: Matrix, sums: Vector, design: Matrix, residual: Vector, zero: Matrix
+    ) -> tuple[Any, ...]:
+        return lax.scan(_with_row, (root, sums), (design, residual, zero))
 
     design, zero = (lanes.spread(a, 2, known.root.shape[2:]) for a in (design, zero))
     residual = lanes.spread(residual, 1, known.sums.shape[1:])

@@ -251,7 +251,7 @@ def _rounded(found: Any) -> Any:
     if not all(_fits(field, float(_FLOAT32.max)) for field in fields if isinstance(field, np.ndarray)):
         return found
     # A total, which has no axes but the batch's, has no deviation to be compared with.
-    batch = np.ndim(getattr(found, "status", None))
+    batch = np.ndim(getattr(found, "status", 0))
 
     def rounded(field: Any) -> Any:
         if not isinstance(field, np.ndarray):
@@ -285,7 +285,7 @@ def survives_rounding(series: Float[AnyArray, "... T k"], cov: Any = None) -> bo
             how much its own steps differ from one another stands in for a deviation.
     """
     every = slice(None, None, -max(1, series.shape[-2] // _ROWS_EXAMINED))
-    sizes, scale = np.abs(series[..., every, :]), np.nan
+    sizes, scale = np.abs(series[..., every, :]), np.array(np.nan)
     if isinstance(cov, np.ndarray) and cov.shape[-2] == series.shape[-1]:
         cov = cov[..., every, :, :]
         scale = np.sqrt(cov[..., 0] if cov.shape[-1] == 1 else cov.diagonal(0, -2, -1))

@@ -384,9 +384,9 @@ class SwitchingBelief(Printable, _Batchable):
         if cov is not None:
             spread, valid = factor_frozen(cov)
             parts = jax.tree.leaves(spread.cholesky(SMALLEST_PIVOT, order=1))
-            moved = tuple(jnp.broadcast_to(a[..., None, :, :], roots.shape) for a in parts)
+            given_parts = tuple(jnp.broadcast_to(a[..., None, :, :], roots.shape) for a in parts)
             same = _is_same(cov, belief.cov, 2) & (means == belief._regimes[0]).all((-2, -1))
-            roots, slacks = select_beliefs(same, (roots, slacks), moved)
+            roots, slacks = select_beliefs(same, (roots, slacks), given_parts)
         if probability is not None:
             given = read_arrays({"k": logs.shape[-1]}, probability=(probability, "k"))["probability"]
             require(are_distributions(given), "probability must be probabilities that sum to 1.")

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jplg._jax.tracing import eager
 from jplg.core.backend import AnyArray, to_jax

@@ -109,7 +109,8 @@ def _with_nan(found: Any, *problem: Any) -> Any:
     if isinstance(found, tuple):
         return _with_nan(found[0]), found[1]
     if isinstance(found, jax.Array):
-        return engine.score(found, engine.nan_of(*problem, found == -jnp.inf))
+        model, data, start, method = problem
+        return engine.score(found, engine.nan_of(model, data, start, method, found == -jnp.inf))
     dtype = jax.tree.leaves(found)[0].dtype
     return engine.with_nan(found, jnp.where(found.status == 0, 0, jnp.nan).astype(dtype))
 

@@ -281,7 +281,7 @@ def observe(
     status = first(joint.status, flag(certain.any(0), Status.SINGULAR))
     if size is not None and rounding.is_checked(root):
         swamped = seen & rounding.swamps_noise(jnp.maximum(size, scale), deviation)
-        if sight is not None:
+        if known is not None:
             swamped |= known.is_weak & rounding.swamps_noise(
                 jnp.abs(result.diffuse.residual), jnp.ones_like(deviation)
             )

@@ -259,6 +259,7 @@ def lost_density(sensor: Conditional, x: Vector, y: Vector) -> Int[Array, "..."]
         return jnp.int32(Status.OK)
     # Over a few roundings of x it should be straight.
     points = x[:, None] * lanes.pattern(1 + rounding.EPS * np.array([[0, -3, 3, -7, 7]]), x[:, None])
+    assert sensor.log_density is not None
     values = at_points(*lax.stop_gradient((sensor.log_density, points, (sensor.inputs, y))))
     bends = jnp.abs(values[1::2] + values[2::2] - 2 * values[0]) - 64 * rounding.EPS * jnp.abs(values[0])
     return flag((bends > 2 * rounding.TOLERATED).any(0), Status.ROUNDING)

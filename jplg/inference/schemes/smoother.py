@@ -147,8 +147,10 @@ def _forward(state: State, now: Series) -> tuple[State, Scalar, _Link]:
     )
     dynamics, own, flat = matrix[m:], result if sight is None else result.diffuse, None
     if state.directions is not None and seen.directions is not None:
-        fixed = matmul(own.fixing, matrix[:m])
-        flat = _Flat(state.directions, seen.directions, fixed[n : n + k], own.design, now.seen & ~scored)
+        fixed = matmul(result.diffuse.fixing, matrix[:m])
+        flat = _Flat(
+            state.directions, seen.directions, fixed[n : n + k], result.diffuse.design, now.seen & ~scored
+        )
         dynamics = dynamics - fixed[:n]
     whitened_H = matmul(own.whitener, matrix[:m])
     closed_loop = dynamics - matmul(result.gain[:n], whitened_H)

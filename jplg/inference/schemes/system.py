@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -55,7 +56,7 @@ class System(NamedTuple):
 
     def size(self, mean: Vector, m: int) -> Vector:
         """That of the terms of the m readings' predictions."""
-        sensors = System(*(None if a is None else jnp.abs(a[:m]) for a in self[:3]), self.noise, self.u)
+        sensors = System._make([*jax.tree.map(lambda a: jnp.abs(a[:m]), self[:3]), self.noise, self.u])
         sensors = sensors if self.u is None else sensors._replace(u=jnp.abs(self.u))
         return lax.stop_gradient(sensors.shift(lanes.matvec(sensors.matrix, jnp.abs(mean))))
 
@@ -69,11 +70,11 @@ class System(NamedTuple):
 def sighted(joint: State, H: Matrix, directions: Matrix, A: Matrix) -> tuple[State, Sight]:
     """A joint state whose first rows are the readings `H @ x`, with care for how they see x's directions."""
     assert joint.directions is not None
-    loadings, *bounds = diffuse.load(
+    loadings, zero, weak = diffuse.load(
         H[:, : len(A)], directions[: len(A)], diffuse.tolerances(lanes.diagonal(A))
     )
     all_rows = lanes.join([loadings, joint.directions[len(H) :]], 0)
-    return joint._replace(directions=all_rows), Sight(*bounds, len(A))
+    return joint._replace(directions=all_rows), Sight(zero, weak, len(A))
 
 
 def first_in_lanes(system: System, problem: Problem) -> State:

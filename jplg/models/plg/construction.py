@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jplg.core import rounding
 from jplg.core.backend import (
     AnyArray,
     host_float64,
@@ -26,6 +27,9 @@ from jplg.models.plg.realisation import Dense, Realisation, Tangents, with_noise
 from jplg.models.plg.skyline import Skyline
 from jplg.models.plg.validity import Factors, InvalidPLG, Recursion, find_factors
 from jplg.models.plg.views import Parameters, gammas
+
+_MOST_GROWTH = 50
+"""If the change of basis magnifies the rounding of G by more, float32 is out by tenths of a nat."""
 
 AXES = {
     "G": "nn",
@@ -166,7 +170,11 @@ def construct(given: Parameters, skyline: Skyline, eps: float | Float[AnyArray, 
     space = change_basis(space, basis / state[..., None, :], state[..., None] * inverse)
     realisation, tangents, _, _ = realise(space, skyline)
     valid = jax.tree.reduce(xp.logical_and, holds)
-    return Construction(with_noise_where(realisation, valid, np.nan), tangents, holds)
+    realisation = with_noise_where(realisation, valid, np.nan)
+    if rounding.is_checked(basis):
+        growth = (xp.abs(inverse) @ xp.abs(recursion.G) @ xp.abs(basis)).max((-2, -1))
+        realisation = with_noise_where(realisation, ~(valid & (growth > _MOST_GROWTH)), np.inf)
+    return Construction(realisation, tangents, holds)
 
 
 @numpy_or_jit

@@ -225,7 +225,9 @@ def _state_space(model: PLG) -> tuple[Dense, tuple[AnyArray, ...], AnyArray]:
     xp = namespace(model)
     valid = xp.isfinite(model._realisation.noise_root).all(axis=(-2, -1))
     space = assemble(with_noise_where(model._realisation, valid, 0.0), model.skyline, model._tangents)
-    status = xp.where(valid, Status.OK.value, Status.INVALID_MODEL.value).astype(np.int32)
+    rounded = (model._realisation.noise_root == np.inf).all(axis=(-2, -1))
+    cause = xp.where(rounded, Status.ROUNDING.value, Status.INVALID_MODEL.value)
+    status = xp.where(valid, Status.OK.value, cause).astype(np.int32)
     return space, views.readout(space, model.skyline, model._adjustment), status
 
 

@@ -119,7 +119,7 @@ def assemble(realisation: Realisation, skyline: Skyline, tangents: Tangents | No
 
 
 def with_noise_where(realisation: Realisation, keep: Bool[AnyArray, "..."], otherwise: float) -> Realisation:
-    """Replace the noise of some models of a batch. NaN there marks a model as invalid."""
+    """Replace the noise of some models of a batch. NaN marks one as invalid, and infinity as too rounded."""
     root = namespace(keep).where(keep[..., None, None], realisation.noise_root, otherwise)
     return dataclasses.replace(realisation, noise_root=root)
 
