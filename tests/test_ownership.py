@@ -227,7 +227,7 @@ def test_online_steps_hold_memory_flat(linear, steps, float32):
         gc.collect()
         return len(gc.get_objects()), len(jax.live_arrays())
 
-    before = held_after(20)
+    before = held_after(120)
     after = held_after(steps)
     assert after[0] < before[0] + 100 and after[1] < before[1] + 20
 

@@ -8,6 +8,7 @@ from jplg.identify.autoregression import choose_lags, fill_gaps, history
 from jplg.identify.episodes import Episodes, compress, flatten, least_squares
 from jplg.identify.units import Units
 
+_MANY_EPISODES = 8
 _NOTICEABLE = 0.02  # Nats per reading.
 _CLIFF = 100  # A fall by this factor between singular values marks the rank.
 _MOST_ORDERS = 12
@@ -19,7 +20,12 @@ def read_feedthrough(feedthrough: bool | None, episodes: Episodes) -> bool:
     if feedthrough is None and episodes.inputs and episodes.y.shape[1] > 2:
         standard = Units.of(episodes).standardise(episodes).sample(_EXAMINED_STEPS, _EXAMINED_STEPS // 4)
         filled = fill_gaps(standard, False)
-        _refuse_feedthrough(filled, choose_lags(filled, False)[1])
+        lags = choose_lags(filled, False)[1]
+        _refuse_feedthrough(filled, lags)
+        if len(filled.y) >= _MANY_EPISODES:
+            # What the episodes have in common tells the time, and so passes for feedback.
+            y, u = (a - np.nansum(a, 0) / np.isfinite(a).sum(0).clip(1) for a in (filled.y, filled.u))
+            _refuse_feedthrough(Episodes(y, u), lags)
     return bool(feedthrough and episodes.inputs)
 
 
