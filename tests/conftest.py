@@ -36,3 +36,12 @@ def reference_data():
     if not folder:
         pytest.skip("JPLG_REFERENCE_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_programs():
+    """Each compiled program maps memory, and the slow tests would reach Linux's limit of 65,530 mappings."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()

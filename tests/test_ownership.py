@@ -154,7 +154,7 @@ SLOW_CALLS = {
         lds(own, D=None), lambda belief, data: data, KEY, 60, data=own(U)
     ),
     "expected_cost": lambda own: jplg.expected_cost(
-        lds(own, D=None), lambda belief: belief.mean[:1] / 9, cost, 3
+        lds(own, D=None), lambda belief: belief.mean[:1] / 9, lambda x, u, y: cost(x, u), 3
     ),
 }
 

@@ -71,9 +71,9 @@ class Regulator(Printable):
         if law.shape[-1] != 2 * state.shape[-1] + 1:
             raise ValueError(f"belief has {state.shape[-1]} states; the regulator has {law.shape[-1] // 2}.")
         law = _at_step(law, belief.step)
-        if belief._angles:
+        if angles := getattr(belief, "_angles", ()):
             pair = jnp.broadcast_arrays(state, _at_step(self._setpoint, belief.step)[..., 0, :, 0])
-            state = from_lanes(Geometry(belief._angles).nearest(*(to_lanes(a, 1) for a in pair)), 1)
+            state = from_lanes(Geometry(angles).nearest(*(to_lanes(a, 1) for a in pair)), 1)
         known = jnp.concatenate([state, belief.process_noise], axis=-1)
         return jnp.matvec(law[..., 0, :, :-1], known) + law[..., 0, :, -1]
 

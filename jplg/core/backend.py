@@ -150,3 +150,11 @@ def join(matrices: list[AnyArray], axis: int) -> Float[AnyArray, "..."]:
     """Concatenate matrices whose batch axes broadcast."""
     xp, batch = namespace(matrices), np.broadcast_shapes(*(matrix.shape[:-2] for matrix in matrices))
     return xp.concatenate([xp.broadcast_to(m, batch + m.shape[-2:]) for m in matrices], axis=axis)
+
+
+def unless_idle(needed: Array, work: Callable[..., T], skip: Callable[..., T], *operands: Any) -> T:
+    """Do some work, which a CPU skips if it is not needed. A GPU would wait for the host to decide that."""
+    work = jax.jit(work)
+    return lax.platform_dependent(
+        *operands, cpu=functools.partial(lax.cond, needed, work, skip), default=work
+    )

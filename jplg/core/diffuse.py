@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool
 from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change, with_derivatives
 from jplg.core import lanes
+from jplg.core.backend import unless_idle
 from jplg.core.gaussian import Gaussian, Noise, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec
 
@@ -170,7 +171,7 @@ def rebase(
     # The rows of the identity record the change of basis, which the derivatives hold constant.
     both = lanes.spread(lanes.join([lax.stop_gradient(directions), lanes.eye(count, root)], 0), 2, shape)
     needed = (where & (directions[states] != 0).any((0, 1))).any()
-    both, (selection, pivots) = lax.cond(needed, reduced, unchanged, both)
+    both, (selection, pivots) = unless_idle(needed, reduced, unchanged, both)
     directions = with_derivatives(both[:rows], matmul(directions, both[rows:]))
     return directions, root - matmul(directions, matmul(selection, root)), jnp.log(jnp.abs(pivots)).sum(0)
 

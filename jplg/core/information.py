@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool
 
 from jplg._jax.vanishing import change, first_order
 from jplg.core import lanes
+from jplg.core.backend import unless_idle
 from jplg.core.diffuse import without_rounding
 from jplg.core.factored import ORDER
 from jplg.core.gaussian import Gaussian
@@ -75,7 +76,7 @@ def inform(
     design, zero = (lanes.spread(a, 2, known.root.shape[2:]) for a in (design, zero))
     residual = lanes.spread(residual, 1, known.sums.shape[1:])
     given = lax.stop_gradient((known.root, known.sums, design, residual, zero))
-    (root, sums), (left, opens, widening) = lax.cond((given[2] != 0).any(), rotated, unchanged, *given)
+    (root, sums), (left, opens, widening) = unless_idle((given[2] != 0).any(), rotated, unchanged, *given)
     slack = known.slack + change(outer(transpose(design), transpose(design)))
     sums_slack = known.sums_slack + change(matvec(transpose(design), residual))
     return Information(root, slack, sums, sums_slack, known.volume), left, opens, -widening.sum(0)

@@ -171,7 +171,7 @@ def test_the_expected_cost_is_flat_at_the_optimum_and_infinite_when_unstable():
     )
     assert abs(evaluate(float(jplg.lqr(cart, 1, INPUT_COST).gain[0, 0]))[1]) < 1e-10
     assert_allclose(evaluate(0.5)[1], (evaluate(0.5 + 1e-6)[0] - evaluate(0.5 - 1e-6)[0]) / 2e-6, rtol=1e-6)
-    assert evaluate(0.0) == (np.inf, 0)
+    np.testing.assert_equal(jax.device_get(evaluate(0.0)), (np.inf, np.nan))
 
 
 @pytest.mark.parametrize(

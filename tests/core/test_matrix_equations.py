@@ -51,7 +51,7 @@ def test_riccati_matches_scipy_in_any_units(seed, kind):
 @pytest.mark.slow
 def test_riccati_in_float32(kind, float32):
     arguments = problem(3, kind)
-    X, expected = jplg.solve_riccati(*arguments), reference(*arguments)
+    X, expected = jplg.solve_riccati(*map(np.float32, arguments)), reference(*arguments)
     assert X.dtype == jnp.float32
     assert_allclose(X, expected, atol=1e-4 * max(np.abs(expected).max(), 1))
 

@@ -48,6 +48,7 @@ def test_smoother_is_near_the_kalman_smoother():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The particles collapsed")
 def test_likelihood_is_unbiased_and_its_gradient_consistent():
     keys = jax.random.split(jax.random.key(1), 4000)
     exact = jplg.log_likelihood(LDS, Y, U)

@@ -147,7 +147,7 @@ def test_a_nan_spares_the_batch_and_padding_is_harmless():
 
     def total(model, y, u):
         values = jplg.log_likelihood(model, y, u)
-        return values.sum(), values
+        return values.sum(where=values > -np.inf), values
 
     gradient = jax.jit(jax.grad(total, has_aux=True))
     found, values = gradient(model, y, u)

@@ -70,14 +70,15 @@ def test_gradients_through_an_ode_solver(name, adjoint):
 
 @slow
 def test_a_gradient_of_particles_through_an_ode_solver_is_near_the_exact_one():
-    """The solver compares numbers, so the draws' density is differentiated, which takes many particles."""
+    """The solver compares numbers, so the user must say that it does not jump."""
 
     def total(rate, f, method):
         return jplg.log_likelihood(model(lambda x, u: f(x, rate), lambda x, u: x), Y, method=method).sum()
 
     exact = jax.grad(total)(0.3, lambda x, a: x * jnp.exp(-a), jplg.Extended())
-    with pytest.warns(UserWarning, match="moving that jump"):
-        sampled = jax.grad(total)(0.3, solved, jplg.Particles(20_000, jax.random.key(0)))
+    with pytest.raises(NotImplementedError, match='gradient="pathwise"'):
+        jax.eval_shape(jax.grad(lambda a: total(a, solved, jplg.Particles(10, jax.random.key(0)))), 0.3)
+    sampled = jax.grad(total)(0.3, solved, jplg.Particles(20_000, jax.random.key(0), gradient="pathwise"))
     np.testing.assert_allclose(sampled, exact, 0.1)
 
 

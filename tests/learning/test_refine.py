@@ -142,7 +142,7 @@ def test_a_plg_stays_a_plg_and_does_at_least_as_well(fitted):
 def test_float32_with_more_channels_than_states_and_gaps(float32):
     truth = arrays(2, n=1, m=3)
     y, u = episodes(truth, 3)
-    y = with_gaps(y)
+    y, u = np.float32(with_gaps(y)), np.float32(u)
     result = jplg.refine(jplg.PLG.from_lds(jplg.LDS(**perturbed(truth))), y, u)
     assert result.converged and result.model.G.dtype == jnp.float32
     assert 0 < result.log_likelihood - total(jplg.LDS(**truth), y, u) < 25
