@@ -8,7 +8,7 @@ namespace jplg::JPLG_BUILD {
 constexpr bool kChecksRounding = sizeof(Real) == 4;
 
 // A reading is spoilt if the terms of its prediction, times this, exceed its deviation.
-constexpr Real kSwamping = kEpsilon / Real(0.03);
+constexpr Real kSwamping = kEpsilon / static_cast<Real>(0.03);
 
 template <class V>
 JPLG_INLINE V row_variance(const Matrix<V>& root, int i) {

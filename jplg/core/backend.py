@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, PyTree
 from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
 from jplg._jax.converting import remember_by_precision
+from jplg._jax.deferred import Target, deferred
 from jplg._jax.placing import can_change, put
 from jplg._jax.tracing import is_known
 from jplg.core.checks import full_precision, readable, widened
@@ -153,8 +154,9 @@ def join(matrices: list[AnyArray], axis: int) -> Float[AnyArray, "..."]:
 
 
 def unless_idle(needed: Array, work: Callable[..., T], skip: Callable[..., T], *operands: Any) -> T:
-    """Do some work, which a CPU skips if it is not needed. A GPU would wait for the host to decide that."""
-    work = jax.jit(work)
-    return lax.platform_dependent(
-        *operands, cpu=functools.partial(lax.cond, needed, work, skip), default=work
-    )
+    """Work without derivatives, which a CPU skips if it can. A GPU would wait for its host to decide that."""
+
+    def run(target: Target, needed: Array, *operands: Any) -> T:
+        return lax.cond(needed, work, skip, *operands) if target.platform == "cpu" else work(*operands)
+
+    return deferred(run, jax.eval_shape(skip, *operands), needed, *operands)

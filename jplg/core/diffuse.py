@@ -6,9 +6,11 @@ only weakly, as the first readings of slow cycles do. So from the first weak rea
 and `jplg.core.information` gathers what the readings say of it.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
@@ -151,9 +153,10 @@ def rebase(
     the pivots.
     """
     (rows, count), shape = directions.shape[:2], jnp.broadcast_shapes(directions.shape[2:], where.shape)
-    eligible = jnp.zeros(rows, root.dtype).at[states].set(1).reshape(rows, *[1] * len(shape))
+    eligible = np.zeros((rows, *[1] * len(shape)), root.dtype)
+    eligible[states] = 1
 
-    def step(both: Matrix, k: Array) -> tuple[Matrix, tuple[Vector, Scalar]]:
+    def step(where: Array, both: Matrix, k: Array) -> tuple[Matrix, tuple[Vector, Scalar]]:
         column, own = both[:, k], (jnp.arange(count) == k).reshape(count, *[1] * len(shape))
         chosen = _pivot_of(column[:rows] * eligible) * eligible
         row = (both[:rows] * chosen[:, None]).sum(0)
@@ -162,16 +165,16 @@ def rebase(
         others = less(both, (column / pivot)[:, None] * jnp.where(active, row, 0))
         return jnp.where(own, (column / pivot)[:, None], others), (jnp.where(active, chosen, 0), pivot)
 
-    def reduced(both: Matrix) -> tuple[Matrix, tuple[Matrix, Vector]]:
-        return lax.scan(step, both, jnp.arange(count))
+    def reduced(both: Matrix, where: Array) -> tuple[Matrix, tuple[Matrix, Vector]]:
+        return lax.scan(functools.partial(step, where), both, jnp.arange(count))
 
-    def unchanged(both: Matrix) -> tuple[Matrix, tuple[Matrix, Vector]]:
+    def unchanged(both: Matrix, _: Array) -> tuple[Matrix, tuple[Matrix, Vector]]:
         return both, (jnp.zeros_like(lanes.transpose(both[:rows])), jnp.ones_like(both[0]))
 
     # The rows of the identity record the change of basis, which the derivatives hold constant.
     both = lanes.spread(lanes.join([lax.stop_gradient(directions), lanes.eye(count, root)], 0), 2, shape)
     needed = (where & (directions[states] != 0).any((0, 1))).any()
-    both, (selection, pivots) = unless_idle(needed, reduced, unchanged, both)
+    both, (selection, pivots) = unless_idle(needed, reduced, unchanged, both, where)
     directions = with_derivatives(both[:rows], matmul(directions, both[rows:]))
     return directions, root - matmul(directions, matmul(selection, root)), jnp.log(jnp.abs(pivots)).sum(0)
 
