@@ -391,6 +391,7 @@ def test_ctrl_c_stops_a_long_call():
 import signal, threading, numpy as np, jplg
 I = np.eye(200)
 model = jplg.LDS(A=I + 1e-9, H=I[:1], Q=I, R=1, initial_mean=I[0], initial_cov=I)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 threading.Timer(1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
 try:
     jplg.log_likelihood(model, np.resize([1.0, np.nan], 10**7))  # Hours of work.
