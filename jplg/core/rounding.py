@@ -28,7 +28,7 @@ def swamps_noise(size: Values, deviation: Values) -> Bool[Array, "..."]:
 
 
 def swamps_move(
-    mean: Values, next_mean: Values, variance: Values, next_variance: Values, noise: Values, drifts: Any
+    mean: Values, move: Values, variance: Values, next_variance: Values, noise: Values, drifts: Any
 ) -> Bool[Array, "..."]:
     """For each state, whether a step moves it by little more than the spacing, and the errors add up.
 
@@ -37,8 +37,8 @@ def swamps_move(
     dynamics move all have one sign, so such a state tolerates less than a constant does.
 
     Args:
-        mean: The states before the step...
-        next_mean: ...and after it.
+        mean: The states before the step.
+        move: What it adds to them.
         variance: Their variances before...
         next_variance: ...and after.
         noise: The variances of the process noise.
@@ -50,7 +50,7 @@ def swamps_move(
     )
     # With a deviation far below the spacing, the state is known exactly.
     slow = (100 * change < variance) & (spacing**2 < 4096 * variance)
-    return lost & slow & (jnp.abs(next_mean - mean) < 16 * spacing)
+    return lost & slow & (jnp.abs(move) < 16 * spacing)
 
 
 def size_at_points(mean: Values, deviations: Values, image: Values) -> Values:

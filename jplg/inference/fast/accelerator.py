@@ -168,7 +168,10 @@ def _scored_forward(route: Any, plan: passes.Plan, *arguments: PyTree) -> tuple[
     given, start, slack = jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)
     # Which arrays move is kept in the structure, where it stays static.
     moving = {i: None for i, leaf in enumerate(jax.tree.leaves(arguments[0])) if leaf.perturbed}
-    return _scored(route, plan, given, start, slack), (given, start, moving)
+    total = _scored(route, plan, given, start, slack)
+    # A failed trajectory counts for nothing.
+    given = given._replace(end=jnp.where(total[:, None] == -jnp.inf, -1, given.end))
+    return total, (given, start, moving)
 
 
 @full_precision

@@ -108,7 +108,7 @@ def advance(plan: Plan, state: State, now: Given, riders: Any = None) -> tuple[S
             tiny = deviation <= RESOLUTION * jnp.finfo(root.dtype).eps * jnp.maximum(scale, whole)
             certain = (seen & tiny & (diagonal(noise.root)[:m] == 0)).any()
         if rounding.is_checked(root):
-            swamped |= _swamped(links[-1], seen, scale, plan.nonlinear)
+            swamped |= _swamped(links[-1], seen, scale, plan.nonlinear, stores=riders is not None)
     finite = jnp.isfinite(links[0].found.log_likelihood + mean.sum(0) + root.sum())
     failure = first(
         flag(certain, Status.SINGULAR), flag(~finite, Status.NOT_FINITE), flag(swamped, Status.ROUNDING)
@@ -116,8 +116,12 @@ def advance(plan: Plan, state: State, now: Given, riders: Any = None) -> tuple[S
     return State(mean, root, scale, first(status, jnp.where(now.t <= now.end, failure, 0))), links
 
 
-def _swamped(link: Link, seen: Array, scale: Array, nonlinear: bool) -> Array:
-    """For each column, whether rounding swamps a stage's noise or its move."""
+def _swamped(link: Link, seen: Array, scale: Array, nonlinear: bool, stores: bool) -> Array:
+    """For each column, whether rounding swamps a stage's noise or its move.
+
+    A step that `stores` a series takes several kernels. If this test read the old state in one, while another
+    overwrote it, each entry would take a copy. So what it needs of the old state is worked out first.
+    """
     (mean, root, joint, noise, found), m, n = link, len(seen), len(link.mean)
     swamped = jnp.array(False)
     if m:
@@ -125,12 +129,18 @@ def _swamped(link: Link, seen: Array, scale: Array, nonlinear: bool) -> Array:
         if joint.size is not None:
             size = jnp.maximum(size, joint.size[:m])
         swamped = (seen[:, None] & rounding.swamps_noise(size, diagonal(found.lower)[:, None])).any(0)
-    if len(noise.root) > m:
-        roots, after = (root, found.root[:n, :n], noise.root[m:]), found.mean[:n]
-        drifts = after != mean if nonlinear else joint.mean[m:] != mean
-        variances = ((a * a).sum(1, keepdims=True) for a in roots)
-        swamped |= rounding.swamps_move(mean, after, *variances, drifts).any(0)  # type: ignore[call-arg]
-    return swamped
+    if len(noise.root) == m:
+        return swamped
+    after = found.mean[:n]
+    drifts = after != mean if nonlinear else joint.mean[m:] != mean
+    needed = jnp.abs(mean), after - mean, drifts, _variances(root), swamped, found.root[:n, :n]
+    size, move, drifts, variance, swamped, root = lax.optimization_barrier(needed) if stores else needed
+    lost = rounding.swamps_move(size, move, variance, _variances(root), _variances(noise.root[m:]), drifts)
+    return swamped | lost.any(0)
+
+
+def _variances(root: Matrix) -> Matrix:
+    return (root * root).sum(1, keepdims=True)
 
 
 def forward(
@@ -166,7 +176,7 @@ def recorded(plan: Plan, given: Given, start: State) -> tuple[State, Array, PyTr
     def record(after: State, links: list[Link], now: Given) -> PyTree:
         n = len(after.mean)
         kept = [(f.mean[:n], f.root[:, :n], f.gain, f.whitener, f.residual) for *_, f in links]
-        return [[part if part.size else None for part in parts] for parts in kept]
+        return _finished([[part if part.size else None for part in parts] for parts in kept])
 
     def riders(stages: int, mean: Matrix, root: Matrix, joint: Image, noise: Spread) -> Any:
         return standard_riders(joint, joint.root.shape[1])
@@ -258,9 +268,8 @@ def likelihood(plan: Plan, given: Given, start: State) -> tuple[Array, Array]:
 
 
 def gradient(plan: Plan, given: Given, start: State, weight: Array, moving: list[int]) -> PyTree:
-    """Both passes, in which a failed trajectory counts for nothing."""
+    """Both passes. They do not look for failure: `given.end` must be -1 for a trajectory that fails."""
     last, _, records = recorded(plan, given, start)
-    given = given._replace(end=jnp.where(last.status[:, None] == 0, given.end, -1))
     unread = jnp.zeros_like(last.mean), Spread(*[jnp.zeros_like(last.root)] * 2)
     return backward(plan, given, start, records, weight, unread, moving)
 

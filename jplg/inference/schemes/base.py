@@ -338,9 +338,10 @@ def lost_move(before: Gaussian, after: Gaussian, noise: Matrix, drifts: Any = No
     """A failure where rounding swamps a step's move. `noise` is a root of the process noise."""
     if not rounding.is_checked(noise):
         return jnp.int32(Status.OK)
-    means, variances = (before.mean, after.mean), ((a**2).sum(1) for a in (before.root, after.root, noise))
+    variance, next_variance, noise = ((a**2).sum(1) for a in (before.root, after.root, noise))
     drifts = after.mean != before.mean if drifts is None else drifts
-    return flag(rounding.swamps_move(*means, *variances, drifts).any(0), Status.ROUNDING)  # type: ignore[call-arg]
+    lost = rounding.swamps_move(before.mean, after.mean - before.mean, variance, next_variance, noise, drifts)
+    return flag(lost.any(0), Status.ROUNDING)
 
 
 def not_finite(*arrays: Array) -> Int[Array, "..."]:
