@@ -18,8 +18,11 @@ namespace jplg::JPLG_BUILD {
 template <class V>
 class Settling {
  public:
-  explicit Settling(Matrix<V> memory = {}, Index steps = 0)
-      : earlier_(memory), longer_(steps >> (sizeof(Real) == 8 ? 20 : 7)) {}
+  Settling() = default;
+  Settling(int size, Index steps, Arena& arena)
+      : earlier_(arena.zeros<V>(size, size)),
+        recent_(arena.zeros<V>(size, size)),
+        longer_(steps >> (sizeof(Real) == 8 ? 20 : 7)) {}
 
   void restart() { age_ = since_ = 0; }
   [[nodiscard]] bool settled() const {
@@ -35,9 +38,8 @@ class Settling {
       Mask<V> still = true;
       const auto bound = rounding(i);
       for (int j = 0; j <= i; ++j) {
-        const V move = abs(now(i, j) - earlier_(i, j));
-        still = still && move <= bound(j);
-        same = same && move == V(0);
+        still = still && abs(now(i, j) - earlier_(i, j)) <= bound(j);
+        same = same && now(i, j) == recent_(i, j);
       }
       if (!all(still)) since_ = 0;
     }
@@ -46,6 +48,8 @@ class Settling {
       copy(earlier_, now);
       since_ = age_;
     }
+    // Brent's method: renewing it at each power of two finds a cycle of any length, whenever that begins.
+    if (const Index wait = age_ - since_; since_ > 0 && (wait & (wait - 1)) == 0) copy(recent_, now);
   }
 
   // A small pivot is the deviation of a combination of the states, which a sensor may read. It must be still too.
@@ -60,12 +64,13 @@ class Settling {
   [[nodiscard]] Settling copied(Arena& arena) const {
     Settling other = *this;
     other.earlier_ = arena.copy_of(earlier_);
+    other.recent_ = arena.copy_of(recent_);
     return other;
   }
 
  private:
-  Matrix<V> earlier_;
-  Index longer_, age_ = 0, since_ = 0;
+  Matrix<V> earlier_, recent_;
+  Index longer_ = 0, age_ = 0, since_ = 0;
   bool repeats_ = false;
 };
 
@@ -107,7 +112,7 @@ class Covariances {
     state = {0,
              {root_, weak || !is_zero(directions_) ? directions_ : Matrix<C>{}, weak ? information_ : Matrix<C>{}},
              arena.zeros<C>(job_.m, 1),
-             Settling<C>(arena.zeros<C>(n, n), job_.steps)};
+             Settling<C>(n, job_.steps, arena)};
 
     group.read({&state.spread.volume, 1, 1, 1, 0}, kVolume);
 

@@ -80,7 +80,7 @@ class Information {
         d_scores_(arena.zeros<C>(job_.n, job_.diffuse)),
         d_coordinates_(arena.zeros<C>(job_.n, job_.diffuse)),
         d_readings_(arena.zeros<C>(job_.m, job_.diffuse)),
-        settling_(arena.zeros<C>(job_.n, job_.n), job_.steps) {}
+        settling_(job_.n, job_.steps, arena) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
     found.intervals.clear();

@@ -33,7 +33,7 @@ class SmoothedCovariances {
         readings_(readings),
         later_(arena.zeros<C>(job_.n + job_.diffuse, job_.n + job_.diffuse)),
         no_gaps_(job_[kObservationCov] ? arena.zeros<C>(job_.m, job_.m) : Matrix<C>{}),
-        settling_(arena.zeros<C>(later_.rows, later_.rows), job_.steps) {}
+        settling_(later_.rows, job_.steps, arena) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
     if (!job_[kCov]) return;
