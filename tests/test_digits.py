@@ -216,3 +216,8 @@ def test_a_numpy_array_in_f_serves_both_precisions(jit_first):
     found = jplg.filter(model, np.full(2, np.nan), method=jplg.Extended())
     assert found.mean[1, 0] == pytest.approx(1.1e9, abs=1e-3)
     assert own(jnp.ones(1)) == jnp.ones(1) * factor == np.float32(1.1)
+
+
+def test_a_belief_beyond_the_range_of_float32_keeps_its_mean():
+    level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=1e40, initial_cov=1e78)
+    assert jplg.initial_belief(level).mean[0] == 1e40

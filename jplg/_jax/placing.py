@@ -27,6 +27,11 @@ def default_platform() -> str:
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
+def has_one_device() -> bool:
+    """Whether all arrays must lie together. Beside any accelerator there is a CPU."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
 def committed_device(arrays: Iterable[Any]) -> Any:
     """The one device to which some of the arrays are committed, or None."""
     devices = {device for a in arrays if is_known(a) and a.committed for device in a.devices()}
@@ -60,7 +65,7 @@ def placed(arrays: dict[Name, Any], device: Any = None) -> dict[Name, jax.Array]
     signature = tuple((name, array.shape, array.dtype) for name, array in arrays.items())
     if signature in _compiled and device is None and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         # These are not the user's transfers or values, so JAX's checks are not for them.
-        with jax.transfer_guard("allow"), jax.debug_infs(False), jax.debug_nans(False):
+        with jax.transfer_guard_host_to_device("allow"), jax.debug_infs(False), jax.debug_nans(False):
             return _identity(arrays)
     small = sum(array.nbytes for array in arrays.values()) < _SMALL
     if arrays and small and next(_uses(signature)) > 3 and len(_compiled) < _MOST_PROGRAMS:

@@ -118,7 +118,7 @@ def _directly(
     found = {}
     for name, shape in results.items():
         memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-        address = memory.ctypes.data
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
         skip = -address % _ALIGNMENT
         found[name] = np.ndarray(shape, np.int32 if name == "status" else dtype, memory, skip)
         table += (SLOTS[name], address + skip, _XLA_TYPES.get(found[name].dtype, 0), *shape)
@@ -136,6 +136,7 @@ def _raise_for(outcome: int) -> None:
         raise failure[0](failure[1])
 
 
+@functools.cache
 def _threads() -> int:
     """As many as XLA takes."""
     if (asked := os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")).isdigit():

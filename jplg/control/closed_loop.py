@@ -75,6 +75,7 @@ class Rollout(Result):
     status: Int[Array, "*batch"]
     cov: Float[Array, "*batch T z z"] | None = None
 
+    @property
     def _survives_rounding(self) -> bool:
         return all(map(survives_rounding, (self.states, self.observations, self.inputs)))
 

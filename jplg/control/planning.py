@@ -70,6 +70,7 @@ class Plan(Result):
     steps: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
 
+    @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.states) and survives_rounding(self.inputs)
 

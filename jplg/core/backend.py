@@ -83,6 +83,25 @@ def once_per_model(function: Callable[[Any], T]) -> Callable[[Any], T]:
     return call
 
 
+def sample_leaves(*trees: PyTree) -> list[Any]:
+    """Enough leaves to show every type, precision and device. Of a known model that is usually one."""
+    found = []
+    for tree in trees:
+        if tree is not None:
+            found += _one_of_each(tree) if isinstance(tree, eqx.Module) else jax.tree.leaves(tree)
+    return found
+
+
+@once_per_model
+def _one_of_each(model: eqx.Module) -> list[Any]:
+    def kind(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and is_known(leaf):
+            return leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding, leaf.committed
+        return leaf.dtype if isinstance(leaf, np.ndarray) and not can_change(leaf) else id(leaf)
+
+    return list({kind(leaf): leaf for leaf in jax.tree.leaves(model)}.values())
+
+
 def to_jax(tree: PyTree) -> PyTree:
     """Copy NumPy's arrays into JAX's. They stay concrete under `jit`."""
     with jax.ensure_compile_time_eval():

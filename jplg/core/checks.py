@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jplg._jax.placing import put
-from jplg._jax.tracing import concrete, eager
+from jplg._jax.tracing import concrete, eager, is_known
 
 if TYPE_CHECKING:  # No static type covers these forms, so they are checked when they are read.
     ArrayInput = Any
@@ -23,6 +23,7 @@ else:
         """What NumPy can read as numbers: arrays, scalars, nested lists, masked arrays, pandas objects."""
 
 
+_INTEGER = np.dtype(int)
 _MOST_FETCHED = 2**20
 _MOST_STORED = 2**33  # 34 GB in float32
 
@@ -84,14 +85,16 @@ def float_bytes(dtype: Any) -> int:
 
 
 def _dtype(value: Any) -> Any:
-    return np.dtype(int) if getattr(value, "weak_type", False) else getattr(value, "dtype", np.dtype(int))
+    return _INTEGER if getattr(value, "weak_type", False) else getattr(value, "dtype", _INTEGER)
 
 
 def cast(array: Any, dtype: Any) -> Any:
     """Change precision, keeping a concrete array concrete under `jit`."""
     if isinstance(array, np.ndarray):
+        if array.dtype == dtype:
+            return array
         with np.errstate(over="ignore"):  # The caller refuses what became infinite.
-            return array.astype(dtype, copy=False)
+            return array.astype(dtype)
     if array.dtype == dtype and not array.weak_type:
         return array
     with jax.ensure_compile_time_eval():
@@ -118,7 +121,9 @@ def broadcast_batches(shapes: dict[str, tuple[Any, ...]], advice: str | None = N
 
 def readable(array: Any) -> bool:
     """Whether the values can be read on the host without gathering them from several devices."""
-    return concrete(array) and not (isinstance(array, jax.Array) and len(array.devices()) > 1)
+    if isinstance(array, jax.Array):
+        return is_known(array) and array.sharding.num_devices == 1
+    return concrete(array)
 
 
 def cheap_to_read(array: Any) -> bool:

@@ -25,5 +25,6 @@ class Moments(Result):
     cross_cov: Float[Array, "*batch d e"]
     slope: Float[Array, "*batch e d"] | None = None
 
+    @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.mean[..., None, :], self.cov[..., None, :, :])

@@ -19,9 +19,9 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from jplg._jax.converting import remember_by_precision
-from jplg._jax.placing import can_change, committed_device, default_platform, frozen, placed
+from jplg._jax.placing import can_change, committed_device, default_platform, frozen, has_one_device, placed
 from jplg._jax.tracing import concrete, eager
-from jplg.core.backend import AnyArray, host_float64, once_per_model
+from jplg.core.backend import AnyArray, host_float64, once_per_model, sample_leaves
 from jplg.core.checks import (
     ArrayInput,
     as_float,
@@ -52,6 +52,7 @@ _for_the_user = contextvars.ContextVar("for_the_user", default=False)
 class Result(Printable):
     """A result that may be rounded to float32. Models and beliefs never are, since work goes on from them."""
 
+    @property
     def _survives_rounding(self) -> bool:
         """Whether float32 holds all that matters of its arrays, which are NumPy's."""
         return True
@@ -89,7 +90,7 @@ def _entered(function: Callable[P, T], builds: bool, passes_on: bool = False) ->
         if _inside.get():
             return run(args, kwargs)
         with _setting(_inside, True):
-            if not eager():
+            if not eager() or (jax.enable_x64.value and has_one_device()):
                 return run(args, kwargs)
             given = [part for argument in (*args, *kwargs.values()) for part in _parts(argument)]
             arrays = [leaf for leaves, _ in given for leaf in leaves if isinstance(leaf, jax.Array)]
@@ -137,7 +138,7 @@ def _parts(argument: Any) -> list[tuple[list[Any], bool]]:
         return [part for node in eqx.tree_flatten_one_level(argument)[0] for part in _parts(node)]
     if isinstance(argument, list):
         return [(argument if argument and hasattr(argument[0], "shape") else [argument], False)]
-    return [(jax.tree.leaves(argument), isinstance(argument, eqx.Module))]
+    return [(sample_leaves(argument), isinstance(argument, eqx.Module))]
 
 
 def _is_float64(given: list[tuple[list[Any], bool]]) -> bool:
@@ -208,14 +209,10 @@ def _is_model(node: Any) -> bool:
     return hasattr(type(node), "float_fields")
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and not jax.dtypes.issubdtype(
-        leaf.dtype, jax.dtypes.prng_key
-    )
-
-
 def _on_host(leaf: Any) -> Any:
-    return leaf.copy() if can_change(leaf) else np.asarray(leaf) if _is_array(leaf) else leaf
+    if isinstance(leaf, jax.Array) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return np.asarray(leaf)
+    return leaf.copy() if can_change(leaf) else leaf
 
 
 def _with_arrays(tree: T, function: Callable[[Any], Any]) -> T:
@@ -240,30 +237,32 @@ def _handed_back(found: T, device: Any) -> T:
 
 def _rounded(found: Any) -> Any:
     if isinstance(found, np.ndarray):
-        return _as_float32(found) if _fits(found, _LARGEST_ROUNDED) else found
+        return _as_float32({0: found})[0] if _fits(found, _LARGEST_ROUNDED) else found
     if isinstance(found, dict):
         return {name: _rounded(part) for name, part in found.items()}
     if isinstance(found, tuple):
         return getattr(type(found), "_make", tuple)(map(_rounded, found))
-    if not isinstance(found, Result) or not found._survives_rounding():
+    if not isinstance(found, Result) or not found._survives_rounding:
         return found
     fields, structure = eqx.tree_flatten_one_level(found)
-    if not all(_fits(field, float(_FLOAT32.max)) for field in fields if isinstance(field, np.ndarray)):
-        return found
     # A total, which has no axes but the batch's, has no deviation to be compared with.
     batch = np.ndim(getattr(found, "status", 0))
+    narrow = _as_float32(
+        {
+            place: field
+            for place, field in enumerate(fields)
+            if isinstance(field, np.ndarray) and (field.ndim != batch or _fits(field, _LARGEST_ROUNDED))
+        }
+    )
+    return jax.tree.unflatten(structure, map(narrow.get, range(len(fields)), fields))
 
-    def rounded(field: Any) -> Any:
-        if not isinstance(field, np.ndarray):
-            return field
-        return _rounded(field) if field.ndim == batch else _as_float32(field)
 
-    return jax.tree.unflatten(structure, map(rounded, fields))
-
-
-def _as_float32(array: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+def _as_float32(arrays: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+    """All of them rounded, or none if one is beyond the range of float32."""
+    events: list[str] = []
+    with np.errstate(all="call", call=lambda event, _: events.append(event)):
+        narrow = {k: a.astype(jax.dtypes.canonicalize_dtype(a.dtype), copy=False) for k, a in arrays.items()}
+    return arrays if events and not all(_fits(a, float(_FLOAT32.max)) for a in arrays.values()) else narrow
 
 
 def _fits(array: np.ndarray, largest: float) -> bool:
@@ -323,7 +322,7 @@ def like_before(model: T, before: PyTree) -> T:
     def restored(new: Any, old: Any) -> Any:
         was_narrow = isinstance(old, jax.Array) and old.dtype == np.float32
         rounds = was_narrow and isinstance(new, np.ndarray) and _fits(new, _LARGEST_ROUNDED)
-        return jax.device_put(_as_float32(new)) if rounds else new
+        return jax.device_put(_rounded(new)) if rounds else new
 
     return jax.tree.map(restored, model, before)
 
@@ -337,4 +336,4 @@ def rounded_mean(
     if not survives_rounding(mean[..., None, :], np.asarray(variance())[..., None, :, None]):
         return mean
     with jax.ensure_compile_time_eval():
-        return jax.device_put(_as_float32(mean))
+        return _handed_back(_as_float32({0: mean}), None)[0]

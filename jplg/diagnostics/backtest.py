@@ -54,6 +54,7 @@ class Backtest(Result):
     actual: Float[Array, "*batch origins steps m"]
     status: Int[Array, "*batch"]
 
+    @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.mean, self.cov)
 

@@ -51,6 +51,7 @@ class Prediction(Result):
     status: Int[Array, "..."]
     lengths: Int[Array, "..."] | None
 
+    @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.mean, self.cov)
 

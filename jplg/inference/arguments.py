@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jplg._jax.placing import can_change
-from jplg.core.backend import AnyArray, once_per_model
+from jplg.core.backend import AnyArray, once_per_model, sample_leaves
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.core.precision import stays_on_host
 from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
@@ -169,7 +169,7 @@ def _outline(structure: Any, leaves: tuple[Any, ...]) -> Any:
 
 def in_precision(tree: Any, dtype: Any) -> Any:
     """Cast the float arrays of a model or belief."""
-    if all(_suits(a, dtype) for a in jax.tree.leaves(tree)):
+    if all(_suits(a, dtype) for a in sample_leaves(tree)):
         return tree
     return jax.tree.map(lambda a: cast(as_float("model", a), dtype) if eqx.is_inexact_array(a) else a, tree)
 
@@ -192,7 +192,7 @@ def prepare(
     on_host: bool = False,
 ) -> tuple[Any, Data, Any]:
     """Check the model, the data and the belief to start from, and bring them to one precision."""
-    data = read_data(y, u, check_model(model), (model, start), ahead, on_host)
+    data = read_data(y, u, check_model(model), sample_leaves(model, start), ahead, on_host)
     model = given_inputs(in_precision(model, data.y.dtype), data.u)
     if start is not None:
         check_belief("start", start, model, method)
@@ -274,7 +274,7 @@ def read_row(
 
 
 def step_precision(model: Any, belief: AnyBelief, *rows: Any) -> Any:
-    return common_dtype(*jax.tree.leaves((model, belief)), *rows)
+    return common_dtype(*sample_leaves(model, belief), *rows)
 
 
 def read_shape(shape: Any) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from jplg.core.checks import (
     broadcast_batches,
     cast,
     check_covariance,
+    concrete,
     covariance_tolerance,
     full_precision,
     readable,
@@ -147,8 +148,8 @@ class Belief(_Batchable):
     def cov(self) -> Float[Array, "*batch d d"]:
         """The covariance that goes with `mean`. Infinite for diffuse states not yet determined."""
         n, whole = self._dim, self._whole()
-        slack = whole._spread.slack
-        spread = Factored(whole._spread.root[..., :n, :], None if slack is None else slack[..., :n, :n])
+        slack: Any = whole._spread.slack  # It only carries derivatives.
+        spread = Factored(whole._spread.root[..., :n, :], None if concrete(slack) else slack[..., :n, :n])
         cov = spread.cov if self._readout is None else self._readout.cov_of(spread)
         if whole._diffuse is not None:
             cov = with_infinite(cov, whole._diffuse[..., :n, :] @ whole._diffuse[..., :n, :].mT)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from jplg.core.backend import AnyArray, namespace, to_jax
+from jplg.core.backend import AnyArray, namespace, once_per_model, to_jax
 from jplg.core.checks import ArrayInput, concrete, first_index, readable
 from jplg.core.pytrees import replaced
 from jplg.core.status import Status, first, flag
@@ -23,6 +23,7 @@ from jplg.models.plg import PLG
 from jplg.models.switching import Switching
 
 
+@once_per_model
 def may_lack_variances(model: Any) -> bool:
     """Whether R has a variance that is infinite or NaN. If R is traced, whether it is one for each step."""
     if not (is_plain(model) or isinstance(model, Nonlinear)) or model.channels is None:

@@ -95,6 +95,7 @@ class Estimates(Result):
         """The diagonal of `cov`."""
         return _variances(self._cov, self)
 
+    @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.mean, self._cov)
 
@@ -132,10 +133,9 @@ class _StateEstimates(Estimates):
         """The diagonal of `observation_cov`."""
         return _variances(self._observation_cov, self)
 
+    @property
     def _survives_rounding(self) -> bool:
-        return super()._survives_rounding() and survives_rounding(
-            self.observation_mean, self._observation_cov
-        )
+        return super()._survives_rounding and survives_rounding(self.observation_mean, self._observation_cov)
 
 
 class Filtered(_StateEstimates):
@@ -295,5 +295,6 @@ class Trajectory(Result):
     lengths: Int[Array, "..."] | None = None
     regimes: Int[Array, "*batch T"] | None = None
 
+    @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.states) and survives_rounding(self.observations)

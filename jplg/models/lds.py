@@ -115,20 +115,21 @@ class LDS(LinearModel):
     @property
     def steps(self) -> int | None:
         """The length of the `PerStep` arrays, if there are any."""
-        fields, axes = self._stored()
+        fields, axes = self._stored
         return next(
             (a.array.shape[-len(axes[k]) - 1] for k, a in fields.items() if isinstance(a, PerStep)), None
         )
 
+    @property
     def _stored(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The fields and their axes, with its variances in the place of a `Diagonal`."""
-        fields = {name: getattr(self, name) for name in AXES}
+        fields = dict(zip(AXES, map(vars(self).__getitem__, AXES), strict=True))
         if isinstance(self.R, Diagonal):
             return fields | {"R": self.R.variances}, AXES | {"R": "m"}
         return fields, AXES
 
     def check(self) -> None:
-        fields, axes = self._stored()
+        fields, axes = self._stored
         for name, field in fields.items():
             if field is None and name in list(AXES)[:6]:
                 raise TypeError(f"{name} must be an array, got None.")

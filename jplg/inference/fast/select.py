@@ -11,8 +11,8 @@ from jaxtyping import Array, PyTree
 
 from jplg._jax.deferred import Target, deferred
 from jplg._jax.placing import default_platform
-from jplg._jax.tracing import concrete, eager, varying_alike
-from jplg.core.backend import AnyArray, to_jax
+from jplg._jax.tracing import eager, is_known, varying_alike
+from jplg.core.backend import AnyArray, sample_leaves, to_jax
 from jplg.core.pytrees import replaced
 from jplg.inference import engine
 from jplg.inference.arguments import check_model
@@ -36,7 +36,7 @@ def pick(verb: str, model: Any, data: Readings, start: Any, method: Any, platfor
     """The name of the path that a verb takes on a platform."""
     if chosen() == "scan" or isinstance(model, Switching):
         return "scan"
-    leaves = jax.tree.leaves((model, data, start))
+    leaves = sample_leaves(model, data, start)
     if platform == "cpu" and chosen() != "accelerator":
         if verb != "smooth" and halves.serves(model, method, leaves):
             return "native steps"
@@ -76,7 +76,8 @@ def is_direct(verb: str, *problem: Any) -> bool:
 
 
 def _is_known(problem: tuple[Any, ...]) -> bool:
-    return eager() and chosen() != "accelerator" and default_platform() == "cpu" and concrete(problem)
+    on_cpu = eager() and chosen() != "accelerator" and default_platform() == "cpu"
+    return on_cpu and all(map(is_known, sample_leaves(*problem)))
 
 
 def scan(verb: str, model: Any, data: Readings, start: Any, method: Any, *options: Any) -> Any:
