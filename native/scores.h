@@ -78,13 +78,14 @@ class Scores {
         z_(arena.zeros<V>(n_, 1)),
         by_directions_(arena.zeros<V>(n_, job_.diffuse)),
         d_(arena.zeros<V>(job_.diffuse, 1)) {
-    // A failed trajectory's derivatives are zero, so the statuses come first.
+    // A failed trajectory's derivatives are NaN, so the statuses come first.
     means.finish();
     status_ = means.state.status;
     for (int slot = kByA; slot < kSlots; ++slot) {
       const Array& array = job_.call.arrays[slot];
       for (int k = 0; k < group_.count && array; ++k) {
-        std::fill_n(group_.start(static_cast<Slot>(slot), k), array.steps * array.rows * array.cols, 0);
+        const Real first = lane(status_, k) == kOk ? 0 : kNaN;
+        std::fill_n(group_.start(static_cast<Slot>(slot), k), array.steps * array.rows * array.cols, first);
       }
     }
   }

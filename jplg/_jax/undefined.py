@@ -2,7 +2,8 @@
 
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
@@ -10,24 +11,32 @@ from jaxtyping import Array, Float
 Values = Float[Array, "..."]
 
 
-def not_a_number(x: Values) -> Values:
-    """NaN, and so is its derivative. Going backwards, though, a cotangent of exactly zero stays zero.
+def scaled(x: Values, factor: Values) -> Values:
+    """The product with a constant that may be NaN. Going backwards, a cotangent of exactly zero stays zero.
 
     A loss that leaves this value out has that cotangent. Multiplying it by NaN would spoil its gradient too.
+    The factor is a scalar, or has the shape of `x`.
     """
-    return _undefined.bind(x, backwards=False)
+    return _scaled.bind(x, factor, backwards=False)
 
 
-def _undefined_value(x: Values, *, backwards: bool) -> Values:
-    return jnp.where(x == 0, x, jnp.nan) if backwards else jnp.full_like(x, jnp.nan)
+def _product(x: Values, factor: Values, *, backwards: bool) -> Values:
+    product = lax.mul(x, factor)
+    return lax.select(lax.eq(x, np.zeros((), x.dtype)), x, product) if backwards else product
 
 
-_undefined = Primitive("undefined")
-_undefined.def_impl(_undefined_value)
-_undefined.def_abstract_eval(lambda x, backwards: x)
-mlir.register_lowering(_undefined, mlir.lower_fun(_undefined_value, multiple_results=False))
-ad.deflinear2(_undefined, lambda by, _, backwards: [_undefined.bind(by, backwards=not backwards)])
-batching.defvectorized(_undefined)
+_scaled = Primitive("scaled")
+_scaled.def_impl(_product)
+_scaled.def_abstract_eval(lambda x, factor, backwards: x)
+mlir.register_lowering(_scaled, mlir.lower_fun(_product, multiple_results=False))
+ad.defjvp(
+    _scaled, lambda tangent, x, factor, backwards: _scaled.bind(tangent, factor, backwards=backwards), None
+)
+ad.primitive_transposes[_scaled] = lambda by, x, factor, backwards: [
+    _scaled.bind(ad.instantiate_zeros(by), factor, backwards=not backwards),
+    None,
+]
+batching.defbroadcasting(_scaled)
 
 
 def limit_order(x: Values, order: int, message: str) -> Values:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jplg._jax.undefined import limit_order, not_a_number
+from jplg._jax.undefined import limit_order, scaled
 from jplg._jax.vanishing import change
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import readable
@@ -125,7 +125,7 @@ def nan_where(
         total = limit_order(total, order, message)
     # It is one in value, and none of its derivatives vanishes.
     one = jnp.exp(change(total))
-    return jnp.where(failed, not_a_number(jnp.where(failed, one, 0)), 0)
+    return jnp.where(failed, scaled(jnp.where(failed, one, 0), jnp.full((), jnp.nan, one.dtype)), 0)
 
 
 def plus_nan(array: Any, nan: Float[AnyArray, "..."]) -> Any:

@@ -84,6 +84,21 @@ def test_likelihood_and_gradient_beside_a_failed_trajectory(layout):
 
 @slow
 @in_layouts("entries")
+def test_a_long_series_beside_a_failed_one(layout):
+    y = random_data(0, (3, 2100, 1))
+    y[1, 700] = np.inf
+
+    def total(A, y):
+        values = jplg.log_likelihood(jplg.LDS(A=A, H=1, Q=1, R=1, initial_mean=0, initial_cov=1), y)
+        return values.sum(where=jnp.isfinite(values))
+
+    found = jax.jit(jax.value_and_grad(total))(0.8, y)
+    with jplg.using("native"):
+        assert_same_trees(found, jax.value_and_grad(total)(0.8, y[::2]))
+
+
+@slow
+@in_layouts("entries")
 def test_filter_and_smoother_of_a_ragged_list(layout):
     arrays = random_arrays(0, 2, 2, correlated=True)
     y = [random_data(length, (length, 2), 0.3) for length in (8, 5)]

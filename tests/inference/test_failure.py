@@ -62,6 +62,15 @@ def test_a_gradient_is_nan_unless_the_loss_leaves_the_failure_out(build, path):
         assert_close(slope(1.0, BAD, healthy), slope(1.0, U, healthy))
 
 
+def test_forward_mode_finds_nan_for_the_failure_alone():
+    def scores(R, u):
+        return jplg.log_likelihood(model(R), Y, u)
+
+    found, clean = (jax.jit(jax.jacfwd(scores))(1.0, u) for u in (BAD, U))
+    assert np.isnan(found[3])
+    assert_close(found[:3], clean[:3])
+
+
 def test_an_unknown_input_after_the_last_reading_leaves_the_states_unknown():
     y, u = np.r_[np.ones(10), [np.nan] * 3], np.r_[np.ones(11), np.nan, 1]
     found = jplg.filter(model(), y, u)

@@ -322,7 +322,7 @@ def test_a_failed_trajectory_has_no_gradient_and_spoils_no_other():
         scores(jplg.LDS(**arrays), y, None),
     )
     assert values[3] == -np.inf and np.isfinite(np.delete(values, 3)).all()
-    assert all(np.isfinite(score).all() and not score[3].any() for score in gradient.values())
+    assert all(np.isnan(a[3]).all() and np.isfinite(np.delete(a, 3, 0)).all() for a in gradient.values())
 
 
 @pytest.mark.parametrize("correlated", [False, True])

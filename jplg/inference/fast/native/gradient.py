@@ -1,7 +1,8 @@
 """The log-likelihood under a trace, with first derivatives from the kernel.
 
 The kernel gives each trajectory's scores along with its value, so a gradient takes one call. The scores then
-serve forward and reverse mode alike, through a stand-in that is linear in the model's arrays.
+serve forward and reverse mode alike, through a stand-in that is linear in the model's arrays. A failed
+trajectory's scores are NaN.
 """
 
 import functools
@@ -16,8 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jplg._jax.deferred import Target, deferred
+from jplg._jax.undefined import scaled
 from jplg._native.slots import SCORED
-from jplg.core.status import nan_where
 from jplg.inference.fast.native import operands, verbs
 from jplg.models.lds import is_plain
 
@@ -54,15 +55,15 @@ def log_likelihood(
         scores = {name: jax.ShapeDtypeStruct(batch + shape, total.dtype) for name, shape in shapes.items()}
         return deferred(functools.partial(value, shapes=shapes), (total, scores), leaves)
 
-    def stand_in(target: Target, leaves: list[Array], scores: operands.Arrays, failed: Array) -> Array:
+    def stand_in(target: Target, leaves: list[Array], scores: operands.Arrays) -> Array:
         """A function with the derivatives of the log-likelihood. Its value is never used."""
         if not target.derivatives:
             return jnp.zeros(batch, total.dtype)
         if not usable(target) or len(target.derivatives) > 1 or not scores:
             return otherwise(target, *jax.tree.unflatten(structure, leaves))
         arrays = operands.scored(*jax.tree.unflatten(structure, leaves))
-        terms = ((arrays[name[3:]] * score).sum((-3, -2, -1)) for name, score in scores.items())
-        return sum(terms, nan_where(failed, ((arrays[name[3:]], 3) for name in scores)))
+        terms = (scaled(jnp.broadcast_to(arrays[name[3:]], a.shape), a) for name, a in scores.items())
+        return functools.reduce(jnp.add, (term.sum((-3, -2, -1)) for term in terms))
 
     @jax.custom_jvp
     def call(leaves: list[Array]) -> Array:
@@ -80,7 +81,7 @@ def log_likelihood(
 
         def moved(changed: dict[int, Array]) -> Array:
             point = [changed.get(i, leaf) for i, leaf in enumerate(leaves)]
-            return deferred(stand_in, total, point, lax.stop_gradient(scores), found == -jnp.inf)
+            return deferred(stand_in, total, point, lax.stop_gradient(scores))
 
         point, direction = ({i: a for i, a in enumerate(tree) if moving[i]} for tree in (leaves, changes))
         return found, jax.jvp(moved, (point,), (direction,))[1]
