@@ -173,9 +173,13 @@ def join(matrices: list[AnyArray], axis: int) -> Float[AnyArray, "..."]:
 
 
 def unless_idle(needed: Array, work: Callable[..., T], skip: Callable[..., T], *operands: Any) -> T:
-    """Work without derivatives, which a CPU skips if it can. A GPU would wait for its host to decide that."""
+    """Work without derivatives, which one CPU skips if it can.
+
+    To decide that, a GPU would wait for its host, and several devices for each other.
+    """
 
     def run(target: Target, needed: Array, *operands: Any) -> T:
-        return lax.cond(needed, work, skip, *operands) if target.platform == "cpu" else work(*operands)
+        skips = target.platform == "cpu" and not target.partitioned
+        return lax.cond(needed, work, skip, *operands) if skips else work(*operands)
 
     return deferred(run, jax.eval_shape(skip, *operands), needed, *operands)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jplg._jax.fusion import stored
 from jplg._jax.vanishing import change, first_order
 from jplg.core import lanes
 from jplg.core.backend import unless_idle
@@ -161,8 +162,8 @@ def estimate(known: Information) -> Gaussian:
 def with_estimate(x: Gaussian, directions: Matrix, known: Information) -> tuple[Gaussian, Matrix]:
     """`x + directions d`, and the directions that no reading has seen."""
     d = estimate(known)
-    added = matmul(directions, d.root)
+    added = stored(matmul(directions, d.root))
     terms = jnp.abs(directions) + jnp.abs(added).sum(1)[:, None] * jnp.abs(known.root).max(1)[None]
     rest = jnp.where(known.opened[None], 0, without_rounding(directions - outer(added, known.root), terms))
     slack = x.slack + change(sandwich(directions, d.slack))
-    return Gaussian(x.mean + matvec(directions, d.mean), lanes.join([x.root, added], 1), slack), rest
+    return Gaussian(x.mean + matvec(directions, d.mean), lanes.join([x.root, added], 1), slack), stored(rest)

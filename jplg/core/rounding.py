@@ -27,6 +27,11 @@ def swamps_noise(size: Values, deviation: Values) -> Bool[Array, "..."]:
     return EPS * size > TOLERATED * deviation
 
 
+def is_slight(mean: Values, move: Values) -> Bool[Array, "..."]:
+    """Whether a step moves a state by only a few spacings."""
+    return jnp.abs(move) < 16 * EPS * jnp.abs(mean)
+
+
 def swamps_move(
     mean: Values, move: Values, variance: Values, next_variance: Values, noise: Values, drifts: Any
 ) -> Bool[Array, "..."]:
@@ -50,7 +55,7 @@ def swamps_move(
     )
     # With a deviation far below the spacing, the state is known exactly.
     slow = (100 * change < variance) & (spacing**2 < 4096 * variance)
-    return lost & slow & (jnp.abs(move) < 16 * spacing)
+    return lost & slow & is_slight(mean, move)
 
 
 def size_at_points(mean: Values, deviations: Values, image: Values) -> Values:

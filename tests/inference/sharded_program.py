@@ -40,6 +40,14 @@ value, slope = program(1.0, y)
 oracle.assert_close(value, dense(1.0))
 oracle.assert_close(slope, (dense(1 + 1e-6) - dense(1 - 1e-6)) / 2e-6, 1e-7)
 
+if axes == "Auto" and not cluster:
+    # Float32's test of rounding must not make the devices wait for each other at every step.
+    narrow = jplg.LDS(**{name: array.astype(np.float32) for name, array in arrays.items()})
+    assert (
+        "all-reduce"
+        not in jax.jit(jplg.log_likelihood).lower(narrow, y.astype(np.float32)).compile().as_text()
+    )
+
 if not cluster:
     model, expected = jplg.LDS(**arrays), oracle.posterior(arrays, np.vstack([data[6], [np.nan, np.nan]]))
     smoothed, forecast = jplg.smooth(model, y), jplg.forecast(model, y, steps=1)

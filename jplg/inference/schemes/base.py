@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 from jplg._jax.fusion import stored
 from jplg._jax.vanishing import change
 from jplg.core import diffuse, information, lanes, rounding
+from jplg.core.backend import unless_idle
 from jplg.core.factored import SMALLEST_PIVOT, Factored
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, condition
 from jplg.core.information import CORES, Information
@@ -301,8 +302,9 @@ def _observe_diffuse(
     posed = diffuse.eliminate(joint.x._replace(root=root), noise, innovation, seen, directions, ~weak)
     result = condition(posed.joint, posed.noise, posed.innovation, posed.seen, 0)
 
-    design = lanes.matmul(result.whitener, jnp.where(weak, posed.directions[:m], 0))
-    directions = diffuse.less(posed.directions[m:], lanes.matmul(result.gain, design))
+    remaining = stored(posed.directions)
+    design = lanes.matmul(result.whitener, jnp.where(weak, remaining[:m], 0))
+    directions = stored(diffuse.less(remaining[m:], lanes.matmul(result.gain, design)))
     zero = lanes.matmul(jnp.abs(result.whitener), sight.zero)
     after, residual, opens, added = information.inform(known, design, result.residual, zero)
     # Under the flat prior the readings that were spent count too.
@@ -338,10 +340,21 @@ def lost_move(before: Gaussian, after: Gaussian, noise: Matrix, drifts: Any = No
     """A failure where rounding swamps a step's move. `noise` is a root of the process noise."""
     if not rounding.is_checked(noise):
         return jnp.int32(Status.OK)
-    variance, next_variance, noise = ((a**2).sum(1) for a in (before.root, after.root, noise))
-    drifts = after.mean != before.mean if drifts is None else drifts
-    lost = rounding.swamps_move(before.mean, after.mean - before.mean, variance, next_variance, noise, drifts)
-    return flag(lost.any(0), Status.ROUNDING)
+    mean, move, *roots = lax.stop_gradient(
+        (before.mean, after.mean - before.mean, before.root, after.root, noise)
+    )
+    drifts = move != 0 if drifts is None else drifts
+
+    def test(mean: Vector, move: Vector, roots: list[Matrix], drifts: Mask) -> Array:
+        variance, next_variance, noise = ((a**2).sum(1) for a in roots)
+        return rounding.swamps_move(mean, move, variance, next_variance, noise, drifts).any(0)
+
+    def passed(*operands: Any) -> Array:
+        return jnp.zeros(jax.eval_shape(test, *operands).shape, bool)
+
+    # Most steps move every state far enough, and are spared the variances.
+    lost = unless_idle(rounding.is_slight(mean, move).any(), test, passed, mean, move, roots, drifts)
+    return flag(lost, Status.ROUNDING)
 
 
 def not_finite(*arrays: Array) -> Int[Array, "..."]:
