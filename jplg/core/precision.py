@@ -237,7 +237,7 @@ def _handed_back(found: T, device: Any) -> T:
 
 def _rounded(found: Any) -> Any:
     if isinstance(found, np.ndarray):
-        return _as_float32({0: found})[0] if _fits(found, _LARGEST_ROUNDED) else found
+        return _as_float32(found)[0] if _fits(found, _LARGEST_ROUNDED) else found
     if isinstance(found, dict):
         return {name: _rounded(part) for name, part in found.items()}
     if isinstance(found, tuple):
@@ -247,22 +247,22 @@ def _rounded(found: Any) -> Any:
     fields, structure = eqx.tree_flatten_one_level(found)
     # A total, which has no axes but the batch's, has no deviation to be compared with.
     batch = np.ndim(getattr(found, "status", 0))
-    narrow = _as_float32(
-        {
-            place: field
-            for place, field in enumerate(fields)
-            if isinstance(field, np.ndarray) and (field.ndim != batch or _fits(field, _LARGEST_ROUNDED))
-        }
-    )
-    return jax.tree.unflatten(structure, map(narrow.get, range(len(fields)), fields))
+    wide = {
+        place: field
+        for place, field in enumerate(fields)
+        if isinstance(field, np.ndarray) and (field.ndim != batch or _fits(field, _LARGEST_ROUNDED))
+    }
+    for place, array in zip(wide, _as_float32(*wide.values()), strict=True):
+        fields[place] = array
+    return jax.tree.unflatten(structure, fields)
 
 
-def _as_float32(arrays: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def _as_float32(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     """All of them rounded, or none if one is beyond the range of float32."""
     events: list[str] = []
     with np.errstate(all="call", call=lambda event, _: events.append(event)):
-        narrow = {k: a.astype(jax.dtypes.canonicalize_dtype(a.dtype), copy=False) for k, a in arrays.items()}
-    return arrays if events and not all(_fits(a, float(_FLOAT32.max)) for a in arrays.values()) else narrow
+        narrow = tuple(a.astype(jax.dtypes.canonicalize_dtype(a.dtype), copy=False) for a in arrays)
+    return arrays if events and not all(_fits(a, float(_FLOAT32.max)) for a in arrays) else narrow
 
 
 def _fits(array: np.ndarray, largest: float) -> bool:
@@ -322,7 +322,7 @@ def like_before(model: T, before: PyTree) -> T:
     def restored(new: Any, old: Any) -> Any:
         was_narrow = isinstance(old, jax.Array) and old.dtype == np.float32
         rounds = was_narrow and isinstance(new, np.ndarray) and _fits(new, _LARGEST_ROUNDED)
-        return jax.device_put(_rounded(new)) if rounds else new
+        return jax.device_put(_as_float32(new)[0]) if rounds else new
 
     return jax.tree.map(restored, model, before)
 
@@ -336,4 +336,4 @@ def rounded_mean(
     if not survives_rounding(mean[..., None, :], np.asarray(variance())[..., None, :, None]):
         return mean
     with jax.ensure_compile_time_eval():
-        return _handed_back(_as_float32({0: mean}), None)[0]
+        return _handed_back(_as_float32(mean)[0], None)

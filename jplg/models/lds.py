@@ -123,7 +123,7 @@ class LDS(LinearModel):
     @property
     def _stored(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The fields and their axes, with its variances in the place of a `Diagonal`."""
-        fields = dict(zip(AXES, map(vars(self).__getitem__, AXES), strict=True))
+        fields = {name: vars(self)[name] for name in AXES}
         if isinstance(self.R, Diagonal):
             return fields | {"R": self.R.variances}, AXES | {"R": "m"}
         return fields, AXES

@@ -349,8 +349,9 @@ def lost_move(before: Gaussian, after: Gaussian, noise: Matrix, drifts: Any = No
         variance, next_variance, noise = ((a**2).sum(1) for a in roots)
         return rounding.swamps_move(mean, move, variance, next_variance, noise, drifts).any(0)
 
-    def passed(*operands: Any) -> Array:
-        return jnp.zeros(jax.eval_shape(test, *operands).shape, bool)
+    def passed(mean: Vector, move: Vector, roots: list[Matrix], drifts: Mask) -> Array:
+        shapes = move.shape[1:], drifts.shape[1:], *(a.shape[2:] for a in roots)
+        return jnp.zeros(jnp.broadcast_shapes(*shapes), bool)
 
     # Most steps move every state far enough, and are spared the variances.
     lost = unless_idle(rounding.is_slight(mean, move).any(), test, passed, mean, move, roots, drifts)

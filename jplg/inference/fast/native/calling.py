@@ -14,6 +14,7 @@ from jplg._jax.deferred import Target, deferred
 from jplg._jax.tracing import is_known
 from jplg._native import library
 from jplg.core.backend import once_per_model
+from jplg.core.checks import readable
 from jplg.core.native import usable
 from jplg.inference import window
 from jplg.inference.fast.native import gradient, online, operands, verbs
@@ -43,8 +44,8 @@ def serves(verb: str, model: Any, start: Any, method: Any, leaves: list[Any]) ->
 def _is_whole(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return True
-    if isinstance(array, jax.Array) and is_known(array):
-        return array.sharding.num_devices == 1
+    if is_known(array):
+        return readable(array)
     kind = jax.typeof(array)
     mesh = kind.sharding.mesh
     spread = mesh.explicit_axes or (mesh.size > 1 and not mesh.manual_axes)
