@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 from jplg._jax import entrywise, programs, tracing
 from jplg._jax.deferred import Arrays, Target
-from jplg._jax.one_kernel import as_one_kernel, for_one_kernel, may_suit
+from jplg._jax.one_kernel import as_one_kernel, depending_on, for_one_kernel, in_scalars, may_suit
 from jplg._jax.tracing import Traced, in_shard_map, varying_alike
 
 Body = Callable[[Target, PyTree, PyTree], tuple[PyTree, dict[str, Arrays]]]
@@ -69,11 +69,11 @@ class Loop(NamedTuple):
             and target.path != "accelerator"
             and may_suit(numbers, lanes, self.reverse)
         ):
+            single = self._steps == 1 == lanes and not self.reverse
             step, live = self._step(Target("scan", False))
-            single = self._steps == 1 and not self.reverse
-            if (plain := for_one_kernel(step, lanes, self.reverse, single)) is not None:
+            if plain := (single and in_scalars(step)) or for_one_kernel(step, lanes, self.reverse):
                 return as_one_kernel(
-                    lambda carry, series: self._replace(carry=carry, series=series)._plainly(plain, live),
+                    lambda never, carry, series: self._replace(carry=carry, series=series)._plainly(plain, live, never),
                     *self[1:3],
                 )
         return self._plainly(*self._step(target))
@@ -105,28 +105,43 @@ class Loop(NamedTuple):
         step = tracing.pruned(whole, live + stacked)
         return Traced(step.constants, step.jaxpr, jax.tree.structure(([0] * sum(live), outputs))), live
 
+    def _rows(self, t: Array, series: PyTree) -> PyTree:
+        """`t` is unsigned. A signed index would cost one more kernel at each step, to wrap negative ones."""
+
+        def row(a: Any) -> PyTree:
+            if isinstance(a, Following):  # Beyond the end, an index is clamped.
+                return Following(self._rows(t - 1 if self.reverse else t + 1, a.series))
+            return a[0] if a.shape[0] == 1 else lax.dynamic_index_in_dim(a, t, keepdims=False)
+
+        return jax.tree.map(row, series, is_leaf=lambda a: isinstance(a, Following))
+
     def _scan(self, body: Callable[..., Any], carry: PyTree, series: PyTree) -> tuple[PyTree, Any]:
-        def rows(t: Array, tree: PyTree) -> PyTree:
-            def row(a: Any) -> PyTree:
-                if isinstance(a, Following):  # Beyond the end, an index is clamped.
-                    return Following(rows(t - 1 if self.reverse else t + 1, a.series))
-                return a[0] if a.shape[0] == 1 else lax.dynamic_index_in_dim(a, t, keepdims=False)
-
-            return jax.tree.map(row, tree, is_leaf=lambda a: isinstance(a, Following))
-
-        # A signed index would cost one more kernel at each step, to wrap negative ones.
         times = jnp.arange(self._steps, dtype=jnp.uint32)
-        return lax.scan(lambda carry, t: body(carry, rows(t, series)), carry, times, reverse=self.reverse)
+        return lax.scan(lambda carry, t: body(carry, self._rows(t, series)), carry, times, reverse=self.reverse)
 
-    def _plainly(self, step: Traced, live: list[bool]) -> tuple[PyTree, Arrays]:
+    def _plainly(self, step: Traced, live: list[bool], never: Any = None) -> tuple[PyTree, Arrays]:
+        """Given `never`, the stacked outputs depend on it by the number of steps, which copies nothing."""
         carry, structure = jax.tree.flatten(self.carry)
-        last, groups = self._scan(
-            lambda changed, row: step(_merged(live, changed, carry), row),
-            list(itertools.compress(carry, live)),
-            self.series,
-        )
+        first = list(itertools.compress(carry, live))
+
+        def body(changed: list[Array], row: PyTree) -> Any:
+            return step(_merged(live, changed, carry), row)
+
+        def storing(i: Array, so_far: Any) -> Any:
+            t = self._steps - 1 - i if self.reverse else i
+            changed, rows = body(so_far[0], self._rows(t, self.series))
+            return changed, jax.tree.map(lambda a, row: lax.dynamic_update_index_in_dim(a, row, t, 0), so_far[1], rows)
+
+        if never is None or self._steps == 1:
+            last, groups = self._scan(body, first, self.series)
+        else:
+            shapes = step.outputs.unflatten([v.aval for v in step.jaxpr.outvars])[1]
+            blank = jax.tree.map(lambda a: jnp.zeros((self._steps, *a.shape), a.dtype), shapes)
+            last, groups = lax.fori_loop(np.uint32(0), jnp.where(never, 0, np.uint32(self._steps)), storing, (first, blank))
+        last = _merged(live, last, carry)
+        groups = depending_on(never, groups) if never is not None and self._steps == 1 else groups
         outputs = {name: a for group in groups.values() for name, a in group.items()}
-        return jax.tree.unflatten(structure, _merged(live, last, carry)), outputs
+        return jax.tree.unflatten(structure, last if never is None else depending_on(never, last)), outputs
 
     def _by_entries(self, step: Traced, live: list[bool]) -> tuple[PyTree, Arrays]:
         """With an array for each entry a step is elementwise, so XLA fuses it into a few kernels."""

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jplg._jax import entrywise, programs
 from jplg._jax.compiling import stored
-from jplg._jax.product import is_for_library, looped_sum, term_by_term, written_out
+from jplg._jax.product import is_for_library, looped_sum, written_out
 from jplg._jax.tracing import Traced, is_known, traced
 
 MOST_ENTRIES, MOST_IN_REVERSE, MOST_IN_A_LANE = 14_000, 120_000, 2000
@@ -31,7 +31,7 @@ Beyond that the native kernel is as quick. It takes on more of a forward step th
 _LONGEST_REDUCTION = 1024
 """XLA hands larger ones to a library, as it does any `dot_general`."""
 
-_FEW_TERMS = 8
+_MOST_SCALARS = 1500
 
 _PLAIN = {
     *entrywise.MOVING,
@@ -50,20 +50,36 @@ def may_suit(carried: float, lanes: int, reverse: bool) -> bool:
     return lanes <= 128 and 45 * carried * lanes <= _most_entries(lanes, reverse)
 
 
-def for_one_kernel(step: Traced, lanes: int, reverse: bool, single: bool) -> Traced | None:
-    """A loop's step with its products written out, or None if it does not suit.
-
-    Each reduction has buffers, which cost a third of a microsecond at every call of the program. That counts
-    for a `single` step, and so there the short ones become plain sums. In a loop they are quicker as they
-    are.
-    """
+def for_one_kernel(step: Traced, lanes: int, reverse: bool) -> Traced | None:
+    """A loop's step with its products written out, or None if it does not suit."""
     if entrywise.size(step.jaxpr) > _most_entries(lanes, reverse):
         return None
-    if single or not _is_all_plain(step):
-        shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in step.jaxpr.invars]
-        rule = _without_reductions if single else _without_library
-        step = traced(functools.partial(programs.run, step, rule), *shapes)[0]
+    if not _is_all_plain(step):
+        step = traced(functools.partial(programs.run, step, _without_library), *_shapes(step))[0]
     return step if _is_all_plain(step) else None
+
+
+def in_scalars(step: Traced) -> Traced | None:
+    """One trajectory's step as arithmetic on numbers, or None if it does not suit.
+
+    Each reduction and each constant array has a buffer, which costs time at every call of the program. That
+    counts for a single step. A loop is quicker with arrays.
+    """
+    if not entrywise.takes(step.jaxpr) or entrywise.size(step.jaxpr) > _MOST_SCALARS:
+        return None
+
+    def run(*arrays: Array) -> PyTree:
+        found = entrywise.entrywise(step, *(entrywise.split(a[..., None]) for a in arrays))
+        return jax.tree.map(lambda a: entrywise.join(a)[..., 0], found)
+
+    if any(0 in v.aval.shape for v in step.jaxpr.outvars):
+        return None
+    scalars = traced(run, *_shapes(step))[0]
+    return scalars if _is_all_plain(scalars) else None
+
+
+def _shapes(step: Traced) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in step.jaxpr.invars]
 
 
 def _is_all_plain(step: Traced) -> bool:
@@ -79,20 +95,6 @@ def _without_library(equation: Any, inputs: list[Any]) -> Sequence[Any] | None:
     return None
 
 
-def _without_reductions(equation: Any, inputs: list[Any]) -> Sequence[Any] | None:
-    name = equation.primitive.name
-    if name == "stored":
-        return inputs
-    if name == "lane_product" and 0 < len(inputs[1]) <= _FEW_TERMS:
-        return [term_by_term(*map(jnp.asarray, inputs))]
-    if name in entrywise.REDUCTIONS:
-        axes, shape = equation.params["axes"], equation.outvars[0].aval.shape
-        if 0 < (count := math.prod(inputs[0].shape[axis] for axis in axes)) <= _FEW_TERMS:
-            terms = jnp.moveaxis(inputs[0], axes, range(len(axes))).reshape(count, *shape)
-            return [functools.reduce(entrywise.REDUCTIONS[name], jnp.unstack(terms))]
-    return _without_library(equation, inputs)
-
-
 def _is_plain(equation: Any) -> bool:
     name, operands = equation.primitive.name, [v.aval for v in equation.invars]
     if name == "lane_product":
@@ -103,24 +105,28 @@ def _is_plain(equation: Any) -> bool:
 
 
 def as_one_kernel(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    """The function's value. Its loops' steps must come from `for_one_kernel`."""
-    given = traced(function, *arguments)[0], arguments
+    """`function(never, *arguments)`. Its loops' steps must come from `for_one_kernel`.
+
+    XLA aborts on an argument that its own optimisations have left unread. So every result must depend on
+    `never`, which is a test of every argument that XLA cannot know to be always false.
+    """
+    given = traced(function, np.False_, *arguments)[0], arguments
     passed, known = eqx.partition(given, lambda a: a.size > 0 and not is_known(a))
 
     @jax.jit
-    def kernel(passed: PyTree, bound: Float[Array, ""]) -> PyTree:
+    def kernel(flat: PyTree, bound: Float[Array, ""]) -> PyTree:
         inside = jax.tree.map(lambda a: a if is_known(a) else np.zeros(a.shape, a.dtype), known)
-        program, arguments = eqx.combine(passed, inside)
-        # XLA aborts on an argument that its own optimisations have left unread. So every result depends on
-        # every argument, by a test that XLA cannot know to be always false.
-        never = (
-            stored(functools.reduce(lax.add, map(_first, jax.tree.leaves(passed)), jnp.float32(0))) > bound
-        )
-        return jax.tree.map(lambda a: lax.select(never, lax.full_like(a, 0), a), program(*arguments))
+        program, arguments = eqx.combine(jax.tree.map(lambda a, b: a.reshape(b.shape), flat, passed), inside)
+        total = functools.reduce(lax.add, map(_first, jax.tree.leaves(flat)), jnp.float32(0))
+        return program(stored(total) > bound, *arguments)
 
     # Without the barrier, it would move constant arguments inside.
-    found = kernel(*lax.optimization_barrier((passed, jnp.float32(jnp.inf))))
+    found = kernel(*lax.optimization_barrier((jax.tree.map(jnp.ravel, passed), jnp.float32(jnp.inf))))
     return set_xla_metadata(found, xla_cpu_small_call="true", inlineable="false")
+
+
+def depending_on(never: Bool[Array, ""], tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda a: lax.select(never, lax.full_like(a, 0), a), tree)
 
 
 def _first(array: Array) -> Float[Array, ""]:

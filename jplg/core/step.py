@@ -78,7 +78,7 @@ def of_rotation(root: Matrix, slack: Matrix, found: Rotated) -> tuple[Matrix, Ma
 
 
 def of_update(
-    root: Matrix, slack: Matrix, source: tuple[Matrix, Matrix] | None, found: Rotated, residual: Vector
+    root: Matrix, slack: Matrix, source: tuple[Matrix, Matrix] | None, found: Rotated, residual: Vector, order: int
 ) -> Corrections:
     """The corrections to a measurement update.
 
@@ -89,6 +89,7 @@ def of_update(
             derivatives accurate for nearly collinear sensors.
         found: The rotation that gave the update's values.
         residual: The whitened innovation.
+        order: Up to which they must be exact.
     """
     m = len(residual)
     whitener, gain, posterior_root = found.whitener, found.gain, found.root
@@ -108,7 +109,7 @@ def of_update(
     cross = first_order(moved[:m, m:], transpose(posterior_root + moved[m:, m:]))
     cross = moved[m:, :m] + transpose(cross) + slack[m:, :m]
     # So whiten it again, and condition on it in covariance form.
-    correction = _whitening_correction(excess)
+    correction = _whitening_correction(excess, order)
     extra_gain = cross + second_order(cross, correction)
     extra_residual = first_order_vector(correction, residual)
     # (I + correction)⁻¹ - I, which turns the old gain into one for the new residual.
@@ -124,10 +125,10 @@ def of_update(
     )
 
 
-def _whitening_correction(excess: Matrix) -> Matrix:
+def _whitening_correction(excess: Matrix, order: int) -> Matrix:
     """The lower-triangular Y for which (I + Y)(I + excess)(I + Y)ᵀ = I. Each pass gains an order."""
     correction = -lanes.lower_half(excess)
-    for _ in range(ORDER - 1):
+    for _ in range(order - 1):
         product = second_order(correction, excess)
         rest = product + second_order(excess + correction + product, correction)
         correction = -lanes.lower_half(excess + rest)
@@ -202,7 +203,10 @@ class _Step(Operation):
             name: jax.ShapeDtypeStruct((size, *self.shared), dtype) for name, size in sizes.items() if size
         }
 
-    def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
+    def linearize(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
+        return self.define(target, arguments, record, order=1)
+
+    def define(self, target: Target, arguments: Arrays, record: Arrays, order: int = ORDER) -> Arrays:
         found = self._unpacked(target, record) if record else self._rotated(arguments)
         values, root, rows = (
             self._values(arguments, found),
@@ -216,7 +220,7 @@ class _Step(Operation):
         else:
             slack = slack + arguments["slack"]
         if "seen" in arguments:
-            zeros = of_update(root, slack, source, found, values["residual"])._asdict()
+            zeros = of_update(root, slack, source, found, values["residual"], order)._asdict()
         else:
             slack = slack if source is None else slack + of_transform(*source)
             zeros = dict(zip(("root", "slack"), of_rotation(root, slack, found), strict=True))

@@ -2,7 +2,8 @@
 
 A gradient runs the steps again in reverse, from the states and the rotations that the forward loop recorded.
 Masking a failed trajectory's outputs would not be enough there: 0 × NaN would still reach the gradient of any
-array that the batch shares. So a healthy trajectory takes the place of each failed one.
+array that the batch shares. So each lane gets its own copy of those arrays, and the copy's derivative is masked.
+If they are large, as a network's weights are, a healthy trajectory takes the place of each failed one instead.
 """
 
 import functools
@@ -14,7 +15,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jplg._jax import programs, tracing
 from jplg._jax.deferred import Arrays, Operation, Shapes, Target, call, named
@@ -29,6 +30,9 @@ Step = Callable[[Any, Any], tuple[Any, Scalar | None, Any]]
 
 _LONGEST_SUM = 2**14
 """A gradient adds up its steps as they come. Beyond this many, it keeps track of what rounding takes."""
+
+_SMALL = 16
+"""An array is copied for each lane if it has no more entries than this, or than an array of the state."""
 
 
 class Scanned(NamedTuple):
@@ -230,27 +234,20 @@ class _Scan(Operation):
         apart = [jax.tree.leaves(node) for node in nodes if isinstance(node, Apart)]
         return [[node for node in nodes if not isinstance(node, Apart)], *apart]
 
-    def replay(self, carry: _Carry, row: _Row, record: Arrays) -> tuple[_Carry, Arrays]:
-        """A step again, with no derivatives in the lanes where it failed or is not read."""
+    def replay(self, carry: _Carry, row: _Row, record: Arrays, masks: bool = False) -> tuple[_Carry, Arrays]:
+        """A step again, with no derivatives in the lanes where it failed or is not read.
+
+        Args:
+            masks: Whether it is enough to mask the arguments, as it is in reverse if no lanes share any.
+        """
         after, records = self.record[1](record)
-        records = [own | rest.arrays for own, rest in records]
-        status = after.status
-        healthy = (status == 0) & (self.padding_read or row.lengths is None or row.t < row.lengths)
+        given = [own | rest.arrays for own, rest in records], carry.state, row.now
+        healthy = (after.status == 0) & (self.padding_read or row.lengths is None or row.t < row.lengths)
         healthy = healthy if row.real is None else healthy & row.real
-        donor = jnp.argmax(healthy).astype(jnp.uint32)
-
-        def substitute(a: Array) -> Array:
-            spare = lax.dynamic_index_in_dim(lax.stop_gradient(a), donor, a.ndim - 1)
-            return lax.select(jnp.broadcast_to(healthy, a.shape), a, jnp.broadcast_to(spare, a.shape))
-
-        shared, own = eqx.partition((records, carry.state, row.now), lambda a: a.shape[-1] == 1)
-        records, state, now = eqx.combine(
-            differentiable_where(healthy, shared), jax.tree.map(substitute, own)
-        )
-        state, *others = differentiable_where(
-            healthy, programs.replaying(self.traced(state, now)[0], records, state, now)
-        )
-        return self.advance(carry, row, (state._replace(status=status), *others))
+        records, state, now = differentiable_where(healthy, given) if masks else _substituted(healthy, given)
+        found = programs.replaying(self.traced(state, now)[0], records, state, now)
+        state, *others = found if masks else differentiable_where(healthy, found)
+        return self.advance(carry, row, (state._replace(status=after.status), *others))
 
     def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
         varying, constant = eqx.partition((self.rows(arguments), record), lambda a: a.shape[0] == self.steps)
@@ -266,13 +263,19 @@ class _Scan(Operation):
     def pull_back(
         self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
     ) -> Arrays:
-        start, rows = self.carry(arguments), self.rows(arguments)
         states = jax.tree.leaves(self.carry({name: name for name in arguments}).state)
         floats = [name for name in states if eqx.is_inexact_array(arguments[name])]
         by_carry = {name: jnp.zeros_like(arguments[name]) for name in floats}
         by_carry |= {name: a for name, a in cotangents.items() if name.startswith("carry")}
         by_outputs = {name: a for name, a in cotangents.items() if name.startswith("output")}
         moving = [name for name in wanted if name.startswith("row")]
+        lanes, largest = self.carry(arguments).total.shape, max(_SMALL, *(_size(arguments[a]) for a in floats))
+        summing = lanes != (1,) and any(a.shape[-1] == 1 for a in cotangents.values())
+        shared = [name for name in (*floats, *moving) if arguments[name].shape[-1:] != lanes]
+        masks = not summing and all(name in moving and _size(arguments[name][0]) <= largest for name in shared)
+        if masks:
+            arguments = arguments | widen({name: arguments[name] for name in shared}, arguments)
+        start, rows = self.carry(arguments), self.rows(arguments)
         sums = {name: (jnp.zeros_like(a[0]),) * 2 for name in moving if (a := arguments[name]).shape[0] == 1}
 
         def body(target: Target, carry: Any, given: Any) -> tuple[Any, dict[str, Arrays]]:
@@ -283,7 +286,8 @@ class _Scan(Operation):
             )
 
             def moved(changed: Arrays) -> tuple[Arrays, Arrays]:
-                carry, outputs = self.replay(self.carry(point | changed), self.rows(point | changed), record)
+                changed = point | changed
+                carry, outputs = self.replay(self.carry(changed), self.rows(changed), record, masks)
                 after = named(carry, "carry ")[0]
                 return {name: after[name] for name in by_carry}, {name: outputs[name] for name in by_outputs}
 
@@ -298,12 +302,27 @@ class _Scan(Operation):
         is_first = (jnp.arange(self.steps) == (self.steps - 1) * self.reverse)[:, None]
         series = is_first, jax.tree.map(lambda a: a[None], start), rows, record, earlier, by_outputs
         needed = {name: name in wanted for name in by_carry}, dict.fromkeys(sums, (True, False))
-        summing = start.total.shape[0] != 1 and any(a.shape[-1] == 1 for a in cotangents.values())
         (by_carry, sums), found = Loop(
             body, (by_carry, sums), series, needed, not self.reverse, sums=summing
         ).run(target)
         found |= by_carry | {name: total[None] for name, (total, _) in sums.items()}
         return {name: summed_to(found[name], a.shape) for name, a in wanted.items() if name in found}
+
+
+def _substituted(healthy: Bool[Array, " lanes"], tree: PyTree) -> PyTree:
+    """With a healthy lane's values, as constants, in the other lanes."""
+    donor = jnp.argmax(healthy).astype(jnp.uint32)
+
+    def substitute(a: Array) -> Array:
+        spare = lax.dynamic_index_in_dim(lax.stop_gradient(a), donor, a.ndim - 1)
+        return lax.select(jnp.broadcast_to(healthy, a.shape), a, jnp.broadcast_to(spare, a.shape))
+
+    shared, own = eqx.partition(tree, lambda a: a.shape[-1] == 1)
+    return eqx.combine(differentiable_where(healthy, shared), jax.tree.map(substitute, own))
+
+
+def _size(array: Array) -> int:
+    return math.prod(array.shape[:-1])
 
 
 def _recording(program: Traced, state: Any, now: Any) -> tuple[Any, Any]:
