@@ -27,7 +27,7 @@ from jplg.identify.iv import Order, choose_order, iv
 from jplg.identify.structural.components import Component, components
 from jplg.identify.structural.result import StructuralFit
 from jplg.inference.backends.choose import using
-from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
+from jplg.inference.belief import Belief
 from jplg.inference.data import by_step
 from jplg.inference.online import initial_belief, predict, update
 from jplg.inference.propagation import expected_utility, moments, propagate
@@ -51,6 +51,7 @@ from jplg.inference.verbs import (
     smooth,
     which_path,
 )
+from jplg.inference.weighted_beliefs import EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.learning.constraints import Bounded, Positive, PositiveDefinite, Stochastic
 from jplg.learning.em import em
 from jplg.learning.parametric import maximize_likelihood

@@ -62,21 +62,26 @@ class Loop(NamedTuple):
         if target.path == "accelerator" and not self.sums and numbers < 1000:
             step, live = self._step(Target("entries", False), one_lane=True)
             if entrywise.takes(step.jaxpr) and entrywise.size(step.jaxpr) <= MOST_ENTRIES:
-                return self._by_entries(step, live)
+                return self._whole(live, *self._by_entries(step, live))
         elif (
             target.local
             and not target.mapped
             and target.path != "accelerator"
             and may_suit(numbers, lanes, self.reverse)
         ):
-            single = self._steps == 1 == lanes and not self.reverse
             step, live = self._step(Target("scan", False))
+            single = self._steps == 1 == lanes and not self.reverse
             if plain := (single and in_scalars(step)) or for_one_kernel(step, lanes, self.reverse):
-                return as_one_kernel(
-                    lambda never, carry, series: self._replace(carry=carry, series=series)._plainly(plain, live, never),
-                    *self[1:3],
+                return self._whole(
+                    live, *as_one_kernel(functools.partial(self._unless, plain, live), *self[1:3])
                 )
-        return self._plainly(*self._step(target))
+        step, live = self._step(target)
+        return self._whole(live, *self._scan(*_on_live(step, live, self.carry), self.series))
+
+    def _whole(self, live: list[bool], last: list[Array], groups: dict[str, Arrays]) -> tuple[PyTree, Arrays]:
+        carry, structure = jax.tree.flatten(self.carry)
+        outputs = {name: a for group in groups.values() for name, a in group.items()}
+        return jax.tree.unflatten(structure, _merged(live, last, carry)), outputs
 
     @property
     def _lanes(self) -> Any:
@@ -117,35 +122,33 @@ class Loop(NamedTuple):
 
     def _scan(self, body: Callable[..., Any], carry: PyTree, series: PyTree) -> tuple[PyTree, Any]:
         times = jnp.arange(self._steps, dtype=jnp.uint32)
-        return lax.scan(lambda carry, t: body(carry, self._rows(t, series)), carry, times, reverse=self.reverse)
+        return lax.scan(
+            lambda carry, t: body(carry, self._rows(t, series)), carry, times, reverse=self.reverse
+        )
 
-    def _plainly(self, step: Traced, live: list[bool], never: Any = None) -> tuple[PyTree, Arrays]:
-        """Given `never`, the stacked outputs depend on it by the number of steps, which copies nothing."""
-        carry, structure = jax.tree.flatten(self.carry)
-        first = list(itertools.compress(carry, live))
-
-        def body(changed: list[Array], row: PyTree) -> Any:
-            return step(_merged(live, changed, carry), row)
+    def _unless(self, step: Traced, live: list[bool], never: Array, carry: PyTree, series: PyTree) -> Any:
+        """The loop for `as_one_kernel`. Stacked outputs depend on `never` by their count, to copy nothing."""
+        body, first = _on_live(step, live, carry)
+        if self._steps == 1:
+            last, rows = body(first, jax.tree.map(lambda a: a[0], series))
+            return depending_on(never, (last, jax.tree.map(lambda a: a[None], rows)))
 
         def storing(i: Array, so_far: Any) -> Any:
             t = self._steps - 1 - i if self.reverse else i
-            changed, rows = body(so_far[0], self._rows(t, self.series))
-            return changed, jax.tree.map(lambda a, row: lax.dynamic_update_index_in_dim(a, row, t, 0), so_far[1], rows)
+            after, rows = body(so_far[0], self._rows(t, series))
+            return after, jax.tree.map(
+                lambda a, b: lax.dynamic_update_index_in_dim(a, b, t, 0), so_far[1], rows
+            )
 
-        if never is None or self._steps == 1:
-            last, groups = self._scan(body, first, self.series)
-        else:
-            shapes = step.outputs.unflatten([v.aval for v in step.jaxpr.outvars])[1]
-            blank = jax.tree.map(lambda a: jnp.zeros((self._steps, *a.shape), a.dtype), shapes)
-            last, groups = lax.fori_loop(np.uint32(0), jnp.where(never, 0, np.uint32(self._steps)), storing, (first, blank))
-        last = _merged(live, last, carry)
-        groups = depending_on(never, groups) if never is not None and self._steps == 1 else groups
-        outputs = {name: a for group in groups.values() for name, a in group.items()}
-        return jax.tree.unflatten(structure, last if never is None else depending_on(never, last)), outputs
+        shapes = step.outputs.unflatten([v.aval for v in step.jaxpr.outvars])[1]
+        blank = jax.tree.map(lambda a: jnp.zeros((self._steps, *a.shape), a.dtype), shapes)
+        count = jnp.where(never, 0, np.uint32(self._steps))
+        last, groups = lax.fori_loop(np.uint32(0), count, storing, (first, blank))
+        return depending_on(never, last), groups
 
-    def _by_entries(self, step: Traced, live: list[bool]) -> tuple[PyTree, Arrays]:
+    def _by_entries(self, step: Traced, live: list[bool]) -> tuple[list[Array], dict[str, Arrays]]:
         """With an array for each entry a step is elementwise, so XLA fuses it into a few kernels."""
-        carry, structure = jax.tree.flatten(self.carry)
+        carry = jax.tree.leaves(self.carry)
         if not self.shares:  # A shared entry is a scalar, whose arithmetic would be a kernel of its own.
             carry = [jnp.broadcast_to(a, (*a.shape[:-1], self._lanes)) for a in carry]
         whole, tables = list(map(entrywise.split, carry)), {}
@@ -172,14 +175,18 @@ class Loop(NamedTuple):
         start = first.packed(first.entries) if packed else first.entries
         last, stacked = self._scan(body, start, jax.tree.map(_in_order, self.series))
         last = first.arrays(first.unpacked(last) if packed else last)
-        outputs: Arrays = {}
         for name, table in tables.items():
             unpack = jax.vmap(
                 lambda rows, table=table: table.arrays(table.unpacked(rows)), axis_size=self._steps
             )
-            outputs |= unpack(stacked[name])
-        last = [last.get(i, a) for i, a in enumerate(itertools.compress(carry, live))]
-        return jax.tree.unflatten(structure, _merged(live, last, carry)), outputs
+            stacked[name] = unpack(stacked[name])
+        return [last.get(i, a) for i, a in enumerate(itertools.compress(carry, live))], stacked
+
+
+def _on_live(step: Traced, live: list[bool], carry: PyTree) -> tuple[Callable[..., Any], list[Array]]:
+    """The step as a function of the carry's live arrays and a row; and their first values."""
+    whole = jax.tree.leaves(carry)
+    return lambda some, row: step(_merged(live, some, whole), row), list(itertools.compress(whole, live))
 
 
 def _merged(live: list[bool], changed: Iterable[Any], whole: list[Any]) -> list[Any]:

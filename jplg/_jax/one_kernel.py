@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +19,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jplg._jax import entrywise, programs
 from jplg._jax.compiling import stored
 from jplg._jax.product import is_for_library, looped_sum, written_out
-from jplg._jax.tracing import Traced, is_known, traced
+from jplg._jax.tracing import Traced, is_known, needed_inputs, pruned, traced
 
 MOST_ENTRIES, MOST_IN_REVERSE, MOST_IN_A_LANE = 14_000, 120_000, 2000
 """The most that a step may compute, forwards and in reverse, and what each lane adds.
@@ -110,25 +109,26 @@ def as_one_kernel(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree
     XLA aborts on an argument that its own optimisations have left unread. So every result must depend on
     `never`, which is a test of every argument that XLA cannot know to be always false.
     """
-    given = traced(function, np.False_, *arguments)[0], arguments
-    passed, known = eqx.partition(given, lambda a: a.size > 0 and not is_known(a))
+    program = pruned(traced(function, np.False_, *arguments)[0])
+    read = [True] * len(program.constants) + needed_inputs(program, [True] * len(program.jaxpr.outvars))[1:]
+    arrays, structure = jax.tree.flatten((program, arguments))
+    passed = {i: a.ravel() for i, a in enumerate(arrays) if read[i] and a.size and not is_known(a)}
 
     @jax.jit
-    def kernel(flat: PyTree, bound: Float[Array, ""]) -> PyTree:
-        inside = jax.tree.map(lambda a: a if is_known(a) else np.zeros(a.shape, a.dtype), known)
-        program, arguments = eqx.combine(jax.tree.map(lambda a, b: a.reshape(b.shape), flat, passed), inside)
-        total = functools.reduce(lax.add, map(_first, jax.tree.leaves(flat)), jnp.float32(0))
+    def kernel(passed: dict[int, Array], bound: Float[Array, ""]) -> PyTree:
+        inside = [a if is_known(a) else jnp.zeros(a.shape, a.dtype) for a in arrays]
+        inside = [passed[i].reshape(a.shape) if i in passed else a for i, a in enumerate(inside)]
+        program, arguments = jax.tree.unflatten(structure, inside)
+        total = sum(
+            (lax.index_in_dim(a, 0, keepdims=False).astype(np.float32) for a in passed.values()),
+            jnp.float32(0),
+        )
         return program(stored(total) > bound, *arguments)
 
     # Without the barrier, it would move constant arguments inside.
-    found = kernel(*lax.optimization_barrier((jax.tree.map(jnp.ravel, passed), jnp.float32(jnp.inf))))
+    found = kernel(*lax.optimization_barrier((passed, jnp.float32(jnp.inf))))
     return set_xla_metadata(found, xla_cpu_small_call="true", inlineable="false")
 
 
 def depending_on(never: Bool[Array, ""], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda a: lax.select(never, lax.full_like(a, 0), a), tree)
-
-
-def _first(array: Array) -> Float[Array, ""]:
-    corner = lax.slice(array, (0,) * array.ndim, (1,) * array.ndim)
-    return lax.convert_element_type(lax.reshape(corner, ()), np.float32)

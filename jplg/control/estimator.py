@@ -10,7 +10,7 @@ from jplg.core.lanes import Matrix, Vector, from_lanes, to_lanes
 from jplg.core.status import first
 from jplg.inference import engine, linear, posing
 from jplg.inference.batch import Batched, Cost, widen
-from jplg.inference.belief import Belief
+from jplg.inference.belief import READOUT, Belief
 from jplg.inference.data import Data
 from jplg.inference.problem import Series
 from jplg.inference.schemes.conditional import with_input
@@ -80,7 +80,8 @@ class Exact:
 
     def _half(self, verb: str, laws: Any, state: Belief, data: Data) -> Belief:
         belief = _lanes_first(state)
-        model = self._operands._replace(laws=_lanes_first(laws), start={}, readout=belief._readout)
+        readout = {name: a for name, a in belief._arrays.items() if name in READOUT}
+        model = self._operands._replace(laws=_lanes_first(laws), start={}, readout=readout)
         after = linear.run(verb, model, data, belief, None, self._gate)["belief"]
         return widen(jax.tree.map(lambda a: to_lanes(a, a.ndim - 1), after), state)
 

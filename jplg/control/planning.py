@@ -32,8 +32,9 @@ from jplg.core.matrices import read_arrays, require
 from jplg.core.precision import Result, public, public_builder, survives_rounding
 from jplg.core.status import Status, first, flag, nan_where
 from jplg.inference.arguments import check_belief, check_model, in_precision, outline, refuse_switching
-from jplg.inference.belief import Belief, EnsembleBelief, ParticleBelief
+from jplg.inference.belief import Belief
 from jplg.inference.schemes.laws import geometry_of
+from jplg.inference.weighted_beliefs import EnsembleBelief, ParticleBelief
 from jplg.models.functions import check_signature, hold, release
 from jplg.models.markers import with_time
 from jplg.models.nonlinear import Nonlinear
@@ -292,7 +293,7 @@ def _read_limits(limits: Any, horizon: int, l: int | None) -> tuple[Array, Array
 def _read_start(name: str, start: Any, model: LinearModel | Nonlinear) -> _Start:
     if isinstance(start, Belief):
         check_belief(name, start, model)
-        if start._diffuse is not None and concrete(start) and np.any(start._whole()._diffuse):
+        if concrete(start) and np.any(start._whole()._arrays.get("directions", 0)):
             raise ValueError(f"{name} has states that are still Diffuse(); update it with readings first.")
         return _Start(start.mean, start.process_noise, start.step, start.status)
     known = isinstance(start, ParticleBelief | EnsembleBelief)

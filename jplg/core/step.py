@@ -78,7 +78,12 @@ def of_rotation(root: Matrix, slack: Matrix, found: Rotated) -> tuple[Matrix, Ma
 
 
 def of_update(
-    root: Matrix, slack: Matrix, source: tuple[Matrix, Matrix] | None, found: Rotated, residual: Vector, order: int
+    root: Matrix,
+    slack: Matrix,
+    source: tuple[Matrix, Matrix] | None,
+    found: Rotated,
+    residual: Vector,
+    order: int,
 ) -> Corrections:
     """The corrections to a measurement update.
 

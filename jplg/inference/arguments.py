@@ -14,8 +14,9 @@ from jplg.core.backend import AnyArray, once_per_model, sample_leaves
 from jplg.core.checks import ArrayInput, as_float, cast, check_count, common_dtype, concrete
 from jplg.core.precision import stays_on_host
 from jplg.core.pytrees import replaced
-from jplg.inference.belief import AnyBelief, Belief, EnsembleBelief, ParticleBelief, SwitchingBelief
+from jplg.inference.belief import Belief
 from jplg.inference.data import Data, Sizes, read_data, read_floats
+from jplg.inference.weighted_beliefs import AnyBelief, EnsembleBelief, ParticleBelief, SwitchingBelief
 from jplg.methods.base import Method, Rule
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.extended import Extended
@@ -228,7 +229,7 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
             raise ValueError(f"{name} has (regimes, states) = {shape}, but this model has {sizes}.")
         return
     assert isinstance(belief, Belief)
-    found = (belief._dim, 0 if belief._scale is None else belief._scale.shape[-1], belief._mean.shape[-1])
+    found = (belief._dim, belief._layout.rows("scale"), belief._mean.shape[-1])
     if isinstance(model, Nonlinear):
         # Each sensor may be a model of its own, so only the state has to agree.
         wanted = (model.dim, found[1], model.dim)

@@ -52,7 +52,7 @@ def run(
     """
     if method is None and is_direct(model, data, start):
         operands = posing.of_known_model(model)
-        if verb != "smooth" or operands.readout is None:
+        if verb != "smooth" or not operands.readout:
             lengths, (data, start) = data.lengths, jax.tree.map(np.asarray, (data, start))
             return _result(verb, linear.run(verb, operands, data, start, option, None), to_jax(lengths), None)
     extra = padding(verb, model, data, method) if pads else 0
@@ -66,7 +66,7 @@ def run(
 def _compiled(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any) -> Any:
     if not is_linear(model, method):
         found = _approximately(verb, model, data, start, method, option)
-    elif (operands := posing.of_model(model)).readout is not None and verb == "smooth":
+    elif (operands := posing.of_model(model)).readout and verb == "smooth":
         found = linear.smooth_skyline(model.state_space(), data, start, option, plan_of(method).gate)
     else:
         found = linear.run(verb, operands, data, start, option, plan_of(method).gate)

@@ -24,7 +24,7 @@ from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.core.status import nan_like
 from jplg.inference import engine, passes
 from jplg.inference.batch import Batched, Outcome, batch_of, nan_for, run, widen
-from jplg.inference.belief import Belief, History, ParticleBelief
+from jplg.inference.belief import Belief, History
 from jplg.inference.data import Data
 from jplg.inference.problem import Series
 from jplg.inference.scan import once
@@ -33,6 +33,7 @@ from jplg.inference.schemes.base import Report, State, lost_move, not_finite, ob
 from jplg.inference.schemes.conditional import no_noise, pick
 from jplg.inference.schemes.kalman import Kalman
 from jplg.inference.schemes.system import sighted
+from jplg.inference.weighted_beliefs import ParticleBelief
 from jplg.methods.base import affine_image
 
 

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jplg._jax.deferred import named
 from jplg._jax.placing import frozen, placed
 from jplg.core.backend import AnyArray, namespace, to_jax
+from jplg.core.factored import Factored
 from jplg.core.precision import stays_on_host
 from jplg.core.status import Status, first, flag
 from jplg.inference import passes, posing, window
@@ -54,8 +55,11 @@ def run(
         found["final_rejected"] = jnp.zeros_like(found["status"]) + counted
         if verb == "filter":
             found |= {"rejected": rejected, "innovation": y[..., 0] - found["observation_mean"]}
-    found = _placed(posing.with_belief(model, found, *passes.progress(verb, data, start)))
-    return _with_sensor_cov(found, arrays, "predicted_cov", None) | {"belief": posing.belief_in(found, model)}
+    belief = posing.last_belief(model, found, *passes.progress(verb, data, start))
+    found = _placed(
+        {name: a for name, a in found.items() if not name.startswith("final")} | {"belief": belief}
+    )
+    return _with_sensor_cov(found, arrays, "predicted_cov", None)
 
 
 def gated(arrays: Arrays, gate: Gated) -> tuple[Arrays, Any]:
@@ -91,8 +95,8 @@ def flat_likelihood(arrays: Arrays) -> AnyArray:
 
 
 def _filter(arrays: Arrays, model: Operands, covariances: bool, regular: bool) -> Arrays:
-    arrays, (steps, m) = arrays | posing.of_readout(model.readout), arrays["y"].shape[-3:-1]
-    n = arrays["A" if model.readout is None else "readout_matrix"].shape[-2]
+    arrays, (steps, m) = arrays | posing.of_readout(model), arrays["y"].shape[-3:-1]
+    n = arrays.get("readout_matrix", arrays["A"]).shape[-2]
     own = dict.fromkeys(("observation_mean", "innovation", "standardized_residual"), (steps, m))
     own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}  # type: ignore[dict-item]
     covs = {"cov": (steps, n, n), "predicted_cov": (steps, n, n)}
@@ -124,7 +128,7 @@ def smooth_skyline(
     """A PLG's smoothed state is that of a wider model, which remembers its readings."""
     if start is not None:
         n, status = start.state.shape[-1], first(start.status, flag(start._observed, Status.INVALID_DATA))
-        spread = jax.tree.map(lambda a: a[..., :n, :n], start._spread)
+        spread = Factored(*(start._arrays[name][..., :n, :n] for name in ("root", "slack")), lower=True)
         status = status if space.status is None else first(space.status, status)
         space = dataclasses.replace(space, initial_mean=start.state, initial=spread, status=status)
     return window.on_skyline(
@@ -154,4 +158,7 @@ def _placed(found: Arrays) -> Arrays:
     """What a direct call found, as its caller is to get it."""
     if not isinstance(next(iter(found.values())), np.ndarray):
         return found
-    return {name: frozen(np.asarray(a)) for name, a in found.items()} if stays_on_host() else placed(found)
+    arrays, arranged = named(found)
+    return arranged(
+        {name: frozen(np.asarray(a)) for name, a in arrays.items()} if stays_on_host() else placed(arrays)
+    )

@@ -28,9 +28,10 @@ from jplg.inference.arguments import (
     step_precision,
     takes_input,
 )
-from jplg.inference.belief import AnyBelief, read_age, select_beliefs
+from jplg.inference.belief import read_age, select_beliefs
 from jplg.inference.data import Data, check_presence
 from jplg.inference.missing import may_lack_variances, variances_as_gaps
+from jplg.inference.weighted_beliefs import AnyBelief
 from jplg.methods.base import Method
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.laplace import Laplace

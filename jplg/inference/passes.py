@@ -136,8 +136,8 @@ def progress(verb: str, data: Data, start: Any) -> tuple[Any, Any]:
     """After a verb, how many steps a belief has taken, and whether it has had a reading since the last."""
     step = 0 if start is None else start.step
     if verb == "update":
-        read, earlier = ~namespace(data.y).isnan(data.y).all((-2, -1)), getattr(start, "_observed", None)
-        return step, read if earlier is None else earlier | read
+        earlier = getattr(start, "_observed", None)
+        return step, earlier is not None and earlier | ~namespace(data.y).isnan(data.y).all((-2, -1))
     if verb == "filter":
         return step + (data.y.shape[-2] if data.lengths is None else data.lengths), False
     return step + (verb == "predict"), False

@@ -11,16 +11,15 @@ import numpy as np
 
 from jplg.core.backend import AnyArray, namespace, once_per_model, stop_gradient
 from jplg.core.checks import broadcast_batches
-from jplg.core.diffuse import Information
 from jplg.core.factored import Factored
 from jplg.core.lyapunov import stationary
 from jplg.core.status import Status
-from jplg.inference.belief import Belief
+from jplg.inference.belief import INFORMATION, PARTS, READOUT, Belief, pack
 from jplg.inference.data import Data
 from jplg.inference.problem import check_steps
 from jplg.models.lds import LDS, is_plain
 from jplg.models.markers import Diagonal, Diffuse, PerStep, values
-from jplg.models.state_space import Readout, StateSpace
+from jplg.models.state_space import StateSpace
 
 Arrays = dict[str, Any]
 
@@ -34,8 +33,6 @@ FOR_COVARIANCES = {
 """The arguments on which the covariances depend, besides the gaps."""
 
 _AFFINE = {"A": 2, "H": 2, "B": 2, "D": 2, "state_offset": 1, "observation_offset": 1}
-_READOUT = {"matrix": 2, "offset": 1, "cov": 2}
-INFORMATION = {"information": 2, "information_slack": 2, "sums": 1, "sums_slack": 1, "volume": 0}
 
 
 class Operands(NamedTuple):
@@ -44,14 +41,14 @@ class Operands(NamedTuple):
     Attributes:
         laws: What holds at each step.
         start: The first state.
-        readout: A PLG's map to its predictive state.
+        readout: A PLG's map to its predictive state, with no axis for time. Other models' is empty.
         correlated: Whether a belief has room for the process noise.
         steps: The length of the model's `PerStep` arrays.
     """
 
     laws: Arrays
     start: Arrays
-    readout: Readout | None
+    readout: Arrays
     correlated: bool
     steps: int | None
 
@@ -84,7 +81,7 @@ def of_model(model: Any) -> Operands:
     start = {"initial_mean": shaped(model.initial_mean, 1)} | _first_cov(model)
     if "directions" in start:
         laws["dynamics"] = stop_gradient(laws["A"])
-    return Operands(laws, start, None, "cross_cov" in laws, model.steps)
+    return Operands(laws, start, {}, "cross_cov" in laws, model.steps)
 
 
 @once_per_model
@@ -110,7 +107,8 @@ def _of_space(space: StateSpace) -> Operands:
     )
     if space.diffuse is not None:
         start["directions"], laws["dynamics"] = shaped(space.diffuse, 2), stop_gradient(laws["A"])
-    return Operands(laws, start, space.readout, space.correlated, space.steps)
+    readout = dict(zip(READOUT, jax.tree.leaves(space.readout), strict=False))
+    return Operands(laws, start, readout, space.correlated, space.steps)
 
 
 def _frozen(cov: Factored) -> Factored:
@@ -139,19 +137,22 @@ def _first_root(cov: Factored, status: Any) -> Arrays:
     return {name: shaped(array, core) for name, (array, core) in parts.items() if array is not None}
 
 
-def of_readout(readout: Readout | None) -> Arrays:
-    return {f"readout_{name}": shaped(getattr(readout, name), k) for name, k in _READOUT.items() if readout}
+def of_readout(model: Operands) -> Arrays:
+    return {name: shaped(array, READOUT[name]) for name, array in model.readout.items()}
 
 
 def of_belief(belief: Belief, size: int) -> Arrays:
     """The belief about its first `size` variables. Its `initial_scale` marks a root that has derivatives."""
-    found = _first_root(jax.tree.map(lambda a: a[..., :size, :size], belief._spread), belief.status)
-    found |= {"initial_mean": shaped(belief._mean[..., :size], 1), "initial_scale": shaped(belief._scale, 1)}
-    if belief._diffuse is None or belief._information is None:
+    own = belief._arrays
+    found = _first_root(
+        Factored(*(own[name][..., :size, :size] for name in ("root", "slack"))), belief.status
+    )
+    found["initial_mean"] = shaped(belief._mean[..., :size], 1)
+    found["initial_scale"] = shaped(stop_gradient(own["scale"]), 1)
+    if "information" not in own:
         return found
-    known = zip(INFORMATION.items(), belief._information, strict=True)
-    found["directions"] = shaped(belief._diffuse[..., :size, :], 2)
-    return found | {name: shaped(array, core) for (name, core), array in known}
+    found["directions"] = shaped(own["directions"][..., :size, :], 2)
+    return found | {name: shaped(own[name], core) for name, core in INFORMATION.items()}
 
 
 def posed(model: Operands, data: Data, belief: Belief | None, ahead: int = 0) -> Arrays:
@@ -285,37 +286,19 @@ def final_shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
     return {f"final_{name}": shape for name, shape in shapes.items()}
 
 
-def with_belief(model: Operands, found: Arrays, step: Any, observed: Any) -> Arrays:
-    """A pass's results, with every array of the last belief."""
+def last_belief(model: Operands, found: Arrays, step: Any, observed: Any) -> Belief:
+    """From a pass's results."""
     n, batch, xp = model.laws["A"].shape[-1], found["status"].shape, namespace(found["status"])
-    if model.correlated and found["final_mean"].shape[-1] == n:
-        room = {"final_mean": (0, n), "final_root": (n, n), "final_slack": (n, n), "final_directions": (n, 0)}
-        found = found | {name: padded(found[name], *extra) for name, extra in room.items() if name in found}
+    own = {name: found[key] for name in ("mean", *PARTS) if (key := f"final_{name}") in found}
+    if model.correlated and own["mean"].shape[-1] == n:
+        room = {"mean": (0, n), "root": (n, n), "slack": (n, n), "directions": (n, 0)}
+        own |= {name: padded(own[name], *extra) for name, extra in room.items() if name in own}
 
-    def for_each(array: Any, core: int) -> Any:
-        shape = batch + array.shape[array.ndim - core :]
-        return array if array.shape == shape else xp.broadcast_to(array, shape)
+    def for_each(value: Any, dtype: Any) -> Any:
+        array = xp.asarray(value, dtype)
+        return array if array.shape == batch else xp.broadcast_to(array, batch)
 
-    found = found | {"final_observed": for_each(xp.asarray(observed, bool), 0)}
-    found["final_step"] = for_each(xp.asarray(step, np.int32), 0)
-    for name, core in _READOUT.items() if model.readout else ():
-        found[f"final_{name}_of_readout"] = for_each(getattr(model.readout, name), core)
-    return found
-
-
-def belief_in(found: Arrays, model: Operands) -> Belief:
-    parts: Any = (found[f"final_{name}_of_readout"] for name in _READOUT)
-    known = "final_sums" in found and Information._make(found[f"final_{name}"] for name in INFORMATION)
-    return Belief(
-        found["final_mean"],
-        Factored(found["final_root"], found["final_slack"], lower=True),
-        found.get("final_directions"),
-        stop_gradient(found["final_scale"]),
-        found["final_observed"],
-        found["final_step"],
-        found["status"],
-        model.readout and Readout(*parts, model.readout.skyline),  # type: ignore[call-arg]
-        model.laws["A"].shape[-1],
-        found.get("final_rejected"),
-        _information=known or None,
-    )
+    packed, layout = pack(own | model.readout | {"scale": stop_gradient(own["scale"])}, batch)
+    observed = for_each(observed, bool) if model.correlated else None
+    fields = own["mean"], packed, for_each(step, np.int32), found["status"], layout, n
+    return Belief(*fields, rejected=found.get("final_rejected"), _observed=observed)

@@ -37,7 +37,7 @@ from jplg.inference.arguments import (
     refuse_switching,
 )
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, batched, nan_for, run, shared, widen
-from jplg.inference.belief import Belief, SwitchingBelief
+from jplg.inference.belief import Belief
 from jplg.inference.data import Data, is_ragged, read_inputs
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.results import Expectation, Propagated, Transformed
@@ -49,6 +49,7 @@ from jplg.inference.schemes.conditional import Conditional, approximate, cholesk
 from jplg.inference.schemes.kalman import Kalman
 from jplg.inference.schemes.laws import flattened, geometry_of, laws_of, watched
 from jplg.inference.schemes.switching import Mixture
+from jplg.inference.weighted_beliefs import SwitchingBelief
 from jplg.methods.base import Method
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.extended import Extended

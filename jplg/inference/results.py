@@ -9,7 +9,7 @@ from jplg.core.checks import full_precision
 from jplg.core.moments import Moments
 from jplg.core.precision import Result, survives_rounding
 from jplg.core.status import nan_like
-from jplg.inference.belief import AnyBelief
+from jplg.inference.weighted_beliefs import AnyBelief
 
 
 class SensorCov(eqx.Module):

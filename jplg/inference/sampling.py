@@ -99,7 +99,7 @@ def sample_posterior(
             jnp.isnan(posed["linear"]["y"][..., 0]), found["observation_mean"], data.y
         )
         found = passes.with_nan(found, jnp.broadcast_to(nan, found["status"].shape))
-    elif posing.of_model(model).readout is None:
+    elif not posing.of_model(model).readout:
         found = of_linear(model, data)
     else:
         found = window.on_skyline(of_linear, model.state_space(), data) | {"log_density": None}

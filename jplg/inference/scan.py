@@ -2,8 +2,8 @@
 
 A gradient runs the steps again in reverse, from the states and the rotations that the forward loop recorded.
 Masking a failed trajectory's outputs would not be enough there: 0 × NaN would still reach the gradient of any
-array that the batch shares. So each lane gets its own copy of those arrays, and the copy's derivative is masked.
-If they are large, as a network's weights are, a healthy trajectory takes the place of each failed one instead.
+array that the batch shares. So each lane gets its own copy of those arrays, whose derivative is masked. If
+they are large, as a network's weights are, a healthy trajectory takes the place of each failed one instead.
 """
 
 import functools
@@ -269,10 +269,15 @@ class _Scan(Operation):
         by_carry |= {name: a for name, a in cotangents.items() if name.startswith("carry")}
         by_outputs = {name: a for name, a in cotangents.items() if name.startswith("output")}
         moving = [name for name in wanted if name.startswith("row")]
-        lanes, largest = self.carry(arguments).total.shape, max(_SMALL, *(_size(arguments[a]) for a in floats))
+        lanes, largest = (
+            self.carry(arguments).total.shape,
+            max(_SMALL, *(_size(arguments[a]) for a in floats)),
+        )
         summing = lanes != (1,) and any(a.shape[-1] == 1 for a in cotangents.values())
         shared = [name for name in (*floats, *moving) if arguments[name].shape[-1:] != lanes]
-        masks = not summing and all(name in moving and _size(arguments[name][0]) <= largest for name in shared)
+        masks = not summing and all(
+            name in moving and _size(arguments[name][0]) <= largest for name in shared
+        )
         if masks:
             arguments = arguments | widen({name: arguments[name] for name in shared}, arguments)
         start, rows = self.carry(arguments), self.rows(arguments)

@@ -28,7 +28,6 @@ from jplg.inference.arguments import (
     prepare,
     read_shape,
 )
-from jplg.inference.belief import AnyBelief
 from jplg.inference.data import Data, read_inputs
 from jplg.inference.missing import (
     may_lack_variances,
@@ -39,6 +38,7 @@ from jplg.inference.missing import (
 )
 from jplg.inference.ragged import in_groups
 from jplg.inference.results import Filtered, Forecast, Smoothed, Trajectory
+from jplg.inference.weighted_beliefs import AnyBelief
 from jplg.methods.base import Method, Rule
 from jplg.methods.options import Gated, Iterated, plan_of
 from jplg.methods.particles import Particles

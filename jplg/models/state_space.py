@@ -24,7 +24,7 @@ class Readout:
     matrix: Float[Array, "*#batch z n"]
     offset: Float[Array, "..."]
     cov: Float[Array, "..."]
-    skyline: tuple[tuple[int, int], ...]
+    skyline: tuple[tuple[int, int], ...] = ()
 
     def mean_of(self, mean: Float[AnyArray, "... n"]) -> Float[AnyArray, "... z"]:
         return (self.matrix * mean[..., None, :]).sum(-1) + self.offset

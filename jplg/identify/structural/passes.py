@@ -59,9 +59,10 @@ def _inspect(space: Space, data: Chunk, free: AnyArray, unit: AnyArray) -> tuple
 
 def _last_state(space: Space, data: Chunk, free: AnyArray, unit: AnyArray) -> tuple[AnyArray, AnyArray]:
     belief = to_host(_run("filter", space, data, free, unit, False).belief._whole())
-    xp, variance = namespace(belief), (belief._spread.root**2).sum(-1)
-    if belief._diffuse is not None:
-        variance = xp.where(belief._diffuse.any(-1), np.inf, variance)
+    xp, arrays = namespace(belief), belief._arrays
+    variance = (arrays["root"] ** 2).sum(-1)
+    if "directions" in arrays:
+        variance = xp.where(arrays["directions"].any(-1), np.inf, variance)
     return belief._mean, xp.broadcast_to(variance, belief._mean.shape)
 
 

@@ -19,7 +19,6 @@ from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch import Batched, Cost, Outcome, choose, widen
-from jplg.inference.belief import EnsembleBelief
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 from jplg.inference.schemes.base import Halves, Posterior, Reading, Report, Smoothing
@@ -35,6 +34,7 @@ from jplg.inference.schemes.conditional import (
 )
 from jplg.inference.schemes.laws import first_draws, laws_of
 from jplg.inference.schemes.particles import step_keys
+from jplg.inference.weighted_beliefs import EnsembleBelief
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.traced import at_points
 

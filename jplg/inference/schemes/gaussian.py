@@ -9,13 +9,13 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jplg.core import lanes, rounding
-from jplg.core.factored import ORDER, Factored, factor_frozen
+from jplg.core.factored import ORDER, factor_frozen
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch import Batched, Cost, Outcome, choose, widen
-from jplg.inference.belief import Belief
+from jplg.inference.belief import Belief, pack
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 from jplg.inference.schemes import charts, iteration
@@ -46,7 +46,6 @@ from jplg.methods.base import Image, zeros
 from jplg.methods.extended import Extended
 from jplg.methods.options import MethodPlan
 from jplg.models.markers import values
-from jplg.models.nonlinear import Nonlinear
 
 
 class GaussianFilter(Halves):
@@ -78,24 +77,19 @@ class GaussianFilter(Halves):
             x = first_gaussian(model.initial_mean, initial)
             status = flag(~(valid & jnp.isfinite(x.mean).all(-1)), Status.INVALID_MODEL)
         else:
-            x, status = Gaussian(belief._mean, belief._spread.root, belief._spread.slack), belief.status
+            own, status = belief._arrays, belief.status
+            x = Gaussian(belief._mean, own["root"], own["slack"])
         return State(x, None, jnp.zeros(window.channels or 1, x.mean.dtype), status).batched()
 
     def belief(self, model: Any, state: State, step: Array, observed: Array, report: Report) -> Belief:
         # A belief may pass between models with different sensors, so it keeps no scale of their channels.
-        x, scale, rejected = state.x, None, None
-        if not isinstance(model, Nonlinear):
-            scale = jnp.zeros((*step.shape, values(model.R).shape[-1]), x.mean.dtype)
-        if self.plan.gate is not None:
-            rejected = report.rejections(step)
-        converged = None
+        packed, layout = pack(state.x._asdict() | {"directions": state.directions}, step.shape)
+        rejected, converged = None if self.plan.gate is None else report.rejections(step), None
         if self.plan.updates > 1:
             converged = (
                 jnp.ones_like(observed) if report.last_move is None else self.plan.settled(report.last_move)
             )
-        spread = Factored(x.root, x.slack, lower=True)
-        read = None if scale is None else observed
-        fields = x.mean, spread, None, scale, read, step, state.status, None, model.dim, rejected, converged
+        fields = state.x.mean, packed, step, state.status, layout, model.dim, rejected, converged
         return Belief(*fields, _angles=self.geometry.angles)
 
     def cost(self, model: Any, window: Window) -> Cost:

@@ -57,13 +57,13 @@ class Kalman(Scheme):
             arrays = posing.posed(operands, data, belief)
         else:
             arrays = posing.with_data(posing.resumed(operands, belief, 1, self.n), data)
-        return self.of(arrays | posing.of_readout(model.readout))[1]
+        return self.of(arrays | posing.of_readout(operands))[1]
 
     def belief(self, model: StateSpace, state: State, step: Array, observed: Array, report: Report) -> Belief:
         operands, found = posing.of_model(model), final_arrays(state) | {"status": state.status}
         if self.gate is not None:
             found["final_rejected"] = report.rejections(step)
-        return posing.belief_in(posing.with_belief(operands, found, step, observed), operands)
+        return posing.last_belief(operands, found, step, observed)
 
     def first(self, problem: Problem) -> State:
         """What a gate rejects depends on the readings, so then the lanes share nothing."""

@@ -1,6 +1,5 @@
 """The Laplace approximation: of the whole path for the smoother, and of each step for the filter."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from jplg.core.lanes import Matrix, Vector
 from jplg.core.pytrees import replaced
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch import Batched, Outcome, choose, widen
-from jplg.inference.belief import Belief, with_infinite
+from jplg.inference.belief import with_infinite
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import once
 from jplg.inference.schemes import modes
@@ -55,7 +54,7 @@ class LaplaceFilter(GaussianFilter):
                 model,
                 initial_cov=rest @ rest.T if start.rest is None else rest @ start.rest @ rest.T,  # type: ignore[operator]
             )
-        directions = directions if belief is None else belief._diffuse
+        directions = directions if belief is None else belief._arrays.get("directions")
         laws, failure = laws_of(model, window, self.plan.rule, density=True)
         if window.advances and (
             not laws.transition.additive or any(needed_inputs(a, [True])[0] for a in laws.transition.varying)
@@ -69,11 +68,6 @@ class LaplaceFilter(GaussianFilter):
             laws,
             state._replace(directions=None if directions is None else Batched(directions, 2)),
             failure,
-        )
-
-    def belief(self, model: Any, state: State, step: Array, observed: Array, report: Report) -> Belief:
-        return dataclasses.replace(
-            super().belief(model, state, step, observed, report), _diffuse=state.directions
         )
 
     def moments(self, state: State, laws: Laws) -> tuple[Vector, Matrix]:

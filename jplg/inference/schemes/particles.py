@@ -22,7 +22,6 @@ from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
 from jplg.core.status import Status, first, flag
 from jplg.inference.batch import Batched, Cost, Outcome, widen
-from jplg.inference.belief import ParticleBelief
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 from jplg.inference.schemes.base import Halves, Posterior, Reading, Report, Smoothing, not_finite
@@ -40,6 +39,7 @@ from jplg.inference.schemes.conditional import (
     without_noise,
 )
 from jplg.inference.schemes.laws import first_draws, laws_of, watched
+from jplg.inference.weighted_beliefs import ParticleBelief
 from jplg.methods.particles import Particles
 from jplg.methods.traced import at_points
 from jplg.models.markers import dense

@@ -25,13 +25,13 @@ from jplg.core.mixtures import IMPOSSIBLE, logarithm, mixing, mixture_moments
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import lower_root
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, choose, widen
-from jplg.inference.belief import SwitchingBelief
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
 from jplg.inference.schemes.base import Halves, Posterior, Reading, Report, Smoothing, State, first_gaussian
 from jplg.inference.schemes.conditional import Conditional, approximate, settle, whitened
 from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.laws import laws_of
+from jplg.inference.weighted_beliefs import SwitchingBelief
 from jplg.methods.base import Image, Rule
 from jplg.models.lds import LDS
 from jplg.models.markers import values

@@ -18,7 +18,8 @@ from jplg.core.gaussian import Gaussian, Noise, transform
 from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.core.status import Status, flag
 from jplg.inference.batch import Batched, batched, widen
-from jplg.inference.posing import INFORMATION, Arrays
+from jplg.inference.belief import INFORMATION
+from jplg.inference.posing import Arrays
 from jplg.inference.problem import Problem, Series
 from jplg.inference.schemes.base import Sight, State, first_gaussian
 
