@@ -31,6 +31,10 @@ _LONGEST_REDUCTION = 1024
 """XLA hands larger ones to a library, as it does any `dot_general`."""
 
 _MOST_SCALARS = 1500
+"""With more, compiling a step on numbers takes seconds."""
+
+_FEW_ARGUMENTS = 12
+"""A sum over this many is cheaper to repeat for each result than to store."""
 
 _PLAIN = {
     *entrywise.MOVING,
@@ -64,15 +68,14 @@ def in_scalars(step: Traced) -> Traced | None:
     Each reduction and each constant array has a buffer, which costs time at every call of the program. That
     counts for a single step. A loop is quicker with arrays.
     """
-    if not entrywise.takes(step.jaxpr) or entrywise.size(step.jaxpr) > _MOST_SCALARS:
+    empty = any(0 in v.aval.shape for v in step.jaxpr.outvars)
+    if empty or not entrywise.takes(step.jaxpr) or entrywise.size(step.jaxpr) > _MOST_SCALARS:
         return None
 
     def run(*arrays: Array) -> PyTree:
         found = entrywise.entrywise(step, *(entrywise.split(a[..., None]) for a in arrays))
         return jax.tree.map(lambda a: entrywise.join(a)[..., 0], found)
 
-    if any(0 in v.aval.shape for v in step.jaxpr.outvars):
-        return None
     scalars = traced(run, *_shapes(step))[0]
     return scalars if _is_all_plain(scalars) else None
 
@@ -123,7 +126,7 @@ def as_one_kernel(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree
             (lax.index_in_dim(a, 0, keepdims=False).astype(np.float32) for a in passed.values()),
             jnp.float32(0),
         )
-        return program(stored(total) > bound, *arguments)
+        return program((stored(total) if len(passed) > _FEW_ARGUMENTS else total) > bound, *arguments)
 
     # Without the barrier, it would move constant arguments inside.
     found = kernel(*lax.optimization_barrier((passed, jnp.float32(jnp.inf))))

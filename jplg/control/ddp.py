@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jplg._jax.tracing import Traced, varying_alike
 from jplg.core.checks import full_precision
+from jplg.core.elimination import without_pivots
 from jplg.core.geometry import Geometry
 from jplg.core.matrices import symmetrize
 
@@ -153,14 +154,8 @@ def _solve_free(matrix: Array, right: Array, free: Array) -> tuple[Array, Array]
     """Solve in the free rows and columns, with zero elsewhere. Also says whether those are definite."""
     l = len(matrix)
     matrix = jnp.where(free[:, None] & free, matrix, jnp.eye(l, dtype=matrix.dtype))
-
-    def eliminate(table: Array, k: Array) -> tuple[Array, Array]:
-        row = table[k] / table[k, k]
-        return jnp.where((jnp.arange(l) == k)[:, None], row, table - jnp.outer(table[:, k], row)), table[k, k]
-
-    table = jnp.hstack([matrix, jnp.where(free[:, None], right, 0)])
-    table, pivots = lax.scan(eliminate, table, jnp.arange(l), unroll=l <= 3)
-    return table[:, l:], (pivots > 0).all()
+    solution, pivots = without_pivots(matrix, jnp.where(free[:, None], right, 0), unroll=l <= 3)
+    return solution, (pivots > 0).all()
 
 
 def box_minimum(hessian: Array, gradient: Array, lower: Array, upper: Array) -> tuple[Array, ...]:

@@ -10,11 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jplg._jax import loops
 from jplg._jax.tracing import varying_alike
-from jplg.core.backend import (
-    AnyArray,
-    namespace,
-)
+from jplg.core.backend import AnyArray, namespace
 
 _SIGNATURE = "(n,n),(n,k)->(n,k)"
 
@@ -71,3 +69,20 @@ def with_pivots(
     rows, pivots = lax.scan(clear_below, jnp.hstack([A, B]), index)
     upper, X = jnp.split(rows, [n], axis=1)
     return lax.scan(clear_above, X, index, reverse=True)[0], pivots
+
+
+def without_pivots(
+    A: Float[Array, "n n"], B: Float[Array, "n k"], shift: int = 0, unroll: bool = False
+) -> tuple[Float[Array, "n k"], Float[Array, " n"]]:
+    """The X with `(shift I + A) X = B` for a definite matrix; and the pivots less `shift`.
+
+    With the identity kept apart, those are accurate however small A is.
+    """
+    n, index = len(A), jnp.arange(len(A))
+
+    def clear(rows: Array, j: Array) -> tuple[Array, Array]:
+        row = rows[j] / (shift + rows[j, j])
+        return jnp.where((index == j)[:, None], row[None], rows - jnp.outer(rows[:, j], row)), rows[j, j]
+
+    rows, pivots = loops.scan(clear, jnp.hstack([A, B]), index, unroll=unroll)
+    return rows[:, n:], pivots

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg._jax import loops
+from jplg.core.elimination import without_pivots
 
 
 class Tilt(NamedTuple):
@@ -19,21 +19,10 @@ class Tilt(NamedTuple):
 
 
 def tilt(cov: Float[Array, "d d"], precision: Float[Array, " d"]) -> Tilt:
-    """Solve with R = I + Σ P by Gauss-Jordan elimination, never factoring Σ, which may be singular.
-
-    R is a diagonal scaling of a symmetric matrix with eigenvalues of at least one, so no pivoting is needed.
-    The identity is kept apart from Σ P, so that log det R is accurate however small Σ is.
-    """
-    d = len(precision)
-
-    def eliminate(table: Array, k: Array) -> tuple[Array, Array]:
-        excess = table[k, k]
-        row = table[k] / (1 + excess)
-        return (table - jnp.outer(table[:, k], row)).at[k].set(row), jnp.log1p(excess)
-
-    table = jnp.concatenate([cov * precision, jnp.eye(d, dtype=cov.dtype), cov], axis=1)
-    table, log_pivots = loops.scan(eliminate, table, jnp.arange(d))
-    return Tilt(table[:, d : 2 * d], table[:, 2 * d :], log_pivots.sum())
+    """It never factors Σ, which may be singular. R is a diagonal scaling of a definite matrix."""
+    both = jnp.hstack([jnp.eye(len(cov), dtype=cov.dtype), cov])
+    solved, excess = without_pivots(cov * precision, both, shift=1)
+    return Tilt(solved[:, : len(cov)], solved[:, len(cov) :], jnp.log1p(excess).sum())
 
 
 class KernelMoments(NamedTuple):

@@ -16,7 +16,8 @@ from jplg.core.precision import stays_on_host
 from jplg.core.pytrees import replaced
 from jplg.inference.belief import Belief
 from jplg.inference.data import Data, Sizes, read_data, read_floats
-from jplg.inference.weighted_beliefs import AnyBelief, EnsembleBelief, ParticleBelief, SwitchingBelief
+from jplg.inference.engine import scheme_type
+from jplg.inference.weighted_beliefs import AnyBelief
 from jplg.methods.base import Method, Rule
 from jplg.methods.ensemble import Ensemble
 from jplg.methods.extended import Extended
@@ -29,7 +30,7 @@ from jplg.models.markers import Diffuse, Stationary, values
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
-from jplg.models.switching import Switching
+from jplg.models.switching import Switching, regimes_of
 
 
 def check_model(model: Any) -> Sizes:
@@ -60,9 +61,7 @@ def _common_sizes(regimes: list[Sizes]) -> Sizes:
 
 def takes_input(model: Any, through: str) -> bool:
     """Whether a linear model, or a linear regime, has the trait "drives" or "feeds_through"."""
-    if isinstance(model, Switching):
-        return any(takes_input(regime, through) for regime in model.models)
-    return isinstance(model, LinearModel) and getattr(traits(model), through)
+    return any(isinstance(a, LinearModel) and getattr(traits(a), through) for a in regimes_of(model))
 
 
 def read_method(method: Any) -> Method | None:
@@ -208,27 +207,16 @@ def is_correlated(model: Any) -> bool:
 
 
 def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None:
-    kind: type = ParticleBelief if isinstance(method, Particles) else Belief
-    kind = EnsembleBelief if isinstance(method, Ensemble) else kind
-    kind = SwitchingBelief if isinstance(model, Switching) else kind
-    if not isinstance(belief, kind):
+    if not isinstance(belief, kind := scheme_type(model, method).belief_type):
         raise TypeError(
             f"{name} must be a {kind.__name__}, such as initial_belief(model, method=method) gives; "
             f"got {type(belief).__name__}. Pass the same method to every step."
         )
-    if isinstance(belief, ParticleBelief):
-        if (shape := belief.particles.shape[-2:]) != (method.count, model.dim):
-            raise ValueError(f"{name} must hold particles of shape {(method.count, model.dim)}, got {shape}.")
+    if kind is not Belief:
+        wanted: Any = (getattr(method, "count", len(regimes_of(model))), model.dim)
+        if (shape := jax.tree.leaves(belief)[0].shape[-2:]) != wanted:
+            raise ValueError(f"{name} must hold {belief._points} of shape {wanted}, got {shape}.")
         return
-    if isinstance(belief, EnsembleBelief):
-        if (shape := belief.members.shape[-2:]) != (method.count, model.dim):
-            raise ValueError(f"{name} must hold members of shape {(method.count, model.dim)}, got {shape}.")
-        return
-    if isinstance(belief, SwitchingBelief):
-        if (shape := belief._regimes[0].shape[-2:]) != (sizes := (len(model.models), model.dim)):
-            raise ValueError(f"{name} has (regimes, states) = {shape}, but this model has {sizes}.")
-        return
-    assert isinstance(belief, Belief)
     found = (belief._dim, belief._layout.rows("scale"), belief._mean.shape[-1])
     if isinstance(model, Nonlinear):
         # Each sensor may be a model of its own, so only the state has to agree.
@@ -243,15 +231,12 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
 
 
 def check_step(belief: AnyBelief, model: Any) -> None:
-    if isinstance(model, Switching):
-        for regime in model.models:
-            check_step(belief, regime)
-        return
-    given = (model if isinstance(model, Nonlinear) or is_plain(model) else traits(model)).steps
-    if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
-        raise ValueError(
-            f"The belief is at step {step}, but the model's PerStep arrays have only {given} steps."
-        )
+    for regime in regimes_of(model):
+        given = (regime if isinstance(regime, Nonlinear) or is_plain(regime) else traits(regime)).steps
+        if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
+            raise ValueError(
+                f"The belief is at step {step}, but the model's PerStep arrays have only {given} steps."
+            )
 
 
 def read_row(

@@ -139,16 +139,16 @@ class Belief(Batchable):
     _dim: int
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
-    # With correlated noises, whether a reading has come since the last advance.
-    _observed: Bool[Array, "*batch"] | None = None
+    # With correlated noises, whether a reading has come since the last advance, (*batch,). Otherwise None.
+    _observed: Any = None
     _history: History | None = None
     _angles: tuple[int, ...] = ()
 
     @property
     def _arrays(self) -> dict[str, Any]:
         """Those of `PARTS` that it has."""
-        whole, found, start = self._packed, {}, 0
-        whole = np.asarray(whole) if eager() and cheap_to_read(whole) else whole
+        whole = np.asarray(self._packed) if eager() and cheap_to_read(self._packed) else self._packed
+        found, start = {}, 0
         for name, shape in zip(*self._layout, strict=True):
             found[name] = whole[..., start : (start := start + math.prod(shape))].reshape(
                 whole.shape[:-1] + shape

@@ -38,6 +38,7 @@ from jplg.models.markers import values
 from jplg.models.state_space import LinearModel, StateSpace
 from jplg.models.switching import Switching
 
+_SCHEMES = {Particles: ParticleFilter, Ensemble: EnsembleFilter, Laplace: LaplaceFilter}
 _RESULTS: dict[str, Any] = {"filter": Filtered, "smooth": Smoothed, "forecast": Forecast}
 
 
@@ -73,26 +74,31 @@ def _compiled(verb: str, model: Any, data: Data, start: Any, method: Any, option
     return _result(verb, found, data.lengths, method)
 
 
+def scheme_type(model: Any, method: Any) -> Any:
+    """The class of the scheme that runs a method on a model, which says what they support together."""
+    if isinstance(model, Switching):
+        return SwitchingFilter
+    found = (scheme for kind, scheme in _SCHEMES.items() if isinstance(method, kind))
+    return next(found, Kalman if isinstance(model, LinearModel | StateSpace) else GaussianFilter)
+
+
 def is_linear(model: Any, method: Any) -> bool:
     """Whether the Kalman filter runs, with a gate or without."""
-    return isinstance(model, LinearModel | StateSpace) and not isinstance(method, Particles | Ensemble)
+    return scheme_type(model, method) is Kalman
 
 
 def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, Any]:
-    """The scheme that runs a method, and the model in the form that it reads."""
-    if is_linear(model, method):
+    """That scheme, and the model in the form that it reads."""
+    kind, plan = scheme_type(model, method), plan_of(method)
+    if kind is Kalman:
         space = model if isinstance(model, StateSpace) else model.state_space()
-        return Kalman(*values(space.H).shape[-2:], space.correlated, plan_of(method).gate), space  # type: ignore[call-arg]
+        return Kalman(space.channels, values(space.H).shape[-1], space.correlated, plan.gate), space
+    if kind is SwitchingFilter:
+        return kind(GaussianFilter(plan, model.geometry), model), model
     model = model.to_lds() if isinstance(model, LinearModel) else model
-    if isinstance(method, Particles):
-        return ParticleFilter(method, geometry_of(model)), model
-    if isinstance(method, Ensemble):
-        return EnsembleFilter(method, geometry_of(model)), model
-    if isinstance(method, Laplace):
-        return LaplaceFilter(method, geometry_of(model)), model
-    if isinstance(model, Switching):
-        return SwitchingFilter(GaussianFilter(plan_of(method), model.geometry), model), model
-    return GaussianFilter(plan_of(method)._replace(smooths=smooths), geometry_of(model)), model
+    return kind(
+        plan._replace(smooths=smooths) if kind is GaussianFilter else method, geometry_of(model)
+    ), model
 
 
 def _approximately(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any) -> Arrays:

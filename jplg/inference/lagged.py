@@ -2,7 +2,8 @@
 
 The states are held jointly, newest first. A reading of any of them is then an ordinary update, and an
 advance puts a new state in front and drops the oldest. Where process and sensor noise are correlated, each
-state is followed by the standard normals that the two share in its step.
+state is followed by the standard normals that the two share in its step. A Gaussian scheme that `lags`
+supplies a `sensor_line` and a `transition_line`. Particles take their earlier states with them.
 """
 
 import dataclasses
@@ -14,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jplg._jax.vanishing import change
 from jplg.core import diffuse, lanes
 from jplg.core.checks import full_precision
 from jplg.core.factored import Factored, absorb
@@ -143,24 +143,14 @@ class _Steps:
 
     def update(self, window: State, given: Any) -> tuple[Any, ...]:
         now, (which, is_first, current) = given
-        select, report, seen = self._selection(window, which), Report(), now.seen
-        anchor, x = charts.split(self.geometry, window.x)
-        if self.linear:
-            system, m = now.laws.system, self.scheme.m
-            slope, noise = system.matrix[:m], Noise(*(part[:m, :m] for part in system.noise))
-            offset = system.shift(jnp.zeros_like(system.matrix[:, 0]))[:m]
-            if self.shared:  # Only a step's first reading shares noise with the process.
-                root, slack = absorb(system.noise.root, system.noise.slack, None, 2)
-                slope = lanes.join([slope, jnp.where(is_first, root[:m, :m], 0)], 1)
-                noise = Noise(
-                    jnp.where(is_first, 0, noise.root), jnp.where(is_first, slack[:m, :m], noise.slack)
-                )
-        else:
-            after, reading, (slope, offset, noise), _ = self.scheme.sense(
-                self._marginal(window, which), now, True
-            )
-            window, report = window.failing(after.status), reading.report
-            seen = seen if report.rejected is None else seen & ~report.rejected
+        select, (anchor, x) = self._selection(window, which), charts.split(self.geometry, window.x)
+        status, report, (slope, offset, noise) = self.scheme.sensor_line(
+            self._marginal(window, which), now, is_first
+        )
+        window, seen = (
+            window.failing(status),
+            now.seen if report.rejected is None else now.seen & ~report.rejected,
+        )
         slope, m = lanes.matmul(slope, select), len(seen)
         joint = affine_image(lanes.matvec(slope, x.mean) + offset, slope, x, True).joint
         room, size = (0, len(x.mean)), lanes.matvec(abs(slope), abs(x.mean)) + abs(offset)
@@ -168,7 +158,9 @@ class _Steps:
         both = window._replace(x=joint, directions=_with_image(slope, window.directions))
         sight = None
         if window.directions is not None:
-            both, sight = sighted(both, slope, window.directions, self._on_each_step(system.matrix[m:]))
+            both, sight = sighted(
+                both, slope, window.directions, self._on_each_step(now.laws.system.matrix[m:])
+            )
         if self.linear and self.scheme.gate is not None:
             report = Report(self.scheme.rejected(both.rows(slice(m)), noise.root[:m], now))
             seen = seen & ~report.rejected  # type: ignore[operator]
@@ -187,17 +179,8 @@ class _Steps:
     def predict(self, window: State, given: tuple[Series, None]) -> tuple[State, State]:
         laws, (mean, root, slack) = given[0].laws, window.x
         size = len(root) // self.slots
-        if self.linear:
-            system, m = laws.system, self.scheme.m
-            slope, noise = system.matrix[m:], Noise(*(part[m:, m:] for part in system.noise))
-            if self.shared:
-                lower, left = absorb(system.noise.root, system.noise.slack, None, 2)
-                slope = lanes.join([slope, lower[m:, :m]], 1)
-                noise = Noise(noise.root, change(lanes.outer(lower[m:, m:], lower[m:, m:])) + left[m:, m:])
-            newest = lanes.matvec(slope, mean[:size]) + system.shift(jnp.zeros_like(system.matrix[:, 0]))[m:]
-        else:
-            after, (slope, _, noise) = self.scheme.move(self._present(window), laws, True)
-            window, newest = window.failing(after.status), after.x.mean
+        status, (slope, newest, noise) = self.scheme.transition_line(self._present(window), laws, mean[:size])
+        window = window.failing(status)
         fresh, rest = (0, self.shared), (0, len(root) - len(slope))
         slope = lanes.pad(slope, fresh, (0, len(root) - size))
         image = affine_image(
@@ -221,7 +204,7 @@ class _Steps:
         newest = lanes.pad(newest[:, None], fresh)[:, 0]
         x = x._replace(mean=lanes.join_vectors([newest, mean[: -len(newest)]]))
         if self.linear:
-            own = slice(self.dim)
+            own, system, m = slice(self.dim), laws.system, self.scheme.m
             window = window.failing(
                 lost_move(window.x.rows(own), x.rows(own), system.noise.root[m:], system.drifts(m))
             )

@@ -96,7 +96,7 @@ def flat_likelihood(arrays: Arrays) -> AnyArray:
 
 def _filter(arrays: Arrays, model: Operands, covariances: bool, regular: bool) -> Arrays:
     arrays, (steps, m) = arrays | posing.of_readout(model), arrays["y"].shape[-3:-1]
-    n = arrays.get("readout_matrix", arrays["A"]).shape[-2]
+    n = arrays["readout_matrix" if model.readout else "A"].shape[-2]
     own = dict.fromkeys(("observation_mean", "innovation", "standardized_residual"), (steps, m))
     own |= {"mean": (steps, n), "predicted_mean": (steps, n), "step_log_likelihood": (steps,)}  # type: ignore[dict-item]
     covs = {"cov": (steps, n, n), "predicted_cov": (steps, n, n)}
@@ -128,7 +128,7 @@ def smooth_skyline(
     """A PLG's smoothed state is that of a wider model, which remembers its readings."""
     if start is not None:
         n, status = start.state.shape[-1], first(start.status, flag(start._observed, Status.INVALID_DATA))
-        spread = Factored(*(start._arrays[name][..., :n, :n] for name in ("root", "slack")), lower=True)
+        spread = Factored(start._arrays["root"][..., :n, :n], start._arrays["slack"][..., :n, :n], lower=True)
         status = status if space.status is None else first(space.status, status)
         space = dataclasses.replace(space, initial_mean=start.state, initial=spread, status=status)
     return window.on_skyline(

@@ -28,21 +28,18 @@ from jplg.inference.arguments import (
     step_precision,
     takes_input,
 )
-from jplg.inference.belief import read_age, select_beliefs
+from jplg.inference.belief import Belief, read_age, select_beliefs
 from jplg.inference.data import Data, check_presence
 from jplg.inference.missing import may_lack_variances, variances_as_gaps
 from jplg.inference.weighted_beliefs import AnyBelief
 from jplg.methods.base import Method
-from jplg.methods.ensemble import Ensemble
-from jplg.methods.laplace import Laplace
-from jplg.methods.particles import Particles
 from jplg.models import Model
 from jplg.models.lds import LDS, is_plain
 from jplg.models.markers import Diagonal, with_finite_variances, with_time
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import given_row
 from jplg.models.state_space import Prefactored
-from jplg.models.switching import Switching
+from jplg.models.switching import regimes_of, with_regimes
 
 _LARGEST_HISTORY = 2048
 """The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
@@ -77,12 +74,12 @@ def initial_belief(
     model = given_row(model, None)
     check_model(model)
     method, lag = approximation(model, method), check_count("lag", lag, 0)
-    if lag and (isinstance(model, Switching) or isinstance(method, Ensemble | Laplace)):
+    if lag and not (scheme := engine.scheme_type(model, method)).lags:
         raise ValueError(
             "lag is not offered with Switching, Ensemble or Laplace. "
             "Keep the readings, and filter or smooth them with start= an earlier belief."
         )
-    if lag and not isinstance(method, Particles) and (lag + 1) * model.dim > _LARGEST_HISTORY:
+    if lag and scheme.belief_type is Belief and (lag + 1) * model.dim > _LARGEST_HISTORY:
         raise ValueError(
             f"lag={lag} would hold {(lag + 1) * model.dim:,} states jointly, and the limit is "
             f"{_LARGEST_HISTORY:,}. Keep the readings, and smooth them with start= an earlier belief."
@@ -146,12 +143,13 @@ def update(
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
     if R is not None:
-        model = _with_noise(model, R, belief, sizes.channels, strict)
+        model = with_regimes(
+            model, (_with_noise(a, R, belief, sizes.channels, strict) for a in regimes_of(model))
+        )
         sizes = sizes._replace(channels=model.channels) if isinstance(model, Nonlinear) else sizes
     model, before, u, dtype = _prepare(model, method, belief, u_t, sizes.inputs, y_t, strict)
     y, belief = cast(read_row("y_t", y_t, sizes.channels, True, strict), dtype), before
-    sensor = model.models[0] if R is not None and isinstance(model, Switching) else model
-    if may_lack_variances(sensor) or not concrete(R):
+    if may_lack_variances(model if R is None else regimes_of(model)[0]) or not concrete(R):
         model, y, belief = _variances_as_gaps(model, y, belief, strict)
     if belief.lag or not (isinstance(age, int) and age == 0):
         age, status = read_age(age, belief, strict=strict)
@@ -190,15 +188,13 @@ def predict(
         2.0
     """
     if dt is not None:
-        regimes = model.models if isinstance(model, Switching) else (model,)
-        if any(getattr(regime, "dt", None) is None for regime in regimes):
+        if any(getattr(regime, "dt", None) is None for regime in regimes_of(model)):
             raise TypeError(
                 "dt needs a model from discretize(f=...). For a linear drift, pass discretize(dt, A=...) as "
                 "this step's model; dt may be traced there."
             )
         dt = read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model)))
-        regimes = tuple(replaced(regime, dt=dt) for regime in regimes)
-        model = replaced(model, models=regimes) if isinstance(model, Switching) else regimes[0]
+        model = with_regimes(model, (replaced(regime, dt=dt) for regime in regimes_of(model)))
     model = given_row(model, None)
     sizes, method = check_model(model), approximation(model, method)
     if u_t is not None or takes_input(model, "drives"):
@@ -235,10 +231,6 @@ def _prepare(
 
 
 def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, strict: bool) -> Any:
-    if isinstance(model, Switching):
-        return replaced(
-            model, models=tuple(_with_noise(a, R, belief, channels, strict) for a in model.models)
-        )
     if not isinstance(model, LDS | Nonlinear):
         raise TypeError(
             f"R needs an LDS or a Nonlinear: a {type(model).__name__} has no R of its own to replace."
@@ -254,12 +246,9 @@ def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, st
 
 
 def _variances_as_gaps(model: Any, y: Any, belief: Any, strict: bool) -> tuple[Any, Any, Any]:
-    if isinstance(model, Switching):
-        models, readings, beliefs = zip(
-            *(_variances_as_gaps(a, y, belief, strict) for a in model.models), strict=True
-        )
-        return replaced(model, models=models), readings[0], beliefs[0]
-    model, data = variances_as_gaps(model, Data(y[..., None, :]), belief, strict=strict)
+    """The regimes have one R, and so the same gaps."""
+    found = [variances_as_gaps(a, Data(y[..., None, :]), belief, strict=strict) for a in regimes_of(model)]
+    model, data = with_regimes(model, (regime for regime, _ in found)), found[0][1]
     if data.status is not None:
         belief = belief.broadcast(data.status.shape)
         belief = dataclasses.replace(belief, status=first(belief.status, data.status))

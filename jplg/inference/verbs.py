@@ -270,7 +270,7 @@ def sample_posterior(
     """
     if isinstance(model, Switching):
         raise TypeError("model must not be a Switching. Use smooth for its posterior moments.")
-    if not isinstance(plan_of(method := approximation(model, method)).rule, Rule | None):
+    if not engine.scheme_type(model, method := approximation(model, method)).draws:
         raise TypeError(
             f"method must be a Gaussian one, got {type(method).__name__}. "
             "For particles, use smooth(..., method=Particles(count, key)).paths."

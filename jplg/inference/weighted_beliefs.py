@@ -1,7 +1,7 @@
 """Beliefs that are weighted sums: of particles, of ensemble members, or of a Gaussian for each regime."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -19,12 +19,11 @@ from jplg.core.factored import SMALLEST_PIVOT, Factored, factor, factor_frozen
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
-from jplg.core.mixtures import logarithm
 from jplg.core.precision import public, public_builder, rounded_mean
 from jplg.core.printing import Printable
 from jplg.core.status import Status, first, flag, nan_like
 from jplg.inference.belief import Batchable, Belief, before_first, read_age, select_beliefs, unless_failed
-from jplg.models.switching import are_distributions
+from jplg.models.switching import are_distributions, logarithm
 
 
 class ParticleBelief(Printable, Batchable):
@@ -36,6 +35,8 @@ class ParticleBelief(Printable, Batchable):
         step: How many times it has been advanced.
         status: The first failure, as a code of `Status`.
     """
+
+    _points: ClassVar[str] = "particles"
 
     particles: Float[Array, "*batch N n"]
     log_weights: Float[Array, "*batch N"]
@@ -108,6 +109,8 @@ class SwitchingBelief(Printable, Batchable):
         >>> print(f"{jplg.initial_belief(either).probability[0]:.1f}")
         0.5
     """
+
+    _points: ClassVar[str] = "regime means"
 
     # Each regime's mean, root and slack.
     _regimes: tuple[Float[Array, "*batch k n"], Float[Array, "*batch k n n"], Float[Array, "*batch k n n"]]
@@ -184,6 +187,8 @@ class EnsembleBelief(Printable, Batchable):
         step: How many times it has been advanced.
         status: The first failure, as a code of `Status`.
     """
+
+    _points: ClassVar[str] = "members"
 
     members: Float[Array, "*batch N n"]
     step: Int[Array, "*batch"]

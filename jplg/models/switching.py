@@ -1,6 +1,6 @@
 """A model that moves between regimes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -14,12 +14,16 @@ from jplg.core.checks import ArrayInput, check_finite, readable
 from jplg.core.geometry import Geometry
 from jplg.core.precision import public
 from jplg.core.printing import Printable
+from jplg.core.pytrees import replaced
 from jplg.models.fields import read_fields
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS
 from jplg.models.state_space import LinearModel
+
+IMPOSSIBLE = -1e30
+"""The logarithm of zero. It is finite, so that derivatives are."""
 
 _SUM_TOLERANCE = 1e-5
 _SQUARINGS = 50
@@ -127,6 +131,22 @@ class Switching(Printable):
 
 def are_distributions(rows: Any) -> Any:
     return (rows >= 0).all(-1) & (abs(rows.sum(-1) - 1) <= _SUM_TOLERANCE)
+
+
+def logarithm(probability: Array) -> Array:
+    possible = probability > 0
+    return jnp.where(possible, jnp.log(jnp.where(possible, probability, 1)), IMPOSSIBLE)
+
+
+def regimes_of(model: Any) -> tuple[Any, ...]:
+    """Any other model is its own one regime."""
+    return model.models if isinstance(model, Switching) else (model,)
+
+
+def with_regimes(model: Any, regimes: Iterable[Any]) -> Any:
+    """A model like this one, whose `regimes_of` are these."""
+    regimes = tuple(regimes)
+    return replaced(model, models=regimes) if isinstance(model, Switching) else regimes[0]
 
 
 def _check_regime(place: int, model: Any, first: Any) -> None:

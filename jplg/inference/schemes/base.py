@@ -20,6 +20,7 @@ from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower, triangularize
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, batched, widen
+from jplg.inference.belief import Belief
 from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import Scanned, Step, scan
@@ -98,10 +99,17 @@ class Scheme(abc.ABC):
 
     The state is any named tuple of arrays with a field `status`. `pose` and `belief` see the model, and
     arrays whose batch axes come first. The other methods work in lanes, on what `pose` gave.
+
+    Attributes:
+        exact_order: The order up to which its derivatives are exact.
+        belief_type: What `belief` gives.
+        draws: Whether its posterior is a linear model's, which `sample_posterior` can draw from.
+        lags: Whether a belief can remember earlier steps: see `jplg.inference.lagged`.
     """
 
     exact_order = 2
-    """The order up to which its derivatives are exact."""
+    belief_type: type = Belief
+    draws = lags = False
 
     @abc.abstractmethod
     def pose(

@@ -54,6 +54,8 @@ class Members(NamedTuple):
 class EnsembleFilter(Halves):
     """The members follow the dynamics with noise of their own. Readings recombine them, without any."""
 
+    belief_type = EnsembleBelief
+
     def __init__(self, method: Ensemble, geometry: Geometry) -> None:
         self.method, self.geometry = method, geometry
 

@@ -51,6 +51,8 @@ from jplg.models.markers import values
 class GaussianFilter(Halves):
     """Each half of a step replaces its function by a Gaussian, and then is the Kalman filter's."""
 
+    draws = lags = True
+
     def __init__(self, plan: MethodPlan, geometry: Geometry) -> None:
         iterates = plan.updates > 1 or (plan.smooths and (plan.passes > 1 or plan.trajectory is not None))
         if type(plan.rule) is Extended and not iterates:
@@ -146,6 +148,16 @@ class GaussianFilter(Halves):
     def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
         after, reading, *_ = self.sense(state, now, affine=False, triangular=True)
         return after._replace(x=self._wrapped(after.x)), reading
+
+    def sensor_line(self, state: State, now: Series, is_first: Mask) -> tuple[Array, Report, Affine]:
+        """For a belief with a lag: the status, what the method reports, and the linearised sensor."""
+        after, reading, line, _ = self.sense(state, now, affine=True)
+        return after.status, reading.report, line
+
+    def transition_line(self, state: State, laws: Laws, mean: Vector) -> tuple[Array, Affine]:
+        """Likewise the dynamics, with the next mean as the offset."""
+        after, line = self.move(state, laws, affine=True)
+        return after.status, line._replace(offset=after.x.mean)
 
     def rejected(self, state: State, now: Series) -> Mask:
         """What the gate alone says of a step's readings."""

@@ -41,6 +41,8 @@ _LARGEST_MOVE = 0.1
 class LaplaceFilter(GaussianFilter):
     """It predicts as the extended filter does. `h` and `R` serve only to describe the readings."""
 
+    draws = lags = False
+
     def __init__(self, method: Laplace, geometry: Geometry) -> None:
         super().__init__(MethodPlan(Extended()), geometry)
         self.iterations, self.exact_order = method.iterations, Scheme.exact_order

@@ -60,6 +60,8 @@ class Cloud(NamedTuple):
 class ParticleFilter(Halves):
     """Weigh the particles by the readings, resample them when few count, and draw their next states."""
 
+    belief_type, lags = ParticleBelief, True
+
     def __init__(self, method: Particles, geometry: Geometry) -> None:
         self.method, self.geometry, self.by_score = method, geometry, method.gradient == "score"
 

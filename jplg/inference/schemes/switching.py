@@ -21,7 +21,6 @@ from jplg.core.factored import factor_frozen, semidefinite_root
 from jplg.core.gaussian import Gaussian, Noise, transform
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Vector
-from jplg.core.mixtures import IMPOSSIBLE, logarithm, mixing, mixture_moments
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import lower_root
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, choose, widen
@@ -35,7 +34,7 @@ from jplg.inference.weighted_beliefs import SwitchingBelief
 from jplg.methods.base import Image, Rule
 from jplg.models.lds import LDS
 from jplg.models.markers import values
-from jplg.models.switching import Switching, alike
+from jplg.models.switching import IMPOSSIBLE, Switching, alike, logarithm
 
 
 class Chain(NamedTuple):
@@ -61,6 +60,8 @@ class Mixture(NamedTuple):
 
 class SwitchingFilter(Halves):
     """Each regime has a filter. Before a step, it starts from the mixture of all that may lead to it."""
+
+    belief_type = SwitchingBelief
 
     def __init__(self, inner: GaussianFilter, model: Switching) -> None:
         self.inner, self.gated = GaussianFilter(inner.plan._replace(gate=None), inner.geometry), inner
@@ -122,7 +123,7 @@ class SwitchingFilter(Halves):
 
     def moments(self, state: Mixture, laws: Chain) -> tuple[Vector, Matrix]:
         weights = jax.nn.softmax(state.log_probability, 0)
-        return mixture_moments(self.geometry, weights, state.x.mean, _covariances(state.x))
+        return _mixture_moments(self.geometry, weights, state.x.mean, _covariances(state.x))
 
     def update(self, state: Mixture, now: Series) -> tuple[Mixture, Reading]:
         def before(own: Any) -> State:
@@ -144,7 +145,7 @@ class SwitchingFilter(Halves):
         after, readings = on(now, self.inner.online_update)
         joint = state.log_probability + readings.log_likelihood
         total = jax.nn.logsumexp(joint, 0)
-        mean, cov = mixture_moments(
+        mean, cov = _mixture_moments(
             self.sensors, jax.nn.softmax(state.log_probability, 0), readings.mean, readings.cov
         )
         innovation, move = self.sensors.minus(y, mean), readings.report.last_move
@@ -158,7 +159,7 @@ class SwitchingFilter(Halves):
         )
 
     def predict(self, state: Mixture, laws: Chain) -> Mixture:
-        weights, log_probability = mixing(state.log_probability, laws.transition)
+        weights, log_probability = _mixing(state.log_probability, laws.transition)
         mixed = jax.vmap(lambda weights: _merged(self.geometry, weights, state.x), 1)(weights)
 
         def one(laws: Any, own: Any) -> State:
@@ -193,9 +194,29 @@ def _covariances(x: Gaussian) -> Array:
     return jax.vmap(lambda x: x.cov)(x)
 
 
+def _mixing(log_probability: Vector, transition: Matrix) -> tuple[Matrix, Vector]:
+    """The probability of regime i given that j follows, and the log probability that j does.
+
+    Logarithms let a regime come back after its probability has fallen below the smallest float.
+    """
+    largest = lax.stop_gradient(log_probability[:, None] + logarithm(transition)).max(0)
+    # The cap binds only where a transition is impossible, and keeps the derivative by that entry finite.
+    terms = transition * jnp.exp(jnp.minimum(log_probability[:, None] - largest, 80))
+    total = terms.sum(0)
+    reached = (total > 0) & (largest > IMPOSSIBLE / 2)
+    total = jnp.where(reached, total, 1)
+    weights = jnp.where(reached, terms / total, jax.nn.softmax(log_probability, 0)[:, None])
+    return weights, jnp.where(reached, largest + jnp.log(total), IMPOSSIBLE)
+
+
+def _mixture_moments(geometry: Geometry, weights: Vector, means: Array, covs: Array) -> tuple[Vector, Matrix]:
+    mean, between = geometry.moments(jnp.swapaxes(means, 0, 1), weights)
+    return mean, between + (weights[:, None, None] * covs).sum(0)
+
+
 def _merged(geometry: Geometry, weights: Vector, x: Gaussian) -> Gaussian:
     """The Gaussian with a mixture's moments. The slack has the derivatives, as √weight has none at zero."""
-    mean, cov = mixture_moments(geometry, weights, x.mean, _covariances(x))
+    mean, cov = _mixture_moments(geometry, weights, x.mean, _covariances(x))
     offsets = jax.vmap(geometry.minus, (0, None))(x.mean, mean)
     roots = jnp.concatenate(widen([x.root, offsets[:, :, None]], offsets), 2)
     roots = roots * jnp.sqrt(lax.stop_gradient(weights))[:, None, None]
@@ -253,14 +274,14 @@ def _back(scheme: Any, later: _Smoothed, given: Any) -> tuple[_Smoothed, None, t
     means, covs, next_means, lags = (
         jnp.swapaxes(a, 0, 1) for a in scheme.each(leading_to, now.laws, later[:2])
     )
-    weights, log_next = mixing(filtered.log_probability, now.laws.transition)
+    weights, log_next = _mixing(filtered.log_probability, now.laws.transition)
     both = weights * jnp.where(more, later.probability, jax.nn.softmax(log_next, 0))
     both = both / both.sum((0, 1))
     probability = both.sum(1)
     possible = probability[:, None] > jnp.finfo(both.dtype).tiny ** 0.25
     onward = jnp.where(possible, both / jnp.where(possible, probability[:, None], 1), now.laws.transition)
-    own = jax.vmap(functools.partial(mixture_moments, geometry))(onward, means, covs)
-    mean, cov = mixture_moments(geometry, probability, *own)
+    own = jax.vmap(functools.partial(_mixture_moments, geometry))(onward, means, covs)
+    mean, cov = _mixture_moments(geometry, probability, *own)
     pairs, means, next_means, lags = (a.reshape(-1, *a.shape[2:]) for a in (both, means, next_means, lags))
     offsets, next_offsets = (
         geometry.minus(points, geometry.average(points, pairs)[:, None])
@@ -268,7 +289,7 @@ def _back(scheme: Any, later: _Smoothed, given: Any) -> tuple[_Smoothed, None, t
     )
     lag = (pairs[:, None, None] * lags).sum(0) + (next_offsets[:, None] * offsets * pairs).sum(2)
     readings = scheme.each(lambda laws, own: missing_readings(laws.sensor, rule, now, *own), now.laws, own)
-    posterior = Posterior(mean, cov, lag, *mixture_moments(scheme.sensors, probability, *readings))
+    posterior = Posterior(mean, cov, lag, *_mixture_moments(scheme.sensors, probability, *readings))
     return widen(_Smoothed(*own, probability, later.status), later), None, (posterior, probability)
 
 
