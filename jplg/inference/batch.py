@@ -218,7 +218,7 @@ def _in_blocks(
     pairs = list(zip(arrays, sources, strict=True))
 
     # Each block gathers its own values, so the data are never copied whole. The gradient of that gather
-    # would write an array the size of the data for every block. So derivatives come in by a second gather
+    # would write an array the size of the data for every block. So derivatives come in by blocks that are cut
     # outside the loop, whose value is not used and is never computed.
     def block(arguments: tuple[Array, list[Array | None]]) -> Outcome:
         index, moved = arguments
@@ -234,9 +234,13 @@ def _in_blocks(
     def merge(array: Array) -> Array:
         return array[0] if array.shape[1] == 1 else array.reshape(blocks.size, *array.shape[2:])[:size]
 
-    moved = [
-        _rows(a, source, blocks) if eqx.is_inexact_array(a) and len(a) > 1 else None for a, source in pairs
-    ]
+    def split(array: Array, source: Array | None) -> Array:
+        if source is not None:
+            return _rows(array, source, blocks)
+        room = [(0, blocks.size - size)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, room).reshape(*blocks.shape, *array.shape[1:])
+
+    moved = [split(a, source) if eqx.is_inexact_array(a) and len(a) > 1 else None for a, source in pairs]
     body = jax.checkpoint(block, prevent_cse=False) if recompute else block
     return jax.tree.map(merge, lax.map(body, (blocks, moved)))
 
