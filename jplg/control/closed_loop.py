@@ -78,7 +78,7 @@ class Rollout(Result):
     cost: Float[Array, "*batch"] | None
     policy_state: PyTree
     status: Int[Array, "*batch"]
-    cov: Float[Array, "*batch T z z"] | None = None
+    cov: Float[Array, "*batch T d d"] | None = None
 
     @property
     def _survives_rounding(self) -> bool:

@@ -269,15 +269,12 @@ class _Scan(Operation):
         by_carry |= {name: a for name, a in cotangents.items() if name.startswith("carry")}
         by_outputs = {name: a for name, a in cotangents.items() if name.startswith("output")}
         moving = [name for name in wanted if name.startswith("row")]
-        lanes, largest = (
-            self.carry(arguments).total.shape,
-            max(_SMALL, *(_size(arguments[a]) for a in floats)),
-        )
+        lanes = self.carry(arguments).total.shape
         summing = lanes != (1,) and any(a.shape[-1] == 1 for a in cotangents.values())
         shared = [name for name in (*floats, *moving) if arguments[name].shape[-1:] != lanes]
-        masks = not summing and all(
-            name in moving and _size(arguments[name][0]) <= largest for name in shared
-        )
+        # An accelerator's loop keeps each lane's sums apart by itself.
+        most = 0 if target.path == "accelerator" else max([_SMALL, *(_size(arguments[a]) for a in floats)])
+        masks = not summing and all(name in moving and _size(arguments[name][0]) <= most for name in shared)
         if masks:
             arguments = arguments | widen({name: arguments[name] for name in shared}, arguments)
         start, rows = self.carry(arguments), self.rows(arguments)
