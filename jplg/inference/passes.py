@@ -32,7 +32,7 @@ def run_pass(
     """
     problem, batch, cost = posed
     found, status = run(functools.partial(_PASSES[verb], scheme), problem, batch, cost)
-    found["status"] = status = blame_data(status, problem.series.y.array)
+    found["status"] = status = status if verb == "update" else blame_data(status, problem.series.y.array)
     if verb == "forecast":
         names = ("observation_mean", "observation_cov", "probability")
         found |= {name: _last_rows(found[name], problem, batch, ahead) for name in names if name in found}
@@ -93,6 +93,8 @@ def _smooth(scheme: Scheme, problem: Problem) -> Outcome:
 def _update(scheme: Halves, problem: Problem) -> Outcome:
     def half(state: Any, now: Series) -> tuple[Any, ...]:
         state, reading = scheme.online_update(state, now)
+        # Within the step, this test adds no operation of its own to the program.
+        state = state._replace(status=blame_data(state.status, now.y.T[:, None]))
         return state, (reading.log_likelihood, reading.report)
 
     state, (total, report) = once(half, scheme.first(problem), jax.tree.map(lambda a: a[0], problem.series))
