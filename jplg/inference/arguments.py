@@ -230,9 +230,14 @@ def check_belief(name: str, belief: Any, model: Any, method: Any = None) -> None
         raise ValueError(f"{name} belongs to a model with {found_text}, but this model has {wanted_text}.")
 
 
+@once_per_model
+def _steps(model: Any) -> int | None:
+    return (model if isinstance(model, Nonlinear) or is_plain(model) else traits(model)).steps
+
+
 def check_step(belief: AnyBelief, model: Any) -> None:
     for regime in regimes_of(model):
-        given = (regime if isinstance(regime, Nonlinear) or is_plain(regime) else traits(regime)).steps
+        given = _steps(regime)
         if given is not None and concrete(belief.step) and (step := np.max(np.asarray(belief.step))) >= given:
             raise ValueError(
                 f"The belief is at step {step}, but the model's PerStep arrays have only {given} steps."

@@ -54,8 +54,9 @@ def run(
     if method is None and is_direct(model, data, start):
         operands = posing.of_known_model(model)
         if verb != "smooth" or not operands.readout:
-            lengths, (data, start) = data.lengths, jax.tree.map(np.asarray, (data, start))
-            return _result(verb, linear.run(verb, operands, data, start, option, None), to_jax(lengths), None)
+            lengths = None if data.lengths is None else to_jax(data.lengths)
+            data, start = jax.tree.map(np.asarray, (data, start))
+            return _result(verb, linear.run(verb, operands, data, start, option, None), lengths, None)
     extra = padding(verb, model, data, method) if pads else 0
     return without_padding(
         _compiled(verb, model, to_jax(padded(data, extra)), start, method, option), data, extra
