@@ -158,7 +158,12 @@ class _Call:
         return [found[name] for name in self.results], {name: found[name] for name in record}
 
     def replaying(self, operands: list[Array], record: Arrays) -> list[Array]:
-        arguments = dict(zip(self.names, operands, strict=True)) | _under("recorded ", record)
+        """The record may be of arguments that have been broadcast since."""
+        arguments = dict(zip(self.names, operands, strict=True))
+        shapes = self.operation.recorded(plain_types(arguments), ())
+        arguments |= {
+            f"recorded {name}": jnp.broadcast_to(record[name], a.shape) for name, a in shapes.items()
+        }
         return list(_bind(dataclasses.replace(self, names=tuple(arguments)), arguments).values())
 
     def evaluate(self, target: Target | Callable[[], Target], *operands: Array) -> list[Array]:

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +14,10 @@ from jax import lax
 from jaxtyping import PyTree
 
 from jplg._jax.compiling import stored
+from jplg._jax.deferred import deferred
 from jplg._jax.vanishing import change
 from jplg.core import lanes
-from jplg.core.checks import ArrayInput, as_numpy, check_count, concrete, full_precision
+from jplg.core.checks import ArrayInput, as_numpy, check_count, concrete
 from jplg.core.factored import as_cholesky
 from jplg.core.gaussian import Gaussian, Source
 from jplg.core.lanes import Matrix, Vector
@@ -292,12 +294,19 @@ def _slope_for_slack(size: int, x: Gaussian, point: Any) -> Matrix:
 
     That only multiplies the slack, so it is zero until something is differentiated.
     """
-    return jnp.zeros((size, *x.mean.shape), x.mean.dtype)
+    return _of_all(lambda mean, _: jnp.zeros((size, *mean.shape), mean.dtype), size, x.mean, point)
 
 
 @_slope_for_slack.defjvp
-@full_precision
 def _(size: int, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
-    x, (call, inputs) = primals
-    slope = lanes.spread(rough_jacobian(call, x.mean, inputs), 2, x.mean.shape[1:])
+    def jacobian(mean: Vector, point: Any) -> Matrix:
+        return lanes.spread(rough_jacobian(point[0], mean, point[1]), 2, mean.shape[1:])
+
+    slope = _of_all(jacobian, size, primals[0].mean, primals[1])
     return slope, jnp.zeros_like(slope)
+
+
+def _of_all(function: Callable[..., Matrix], size: int, mean: Vector, point: Any) -> Matrix:
+    """As one operation. Under `vmap`, JAX needs a function and its derivative rule to map the same axis."""
+    shape = jax.ShapeDtypeStruct((size, *mean.shape), mean.dtype)
+    return deferred(lambda _, *given: function(*given), shape, *lax.stop_gradient((mean, point)))

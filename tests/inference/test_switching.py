@@ -123,6 +123,25 @@ def test_forecasts_have_the_moments_of_draws():
 
 
 @slow
+def test_the_gradient_with_nonlinear_regimes_under_the_default_method():
+    y = random_data(0, (3, 4, 2), 0.2)
+
+    @jax.jit
+    @jax.value_and_grad
+    def score(theta):
+        noises = {"R": theta * jnp.eye(2), "initial_mean": np.ones(2), "initial_cov": np.eye(2)}
+        regimes = [
+            jplg.Nonlinear(
+                f=lambda x, u, k=k: k * jnp.sin(theta * x), h=lambda x, u: x, Q=k * np.eye(2), **noises
+            )
+            for k in (0.5, 1.0)
+        ]
+        return jplg.log_likelihood(jplg.Switching(regimes, CHAIN), y).sum()
+
+    assert_close(score(1.0)[1], (score(1 + 1e-6)[0] - score(1 - 1e-6)[0]) / 2e-6, 1e-7)
+
+
+@slow
 def test_gradients_at_impossible_moves_and_singular_noise():
     regimes, y = [random_arrays(seed, 2, 1) for seed in (0, 1)], random_data(0, (5, 1), 0.2)
 
