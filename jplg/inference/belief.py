@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jplg._jax.tracing import eager
 from jplg._jax.vanishing import change
 from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import (
@@ -147,7 +146,7 @@ class Belief(Batchable):
     @property
     def _arrays(self) -> dict[str, Any]:
         """Those of `PARTS` that it has."""
-        whole = np.asarray(self._packed) if eager() and cheap_to_read(self._packed) else self._packed
+        whole = np.asarray(self._packed) if cheap_to_read(self._packed) else self._packed
         found, start = {}, 0
         for name, shape in zip(*self._layout, strict=True):
             found[name] = whole[..., start : (start := start + math.prod(shape))].reshape(
@@ -181,7 +180,9 @@ class Belief(Batchable):
     def mean(self) -> Float[AnyArray, "*batch z"]:
         """The mean of the state, or of a PLG's predictive state."""
         if "readout_matrix" in self._layout.names:
-            mean = _read_out(self) if isinstance(self._mean, np.ndarray) else _compiled_read_out(self)
+            mean = full_precision(_read_out if isinstance(self._mean, np.ndarray) else _compiled_read_out)(
+                self
+            )
             return rounded_mean(mean, lambda: self.cov.diagonal(0, -2, -1))
         return rounded_mean(
             self.state, lambda: (self._whole()._arrays["root"][..., : self._dim, :] ** 2).sum(-1)
@@ -312,7 +313,6 @@ def _folded(belief: Belief) -> Belief:
     return dataclasses.replace(belief, _mean=mean)
 
 
-@full_precision
 def _read_out(belief: Belief) -> Float[AnyArray, "*batch z"]:
     readout: Any = belief._readout
     return readout.mean_of(belief.state)

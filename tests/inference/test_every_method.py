@@ -115,3 +115,14 @@ def test_a_failure_leaves_the_gradient_by_shared_weights_alone(hidden, path):
         found, expected = gradient(y, u, [0, 2]), gradient(y[::2], 0 * u[::2], [0, 1])
     assert np.isfinite(expected).all() and np.abs(expected).max() > 0.01
     assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_a_plan_under_jit_can_start_from_a_known_belief_that_was_diffuse():
+    model = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=jplg.Diffuse())
+    belief, _ = jplg.update(model, jplg.initial_belief(model), [3.0])
+
+    def first_input(weight):
+        return jplg.ilqr(model, lambda x, u: x @ x + weight * u @ u, belief, horizon=2).inputs[0, 0]
+
+    assert_close(jax.jit(first_input)(2.0), -1.0, 1e-8)
