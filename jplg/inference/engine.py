@@ -38,7 +38,6 @@ from jplg.models.markers import values
 from jplg.models.state_space import LinearModel, StateSpace
 from jplg.models.switching import Switching
 
-_SCHEMES = {Particles: ParticleFilter, Ensemble: EnsembleFilter, Laplace: LaplaceFilter}
 _RESULTS: dict[str, Any] = {"filter": Filtered, "smooth": Smoothed, "forecast": Forecast}
 
 
@@ -79,8 +78,11 @@ def scheme_type(model: Any, method: Any) -> Any:
     """The class of the scheme that runs a method on a model, which says what they support together."""
     if isinstance(model, Switching):
         return SwitchingFilter
-    found = (scheme for kind, scheme in _SCHEMES.items() if isinstance(method, kind))
-    return next(found, Kalman if isinstance(model, LinearModel | StateSpace) else GaussianFilter)
+    if isinstance(method, Particles | Ensemble):
+        return ParticleFilter if isinstance(method, Particles) else EnsembleFilter
+    if isinstance(model, LinearModel | StateSpace):
+        return Kalman
+    return LaplaceFilter if isinstance(method, Laplace) else GaussianFilter
 
 
 def is_linear(model: Any, method: Any) -> bool:

@@ -61,7 +61,6 @@ from jplg.methods.traced import Function, at_points, prepared, trace_function
 from jplg.models import Model
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.functions import check_signature, hold, release
-from jplg.models.state_space import LinearModel
 from jplg.models.switching import Switching
 
 _AXES = {"mean": "n", "cov": "nn"}
@@ -199,8 +198,7 @@ def _propagate(model: Any, steps: int, inputs: Data | None, start: Any, method: 
     if isinstance(method, Particles):
         return _sampled(engine.scheme_of(model, method)[1], steps, inputs, start, method)
     scheme: Any
-    is_exact = isinstance(model, LinearModel) and not isinstance(method, Ensemble)
-    scheme, model = engine.scheme_of(model, None if is_exact else method)
+    scheme, model = engine.scheme_of(model, None if engine.is_linear(model, method) else method)
     linear, dtype = isinstance(scheme, Kalman), common_dtype(*jax.tree.leaves(model))
     blank = jnp.full((steps, scheme.m if linear else 1), jnp.nan, dtype)
     data = Data(blank) if inputs is None else Data(blank, inputs.u, status=inputs.status)
