@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
@@ -71,8 +70,10 @@ def stored_cotangent(x: Values) -> Values:
 def _on_cpu(x: Values, *, backward: bool) -> Values:
     # XLA drops an optimization_barrier before it fuses, but never repeats a reduction. This one multiplies
     # by one, which LLVM folds away.
-    first = lax.broadcasted_iota(np.int32, (2, *x.shape), 0) == 0
-    return x if backward else jnp.where(first, x, 1).prod(0)
+    if backward:
+        return x
+    first = lax.eq(lax.broadcasted_iota(np.int32, (2, *x.shape), 0), np.int32(0))
+    return lax.reduce_prod(lax.select(first, lax.broadcast(x, (2,)), lax.full(first.shape, 1, x.dtype)), (0,))
 
 
 _stored.def_impl(lambda x, *, backward: x)

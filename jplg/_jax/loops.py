@@ -116,7 +116,7 @@ class Loop(NamedTuple):
         def row(a: Any) -> PyTree:
             if isinstance(a, Following):  # Beyond the end, an index is clamped.
                 return Following(self._rows(t - 1 if self.reverse else t + 1, a.series))
-            return a[0] if a.shape[0] == 1 else lax.dynamic_index_in_dim(a, t, keepdims=False)
+            return lax.squeeze(a if a.shape[0] == 1 else lax.dynamic_slice_in_dim(a, t, 1), (0,))
 
         return jax.tree.map(row, series, is_leaf=lambda a: isinstance(a, Following))
 

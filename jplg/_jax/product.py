@@ -25,6 +25,9 @@ Zeros = tuple[bool, bool]
 _LIBRARY_PRODUCT = 512
 """Multiplications from which a product with a shared operand goes to the matrix library."""
 
+_LIBRARY_SUM = 4096
+"""Terms from which XLA hands a sum to a library."""
+
 _LONGEST_SUM = 32
 """XLA splits a longer sum in two passes, and stores all its terms in between."""
 
@@ -78,7 +81,14 @@ def written_out(a: Matrix, b: Matrix) -> Matrix:
     if _LONGEST_SUM < len(b) <= 4 * _LONGEST_SUM:
         half = len(b) // 2
         return written_out(a[:, :half], b[:half]) + written_out(a[:, half:], b[half:])
-    return looped_sum(jnp.swapaxes(a, 0, 1)[:, :, None] * b[:, None], (0,))
+    left = lax.expand_dims(lax.transpose(a, (1, 0, *range(2, a.ndim))), (2,))
+    return looped_sum(lax.mul(left, lax.expand_dims(b, (1,))), (0,))
+
+
+def is_short_sum(terms: Any, axes: Sequence[int | np.integer]) -> bool:
+    """Whether it adds a few terms in each of so many lanes that XLA would call its library."""
+    sized = isinstance(terms.size, int) and terms.size >= _LIBRARY_SUM and terms.dtype.kind == "f"
+    return sized and terms.ndim - 1 not in axes and math.prod(terms.shape[k] for k in axes) <= _LONGEST_SUM
 
 
 def looped_sum(terms: Float[Array, "..."], axes: Sequence[int | np.integer]) -> Float[Array, "..."]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from jplg._jax import deferred
 from jplg._jax.private import CONTINUOUS
+from jplg._jax.product import is_short_sum, looped_sum
 from jplg._jax.tracing import Traced, jaxpr_of, pruned, traced
 from jplg._jax.vanishing import limit_order
 
@@ -109,6 +110,8 @@ def resolved(target: deferred.Target, function: Callable[..., PyTree], *argument
             return resolved(target, functools.partial(settings["spec"].evaluate, target), *inputs)
         if name in ("change", "quadratic") or any(settings.get("zeros", ())):
             return [jnp.zeros(v.aval.shape, v.aval.dtype) for v in equation.outvars]
+        if name == "reduce_sum" and target.local and is_short_sum(inputs[0], settings["axes"]):
+            return [looped_sum(inputs[0], settings["axes"])]
         if name == "custom_jvp_call":
             return interpret(settings["call_jaxpr"], inputs, rule)
         return None

@@ -1,6 +1,8 @@
 """A model in the role of the plant: it is read first, and moved once the action is known."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
@@ -38,26 +40,26 @@ class NonlinearPlant:
 
     def __init__(self, plant: Nonlinear, key: Array, batch: tuple[int, ...], steps: int, inputs: int) -> None:
         key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-        first_key, *keys = jax.random.split(key, 3)
+        keys = jax.random.split(key, 3)
+        function_keys, self._keys = jax.vmap(jax.random.split, out_axes=1)(keys[1:])
         spread, geometry = factor(values(plant.initial_cov))[0], plant.geometry
-        start = geometry.plus_last(plant.initial_mean, draw(first_key, spread.root, batch))
+        start = geometry.plus_last(plant.initial_mean, draw(keys[0], spread.root, batch))
         self.start, self.batch = from_lanes(geometry.wrap(to_lanes(start, 1)), 1), batch
         windows = (
             Window(steps, None, jnp.int32(0), plant.channels, advances=False),
             Window(steps, Batched(jnp.zeros((1, inputs), start.dtype), 2), jnp.int32(0), senses=False),
         )
-        self.laws, self._noises = [], []
-        for window, half_key in zip(windows, keys, strict=True):
-            function_key, noise_key = jax.random.split(half_key)
+        self.laws, self.sources = [], []
+        for window, function_key in zip(windows, function_keys, strict=True):
             laws, _ = laws_of(plant, window, keys=jax.random.split(function_key, batch))
             law, root = _with_white_noise(laws.sensor if window.senses else laws.transition)
             self.laws.append(law)
-            self._noises.append((noise_key, root))
-        self.sources = [Batched(root, 3) for _, root in self._noises]
+            self.sources.append(Batched(root, 3))
         self.channels, self.shown_size = self.laws[0].size, plant.dim
 
     def draws(self, times: Int[Array, " T"]) -> PyTree:
-        return [Batched(_noise(key, root, self.batch, times), 2) for key, root in self._noises]
+        roots = [source.array for source in self.sources]
+        return [Batched(a, 2) for a in _noises(self._keys, roots, self.batch, times)]
 
     @staticmethod
     def read(laws: Any, draws: Any, x: Vector) -> Drawn:
@@ -103,16 +105,17 @@ class LinearPlant:
     def draws(self, times: Int[Array, " T"]) -> PyTree:
         """What noise and offsets add to the readings, to the next state and to the state that is shown."""
         space, coming = self._space, None
-        v, w = jnp.split(_noise(self._key, self._root, self.batch, times), [self.channels], -1)
+        v, w = jnp.split(self._noise(times), [self.channels], -1)
         if (readout := space.readout) is not None:
             weights = expand(values(space.A), values(space.H), readout.skyline)[1][..., :-1, :, :]
             later = times[:, None] + 1 + jnp.arange(weights.shape[-3], dtype=times.dtype)[None]
-            noise = _noise(self._key, self._root, self.batch, later.ravel()).reshape(
-                *self.batch, *later.shape, -1
-            )
+            noise = self._noise(later.ravel()).reshape(*self.batch, *later.shape, -1)
             coming = jnp.einsum("...jik,...tjk->...ti", weights, noise) + readout.offset[..., None, :]
         v, w = v + at(space.observation_offset, times, 1), w + at(space.state_offset, times, 1)
         return [batched(a, 2) for a in (v, w, coming)]
+
+    def _noise(self, times: Int[Array, " T"]) -> Float[Array, "... T _n"]:
+        return _noises(self._key[None], [self._root], self.batch, times)[0]
 
     @staticmethod
     def read(laws: Any, draws: Any, x: Vector) -> Drawn:
@@ -129,12 +132,20 @@ class LinearPlant:
         return x if laws[3] is None else matvec(laws[3], after) + draws[2]
 
 
-def _noise(key: Array, root: Float[Array, "... _T n k"], batch: tuple[int, ...], times: Array) -> Array:
-    def normal(t: Array) -> Array:
-        return random.normal(jax.random.fold_in(key, t), (*batch, root.shape[-1]), root.dtype)
+def _noises(keys: Array, roots: list[Array], batch: tuple[int, ...], times: Array) -> list[Array]:
+    """`(*batch, T, n)` for each key and root. They are drawn together, since each call is slow to compile."""
+    shapes = [(*batch, root.shape[-1]) for root in roots]
 
-    roots = root if root.shape[-3] == 1 else jnp.take(root, times, axis=-3, mode="clip")
-    return (roots * jax.vmap(normal, out_axes=-2)(times)[..., None, :]).sum(-1)
+    def normals(key: Array, t: Array) -> Array:
+        return random.normal(jax.random.fold_in(key, t), (max(map(math.prod, shapes)),), roots[0].dtype)
+
+    def coloured(white: Array, root: Array, shape: tuple[int, ...]) -> Array:
+        white = jnp.moveaxis(white[:, : math.prod(shape)].reshape(len(times), *shape), 0, -2)
+        root = root if root.shape[-3] == 1 else jnp.take(root, times, axis=-3, mode="clip")
+        return (root * white[..., None, :]).sum(-1)
+
+    white = jax.vmap(lambda key: jax.vmap(functools.partial(normals, key))(times))(keys)
+    return list(map(coloured, white, roots, shapes))
 
 
 def mean_reading(space: StateSpace, x: Array, t: Array) -> Float[Array, "... m"]:

@@ -66,11 +66,12 @@ def of_transform(matrix: Matrix, slack: Matrix) -> Matrix:
     return first_order(transpose(first_order(slack, transpose(matrix))), transpose(matrix))
 
 
-def of_rotation(root: Matrix, slack: Matrix, found: Rotated) -> tuple[Matrix, Matrix]:
+def of_rotation(root: Matrix, slack: Matrix, found: Rotated, order: int) -> tuple[Matrix, Matrix]:
     """Rotate a change of `root` as its value was. Gives the change of the new root, and the new slack."""
     moved = change(root)
     # The change has columns that the triangle has no room for. They enter the covariance directly.
-    slack = slack + quadratic(moved, found.rotation_leftover)
+    if order > 1:
+        slack = slack + quadratic(moved, found.rotation_leftover)
     if extra_rows := len(found.leftover):
         cross = first_order(moved, outer(found.rotation_leftover, found.leftover))
         slack = slack + plus_transpose(lanes.pad(cross, columns=(len(slack) - extra_rows, 0)))
@@ -107,26 +108,29 @@ def of_update(
     slack = change(decouple(transpose(decouple(slack))))
     if source:
         slack = slack + of_transform(decouple(source[0]), source[1])
-    moved, slack = of_rotation(decouple(root), slack, found)
-    slack = slack + second_order(moved[:, :m], moved[:, :m])
+    moved, slack = of_rotation(decouple(root), slack, found, order)
     # The residual now has covariance I + excess, and covariance `cross` with the error.
-    excess = plus_transpose(moved[:m, :m]) + second_order(moved[:m, m:], moved[:m, m:]) + slack[:m, :m]
-    cross = first_order(moved[:m, m:], transpose(posterior_root + moved[m:, m:]))
-    cross = moved[m:, :m] + transpose(cross) + slack[m:, :m]
+    cross = moved[m:, :m] + transpose(first_order(moved[:m, m:], transpose(posterior_root))) + slack[m:, :m]
+    excess, slack = plus_transpose(moved[:m, :m]) + slack[:m, :m], slack[m:, m:]
+    if order > 1:
+        products = second_order(moved, moved[:m])
+        excess, cross = excess + products[:m], cross + products[m:]
     # So whiten it again, and condition on it in covariance form.
     correction = _whitening_correction(excess, order)
-    extra_gain = cross + second_order(cross, correction)
-    extra_residual = first_order_vector(correction, residual)
-    # (I + correction)⁻¹ - I, which turns the old gain into one for the new residual.
-    unwhiten = excess + transpose(correction) + second_order(excess, correction)
+    extra_residual, log_scales = first_order_vector(correction, residual), lanes.diagonal(correction)
+    unwhiten = excess + transpose(correction)  # It turns the old gain into one for the new residual.
+    if order > 1:
+        cross, residual = cross + second_order(cross, correction), residual + extra_residual
+        slack = slack + second_order(moved[m:, :m], moved[m:, :m]) - second_order(cross, cross)
+        unwhiten, log_scales = unwhiten + second_order(excess, correction), jnp.log1p(log_scales)
     return Corrections(
-        mean=first_order_vector(extra_gain, residual + extra_residual),
+        mean=first_order_vector(cross, residual),
         root=moved[m:, m:],
-        slack=slack[m:, m:] - second_order(extra_gain, extra_gain),
+        slack=slack,
         residual=extra_residual,
-        log_scale=change(jnp.log1p(lanes.diagonal(correction))).sum(0),
+        log_scale=change(log_scales).sum(0),
         whitener=first_order(correction, whitener),
-        gain=transpose(first_order(transpose(unwhiten), transpose(gain))) + extra_gain,
+        gain=transpose(first_order(transpose(unwhiten), transpose(gain))) + cross,
     )
 
 
@@ -228,7 +232,7 @@ class _Step(Operation):
             zeros = of_update(root, slack, source, found, values["residual"], order)._asdict()
         else:
             slack = slack if source is None else slack + of_transform(*source)
-            zeros = dict(zip(("root", "slack"), of_rotation(root, slack, found), strict=True))
+            zeros = dict(zip(("root", "slack"), of_rotation(root, slack, found, order), strict=True))
         return {name: a + zeros[name] if name in zeros else a for name, a in values.items()}
 
     def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:

@@ -106,11 +106,12 @@ class Cost(NamedTuple):
     def known_steps(self) -> int:
         return self.steps if isinstance(self.steps, int) else 1000  # It is symbolic under `jax.export`.
 
-    @property
-    def cpu_block(self) -> int:
-        """How many trajectories stay in cache."""
+    def cpu_block(self, size: int) -> int:
+        """How many of a batch's trajectories stay in cache."""
         crowding = max(1 if self.points <= self.rows else 2, self.points // (4 * self.rows))
-        return max(2, (128 if self.rows <= 8 else 64 if self.rows <= 24 else 32) // crowding)
+        block = max(2, (128 if self.rows <= 24 else 64) // crowding)
+        # A loop over two blocks only adds to compiling, unless they are small enough to run as one kernel.
+        return 2 * block if 5 < self.rows <= 8 and size <= 2 * block else block
 
     @property
     def accelerator_block(self) -> int:
@@ -191,15 +192,16 @@ def _on_one_device(function: Any, cost: Cost, size: Any, arrays: list[Array], so
         recompute = size * cost.known_steps * cost.state > gradient_memory.get() // 16
         return _in_blocks(function, size, largest, recompute, arrays, sources)
 
-    if not isinstance(size, int) or size <= min(cost.cpu_block, cost.accelerator_block):
-        return in_blocks(cost.cpu_block)
+    if not isinstance(size, int) or size <= min(cost.cpu_block(size), cost.accelerator_block):
+        return in_blocks(size)
 
     def on_accelerator() -> Outcome:
         gradient_memory.set(ACCELERATOR_MEMORY // 2)
         return in_blocks(cost.accelerator_block)
 
     return lax.platform_dependent(
-        cpu=lambda: in_blocks(cost.cpu_block), default=lambda: contextvars.copy_context().run(on_accelerator)
+        cpu=lambda: in_blocks(cost.cpu_block(size)),
+        default=lambda: contextvars.copy_context().run(on_accelerator),
     )
 
 
