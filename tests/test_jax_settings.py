@@ -64,3 +64,11 @@ def test_in_a_new_process(name):
         check=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
+
+
+def test_a_failed_plgs_mean_can_be_read_with_the_nan_check_on():
+    model = jplg.PLG.from_lds(jplg.LDS(A=0.5, H=1, Q=1, R=1, initial_mean=0, initial_cov=1))
+    failed = jax.jit(lambda y: jplg.filter(model, y).belief)(np.array([np.inf]))
+    jax.clear_caches()
+    with jax.debug_nans(True):
+        assert np.isnan(failed.mean).all()

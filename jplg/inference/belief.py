@@ -40,12 +40,12 @@ INFORMATION = {"information": 2, "information_slack": 2, "sums": 1, "sums_slack"
 READOUT = {"readout_matrix": 2, "readout_offset": 1, "readout_cov": 2}
 """A PLG's map to its predictive state."""
 
-PARTS = {"root": 2, "slack": 2, "scale": 1, "directions": 2} | INFORMATION | READOUT
+PARTS = {"root": 2, "slack": 2, "scale": 1, "directions": 2, "observed": 0} | INFORMATION | READOUT
 """The arrays of a `Belief` besides its mean, with how many axes each has after the batch's.
 
 The root is lower triangular. A linear model's `scale` is the largest deviation that each channel's innovation
 has had, beside which a later one may be rounding. The columns of `directions` span those of infinite
-variance.
+variance. With correlated noises, `observed` is one if a reading has come since the last advance.
 """
 
 
@@ -138,8 +138,6 @@ class Belief(Batchable):
     _dim: int
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
-    # With correlated noises, whether a reading has come since the last advance, (*batch,). Otherwise None.
-    _observed: Any = None
     _history: History | None = None
     _angles: tuple[int, ...] = ()
 
@@ -153,6 +151,10 @@ class Belief(Batchable):
                 whole.shape[:-1] + shape
             )
         return found
+
+    @property
+    def _observed(self) -> Any:
+        return self._arrays["observed"] != 0 if "observed" in self._layout.names else None
 
     def _with(self, **arrays: Any) -> "Belief":
         """With other `_arrays`. None takes one away."""
@@ -290,12 +292,9 @@ class Belief(Batchable):
     def _about(self, state: Array, spread: Factored) -> "Belief":
         """A belief of this structure about another state, which has had no reading and has no history."""
         room = self._mean.shape[-1] - self._dim
-        return dataclasses.replace(
-            self._with(root=_padded(spread.root, 2, room), slack=_padded(spread.slack, 2, room)),
-            _mean=_padded(state, 1, room),
-            _observed=jax.tree.map(jnp.zeros_like, self._observed),
-            _history=None,
-        )
+        arrays = {"root": _padded(spread.root, 2, room), "slack": _padded(spread.slack, 2, room)}
+        arrays |= {} if self._observed is None else {"observed": jnp.zeros((), state.dtype)}
+        return dataclasses.replace(self._with(**arrays), _mean=_padded(state, 1, room), _history=None)
 
     def __repr__(self) -> str:
         mean = describe(self.mean if holds_arrays(self) else self._mean)

@@ -298,7 +298,7 @@ def last_belief(model: Operands, found: Arrays, step: Any, observed: Any) -> Bel
         array = xp.asarray(value, dtype)
         return array if array.shape == batch else xp.broadcast_to(array, batch)
 
+    own["observed"] = for_each(observed, own["mean"].dtype) if model.correlated else None
     packed, layout = pack(own | model.readout | {"scale": stop_gradient(own["scale"])}, batch)
-    observed = for_each(observed, bool) if model.correlated else None
     fields = own["mean"], packed, for_each(step, np.int32), found["status"], layout, n
-    return Belief(*fields, rejected=found.get("final_rejected"), _observed=observed)
+    return Belief(*fields, rejected=found.get("final_rejected"))
