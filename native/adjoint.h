@@ -3,6 +3,9 @@
 // A step has the noises v and w, and begins at a state whose error is U z. Every estimate's error is linear in
 // those three. To first order the gains may be held fixed, so a change of the model reaches a covariance of two
 // errors only through them. As in forward.h, C is the covariances' kind of number and V the means'.
+//
+// While there are diffuse directions they are further columns of U, and their coordinates d further rows of z. An
+// error's covariance with d is also its derivative by the sums that weak readings gather.
 #pragma once
 
 #include "forward.h"
@@ -16,9 +19,10 @@ struct Errors {
   Matrix<X> v, w, x, z;
 
   // Combinations of them, for the left side of `Adjoint::add_covariance`.
-  [[nodiscard]] JPLG_NOINLINE Errors weighted(const Matrix<X> weights, Arena& arena) const {
-    const auto part = [&](const Matrix<X>& from) { return from ? times(from, weights, arena) : from; };
-    return {part(v), part(w), part(x), {}};
+  template <class W>
+  [[nodiscard]] JPLG_NOINLINE Errors<W> weighted(const Matrix<W> weights, Arena& arena) const {
+    const auto part = [&](const Matrix<X>& from) { return from ? times(from, weights, arena) : Matrix<W>{}; };
+    return {part(v), part(w), part(x), x && z.rows > x.rows ? part(z) : Matrix<W>{}};
   }
 };
 
@@ -52,6 +56,26 @@ Matrix<X> identity(int size, Arena& arena) {
   return out;
 }
 
+// [left, right], which is `left` itself if there is no `right`.
+template <class X>
+JPLG_NOINLINE Matrix<X> beside(const Matrix<X> left, const Matrix<X> right, Arena& arena) {
+  if (right.cols == 0) return left;
+  const Matrix<X> out = arena.matrix<X>(left.rows, left.cols + right.cols);
+  copy(out.some_cols(0, left.cols), left);
+  copy(out.some_cols(left.cols, right.cols), right);
+  return out;
+}
+
+// Likewise, one above the other.
+template <class X>
+JPLG_NOINLINE Matrix<X> above(const Matrix<X> top, const Matrix<X> bottom, Arena& arena) {
+  if (bottom.rows == 0) return top;
+  const Matrix<X> out = blank<X>(top.rows + bottom.rows, top.cols, arena);
+  place(out, 0, top);
+  place(out, top.rows, bottom);
+  return out;
+}
+
 // Copies the lower triangle to the upper.
 template <class X>
 JPLG_NOINLINE Matrix<X> mirrored(const Matrix<X> matrix) {
@@ -77,27 +101,63 @@ JPLG_NOINLINE Matrix<C> as_columns(const Matrix<V> from, Arena& arena) {
   }
 }
 
+// Likewise for one number.
+template <class C, class V>
+C as_sum(V from) {
+  C sum = 0;
+  for (int k = 0; k < kWidth<V>; ++k) lane(sum, k) += lane(from, k);
+  return sum;
+}
+
+// The lanes in which a step has no covariances. In the padding an unstable model may overflow.
+template <class C>
+JPLG_INLINE Mask<C> has_failed(const Step<C>& step) {
+  const Mask<C> failed = step.failure != C(kOk);
+  return step.after.directions ? failed || !all_finite(step.after.directions) : failed;
+}
+
 // The matrices of a step that both adjoints use. The residual is W e, and the next state's error is L U z + w - K v.
-// The step's z is `by_residual` times the residual, plus `by_next` times the next z, plus what is left over.
+// The step's z is `by_innovation` times e, plus `by_next` times the next z, plus what is left over.
 template <class C>
 struct Gains {
-  Gains(const Step<C>& step, Arena& arena)
-      : U(step.before.root),
+  JPLG_NOINLINE Gains(const Step<C>& step, Arena& arena)
+      : step(step),
+        n(step.before.root.rows),
+        q(step.before.directions.cols),
+        U(beside(step.before.root, step.before.directions, arena)),
         W_t(transposed(step.whitener, arena)),
         K_t(transposed(step.gain, arena)),
-        by_residual(step.by_residual.some_rows(step.coordinates, U.rows)),
-        by_next(step.rotation.some_rows(step.coordinates, U.rows)),
-        leftover(step.leftover.some_rows(step.coordinates, U.rows)) {}
-
-  // The derivatives by v, from those by the residual and by the next state's error.
-  template <class X>
-  [[nodiscard]] Matrix<X> through_v(const Matrix<X>& of_residual, const Matrix<X>& of_next, Arena& arena) const {
-    const Matrix<X> out = times(W_t, of_residual, arena, Shape::kLeftUpper);
-    multiply(out, K_t, of_next, Into::kSubtract);
-    return out;
+        by_innovation(step.tracked_gain.some_rows(step.coordinates, n + q)),
+        by_residual(step.by_residual.some_rows(step.coordinates, n + q)),
+        onward(beside(step.rotation, step.directions, arena)),
+        by_next(onward.some_rows(step.coordinates, n + q)),
+        leftover(step.leftover.some_rows(step.coordinates, n + q)) {
+    if (q > 0) fixes = scaled(copied(step.mixing.some_rows(step.mixing.rows - q, q), arena), -1, arena);
+    if (step.design) to_sums_t = times(W_t, step.design, arena);
   }
 
-  Matrix<C> U, W_t, K_t, by_residual, by_next, leftover;
+  // Adds to some errors' derivatives by v what goes through the next state's error, and through the sums.
+  template <class X>
+  JPLG_NOINLINE void through_next(const Matrix<X> v, const Matrix<X> of_next, const Matrix<X> with_d) const {
+    multiply(v, K_t, of_next, Into::kSubtract);
+    if (to_sums_t) multiply(v, to_sums_t, with_d, Into::kSubtract);
+  }
+
+  template <class X>
+  [[nodiscard]] Matrix<X> d_rows(const Matrix<X>& z) const {
+    return z.some_rows(n, q);
+  }
+
+  // The zeros that a product with U can skip.
+  [[nodiscard]] Shape unless_diffuse(Shape shape) const { return q > 0 ? Shape::kFull : shape; }
+
+  const Step<C>& step;
+  int n, q;
+  Matrix<C> U, W_t, K_t, by_innovation, by_residual;
+  Matrix<C> onward;  // All the tracked rows by the next z.
+  Matrix<C> by_next, leftover;
+  Matrix<C> fixes;      // From e to the d that the spent readings fix.
+  Matrix<C> to_sums_t;  // From e to the sums, transposed. Null until a reading is weak.
 };
 
 // The derivatives by the state's error, from those by v and by w.
@@ -121,10 +181,13 @@ class Adjoint {
         lasting_(lasting),
         scratch_(scratch),
         healthy_(means.state.status == V(kOk)),
-        by_model_(std::any_of(&job_[by(kA)], &job_[by(kInitialMean)], [](const Array& a) { return a.given; })),
+        by_model_(std::any_of(&job_[by(kA)], &job_[by(kInitialMean)], [](const Array& a) { return a.given; }) ||
+                  job_[by(kSums)]),
         by_mean_(lasting.zeros<V>(n_, 1)),
+        by_sums_(lasting.zeros<V>(job_.diffuse, 1)),
         by_cov_(lasting.zeros<C>(n_, n_)),
-        by_root_(lasting.zeros<C>(n_, n_)),
+        by_root_(lasting.zeros<C>(n_, n_ + job_.diffuse)),
+        by_weak_(lasting.zeros<C>(job_.diffuse, n_ + job_.diffuse)),
         status_(means.state.status) {
     for (int k = group_.count - 1; k >= 0; --k) credited_ = lane(status_, k) == kOk ? k : credited_;
     each_result([&](Slot slot, Real* first, Index size, int /*k*/) {
@@ -176,8 +239,9 @@ class Adjoint {
   }
 
   // Begins the derivatives by a stage's arrays with what the later ones pass on, if there is any.
-  JPLG_NOINLINE void begin(const Step<C>& step, const Gains<C>& gains, bool passes_on) {
-    const Stage<C>& stage = *step.stage;
+  JPLG_NOINLINE void begin(const Gains<C>& gains, bool passes_on) {
+    const Stage<C>& stage = *gains.step.stage;
+    const Matrix<C> by_root = by_root_.some_cols(0, gains.U.cols);
     const auto zeros = [&](bool wanted, int rows, int cols) {
       return wanted ? scratch_.zeros<C>(rows, cols) : Matrix<C>{};
     };
@@ -185,13 +249,13 @@ class Adjoint {
     R_ = zeros(job_[by(kR)] || job_[by(kRVariances)], m, job_[by(kR)] ? m : 1);
     cross_ = zeros(job_[by(kCrossCov)].given, n_, m);
     Q_ = zeros(job_[by(kQ)] && stage.advances, n_, n_);
-    HU_ = zeros(job_[by(kH)].given, m, n_);
-    AU_ = zeros(job_[by(kA)] && stage.advances, n_, n_);
+    HU_ = zeros(job_[by(kH)].given, m, by_root.cols);
+    AU_ = zeros(job_[by(kA)] && stage.advances, n_, by_root.cols);
     if (!passes_on || !by_model_) return;
 
     const Matrix<C> L_t = scratch_.copy_of(stage.A_transposed.dense);
     multiply(L_t, stage.H_transposed, gains.K_t, Into::kSubtract);
-    const Matrix<C> rotated = times(by_root_, gains.by_next.t(), scratch_);
+    const Matrix<C> rotated = times(by_root, gains.by_next.t(), scratch_);
     if (R_ || cross_) {
       const Matrix<C> weighted = times(gains.K_t, by_cov_, scratch_);
       add_to_R(weighted, gains.K_t);
@@ -200,8 +264,32 @@ class Adjoint {
     if (Q_) copy(Q_, by_cov_);
     if (HU_) multiply(HU_, gains.K_t, rotated, Into::kSubtract);
     if (AU_) copy(AU_, rotated);
-    multiply(by_root_, L_t, rotated);
+    multiply(by_root, L_t, rotated);
     multiply(by_cov_, times(L_t, by_cov_, scratch_), L_t.t(), Into::kSet, Shape::kSymmetric);
+    if (gains.to_sums_t) pass_on_sums(gains, rotated.some_cols(n_, gains.q));
+  }
+
+  // The spent readings' pivots count in the volume. Where none was spent, the step began by taking the directions
+  // out of the state's error: a map I - directions B pivotsᵀ A, in which B is the change of basis.
+  JPLG_NOINLINE void add_pivots(const Gains<C>& gains) {
+    const Step<C>& step = gains.step;
+    const Stage<C>& stage = *step.stage;
+    const int q = gains.q;
+    const Matrix<C> by_loadings = scratch_.copy_of(gains.fixes.t());
+    each_entry(by_loadings, [&](int j, int k) { by_loadings(j, k) = C(0.5) * by_volume_ * by_loadings(j, k); });
+    if (HU_) add_scaled(HU_.some_cols(n_, q), by_loadings);
+    multiply(by_root_.some_cols(n_, q), stage.H_transposed, by_loadings, Into::kAdd);
+    if (!step.pivots) return;
+
+    const Matrix<C> to_d = times(step.pivots, gains.d_rows(gains.by_next).some_cols(n_, q).t(), scratch_);
+    const Matrix<C> from_state = times(stage.A_transposed.dense, to_d, scratch_);
+    const Matrix<C> along = times(step.before.directions.t(), by_root_, scratch_);
+    for (int k = 0; k < q; ++k) along(k, n_ + k) -= C(0.5) * by_volume_;
+    if (AU_) multiply(AU_, to_d, along, Into::kSubtract);
+    multiply(by_root_, from_state, along, Into::kSubtract);
+    const Matrix<C> map_t = identity<C>(n_, scratch_);
+    multiply(map_t, from_state, step.before.directions.t(), Into::kSubtract);
+    multiply(by_cov_, times(map_t, mirrored(by_cov_), scratch_), map_t.t());
   }
 
   // Adds the derivatives of the sum of Cov[left, right] over the columns. The calls together must be symmetric.
@@ -215,7 +303,9 @@ class Adjoint {
     add(by_cov_, left.x, right.x, Shape::kSymmetric);
     add(HU_, left.v, right.z, Shape::kFull);
     add(AU_, left.w, right.z, Shape::kFull);
-    add(by_root_, left.x, right.z, Shape::kFull);
+    add(by_root_.some_cols(0, right.z.rows), left.x, right.z, Shape::kFull);
+    if (left.x && left.z.rows > n_)
+      add(by_weak_, copied(left.z.some_rows(n_, job_.diffuse), scratch_), right.z, Shape::kFull);
   }
 
   // The same for Cov[errors] times a symmetric matrix.
@@ -225,23 +315,24 @@ class Adjoint {
 
   // The same for Cov[a, b], where each trajectory has one of each.
   JPLG_NOINLINE void add_pair(const Errors<V>& a, const Errors<V>& b, const Mask<V>& live) {
-    const auto beside = [&](const Matrix<V>& first, const Matrix<V>& second, Real weight) -> Matrix<C> {
+    const auto pair = [&](const Matrix<V>& first, const Matrix<V>& second, Real weight) -> Matrix<C> {
       if (!first && !second) return {};
       const Matrix<V> both = scratch_.zeros<V>(first ? first.rows : second.rows, 2);
       for (int i = 0; i < first.rows; ++i) both(i, 0) = select(live, first[i] * V(weight), V(0));
       for (int i = 0; i < second.rows; ++i) both(i, 1) = select(live, second[i] * V(weight), V(0));
       return as_columns<C>(both, scratch_);
     };
-    add_covariance({beside(a.v, b.v, 0.5), beside(a.w, b.w, 0.5), beside(a.x, b.x, 0.5), {}},
-                   {beside(b.v, a.v, 1), beside(b.w, a.w, 1), beside(b.x, a.x, 1), beside(b.z, a.z, 1)});
+    add_covariance({pair(a.v, b.v, 0.5), pair(a.w, b.w, 0.5), pair(a.x, b.x, 0.5),
+                    a.z.rows > n_ ? pair(a.z, b.z, 0.5) : Matrix<C>{}},
+                   {pair(b.v, a.v, 1), pair(b.w, a.w, 1), pair(b.x, a.x, 1), pair(b.z, a.z, 1)});
   }
 
   // Ends a stage, given the derivatives by the means of its readings and of its next state.
-  JPLG_NOINLINE void end(const Step<C>& step, Index t, const Matrix<V> mean, const Matrix<V> by_readings,
+  JPLG_NOINLINE void end(const Gains<C>& gains, Index t, const Matrix<V> mean, const Matrix<V> by_readings,
                          const Matrix<V> by_next, const Mask<V>& live) {
-    const Stage<C>& stage = *step.stage;
+    const Stage<C>& stage = *gains.step.stage;
     const int first = stage.first_channel;
-    if (!all(live)) clear_where<V>(!live, {mean, by_readings, by_next, by_mean_});
+    if (!all(live)) clear_where<V>(!live, {mean, by_readings, by_next, by_mean_, by_sums_});
     add_shift(kObservationOffset, kD, t, by_readings, first);
     if (stage.advances) add_shift(kStateOffset, kB, t, by_next, 0);
     if (!by_model_) return;
@@ -250,14 +341,14 @@ class Adjoint {
     const auto by_matrix = [&](const Matrix<C>& rooted, const Matrix<V>& by_shift) {
       if (!rooted) return rooted;
       add_scaled(rooted, rooted);
-      const Matrix<C> out = times(rooted, step.before.root.t(), scratch_, Shape::kUpper);
+      const Matrix<C> out = times(rooted, gains.U.t(), scratch_, gains.unless_diffuse(Shape::kUpper));
       multiply(out, as_columns<C>(by_shift, scratch_), means.t(), Into::kAdd);
       return out;
     };
     const Matrix<C> H = by_matrix(HU_, by_readings);
     const Matrix<C> A = by_matrix(AU_, by_next);
-    if (const Mask<C> failed = step.failure != C(kOk); any(failed))
-      clear_where<C>(failed, {H, A, R_, cross_, Q_, by_cov_, by_root_});
+    if (const Mask<C> failed = has_failed(gains.step); any(failed))
+      clear_where<C>(failed, {H, A, R_, cross_, Q_, by_cov_, by_root_, by_weak_});
     if (H) add_to(kH, t, H, first);
     if (A) add_to(kA, t, A);
     if (Q_) add_to(kQ, t, mirrored(Q_));
@@ -276,9 +367,9 @@ class Adjoint {
     if (job_[by(kU)]) add_to(kU, t, times(scratch_.copy_of(matrix.t()), by_shift, scratch_));
   }
 
-  // The trajectories whose stage counts. In the padding an unstable model may overflow.
+  // The trajectories whose stage counts.
   [[nodiscard]] JPLG_NOINLINE Mask<V> is_live(const Step<C>& step, const Matrix<V> next_mean) const {
-    return healthy_ && Mask<V>(step.failure == C(kOk)) && all_finite(next_mean);
+    return healthy_ && Mask<V>(!has_failed(step)) && all_finite(next_mean);
   }
 
   // Short sums keep their digits in float32.
@@ -295,8 +386,12 @@ class Adjoint {
   JPLG_NOINLINE void finish(const Matrix<C> U) {
     const Scope scope(scratch_);
     add_to(kInitialMean, 0, by_mean_);
-    const Matrix<C> by_root = scaled(by_root_, 2, scratch_);
+    const Matrix<C> by_root = scaled(by_root_.some_cols(0, n_), 2, scratch_);
     add_to(kInitialRoot, 0, by_root);
+    add_to(kDirections, 0, scaled(by_root_.some_cols(n_, job_.diffuse), 2, scratch_));
+    add_to(kInformation, 0, scaled(by_weak_.some_cols(n_, job_.diffuse), -1, scratch_));
+    add_to(kSums, 0, by_sums_);
+    add_to(kVolume, 0, Matrix<C>{&by_volume_, 1, 1, 1, 0});
     // A belief's root has derivatives of its own. A model's takes those along its large pivots, as in
     // jplg/core/factored.py: under a vague prior the slack would lose them to rounding.
     auto* large = scratch_.take<Mask<C>>(n_);
@@ -319,11 +414,33 @@ class Adjoint {
   const bool by_model_;  // Whether any array that the covariances depend on is differentiated by.
   // The derivatives by the predicted state's mean and covariance, and the second times U, which would cancel under
   // a vague prior if it were multiplied out.
-  const Matrix<V> by_mean_;
+  const Matrix<V> by_mean_, by_sums_;
   const Matrix<C> by_cov_, by_root_;
+  // Once a reading is weak, the sums are as further states, whose covariance with the others is the directions, and
+  // whose own is minus the information. These are their rows of `by_root_`.
+  const Matrix<C> by_weak_;
+  C by_volume_ = 0;
   const V status_;  // As the verb itself found it, which is given as the first status.
 
  private:
+  // What `begin` passes on through the sums. `by_directions` is half the derivative by the next ones.
+  JPLG_NOINLINE void pass_on_sums(const Gains<C>& gains, const Matrix<C> by_directions) {
+    const Matrix<C>& J_t = gains.to_sums_t;
+    copy(by_weak_, times(by_weak_, gains.by_next.t(), scratch_));
+    if (R_) {
+      const Matrix<C> weighted = times(gains.K_t, by_directions, scratch_);
+      add_to_R(weighted, J_t);
+      multiply(weighted, J_t, by_weak_.some_cols(n_, gains.q), Into::kAdd);
+      add_to_R(J_t, weighted);
+    }
+    if (cross_) multiply(cross_, by_directions, J_t.t(), Into::kSubtract);
+    if (HU_) multiply(HU_, J_t, by_weak_, Into::kSubtract);
+    const Matrix<C> through_H = times(gains.step.stage->H_transposed, J_t, scratch_);
+    multiply(by_cov_, by_root_.some_cols(n_, gains.q), through_H.t(), Into::kSubtract, Shape::kSymmetric);
+    multiply(by_root_, through_H, by_weak_, Into::kSubtract);
+    multiply(by_cov_, through_H, by_root_.some_cols(n_, gains.q).t(), Into::kSubtract, Shape::kSymmetric);
+  }
+
   template <class Function>
   void each_result(Function function) const {
     for (int index = 0; index < kLogLikelihood; ++index) {

@@ -165,17 +165,19 @@ JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> boun
   return weak;
 }
 
-// Brings the directions to echelon form in the `n` rows from `first`, and takes them out of the root `body`.
-// Returns whether that changed the root.
+// Brings the directions to echelon form in the state's rows, from `first` on, and takes them out of the root `body`.
+// Marks each direction's row in `pivots`, which is zero before. Returns whether that changed the root.
 template <class V>
-JPLG_NOINLINE bool rebase(const Matrix<V> directions, const Matrix<V> body, int first, int n, const Mask<V> where,
-                          V& volume) {
+JPLG_NOINLINE bool rebase(const Matrix<V> directions, const Matrix<V> body, int first, const Mask<V> where,
+                          const Matrix<V> pivots, V& volume) {
+  const int n = pivots.rows;
   bool changed = false;
   for (int k = 0; k < directions.cols; ++k) {
     const Matrix<V> column = directions.col(k);
     const Choice<V> pivot(column.some_rows(first, n).t(), 0);
     const Mask<V> active = where && pivot.size > V(0);
     if (!any(active)) continue;
+    for (int i = 0; i < n; ++i) pivots(i, k) = select(active && pivot.column == V(static_cast<Real>(i)), V(1), V(0));
     const auto in_row = [&](const Matrix<V>& matrix, int j) {
       return select(active, pivot.of(matrix.some_rows(first, n).t(), j), V(0));
     };

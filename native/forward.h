@@ -390,7 +390,7 @@ class Means {
   template <class C>
   JPLG_NOINLINE V unexplained(const Step<C>& step, V* residual) {
     const int m = step.stage->m;
-    V* left = group.job.call.verb == Verb::kScores ? unexplained_.data : residual;
+    V* left = group.job.call.verb == Verb::kScores || group.job.adjoint ? unexplained_.data : residual;
     for (int j = 0; j < m; ++j) left[j] = residual[j];
     step.rotations.turn(state.sums.data, left);
     V squares = 0;

@@ -96,6 +96,7 @@ class Information {
         const Scope scope(scratch);
         later_readings_ = sums.R ? scratch.zeros<C>(job_.m, job_.n) : Matrix<C>{};
         for (int s = job_.stages - 1; s >= 0; --s) {
+          if (steps[s]->pivots) project_information(*steps[s], scratch);
           Unusual<C> unusual = prepare(*steps[s], t, arena, scratch);
           step_back(*steps[s], unusual, sums, s, repeats, scratch);
           if (steps[s]->design) step_back_d(*steps[s], unusual, sums, s, t + s == 0, arena, scratch);
@@ -139,6 +140,13 @@ class Information {
     const Scope scope(scratch);
     const Matrix<C> root = inverse_root(last.after.information, scratch);
     each_entry(root, [&](int i, int j) { d_root_(i, j) = select(where, root(i, j), d_root_(i, j)); });
+  }
+
+  void project_information(const Step<C>& step, Arena& scratch) const {
+    project(N_, step, scratch);
+    copy(N_, scratch.copy_of(N_.t()));
+    project(N_, step, scratch);
+    project(M_, step, scratch);
   }
 
   // Whether N times the step's covariance would lose more than a quarter of its digits.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -129,10 +130,14 @@ class Arena {
     std::size_t block = 0, offset = 0, used = 0;
   };
 
+  Arena() {}  // NOLINT(modernize-use-equals-default): that could zero `first_`.
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+
   template <class T>
   JPLG_INLINE T* take(std::size_t count) {
     const std::size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
-    if (top_.offset + lines > capacity_ || start_ == nullptr) next_block(lines);
+    if (top_.offset + lines > capacity_) next_block(lines);
     Line* found = start_ + top_.offset;
     top_.offset += lines;
     top_.used += lines * sizeof(Line);
@@ -162,7 +167,7 @@ class Arena {
   [[nodiscard]] std::size_t used() const { return top_.used; }
   void release(const Mark& mark) {
     top_ = mark;
-    if (!blocks_.empty()) enter();
+    enter();
   }
 
  private:
@@ -175,12 +180,11 @@ class Arena {
   };
 
   void enter() {
-    start_ = blocks_[top_.block].lines.get();
-    capacity_ = blocks_[top_.block].size;
+    start_ = top_.block == 0 ? first_.data() : blocks_[top_.block - 1].lines.get();
+    capacity_ = top_.block == 0 ? first_.size() : blocks_[top_.block - 1].size;
   }
 
   JPLG_NOINLINE void next_block(std::size_t lines) {
-    if (!blocks_.empty()) ++top_.block;
     while (top_.block < blocks_.size() && blocks_[top_.block].size < lines) ++top_.block;
     if (top_.block == blocks_.size()) {
 #ifdef JPLG_SANITIZE  // so that the address sanitiser sees the end of each matrix
@@ -191,13 +195,20 @@ class Arena {
       // NOLINTNEXTLINE(modernize-make-unique,modernize-avoid-c-arrays): that would zero the memory.
       blocks_.push_back({std::unique_ptr<Line[]>(new Line[size]), size});
     }
+    ++top_.block;
     top_.offset = 0;
     enter();
   }
 
+  // Block zero, so that an online step allocates nothing. The others are numbered from one.
+#ifdef JPLG_SANITIZE
+  std::array<Line, 1> first_;
+#else
+  std::array<Line, 256> first_;
+#endif
   std::vector<Block> blocks_;
-  Line* start_ = nullptr;
-  std::size_t capacity_ = 0;
+  Line* start_ = first_.data();
+  std::size_t capacity_ = first_.size();
   Mark top_;
 };
 

@@ -289,12 +289,12 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
 
 void operate(const LaneCall& call) {
   // Allocating would take longer than a small call does, so each thread keeps the memory of those.
-  thread_local Arena kept;
+  thread_local const auto kept = std::make_unique<Arena>();
   Arena own;
   const auto is_small = [](const LaneArray& array) {
     return static_cast<std::int64_t>(array.rows) * array.cols <= 256;
   };
-  Arena& arena = std::all_of(call.arrays.begin(), call.arrays.end(), is_small) ? kept : own;
+  Arena& arena = std::all_of(call.arrays.begin(), call.arrays.end(), is_small) ? *kept : own;
   // A group's matrices in lanes must stay in the cache. Larger ones are vectorised down their rows.
   const bool in_lanes = call.lanes > 1 && call.arrays[call.operation == Operation::kStepAdjoint ? 3 : 0].rows <= 48;
   for (std::int64_t first = 0; first < call.lanes; first += in_lanes ? kWidth<Lanes> : 1) {

@@ -77,7 +77,8 @@ class Scores {
         r_(arena.zeros<V>(n_, 1)),
         z_(arena.zeros<V>(n_, 1)),
         by_directions_(arena.zeros<V>(n_, job_.diffuse)),
-        d_(arena.zeros<V>(job_.diffuse, 1)) {
+        d_(arena.zeros<V>(job_.diffuse, 1)),
+        next_d_(arena.zeros<V>(job_.diffuse, 1)) {
     // A failed trajectory's derivatives are NaN, so the statuses come first.
     means.finish();
     status_ = means.state.status;
@@ -133,7 +134,7 @@ class Scores {
   void forget(Index end, const Stretch<C>& stretch, const Trail<V>& trail, Arena& scratch) {
     const Mask<V> where = !group_.owns(end);
     const Spread<C>& last = stretch.at(end - 1)[job_.stages - 1]->after;
-    clear_where<V>(where, {r_, z_, by_directions_, d_});
+    clear_where<V>(where, {r_, z_, by_directions_, d_, next_d_});
     weak_ = (weak_ && !where) || (where && Mask<V>(last.is_weak()));
     if (!last.information) return;
     const Matrix<V> d = estimate(last.information, trail.sums.col(static_cast<int>(stretch.position(end))), scratch);
@@ -160,6 +161,7 @@ class Scores {
         V* later = reading + top_;
         const Unusual<C>* unusual =
             static_cast<std::size_t>(at) < informed.unusual.size() ? &informed.unusual[at] : nullptr;
+        if (step.pivots) project(r_, step, scratch);
         if (step.design) {
           multiply(trail.residuals.col(at).some_rows(0, stage.m), step.design, d_, Into::kSubtract);
           if (by_matrices_) multiply(trail.means.col(at), step.before.directions, d_, Into::kAdd);
@@ -177,14 +179,14 @@ class Scores {
         }
         for (int j = 0; j < stage.m && stages > 1; ++j) of_readings(stage.first_channel + j, c) = reading[j];
         if (unusual != nullptr && unusual->spread) {
-          add_diffuse(step, *unusual, rho.col(s * count + c), trail.innovations.col(at), totals.sums.stages[s].matrix,
-                      scratch);
+          add_diffuse(step, *unusual, rho.col(s * count + c), trail, at, totals.sums.stages[s].matrix, scratch);
         }
         if (unusual != nullptr && unusual->by_directions) {
           const Mask<V> begins(step.turns_weak);
           each_entry(by_directions_, [&](int i, int k) {
             by_directions_(i, k) += select(begins, r_[i] * d_[k] + V(unusual->by_directions(i, k)), V(0));
           });
+          for (int k = 0; k < d_.rows; ++k) next_d_[k] += select(begins, d_[k], V(0));
           clear_where<V>(begins, {d_});
         }
       }
@@ -221,7 +223,7 @@ class Scores {
 
   // The matrices also act through the diffuse directions, which decide what the spent readings fix.
   JPLG_NOINLINE void add_diffuse(const Step<C>& step, const Unusual<C>& unusual, const Matrix<V>& rho,
-                                 const Matrix<V>& innovation, const Matrix<V>& sum, Arena& scratch) {
+                                 const Trail<V>& trail, int at, const Matrix<V>& sum, Arena& scratch) {
     const Scope scope(scratch);
     const int q = job_.diffuse;
     const int m = step.stage->m;
@@ -232,7 +234,7 @@ class Scores {
     };
     const Matrix<C> mixing = unusual.tracked->mixing;
     const Matrix<V> fixed = scratch.zeros<V>(q, 1);
-    multiply(fixed, widened(mixing.some_rows(mixing.rows - q, q)), innovation, Into::kSubtract);
+    multiply(fixed, widened(mixing.some_rows(mixing.rows - q, q)), trail.innovations.col(at), Into::kSubtract);
     multiply(fixed, unusual.spread.some_rows(0, m).t(), rho, Into::kSubtract);
     multiply(fixed, unusual.spread.some_rows(top_, n_).t(), rho.some_rows(top_, n_), Into::kSubtract);
 
@@ -243,8 +245,19 @@ class Scores {
     // Under a flat prior the readings that were spent count too, by the logarithm of their pivots.
     each_entry(by_carried.some_rows(0, m),
                [&](int j, int k) { by_carried(j, k) += select(weak_, V(mixing(mixing.rows - q + k, j)), V(0)); });
-    multiply(passed, by_directions_, widened(unusual.tracked->directions.some_rows(n_, q)).t());
-    multiply(by_carried.some_rows(0, m), mixing.some_rows(padded<C>(m), n_).t(), passed, Into::kAdd);
+    if (step.pivots) {
+      const Matrix<V> along = scratch.zeros<V>(q, q);
+      for (int k = 0; k < q; ++k) along(k, k) = select(weak_, V(-1), V(0));
+      project(by_directions_, step, scratch, along);
+    }
+    const Matrix<V> onward = widened(unusual.tracked->directions.some_rows(n_, q));
+    multiply(passed, by_directions_, onward.t());
+    multiply(by_carried.some_rows(0, m), step.gain.t(), passed, Into::kSubtract);
+    // The readings that were scored do not see the directions that are left, but would under another model.
+    const Matrix<V> left = times(onward, next_d_, scratch);
+    multiply(by_carried.some_rows(0, m), times(step.whitener.t(), trail.residuals.col(at), scratch), left.t(),
+             Into::kAdd);
+    for (int k = 0; k < q; ++k) next_d_[k] = fixed[k] + left[k];
     each_entry(passed, [&](int i, int j) { by_carried(top_ + i, j) += passed(i, j); });
     multiply(sum, by_carried, widened(step.before.directions).t(), Into::kAdd);
     multiply(by_directions_, step.stage->A_transposed, by_carried.some_rows(top_, n_));
@@ -322,8 +335,9 @@ class Scores {
   const int n_, top_;
   const bool by_matrices_;
   const Matrix<V> r_, z_, by_directions_;
-  const Matrix<V> d_;     // Its mean, from the first weak step on.
-  Mask<V> weak_ = false;  // Whether there is such a step.
+  const Matrix<V> d_;       // Its mean, from the first weak step on.
+  const Matrix<V> next_d_;  // Before that step, the smoothed mean of the next stage's d.
+  Mask<V> weak_ = false;    // Whether there is such a step.
   V status_;
   bool careful_ = false;
 };

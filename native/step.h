@@ -38,12 +38,23 @@ struct Step {
   Matrix<V> by_residual;  // Their covariance with the residual.
   Matrix<V> mixing;       // Under a diffuse start, each row's multiples of the readings after elimination.
   Matrix<V> fixed;        // What d is in terms of z, given the readings and the next d.
+  Matrix<V> pivots;       // If the directions were brought to echelon form, a one in the row of each.
 
   // Once a reading has been weak. Given d, the residual is less by design d.
   Matrix<V> design;
   Rotations<V> rotations;
   Mask<V> turns_weak;
 };
+
+// Makes the derivatives by the next state, one to a column, equal to `along` along its diffuse directions, or else
+// zero. So they are but for rounding, which would grow through a run of gaps as the directions do.
+template <class C, class X>
+JPLG_NOINLINE void project(const Matrix<X> by_next, const Step<C>& step, Arena& arena, const Matrix<X> along = {}) {
+  const Scope scope(arena);
+  const Matrix<X> excess = times(step.after.directions.t(), by_next, arena);
+  each_entry(along, [&](int i, int j) { excess(i, j) -= along(i, j); });
+  multiply(by_next, step.pivots, excess, Into::kSubtract);
+}
 
 // The readings tell of d without fixing it. `others` are the directions of the rows that move by `gain`.
 template <class V>
@@ -82,7 +93,7 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   step.before = before;
   step.spent = 0;
   step.coordinates = repeated;
-  step.mixing = step.directions = step.design = {};
+  step.mixing = step.directions = step.design = step.pivots = {};
   step.after = {{}, {}, {}, before.volume};
   step.turns_weak = false;
   auto* scored = scratch.take<Mask<V>>(m);
@@ -134,7 +145,9 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
     }
     eliminated = any(step.spent > V(0));
     const Mask<V> idle = !weak && step.spent == V(0);
-    const bool rebased = stage.advances && any(idle) && rebase(directions, body, top, n, idle, step.after.volume);
+    if (stage.advances && any(idle)) step.pivots = arena.zeros<V>(n, q);
+    const bool rebased = step.pivots && rebase(directions, body, top, idle, step.pivots, step.after.volume);
+    if (is_zero(step.pivots)) step.pivots = {};
     banded = banded && !eliminated && !rebased;
     if (track == Track::kCoordinates && !smooths) step.fixed = arena.copy_of(body.some_rows(rows - q, q).t()).t();
     if (eliminated) {

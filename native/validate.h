@@ -59,7 +59,7 @@ inline bool has_required(const Call& call) {
     return std::all_of(slots.begin(), slots.end(), [&](Slot slot) { return call[slot].given; });
   };
   if (call.verb == Verb::kStationary) return all({kA, kQ, kStatus});
-  if (call.is_adjoint() && call[kDirections]) return false;
+  if (call[by(kResidual)] && call[kDirections]) return false;
   if ((call[by(kFinalRoot)] || call[by(kFinalSlack)]) && !call[kFinalRoot]) return false;
   const bool noise = call[kNoiseRoot] || (call[kQ] && (call[kR] || call[kRVariances]));
   return noise && (call[kInitialCov] || call[kInitialRoot]) && all({kA, kH, kY, kStatus});

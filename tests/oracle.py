@@ -68,20 +68,29 @@ def joint(arrays, steps, u=None, xp=np):
 
 
 def posterior(arrays, y, u=None, xp=np):
-    """States and readings given the readings in `y` that are not NaN."""
+    """States and readings given the readings in `y` that are not NaN.
+
+    The states that `arrays["diffuse"]` lists start from a flat prior, by which the equations are bordered.
+    """
     steps, m = y.shape
     mean, cov = joint(arrays, steps, u, xp)
     n = len(mean) // steps - m
     present = np.flatnonzero(~np.isnan(y))
     seen = steps * n + present
-    S, error = cov[np.ix_(seen, seen)], y.ravel()[present] - mean[seen]
-    solved = xp.linalg.solve(S, xp.concatenate([error[:, None], cov[seen]], 1))
-    mean, cov = mean + cov[:, seen] @ solved[:, 0], cov - cov[:, seen] @ solved[:, 1:]
+    S, error, cross = cov[np.ix_(seen, seen)], y.ravel()[present] - mean[seen], cov[seen]
+    if q := len(arrays.get("diffuse", ())):
+        starts = arrays["initial_mean"] + np.eye(n)[list(arrays["diffuse"])]
+        moves = xp.stack([joint(arrays | {"initial_mean": a}, steps, u, xp)[0] - mean for a in starts])
+        S = xp.block([[S, moves[:, seen].T], [moves[:, seen], xp.zeros((q, q))]])
+        error, cross = xp.concatenate([error, xp.zeros(q)]), xp.concatenate([cross, moves])
+    solved = xp.linalg.solve(S, xp.concatenate([error[:, None], cross], 1))
+    mean, cov = mean + cross.T @ solved[:, 0], cov - cross.T @ solved[:, 1:]
     states = cov[: steps * n, : steps * n].reshape(steps, n, steps, n)
     t = np.arange(steps)
     sign, log_size = xp.linalg.slogdet(2 * np.pi * S)  # the sign keeps it analytic for complex arguments
     return SimpleNamespace(
-        log_likelihood=-(error @ solved[:, 0] + log_size + xp.log(sign)) / 2,
+        log_likelihood=-(error @ solved[:, 0] + log_size + xp.log(sign * (-1) ** q)) / 2
+        + q * np.log(2 * np.pi),
         mean=mean[: steps * n].reshape(steps, n),
         cov=states[t, :, t],
         lag_one_cov=states[t[1:], :, t[:-1]],

@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool
 
 from jplg._jax.compiling import stored
 from jplg._jax.tracing import varying_alike
-from jplg._jax.vanishing import change, first_order, with_derivatives
+from jplg._jax.vanishing import change, first_order, first_order_vector, with_derivatives
 from jplg.core import lanes
 from jplg.core.backend import unless_idle
 from jplg.core.factored import ORDER
@@ -153,15 +153,27 @@ def _substituted(directions: Matrix, j: Array, present: Array) -> tuple[Matrix, 
     return less(directions, column[:, None] * (row / divisor)), column / divisor, pivot, chosen
 
 
-def rebase(
-    directions: Matrix, root: Matrix, states: slice, where: Bool[Array, "..."]
-) -> tuple[Matrix, Matrix, Scalar]:
-    """In some lanes, put the directions in echelon form in the rows `states`, and take them out of the root.
+class Rebased(NamedTuple):
+    """The same distribution, in other coordinates d.
 
-    The distribution stays the same. Without this, the directions would grow alike through a run of gaps,
-    and the finite variance along them would swamp the first readings. The last result is the logarithm of
-    the pivots.
+    Attributes:
+        absorbed: How much of each state's error has been taken out of each row.
+        volume: The logarithm of the pivots.
     """
+
+    x: Gaussian
+    directions: Matrix
+    absorbed: Matrix
+    volume: Scalar
+
+
+def rebase(x: Gaussian, directions: Matrix, states: slice, where: Bool[Array, "..."]) -> Rebased:
+    """In some lanes, put the directions in echelon form in the rows `states`, and take them out of x.
+
+    Without this, the directions would grow alike through a run of gaps, and the finite variance along them
+    would swamp the first readings. So would its derivatives.
+    """
+    root = x.root
     (rows, count), shape = directions.shape[:2], jnp.broadcast_shapes(directions.shape[2:], where.shape)
     eligible = np.zeros((rows, *[1] * len(shape)), root.dtype)
     eligible[states] = 1
@@ -181,12 +193,38 @@ def rebase(
     def unchanged(both: Matrix, _: Array) -> tuple[Matrix, tuple[Matrix, Vector]]:
         return both, (jnp.zeros_like(lanes.transpose(both[:rows])), jnp.ones_like(both[0]))
 
-    # The rows of the identity record the change of basis, which the derivatives hold constant.
+    # The rows of the identity record the change of basis.
     both = lanes.spread(lanes.join([lax.stop_gradient(directions), lanes.eye(count, root)], 0), 2, shape)
     needed = (where & (directions[states] != 0).any((0, 1))).any()
     both, (selection, pivots) = unless_idle(needed, reduced, unchanged, both, where)
     directions = with_derivatives(both[:rows], matmul(directions, both[rows:]))
-    return directions, root - matmul(directions, matmul(selection, root)), jnp.log(jnp.abs(pivots)).sum(0)
+    excess = change(matmul(selection, directions))  # The pivots' rows must stay those of the identity.
+    directions += transpose(first_order(_inverse_slack(transpose(excess)), transpose(directions)))
+
+    def rest(errors: Matrix) -> Matrix:
+        return errors - matmul(directions, matmul(selection, errors))
+
+    x = Gaussian(x.mean, rest(root), change(rest(transpose(rest(x.slack)))))
+    volume = jnp.log(jnp.abs(pivots)).sum(0) + _log_determinant(excess)
+    return Rebased(x, directions, matmul(directions, selection[:, states]), volume)
+
+
+def _series(excess: Matrix, coefficients: list[float]) -> Matrix:
+    """The sum of `coefficients[k] excess^(k + 1)`, for a matrix that vanishes."""
+    total, identity = jnp.zeros_like(excess), lanes.eye(len(excess), excess)
+    for coefficient in reversed(coefficients):
+        total = first_order(excess, coefficient * identity + total)
+    return total
+
+
+def _inverse_slack(excess: Matrix) -> Matrix:
+    """The inverse of the identity plus `excess`, less the identity."""
+    return _series(excess, [(-1) ** (k + 1) for k in range(ORDER)])
+
+
+def _log_determinant(excess: Matrix) -> Scalar:
+    """That of the identity plus `excess`."""
+    return lanes.diagonal(_series(excess, [(-1) ** k / (k + 1) for k in range(ORDER)])).sum(0)
 
 
 def _pivot_of(vector: Vector) -> Vector:
@@ -248,6 +286,46 @@ def blank(count: int, dtype: Any) -> Information:
     return Information._make(jnp.zeros((count,) * core, dtype) for core in CORES)
 
 
+def with_coordinates(x: Gaussian, noise: Noise, directions: Matrix) -> tuple[Gaussian, Noise, Matrix]:
+    """With d itself in further rows, so that it can be followed through a change of coordinates."""
+    room = (0, directions.shape[1])
+    x = Gaussian(
+        lanes.pad(x.mean[:, None], room)[:, 0], lanes.pad(x.root, room), lanes.pad(x.slack, room, room)
+    )
+    noise = Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room))
+    return x, noise, lanes.join([directions, lanes.eye(room[1], directions)], 0)
+
+
+def use_information(posed: Eliminated, known: Information) -> tuple[Eliminated, Information, Scalar]:
+    """Use what earlier readings said of the d that has been eliminated, and drop the rows that followed it.
+
+    A reading that does not see a direction would see it under a slightly different model. So it leaves
+    information that is zero in value, which this applies to second order. The last result is what that adds
+    to the log density.
+    """
+    (mean, root, slack), rows = posed.joint, len(posed.joint.mean) - len(known.sums)
+    cross, onward = outer(root[rows:], root) + slack[rows:], posed.directions[rows:]
+    score = known.sums_slack - first_order_vector(known.slack, mean[rows:])
+    shift, informed = first_order(score[None], cross)[0], first_order(known.slack, cross)
+    squares = first_order(
+        lanes.join_vectors([known.sums_slack + score, score])[None],
+        lanes.join_vectors([mean[rows:], shift[rows:]])[:, None],
+    )[0, 0]
+    log_scale = (squares - lanes.diagonal(informed[:, rows:]).sum(0)) / 2
+    joint = Gaussian(mean + shift, root, slack - first_order(transpose(informed), cross))
+    posed = posed._replace(
+        joint=joint.rows(slice(rows)),
+        noise=Noise(posed.noise.root[:rows], posed.noise.slack[:rows, :rows]),
+        innovation=posed.innovation - shift[: len(posed.seen)],
+        directions=(posed.directions - first_order(transpose(informed), onward))[:rows],
+        mixing=posed.mixing[:rows],
+    )
+    known = known._replace(
+        slack=change(sandwich(transpose(onward), known.slack)), sums_slack=first_order(score[None], onward)[0]
+    )
+    return posed, known, log_scale
+
+
 def inform(
     known: Information, design: Matrix, residual: Vector, zero: Matrix
 ) -> tuple[Information, Vector, Mask, Scalar]:
@@ -305,18 +383,6 @@ class _Whitened(NamedTuple):
     excess: Matrix
     sums: Vector
 
-    def series(self, coefficients: list[float]) -> Matrix:
-        """The sum of `coefficients[k] excess^(k + 1)`."""
-        total, identity = jnp.zeros_like(self.excess), lanes.eye(len(self.excess), self.excess)
-        for coefficient in reversed(coefficients):
-            total = first_order(self.excess, coefficient * identity + total)
-        return total
-
-    @property
-    def cov_slack(self) -> Matrix:
-        """The inverse of the normal matrix, less the identity."""
-        return self.series([(-1) ** (k + 1) for k in range(ORDER)])
-
 
 def _whitened(known: Information, active: Mask) -> _Whitened:
     whitener = invert_lower(known.root, active)
@@ -333,9 +399,8 @@ def log_evidence(known: Information, smallest_pivot: float = 0.0) -> Scalar:
     Pivots under `smallest_pivot` of their row's norm are left out.
     """
     found = _whitened(known, lanes.diagonal(known.root) ** 2 > smallest_pivot**2 * (known.root**2).sum(1))
-    log_determinant = lanes.diagonal(found.series([(-1) ** k / (k + 1) for k in range(ORDER)])).sum(0)
-    squares = (found.sums * (found.sums + matvec(found.cov_slack, found.sums))).sum(0)
-    return change(squares - log_determinant) / 2
+    squares = (found.sums * (found.sums + matvec(_inverse_slack(found.excess), found.sums))).sum(0)
+    return change(squares - _log_determinant(found.excess)) / 2
 
 
 def step_evidence(before: Information, after: Information) -> Scalar:
@@ -347,9 +412,8 @@ def step_evidence(before: Information, after: Information) -> Scalar:
 def estimate(known: Information) -> Gaussian:
     """The distribution of d, with zeros for the coordinates that no reading has seen."""
     found = _whitened(known, known.opened)
-    root = transpose(found.whitener)
-    mean = matvec(root, found.sums + matvec(found.cov_slack, found.sums))
-    return Gaussian(mean, root, change(sandwich(root, found.cov_slack)))
+    root, slack = transpose(found.whitener), _inverse_slack(found.excess)
+    return Gaussian(matvec(root, found.sums + matvec(slack, found.sums)), root, change(sandwich(root, slack)))
 
 
 def with_estimate(x: Gaussian, directions: Matrix, known: Information) -> tuple[Gaussian, Matrix]:

@@ -188,13 +188,10 @@ class _Steps:
         )
         x, directions = image.joint.rows(slice(len(root))), _with_image(slope, window.directions)
         if directions is not None and (known := window.information) is not None:
-            directions, spread, volume = diffuse.rebase(
-                directions[: len(root)], x.root, slice(self.dim), ~known.is_weak
+            x, directions, _, volume = diffuse.rebase(
+                x, directions[: len(root)], slice(self.dim), ~known.is_weak
             )
-            x, window = (
-                x._replace(root=spread),
-                window._replace(information=known._replace(volume=known.volume + volume)),
-            )
+            window = window._replace(information=known._replace(volume=known.volume + volume))
         normals = lanes.pattern(
             np.diag((np.arange(len(root)) < size) & (np.arange(len(root)) >= size - self.shared)), root
         )

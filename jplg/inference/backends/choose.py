@@ -95,7 +95,12 @@ def linear_pass(
         operation = _LinearPass(verb, results)
         if choice.value == "scan":  # With nothing to decide, a gradient need not run the forward pass twice.
             return operation.define(Target("scan", False), arrays, {})
-        return call(operation, arrays, results)
+        found = call(operation, arrays, results)
+        if verb == "filter" and "directions" in arrays:  # What is infinite has no derivative.
+            found |= {
+                name: with_derivatives(a := found[name], jnp.where(jnp.isinf(a), 0, a)) for name in covs or ()
+            }
+        return found
 
     if mesh_of(arrays) is None:
         return on_one_device(arrays, shapes)
@@ -158,19 +163,19 @@ class _LinearPass(Operation):
 
     def recorded(self, arguments: Shapes, moving: Collection[str]) -> Shapes:
         """Each trajectory's derivatives of its log-likelihood come with the value, in one call."""
-        if self.verb == "log_likelihood":
-            return kernel.score_shapes(arguments, moving)
+        if self.verb == "log_likelihood" and (scores := kernel.score_shapes(arguments, moving)):
+            return scores
         return {name: a for name, a in self.results.items() if name in ("status", "final_root")}
 
     def linearize(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays | None:
-        if self.verb == "log_likelihood" and record and not _shares(target, arguments):
+        if "status" not in record and not _shares(target, arguments):
             return {"log_likelihood": kernel.by_scores(arguments, record)}
         return self._in_jax(target, arguments, record, True)
 
     def pull_back(
         self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
     ) -> Arrays | None:
-        if target.path != "native" or self.verb == "log_likelihood":
+        if target.path != "native" or "status" not in record:
             return None
         return kernel.pull_back(self.verb, arguments, record, without(cotangents, "final_scale"), wanted)
 

@@ -13,9 +13,12 @@ from jplg._jax.deferred import Shapes
 from jplg._jax.vanishing import scaled
 from jplg._native import library
 from jplg.core.lanes import summed_to
-from jplg.inference.posing import Arrays, batch_of
+from jplg.inference.posing import Arrays, batch_of, without
 
 _DIFFUSE = {"directions", "information", "information_slack", "sums", "sums_slack", "volume"}
+
+_SLACKS = {f"{end}{name}_slack": end + name for end in ("", "final_") for name in ("information", "sums")}
+"""These carry the derivatives of arrays that are constant. The kernel knows both by the same name."""
 
 _FEW_DERIVATIVES = 2**26
 """Each trajectory's derivatives may together take this many numbers, or four times the problem's."""
@@ -23,7 +26,7 @@ _FEW_DERIVATIVES = 2**26
 
 def run(verb: str, arrays: Arrays, shapes: dict[str, tuple[int, ...]]) -> Arrays:
     """The results of these shapes, which begin with the batch's axes and must include the status."""
-    unread = {"seen", "information_slack", "sums_slack"}
+    unread = {"seen", *_SLACKS}
     unread |= {"Q", "R", "cross_cov"} if "noise_root" in arrays else set()
     unread |= {"initial_cov"} if "initial_root" in arrays else set()
     rank, y = len(shapes["status"]), arrays["y"]
@@ -73,9 +76,12 @@ def by_scores(arrays: Arrays, scores: Arrays) -> Array:
 
 
 def pull_back(verb: str, arrays: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes) -> Arrays | None:
-    """From derivatives by the results of `filter`, `forecast` or `smooth`, to those by their arguments."""
-    shapes = _derivative_shapes(arrays, wanted, sum(a.size for a in cotangents.values()))
-    if "directions" in arrays or not shapes:
+    """From derivatives by the results of a verb, to those by its arguments."""
+    wanted, cotangents = (without(given, *_SLACKS.values()) for given in (wanted, cotangents))
+    cotangents = {_SLACKS.get(name, name): a for name, a in cotangents.items()}
+    names = {name: _SLACKS.get(name, name) for name in wanted}
+    shapes = _derivative_shapes(arrays, names.values(), sum(a.size for a in cotangents.values()))
+    if not shapes or ("directions" in arrays and "standardized_residual" in cotangents):
         return None
     batch = record["status"].shape
 
@@ -88,7 +94,7 @@ def pull_back(verb: str, arrays: Arrays, record: Arrays, cotangents: Arrays, wan
         given["initial_status"] = record["status"][..., None, None, None]
         return run(verb, arrays | given, shapes | {"status": batch})
 
-    cotangents, parts = dict(cotangents), []
+    parts = []
     if (weight := cotangents.pop("log_likelihood", None)) is not None:
         weights = jnp.broadcast_to(weight[..., None], (*batch, arrays["y"].shape[-3]))
         if verb == "filter":
@@ -96,7 +102,9 @@ def pull_back(verb: str, arrays: Arrays, record: Arrays, cotangents: Arrays, wan
         else:
             parts.append(adjoint("filter", {"step_log_likelihood": weights}))
     parts += [adjoint(verb, cotangents)] if cotangents else []
+    if not parts:
+        return {}
     return {
-        name: summed_to(functools.reduce(jnp.add, (part[f"by_{name}"] for part in parts)), a.shape)
+        name: summed_to(functools.reduce(jnp.add, (part[f"by_{names[name]}"] for part in parts)), a.shape)
         for name, a in wanted.items()
     }

@@ -261,8 +261,8 @@ class Diffused(NamedTuple):
     """What a smoother needs of an update under a diffuse start.
 
     Attributes:
-        whitener: From the innovation, as it was before elimination, to the residual.
-        fixing: How the other rows move with the innovations of the readings that were spent.
+        whitener: From the errors of the readings and of the next state, as they came, to the residual.
+        fixing: How much of those errors was taken out of the other rows.
         residual: That at d = 0...
         design: ...which is less by `design @ d`.
     """
@@ -332,26 +332,27 @@ def _observe_diffuse(
     assert directions is not None and known is not None
     weak = known.is_weak | diffuse.any_is_weak(directions[:m], sight.weak, seen)
     idle = ~weak & ~(seen[:, None] & (directions[:m] != 0)).any((0, 1))
-    directions, root, volume = diffuse.rebase(directions, joint.x.root, slice(m, m + sight.states), idle)
-    posed = diffuse.eliminate(joint.x._replace(root=root), noise, innovation, seen, directions, ~weak)
+    x, noise, directions = diffuse.with_coordinates(joint.x, noise, directions)
+    based = diffuse.rebase(x, directions, slice(m, m + sight.states), idle)
+    posed = diffuse.eliminate(based.x, noise, innovation, seen, based.directions, ~weak)
+    posed, known, earlier = diffuse.use_information(posed, known)
     result = condition(posed.joint, posed.noise, posed.innovation, posed.seen, 0)
 
     remaining = stored(posed.directions)
-    design = lanes.matmul(result.whitener, jnp.where(weak, remaining[:m], 0))
+    design = lanes.matmul(result.whitener, jnp.where(weak, remaining[:m], change(remaining[:m])))
     directions = stored(diffuse.less(remaining[m:], lanes.matmul(result.gain, design)))
     zero = lanes.matmul(jnp.abs(result.whitener), sight.zero)
     after, residual, opens, added = diffuse.inform(known, design, result.residual, zero)
     # Under the flat prior the readings that were spent count too.
-    log_scale = result.log_scale + added - jnp.where(weak & ~known.is_weak, known.volume, 0)
-    extra = Diffused(
-        lanes.matmul(result.whitener, posed.mixing[:m]), -posed.mixing[m:], result.residual, design
-    )
+    log_scale = result.log_scale + earlier + added - jnp.where(weak & ~known.is_weak, known.volume, 0)
+    mixing = lanes.join([posed.mixing, -based.absorbed[: len(remaining)]], 1)
+    extra = Diffused(lanes.matmul(result.whitener, mixing[:m]), -mixing[m:], result.residual, design)
     # The derivatives are those at d = 0, to which `total_of` adds the rest.
     log_scale -= jnp.where(weak, change((result.residual**2).sum(0) / 2), 0)
     result = result._replace(
         log_scale=log_scale, residual=jnp.where(weak, residual, result.residual), diffuse=extra
     )
-    after = after._replace(volume=known.volume + volume + posed.volume)
+    after = after._replace(volume=known.volume + based.volume + posed.volume)
     return result, posed.seen, posed.seen & ~opens, directions, after
 
 

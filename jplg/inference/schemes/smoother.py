@@ -38,7 +38,8 @@ class _Flat(NamedTuple):
         before: The directions of the predicted state...
         after: ...and of the rows of `_Link.after`, by the next step's d.
         fixed: How the readings that were spent move the coordinates, for a move of the state.
-        design: Once a reading has been weak, the residual is less by `design @ d`.
+        design: The residual is less by `design @ d`, for the next step's d.
+        score: What `jplg.core.diffuse.use_information` takes from the state's score.
         unscored: The readings that went to determine d.
     """
 
@@ -46,6 +47,7 @@ class _Flat(NamedTuple):
     after: Matrix
     fixed: Matrix
     design: Matrix
+    score: Vector
     unscored: Mask
 
 
@@ -164,13 +166,12 @@ def _forward(state: State, now: Series) -> tuple[State, Scalar, _Link]:
         sight,
     )
     dynamics, own, flat = matrix[m:], result if sight is None else result.diffuse, None
-    if state.directions is not None and seen.directions is not None:
-        fixed = matmul(result.diffuse.fixing, matrix[:m])
-        flat = _Flat(
-            state.directions, seen.directions, fixed[n : n + k], result.diffuse.design, now.seen & ~scored
-        )
-        dynamics = dynamics - fixed[:n]
-    whitened_H = matmul(own.whitener, matrix[:m])
+    if state.directions is not None and seen.directions is not None and state.information is not None:
+        fixed = matmul(result.diffuse.fixing, matrix)
+        score = first_order(state.information.sums_slack[None], fixed[2 * n : n + k])[0]
+        parts = fixed[n : n + k], result.diffuse.design, score, now.seen & ~scored
+        flat, dynamics = _Flat(state.directions, seen.directions, *parts), dynamics - fixed[:n]
+    whitened_H = matmul(own.whitener, matrix[: own.whitener.shape[1]])
     closed_loop = dynamics - matmul(result.gain[:n], whitened_H)
     gains = _Gains(result.gain[n : n + k], own.residual, whitened_H, closed_loop)
     rows = (*seen.x[:2], result.leftover)
@@ -216,16 +217,16 @@ def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:
         later.status,
     )
     if link.flat is not None:
-        message = _with_flat(message, link.flat, H, matmul(L, later.information_root[:, n:]))
+        message = _with_flat(message, later, link.flat, H, L, with_z[:k, n:])
     x_root = matmul(U, z_root)
     x_with_z = matmul(U, message.z_cov) - first_order(E, message.information_root)
     x_informed = outer(U, message.information_root) + first_order(E, message.information)
     x_cov = outer(x_with_z, U) + E - transpose(first_order(E, transpose(x_informed)))
     # Cov[x, next x] by the same rule. Given the readings so far, it is x_rows next_rootᵀ + x_cross.
-    x_rows, x_cross = (
-        matmul(U, extra.root[:k]),
-        transpose(first_order(transpose(cross[:k]), transpose(U))) + first_order(E, L),
-    )
+    x_rows = matmul(U, extra.root[:k])
+    x_cross = transpose(first_order(transpose(cross[:k]), transpose(U))) + first_order(E, L)
+    if link.flat is not None:
+        x_rows -= lanes.pad(first_order(E, matmul(H, link.flat.design)), columns=(n, 0))
     ahead = outer(x_rows, later.information_root) + first_order(x_cross, later.information)
     lag = (
         outer(matmul(x_rows, later.z_cov) - first_order(x_cross, later.information_root), next_root) + x_cross
@@ -240,12 +241,14 @@ def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:
     )
 
 
-def _with_flat(message: _Message, flat: _Flat, H: Matrix, later: Matrix) -> _Message:
-    """Count the spent readings, and how the score moves with d. `later` is the later readings' part."""
+def _with_flat(
+    message: _Message, later: _Message, flat: _Flat, H: Matrix, L: Matrix, with_d: Matrix
+) -> _Message:
+    """Count the spent readings, and how the score moves with the next d. `with_d` is Cov[z, next d]."""
     n, slope = len(H), matmul(H, flat.design)
-    moved = sandwich(slope, message.z_cov[n:, n:]) + lanes.plus_transpose(outer(slope, later))
+    cross = outer(slope, matmul(L, later.information_root[:, n:]))
     return message._replace(
-        score=message.score - matvec(slope, message.z_mean[n:]),
-        information=message.information - moved,
-        information_root=message.information_root + transpose(flat.fixed) + matmul(slope, message.z_cov[n:]),
+        score=message.score - matvec(slope, later.z_mean[n:]) - flat.score,
+        information=message.information - sandwich(slope, later.z_cov[n:, n:]) - lanes.plus_transpose(cross),
+        information_root=message.information_root + transpose(flat.fixed) + outer(slope, with_d),
     )
