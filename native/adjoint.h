@@ -116,21 +116,32 @@ JPLG_INLINE Mask<C> has_failed(const Step<C>& step) {
   return step.after.directions ? failed || !all_finite(step.after.directions) : failed;
 }
 
+// A step's z, with any d in further rows.
+template <class C>
+struct Coordinates {
+  JPLG_NOINLINE Coordinates(const Step<C>& step, Arena& arena)
+      : U(beside(step.before.root, step.before.directions, arena)),
+        onward(beside(step.rotation, step.directions, arena)),
+        by_next(onward.some_rows(step.coordinates, U.cols)) {}
+
+  Matrix<C> U;
+  Matrix<C> onward;   // All the tracked rows by the next z...
+  Matrix<C> by_next;  // ...and those of z alone.
+};
+
 // The matrices of a step that both adjoints use. The residual is W e, and the next state's error is L U z + w - K v.
 // The step's z is `by_innovation` times e, plus `by_next` times the next z, plus what is left over.
 template <class C>
-struct Gains {
+struct Gains : Coordinates<C> {
   JPLG_NOINLINE Gains(const Step<C>& step, Arena& arena)
-      : step(step),
+      : Coordinates<C>(step, arena),
+        step(step),
         n(step.before.root.rows),
         q(step.before.directions.cols),
-        U(beside(step.before.root, step.before.directions, arena)),
         W_t(transposed(step.whitener, arena)),
         K_t(transposed(step.gain, arena)),
         by_innovation(step.tracked_gain.some_rows(step.coordinates, n + q)),
         by_residual(step.by_residual.some_rows(step.coordinates, n + q)),
-        onward(beside(step.rotation, step.directions, arena)),
-        by_next(onward.some_rows(step.coordinates, n + q)),
         leftover(step.leftover.some_rows(step.coordinates, n + q)) {
     if (q > 0) fixes = scaled(copied(step.mixing.some_rows(step.mixing.rows - q, q), arena), -1, arena);
     if (step.design) to_sums_t = times(W_t, step.design, arena);
@@ -153,19 +164,22 @@ struct Gains {
 
   const Step<C>& step;
   int n, q;
-  Matrix<C> U, W_t, K_t, by_innovation, by_residual;
-  Matrix<C> onward;  // All the tracked rows by the next z.
-  Matrix<C> by_next, leftover;
+  Matrix<C> W_t, K_t, by_innovation, by_residual, leftover;
   Matrix<C> fixes;      // From e to the d that the spent readings fix.
   Matrix<C> to_sums_t;  // From e to the sums, transposed. Null until a reading is weak.
 };
 
 // The derivatives by the state's error, from those by v and by w.
 template <class C, class X>
-JPLG_NOINLINE Matrix<X> through_state(const Stage<C>& stage, const Matrix<X> v, const Matrix<X> w, Arena& arena) {
-  const Matrix<X> out = blank<X>(w.rows, w.cols, arena);
+JPLG_NOINLINE void through_state(const Matrix<X> out, const Stage<C>& stage, const Matrix<X> v, const Matrix<X> w) {
   multiply(out, stage.A_transposed, w);
   multiply(out, stage.H_transposed, v, Into::kAdd);
+}
+
+template <class C, class X>
+Matrix<X> through_state(const Stage<C>& stage, const Matrix<X> v, const Matrix<X> w, Arena& arena) {
+  const Matrix<X> out = blank<X>(w.rows, w.cols, arena);
+  through_state(out, stage, v, w);
   return out;
 }
 
@@ -188,7 +202,8 @@ class Adjoint {
         by_cov_(lasting.zeros<C>(n_, n_)),
         by_root_(lasting.zeros<C>(n_, n_ + job_.diffuse)),
         by_weak_(lasting.zeros<C>(job_.diffuse, n_ + job_.diffuse)),
-        status_(means.state.status) {
+        status_(means.state.status),
+        cancellation_(job_.m, lasting) {
     for (int k = group_.count - 1; k >= 0; --k) credited_ = lane(status_, k) == kOk ? k : credited_;
     each_result([&](Slot slot, Real* first, Index size, int /*k*/) {
       std::fill_n(first, size, 0);
@@ -251,22 +266,36 @@ class Adjoint {
     Q_ = zeros(job_[by(kQ)] && stage.advances, n_, n_);
     HU_ = zeros(job_[by(kH)].given, m, by_root.cols);
     AU_ = zeros(job_[by(kA)] && stage.advances, n_, by_root.cols);
+    if (gains.to_sums_t) job_.call.ask_for_doubles();  // The sums have the square of a weak reading's condition.
     if (!passes_on || !by_model_) return;
 
-    const Matrix<C> L_t = scratch_.copy_of(stage.A_transposed.dense);
-    multiply(L_t, stage.H_transposed, gains.K_t, Into::kSubtract);
+    // The closed loop is applied by its factors, to one side and then to the other. Multiplied out, its rounding
+    // would be as large as the gain in every direction, and would compound.
+    const auto by_noise = [&](const Matrix<C>& by_next, const Matrix<C>& by_sums) {
+      const Matrix<C> v = scratch_.zeros<C>(m, by_next.cols);
+      gains.through_next(v, by_next, by_sums);
+      return v;
+    };
+    const auto d_columns = [&](const Matrix<C>& rooted) { return rooted.some_cols(n_, gains.q).t(); };
     const Matrix<C> rotated = times(by_root, gains.by_next.t(), scratch_);
-    if (R_ || cross_) {
-      const Matrix<C> weighted = times(gains.K_t, by_cov_, scratch_);
-      add_to_R(weighted, gains.K_t);
-      if (cross_) add_scaled(cross_, weighted.t(), -1);
+    if (gains.to_sums_t) copy(by_weak_, times(by_weak_, gains.by_next.t(), scratch_));
+    const Matrix<C> rooted = by_noise(rotated, by_weak_);
+    const Matrix<C> with_next = by_noise(by_cov_, d_columns(rotated));
+    for (int j = 0; j < m && kChecksRounding; ++j) {
+      C product = 0;
+      for (int i = 0; i < n_; ++i) product += with_next(j, i) * gains.K_t(j, i);
+      cancellation_.add(stage.first_channel + j, by_cov_, gains.step.gain.col(j), product);
     }
     if (Q_) copy(Q_, by_cov_);
-    if (HU_) multiply(HU_, gains.K_t, rotated, Into::kSubtract);
-    if (AU_) copy(AU_, rotated);
-    multiply(by_root, L_t, rotated);
-    multiply(by_cov_, times(L_t, by_cov_, scratch_), L_t.t(), Into::kSet, Shape::kSymmetric);
-    if (gains.to_sums_t) pass_on_sums(gains, rotated.some_cols(n_, gains.q));
+    if (HU_) HU_ = rooted;
+    if (AU_) AU_ = rotated;
+    if (cross_) copy(cross_, with_next.t());
+    add_to_R(with_next, gains.K_t, Into::kSubtract);
+    if (gains.to_sums_t) add_to_R(d_columns(rooted).t(), gains.to_sums_t, Into::kSubtract);
+    through_state(by_root, stage, rooted, rotated);
+    const Matrix<C> one_side = through_state(stage, with_next, by_cov_, scratch_).t();
+    through_state(by_cov_, stage, by_noise(one_side, d_columns(by_root)), one_side);
+    symmetrized(by_cov_);
   }
 
   // The spent readings' pivots count in the volume. Where none was spent, the step began by taking the directions
@@ -367,6 +396,14 @@ class Adjoint {
     if (job_[by(kU)]) add_to(kU, t, times(scratch_.copy_of(matrix.t()), by_shift, scratch_));
   }
 
+  // The covariance of d with these multiples of it.
+  template <class X>
+  [[nodiscard]] JPLG_NOINLINE Matrix<X> with_d(const Spread<C>& spread, const Matrix<X> weights) const {
+    if (!spread.information) return scratch_.zeros<X>(weights.rows, weights.cols);
+    const Matrix<C> root = inverse_root(spread.information, scratch_);
+    return times(root, times(root.t(), weights, scratch_), scratch_);
+  }
+
   // The trajectories whose stage counts.
   [[nodiscard]] JPLG_NOINLINE Mask<V> is_live(const Step<C>& step, const Matrix<V> next_mean) const {
     return healthy_ && Mask<V>(!has_failed(step)) && all_finite(next_mean);
@@ -385,6 +422,7 @@ class Adjoint {
   // Writes the derivatives by the first state, whose root is U, and those of the trajectories that failed.
   JPLG_NOINLINE void finish(const Matrix<C> U) {
     const Scope scope(scratch_);
+    if (kChecksRounding && cancellation_.is_severe()) job_.call.ask_for_doubles();
     add_to(kInitialMean, 0, by_mean_);
     const Matrix<C> by_root = scaled(by_root_.some_cols(0, n_), 2, scratch_);
     add_to(kInitialRoot, 0, by_root);
@@ -423,24 +461,6 @@ class Adjoint {
   const V status_;  // As the verb itself found it, which is given as the first status.
 
  private:
-  // What `begin` passes on through the sums. `by_directions` is half the derivative by the next ones.
-  JPLG_NOINLINE void pass_on_sums(const Gains<C>& gains, const Matrix<C> by_directions) {
-    const Matrix<C>& J_t = gains.to_sums_t;
-    copy(by_weak_, times(by_weak_, gains.by_next.t(), scratch_));
-    if (R_) {
-      const Matrix<C> weighted = times(gains.K_t, by_directions, scratch_);
-      add_to_R(weighted, J_t);
-      multiply(weighted, J_t, by_weak_.some_cols(n_, gains.q), Into::kAdd);
-      add_to_R(J_t, weighted);
-    }
-    if (cross_) multiply(cross_, by_directions, J_t.t(), Into::kSubtract);
-    if (HU_) multiply(HU_, J_t, by_weak_, Into::kSubtract);
-    const Matrix<C> through_H = times(gains.step.stage->H_transposed, J_t, scratch_);
-    multiply(by_cov_, by_root_.some_cols(n_, gains.q), through_H.t(), Into::kSubtract, Shape::kSymmetric);
-    multiply(by_root_, through_H, by_weak_, Into::kSubtract);
-    multiply(by_cov_, through_H, by_root_.some_cols(n_, gains.q).t(), Into::kSubtract, Shape::kSymmetric);
-  }
-
   template <class Function>
   void each_result(Function function) const {
     for (int index = 0; index < kLogLikelihood; ++index) {
@@ -468,9 +488,10 @@ class Adjoint {
     return false;
   }
 
-  void add_to_R(const Matrix<C>& left, const Matrix<C>& right) const {
-    if (job_[by(kR)]) return multiply(R_, left, right.t(), Into::kAdd, Shape::kSymmetric);
-    if (R_) each_entry(left, [&](int i, int j) { R_[i] += left(i, j) * right(i, j); });
+  void add_to_R(const Matrix<C>& left, const Matrix<C>& right, Into into = Into::kAdd) const {
+    if (job_[by(kR)]) return multiply(R_, left, right.t(), into, Shape::kSymmetric);
+    const C sign = into == Into::kAdd ? 1 : -1;
+    if (R_) each_entry(left, [&](int i, int j) { R_[i] += sign * left(i, j) * right(i, j); });
   }
 
   // The caller sums the derivatives by shared arrays, so those of a whole group may go to one of its trajectories.
@@ -491,6 +512,7 @@ class Adjoint {
     clear(sum);
   }
 
+  Cancellation<C> cancellation_;
   int credited_ = 0;
   // One stage's derivatives by its noise's covariance, and half those by H U and by A U. Null if not wanted.
   Matrix<C> R_, cross_, Q_, HU_, AU_;

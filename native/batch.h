@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "call.h"
-#include "matrix.h"
+#include "rounding.h"
 
 namespace jplg::JPLG_BUILD {
 
@@ -92,6 +92,7 @@ struct Job {
         steps(call[kY].steps + ahead),
         per_stage(std::max(m, 1)),
         adjoint(call.is_adjoint()),
+        rounding(call.widened ? kOfFloats : kOfReals),
         tracks_readings(call.verb == Verb::kSmooth &&
                         (!adjoint || call[by(kObservationMean)] || call[by(kObservationCov)])) {
     const int few = std::max(8, n);
@@ -113,6 +114,7 @@ struct Job {
   // Many independent sensors are read a few at a time, and only the last stage of a step advances the state.
   int per_stage, stages = 1;
   bool adjoint;
+  Rounding rounding;
   bool tracks_readings;  // Whether missing readings are to be estimated.
 
  private:

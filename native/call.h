@@ -88,9 +88,17 @@ struct Call {
   std::array<Array, kSlots> arrays;
   Helpers helpers;
   const std::atomic<std::int32_t>* interrupted = nullptr;  // Set by the caller to abandon the call.
+  std::atomic<bool>* imprecise = nullptr;  // Set by a backward pass on floats, to have it run again on doubles.
+  bool widened = false;                    // Whether this is that second run, whose arguments have floats' rounding.
 
   void stop_if_interrupted() const {
     if (interrupted != nullptr && interrupted->load(std::memory_order_relaxed) != 0) throw std::exception();
+  }
+  void ask_for_doubles() const {
+    if (imprecise != nullptr) imprecise->store(true, std::memory_order_relaxed);
+  }
+  [[nodiscard]] bool will_run_again() const {
+    return imprecise != nullptr && imprecise->load(std::memory_order_relaxed);
   }
   const Array& operator[](Slot slot) const { return arrays[slot]; }
 

@@ -26,8 +26,8 @@ struct Spread {
 
 // Makes exactly zero a sum that cancelled to within rounding of the size of its terms.
 template <class P>
-JPLG_INLINE P without_rounding(const P& sum, const P& terms) {
-  return select(abs(sum) <= terms * kGathered, P{}, sum);
+JPLG_INLINE P without_rounding(const P& sum, const P& terms, Real gathered) {
+  return select(abs(sum) <= terms * gathered, P{}, sum);
 }
 
 template <class V>
@@ -46,19 +46,20 @@ Matrix<V> sizes_of(const Matrix<V>& from, Arena& arena) {
 
 // column -= factor other, for columns that begin on a pack.
 template <class V>
-JPLG_INLINE void subtract(const Matrix<V>& column, const V& factor, const Matrix<V>& other) {
+JPLG_INLINE void subtract(const Matrix<V>& column, const V& factor, const Matrix<V>& other, Real gathered) {
   using P = Pack<V>;
   if (!any(factor != V(0))) return;
   for (int i = 0; i < column.rows; i += kPackRows<V>) {
     P& entry = as<P>(column[i]);
     const P explained = as<P>(other[i]) * factor;
-    entry = without_rounding<P>(entry - explained, abs(entry) + abs(explained));
+    entry = without_rounding<P>(entry - explained, abs(entry) + abs(explained), gathered);
   }
 }
 
 // The diffuse directions of `matrix x`.
 template <class V>
-JPLG_NOINLINE void carry(const Matrix<V> out, const Operator<V>& matrix, const Matrix<V> directions, Arena& arena) {
+JPLG_NOINLINE void carry(const Matrix<V> out, const Operator<V>& matrix, const Matrix<V> directions, Real gathered,
+                         Arena& arena) {
   const Scope scope(arena);
   Operator<V> absolute = matrix;
   if (matrix.sparse()) {
@@ -69,7 +70,7 @@ JPLG_NOINLINE void carry(const Matrix<V> out, const Operator<V>& matrix, const M
   const Matrix<V> terms = arena.matrix<V>(out.rows, out.cols);
   multiply(out, matrix, directions);
   multiply(terms, absolute, sizes_of(directions, arena));
-  each_entry(out, [&](int i, int j) { out(i, j) = without_rounding(out(i, j), terms(i, j)); });
+  each_entry(out, [&](int i, int j) { out(i, j) = without_rounding(out(i, j), terms(i, j), gathered); });
 }
 
 // The sizes under which the entries of the readings' directions are zero, and are weak.
@@ -134,7 +135,7 @@ struct Choice {
 // Returns each row's multiple of the reading.
 template <class V>
 JPLG_NOINLINE Matrix<V> eliminate(int j, const Choice<V>& pivot, const Mask<V> where, const Matrix<V> directions,
-                                  Arena& arena) {
+                                  Real gathered, Arena& arena) {
   const Matrix<V> gain = arena.zeros<V>(directions.rows, 1);
   for (int k = 0; k < directions.cols; ++k) {
     const Mask<V> chosen = where && pivot.column == V(static_cast<Real>(k));
@@ -143,14 +144,15 @@ JPLG_NOINLINE Matrix<V> eliminate(int j, const Choice<V>& pivot, const Mask<V> w
   }
   const V divisor = select(where, gain[j], V(1));
   for (int k = 0; k < directions.cols; ++k)
-    subtract(directions.col(k), select(where, directions(j, k) / divisor, V(0)), gain);
+    subtract(directions.col(k), select(where, directions(j, k) / divisor, V(0)), gain, gathered);
   for (int i = 0; i < gain.rows; ++i) gain[i] = gain[i] / divisor;
   return gain;
 }
 
 // Whether eliminating a step's readings in turn would meet a weak one. `bounds` is overwritten.
 template <class V>
-JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> bounds, const Mask<V>* seen, Arena& arena) {
+JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> bounds, const Mask<V>* seen, Real gathered,
+                                  Arena& arena) {
   const Scope scope(arena);
   const Matrix<V> rest = arena.copy_of(loadings);
   Mask<V> weak = false;
@@ -159,7 +161,7 @@ JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> boun
     const Mask<V> spent = seen[j] && pivot.size > V(0);
     weak = weak || (spent && pivot.size < pivot.of(bounds, j));
     if (j + 1 == rest.rows || !any(spent)) continue;
-    const Matrix<V> gain = eliminate(j, pivot, spent, rest, arena);
+    const Matrix<V> gain = eliminate(j, pivot, spent, rest, gathered, arena);
     each_entry(bounds, [&](int i, int k) { bounds(i, k) += i > j ? abs(gain[i]) * bounds(j, k) : V(0); });
   }
   return weak;
@@ -169,7 +171,7 @@ JPLG_NOINLINE Mask<V> any_is_weak(const Matrix<V> loadings, const Matrix<V> boun
 // Marks each direction's row in `pivots`, which is zero before. Returns whether that changed the root.
 template <class V>
 JPLG_NOINLINE bool rebase(const Matrix<V> directions, const Matrix<V> body, int first, const Mask<V> where,
-                          const Matrix<V> pivots, V& volume) {
+                          const Matrix<V> pivots, Real gathered, V& volume) {
   const int n = pivots.rows;
   bool changed = false;
   for (int k = 0; k < directions.cols; ++k) {
@@ -187,7 +189,7 @@ JPLG_NOINLINE bool rebase(const Matrix<V> directions, const Matrix<V> body, int 
       volume += logarithm(abs(divisor));
     }
     for (int j = 0; j < directions.cols; ++j) {
-      if (j != k) subtract(directions.col(j), in_row(directions, j), column);
+      if (j != k) subtract(directions.col(j), in_row(directions, j), column, gathered);
     }
     for (int j = 0; j < body.cols; ++j) {
       const V factor = in_row(body, j);
@@ -228,7 +230,7 @@ struct Rotations {
 // log density to `log_scale`.
 template <class V>
 JPLG_NOINLINE Rotations<V> inform(const Matrix<V> information, const Matrix<V> design, const Matrix<V> zero,
-                                  V& log_scale, Arena& arena) {
+                                  Real gathered, V& log_scale, Arena& arena) {
   const int q = information.rows;
   const Rotations<V> found{arena.matrix<V>(q, design.rows), arena.matrix<V>(q, design.rows)};
   const Scope scope(arena);
@@ -244,7 +246,7 @@ JPLG_NOINLINE Rotations<V> inform(const Matrix<V> information, const Matrix<V> d
     for (int k = 0; k < q; ++k) {
       const V pivot = information(k, k);
       const Mask<V> empty = pivot == V(0);
-      const V entry = select(empty && abs(row[k]) <= max(terms[k] * V(kGathered), zero(j, k)), V(0), row[k]);
+      const V entry = select(empty && abs(row[k]) <= max(terms[k] * V(gathered), zero(j, k)), V(0), row[k]);
       const V larger = max(pivot, abs(entry));
       const Mask<V> turns = entry != V(0);
       const V length = larger * sqrt((pivot / larger) * (pivot / larger) + (entry / larger) * (entry / larger));
@@ -302,7 +304,7 @@ JPLG_NOINLINE Spread<V> with_estimate(const Spread<V>& spread, Arena& arena) {
         terms += abs(added(i, j)) * size;
       }
       added(i, k) = select(opened, rest(i, k) / information(k, k), V(0));
-      rest(i, k) = select(opened, V(0), without_rounding(rest(i, k), terms));
+      rest(i, k) = select(opened, V(0), without_rounding(rest(i, k), terms, kOfReals.gathered));
     }
   }
   return {root, rest, {}};

@@ -10,6 +10,7 @@
 
 #include "call.h"
 #include "validate.h"
+#include "widened.h"
 #include "xla/ffi/api/ffi.h"
 
 #ifdef __linux__
@@ -53,8 +54,7 @@ bool has_valid_type(int slot, ffi::DataType type, bool wide) {
   return type == (holds_integers(slot) ? ffi::S32 : wide ? ffi::F64 : ffi::F32);
 }
 
-Outcome run(const Call& call, bool wide) {
-  if (!has_valid_shapes(call)) return kWrongShape;
+void run_best_build(const Call& call, bool wide) {
   ++calls;
   auto* build = wide ? baseline_double::run : baseline_float::run;
 #ifdef JPLG_HAS_AVX2
@@ -66,8 +66,22 @@ Outcome run(const Call& call, bool wide) {
   const bool tall = call[kA].rows >= (trajectories < 3 ? 8 : 28);
   if (instruction_set == kAvx512 && wide && (many || tall)) build = avx512_double::run;
 #endif
+  build(call);
+}
+
+Outcome run(Call call, bool wide) {
+  if (!has_valid_shapes(call)) return kWrongShape;
+  // A diffuse belief's derivatives are in the coordinates that floats chose, and doubles may choose others.
+  const auto is_given = [](const Array& array) { return array.given; };
+  const bool keeps_coordinates = std::any_of(&call[by(kFinalDirections)], &call[by(kFinalScale)], is_given);
+  std::atomic<bool> imprecise{false};
+  if (!wide && !keeps_coordinates) call.imprecise = &imprecise;
   try {
-    build(call);
+    run_best_build(call, wide);
+    if (!imprecise) return kDone;
+    const Widened again(call);
+    run_best_build(again.call, true);
+    again.hand_back_derivatives();
   } catch (const std::exception&) {
     return kOutOfMemory;
   }

@@ -11,7 +11,7 @@ template <class C, class V>
 class FilterAdjoint : Adjoint<C, V> {
   using Base = Adjoint<C, V>;
   using Base::by_mean_, Base::by_sums_, Base::by_cov_, Base::by_root_, Base::by_weak_, Base::by_volume_;
-  using Base::by_model_, Base::group_, Base::job_, Base::n_;
+  using Base::by_model_, Base::group_, Base::job_, Base::n_, Base::with_d;
   Arena& scratch_ = Base::scratch_;
 
  public:
@@ -151,14 +151,6 @@ class FilterAdjoint : Adjoint<C, V> {
     if (!by_model_) return;
     const Matrix<V> z = above(times(spread.root.t(), by_mean, scratch_), by_sums, scratch_);
     this->add_pair({{}, {}, by_mean, z}, {{}, {}, {}, above(scratch_.zeros<V>(n_, 1), d, scratch_)}, live);
-  }
-
-  // The covariance of d with these multiples of it.
-  template <class X>
-  [[nodiscard]] JPLG_NOINLINE Matrix<X> with_d(const Spread<C>& spread, const Matrix<X> weights) const {
-    if (!spread.information) return scratch_.zeros<X>(weights.rows, weights.cols);
-    const Matrix<C> root = inverse_root(spread.information, scratch_);
-    return times(root, times(root.t(), weights, scratch_), scratch_);
   }
 
   // That of z with these multiples of the state.

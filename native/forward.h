@@ -121,7 +121,7 @@ class Covariances {
     const Matrix<C> given = arena.zeros<C>(n, job_[slot].cols);
     group.read(given, slot);
     if (slot == kInitialCov) {
-      failure = select(semidefinite_root(root_, given, arena), C(kOk), C(kInvalidModel));
+      failure = select(semidefinite_root(root_, given, arena, job_.rounding), C(kOk), C(kInvalidModel));
     } else if (job_[kInitialScale]) {  // A belief, whose root is triangular.
       copy(root_, given);
     } else {

@@ -120,13 +120,17 @@ class UpdateAdjoint {
   // By the covariance of a variable that moves the residual by this matrix. From its column `own` on, it also moves
   // the other variables themselves.
   [[nodiscard]] Matrix<V> by_covariance(const Matrix<V> to_residual, int own) const {
-    const Matrix<V> to_error = arena_.zeros<V>(found_.gain.rows, to_residual.cols);
-    for (int j = own; j < to_error.cols; ++j) to_error(j - own, j) = 1;
-    multiply(to_error, found_.gain, to_residual, Into::kSubtract);
+    // The map to the error is applied by its factors, as in jplg/core/step.py.
+    const auto from_error = [&](const Matrix<V>& by_error) {
+      const Matrix<V> out = arena_.zeros<V>(to_residual.cols, by_error.cols);
+      if (own < out.rows) place(out, own, by_error);
+      multiply(out, to_residual.t(), times(found_.gain.t(), by_error, arena_), Into::kSubtract);
+      return out;
+    };
     const Matrix<V> a = times(to_residual.t(), e_, arena_);
-    const Matrix<V> b = times(to_error.t(), by_.mean, arena_);
+    const Matrix<V> b = from_error(by_.mean);
     const Matrix<V> stretched = sandwich(to_residual, by_stretch_, arena_);
-    const Matrix<V> out = sandwich(to_error, by_.slack, arena_);
+    const Matrix<V> out = from_error(from_error(by_.slack.t()).t());
     each_entry(out, [&](int i, int j) { out(i, j) += V(0.5) * (stretched(i, j) + a[i] * b[j] + b[i] * a[j]); });
     return out;
   }

@@ -74,7 +74,8 @@ class Information {
         d_scores_(arena.zeros<C>(job_.n, job_.diffuse)),
         d_coordinates_(arena.zeros<C>(job_.n, job_.diffuse)),
         d_readings_(arena.zeros<C>(job_.m, job_.diffuse)),
-        settling_(job_.n, job_.steps, arena) {}
+        settling_(job_.n, job_.steps, arena),
+        cancellation_(job_.m, arena) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
     found.intervals.clear();
@@ -109,6 +110,7 @@ class Information {
             N_, [&](int i) { return [&, i](int j) { return C(16 * kEpsilon) * sqrt(abs(N_(i, i) * N_(j, j))); }; });
       }
     }
+    if (kChecksRounding && stretch.begin == 0 && cancellation_.is_severe()) job_.call.ask_for_doubles();
     found.N = arena.copy_of(N_);
     found.collapsed = nullptr;
     if (careful_ && stretch.begin == 0) solve_at_start(stretch.steps[0]->before.root, found, arena);
@@ -140,6 +142,10 @@ class Information {
     const Scope scope(scratch);
     const Matrix<C> root = inverse_root(last.after.information, scratch);
     each_entry(root, [&](int i, int j) { d_root_(i, j) = select(where, root(i, j), d_root_(i, j)); });
+    for (int k = 0; k < root.rows && kChecksRounding; ++k) {  // The estimate of d may be ill-conditioned too.
+      if (any(where && largest_in_row(root, k) * largest_in_row(last.after.information, k) > C(100)))
+        job_.call.ask_for_doubles();
+    }
   }
 
   void project_information(const Step<C>& step, Arena& scratch) const {
@@ -242,6 +248,8 @@ class Information {
     multiply(by_readings.some_rows(0, m), W_t, step.whitener);
     multiply(by_readings.some_rows(0, m), K_t, minus_NK, Into::kSubtract);
     add(sums.stages[s].by_readings, by_readings, repeats);
+    for (int j = 0; j < m && kChecksRounding; ++j)
+      cancellation_.add(stage.first_channel + j, N_, step.gain.col(j), by_readings(j, j));
     if (sums.Q && s + 1 == job_.stages) add(sums.Q, N_, repeats);
 
     // Ω [H; A] = [WᵀWH - KᵀNL; NL], where L = A - KH.
@@ -353,6 +361,7 @@ class Information {
   const Matrix<C> d_root_, d_scores_, d_coordinates_, d_readings_;
   Matrix<C> later_readings_;
   Settling<C> settling_;
+  Cancellation<C> cancellation_;
   bool careful_ = false;
 };
 

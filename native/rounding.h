@@ -7,6 +7,16 @@ namespace jplg::JPLG_BUILD {
 
 constexpr bool kChecksRounding = sizeof(Real) == 4;
 
+// What the arguments' own rounding may leave of something that should be zero, as a share of its terms.
+struct Rounding {
+  Real fresh;       // Of one sum.
+  Real gathered;    // Of diffuse directions, which have been through many steps.
+  Real indefinite;  // Of a covariance, once it has been factored.
+};
+constexpr Real kFloatEpsilon = std::numeric_limits<float>::epsilon();
+constexpr Rounding kOfFloats{4 * kFloatEpsilon, 128 * kFloatEpsilon, 1e-4};
+constexpr Rounding kOfReals = sizeof(Real) == 4 ? kOfFloats : Rounding{4 * kEpsilon, 8192 * kEpsilon, 1e-6};
+
 // A reading is spoilt if the terms of its prediction, times this, exceed its deviation.
 constexpr Real kSwamping = kEpsilon / static_cast<Real>(0.03);
 
@@ -26,5 +36,30 @@ JPLG_INLINE Mask<V> swamps_move(const V& mean, const V& next_mean, const V& vari
   const Mask<V> slow = V(100) * change < variance && spacing * spacing < V(4096) * variance;
   return spacing * spacing > limit && slow && abs(next_mean - mean) < V(16) * spacing;
 }
+
+// A backward pass multiplies G, the derivative by the next covariance, by the gain on both sides. Where that
+// covariance is ill-conditioned the product cancels. This adds up its terms and its sizes, for each channel.
+template <class V>
+class Cancellation {
+ public:
+  Cancellation(int channels, Arena& arena) : terms_(arena.zeros<V>(channels, 1)), sizes_(arena.zeros<V>(channels, 1)) {}
+
+  JPLG_INLINE void add(int channel, const Matrix<V>& G, const Matrix<V>& gain, const V& product) const {
+    V terms = 0;
+    for (int i = 0; i < gain.rows; ++i) terms += abs(G(i, i)) * gain[i] * gain[i];
+    terms_[channel] += terms;
+    sizes_[channel] += abs(product);
+  }
+
+  // Whether the derivatives by the noises may be left with under three digits.
+  [[nodiscard]] bool is_severe() const {
+    Mask<V> severe = false;
+    for (int j = 0; j < terms_.rows; ++j) severe = severe || V(kEpsilon) * terms_[j] > V(1e-3) * sizes_[j];
+    return any(severe);
+  }
+
+ private:
+  const Matrix<V> terms_, sizes_;
+};
 
 }  // namespace jplg::JPLG_BUILD

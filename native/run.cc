@@ -82,6 +82,7 @@ class Worker {
 
   void run(Index task) {
     plan_.job.call.stop_if_interrupted();
+    if (plan_.job.adjoint && plan_.job.call.will_run_again()) return;
     const Member* leader = &plan_.members[task / plan_.tasks_a_section * plan_.section];
     const Member* first = leader + task % plan_.tasks_a_section * plan_.per_task;
     const Member* last = std::min(first + plan_.per_task, leader + plan_.section);

@@ -63,10 +63,8 @@ class SmootherAdjoint : Adjoint<C, V> {
   JPLG_NOINLINE ByCoordinates gather(const Step<C>& step, Index t, const ByCoordinates& before, Arena& arena) {
     const Scope scope(scratch_);
     const Stage<C>& stage = *step.stage;
-    const Matrix<C> U = beside(step.before.root, step.before.directions, scratch_);
-    const Matrix<C> onward = beside(step.rotation, step.directions, scratch_);
+    const auto [U, onward, by_next] = Coordinates<C>(step, scratch_);
     const int size = U.cols;
-    const Matrix<C> by_next = onward.some_rows(step.coordinates, size);
     const bool first = stage.first_channel == 0;
     Earlier& found = earlier_.emplace_back();
     found.own = arena.copy_of(before.mean.some_rows(0, size));
@@ -119,10 +117,9 @@ class SmootherAdjoint : Adjoint<C, V> {
   JPLG_NOINLINE void begin_anew(const Gains<C>& gains, const Earlier& earlier, const Matrix<V> sums) {
     const Spread<C>& after = gains.step.after;
     const int q = gains.q;
-    const Matrix<C> root = after.information ? inverse_root(after.information, scratch_) : scratch_.zeros<C>(q, q);
-    const Matrix<C> cov = times(root, root.t(), scratch_);
-    const Matrix<V> d = after.information ? times(root, sums, scratch_) : scratch_.zeros<V>(q, 1);
-    const Matrix<V> with_d = times(root, times(root.t(), gains.d_rows(earlier.next), scratch_), scratch_);
+    const Matrix<C> cov = this->with_d(after, identity<C>(q, scratch_));
+    const Matrix<V> d = after.information ? estimate(after.information, sums, scratch_) : scratch_.zeros<V>(q, 1);
+    const Matrix<V> with_d = this->with_d(after, gains.d_rows(earlier.next));
     for (int i = 0; i < n_; ++i) {
       with_loss_[i] = select(followed_, with_loss_[i], earlier.next[i]);
       z_cov_(i, i) = select(ended_, C(1), z_cov_(i, i));

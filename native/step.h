@@ -61,14 +61,15 @@ template <class V>
 JPLG_NOINLINE void read_weakly(Step<V>& step, const Matrix<V> loadings, const Matrix<V> zero, const Matrix<V> others,
                                const Matrix<V> gain, Arena& arena) {
   const int q = loadings.cols;
+  const Real gathered = step.stage->gathered;
   step.design = arena.matrix<V>(loadings.rows, q);
   multiply(step.design, step.whitener, loadings);
-  each_entry(loadings, [&](int j, int k) { subtract(others.col(k), loadings(j, k), gain.col(j)); });
+  each_entry(loadings, [&](int j, int k) { subtract(others.col(k), loadings(j, k), gain.col(j), gathered); });
   const Matrix<V>& known = step.before.information;
   step.after.information = known ? arena.copy_of(known) : arena.zeros<V>(q, q);
   const Matrix<V> whitened = arena.matrix<V>(loadings.rows, q);
   multiply(whitened, sizes_of(step.whitener, arena), zero);
-  step.rotations = inform(step.after.information, step.design, whitened, step.log_scale, arena);
+  step.rotations = inform(step.after.information, step.design, whitened, gathered, step.log_scale, arena);
   step.log_scale -= select(step.turns_weak, step.before.volume, V(0));
   for (int j = 0; j < loadings.rows; ++j) step.spent += select(step.rotations.opens(j), V(1), V(0));
 }
@@ -120,9 +121,10 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   if (q > 0) {
     bounds = load(directions, stage.H, before.directions, stage.tolerances, scratch);
     weak = before.is_weak();
-    if (!all(weak)) step.turns_weak = !weak && any_is_weak(directions.some_rows(0, m), bounds.weak, scored, scratch);
+    if (!all(weak))
+      step.turns_weak = !weak && any_is_weak(directions.some_rows(0, m), bounds.weak, scored, stage.gathered, scratch);
     weak = weak || step.turns_weak;
-    carry(directions.some_rows(top, n), stage.A, before.directions, scratch);
+    carry(directions.some_rows(top, n), stage.A, before.directions, stage.gathered, scratch);
     if (tracked > 0) step.directions = directions.some_rows(bottom, tracked);
     if (track == Track::kState) copy(step.directions, before.directions);
     if (repeated > 0) copy(step.directions.some_rows(0, m), directions.some_rows(0, m));
@@ -136,7 +138,7 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
       const Choice<V> pivot(directions, j);
       const Mask<V> spent = scored[j] && !weak && pivot.size > V(0);
       if (!any(spent)) continue;
-      const Matrix<V> multiples = eliminate(j, pivot, spent, directions, scratch);
+      const Matrix<V> multiples = eliminate(j, pivot, spent, directions, stage.gathered, scratch);
       for (const Matrix<V>& other : {wide, step.mixing})
         multiply(other, multiples, scratch.copy_of(other.some_rows(j, 1).t()).t(), Into::kSubtract);
       step.after.volume += logarithm(select(spent, pivot.size, V(1)));
@@ -146,7 +148,8 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
     eliminated = any(step.spent > V(0));
     const Mask<V> idle = !weak && step.spent == V(0);
     if (stage.advances && any(idle)) step.pivots = arena.zeros<V>(n, q);
-    const bool rebased = step.pivots && rebase(directions, body, top, idle, step.pivots, step.after.volume);
+    const bool rebased =
+        step.pivots && rebase(directions, body, top, idle, step.pivots, stage.gathered, step.after.volume);
     if (is_zero(step.pivots)) step.pivots = {};
     banded = banded && !eliminated && !rebased;
     if (track == Track::kCoordinates && !smooths) step.fixed = arena.copy_of(body.some_rows(rows - q, q).t()).t();

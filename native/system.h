@@ -2,7 +2,6 @@
 #pragma once
 
 #include "batch.h"
-#include "rounding.h"
 #include "triangular.h"
 
 namespace jplg::JPLG_BUILD {
@@ -96,12 +95,10 @@ struct Stage {
   V failure;
   // For each state, the shares of its term in a reading under which a diffuse loading is zero, and is weak.
   Matrix<V> tolerances;
+  Real gathered;  // What a sum of diffuse directions may keep of its terms and still be zero.
 
   [[nodiscard]] Matrix<V> reading_noise() const { return noise.some_rows(0, m).some_cols(0, m); }
 };
-
-// What a sum of diffuse directions may keep of its terms and still be zero.
-constexpr Real kGathered = (sizeof(Real) == 8 ? 8192 : 128) * kEpsilon;
 
 // Reads the stages of a step. Only what varies in time is read again.
 template <class V>
@@ -113,6 +110,7 @@ class System {
     for (int s = 0; s < job_.stages; ++s) {
       first_[s] = {};
       first_[s].tolerances = tolerances;
+      first_[s].gathered = job_.rounding.gathered;
       first_[s].first_channel = s * job_.per_stage;
       first_[s].m = std::min(job_.per_stage, job_.m - s * job_.per_stage);
       read(first_[s], 0, true, lasting);
@@ -143,7 +141,7 @@ class System {
       });
       for (int i = 0; i < n; ++i) {
         const Mask<V> turns = has_season && A(i, i) != V(0) && A(i, i) < V(1);
-        found(i, 0) = max(found(i, 0), select(A(i, i) == V(1), V(4 * kEpsilon), V(kGathered)));
+        found(i, 0) = max(found(i, 0), select(A(i, i) == V(1), V(job_.rounding.fresh), V(job_.rounding.gathered)));
         found(i, 1) = max(found(i, 1), select(turns, V(0.9), V(1e-3)));
       }
     }
@@ -198,7 +196,7 @@ class System {
       } else if (stage.advances) {
         const Matrix<V> Q = arena.zeros<V>(n, n);
         group_.read(Q, kQ, t);
-        valid = valid && semidefinite_root(states.some_cols(m, n), Q, arena);
+        valid = valid && semidefinite_root(states.some_cols(m, n), Q, arena, job_.rounding);
       }
     }
     stage.failure = select(valid, V(kOk), V(kInvalidModel));
@@ -213,7 +211,7 @@ class System {
   Mask<V> read_sensor_root(const Matrix<V>& root, Index t, int first, Arena& arena) const {
     const Matrix<V> R = arena.zeros<V>(root.rows, job_[kR] ? root.rows : 1);
     group_.read(R, job_[kR] ? kR : kRVariances, t, first, job_[kR] ? first : 0);
-    if (job_[kR]) return semidefinite_root(root, R, arena);
+    if (job_[kR]) return semidefinite_root(root, R, arena, job_.rounding);
     Mask<V> valid = true;
     for (int j = 0; j < R.rows; ++j) valid = valid && V(0) <= R[j] && is_finite(R[j]);
     for (int j = 0; j < R.rows; ++j) root(j, j) = sqrt(select(valid, R[j], V(0)));
@@ -234,7 +232,7 @@ class System {
     group_.read(given.some_rows(m, n).some_cols(0, m), kCrossCov, t);
     group_.read(given.some_rows(0, m).some_cols(m, n).t(), kCrossCov, t);
     group_.read(given.some_rows(m, n).some_cols(m, n), kQ, t);
-    return semidefinite_root(root, given, arena);
+    return semidefinite_root(root, given, arena, job_.rounding);
   }
 
   const Group<V>& group_;

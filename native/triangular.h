@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "matrix.h"
+#include "rounding.h"
 
 namespace jplg::JPLG_BUILD {
 
@@ -272,8 +272,8 @@ void lower_root(const Matrix<V> out, const Matrix<V> root, Arena& arena) {
 // Factors `cov`, which is overwritten, and says whether it was symmetric positive semidefinite. This is
 // Cholesky with pivoting on the correlation matrix, so that units do not matter.
 template <class V>
-JPLG_NOINLINE Mask<V> semidefinite_root(const Matrix<V> out, const Matrix<V> cov, Arena& arena) {
-  constexpr Real kTolerance = sizeof(Real) == 8 ? 1e-6 : 1e-4;
+JPLG_NOINLINE Mask<V> semidefinite_root(const Matrix<V> out, const Matrix<V> cov, Arena& arena,
+                                        const Rounding& given = kOfReals) {
   const Scope scope(arena);
   const int size = cov.rows;
   const Matrix<V> scale = arena.zeros<V>(size, 1);
@@ -316,7 +316,7 @@ JPLG_NOINLINE Mask<V> semidefinite_root(const Matrix<V> out, const Matrix<V> cov
     }
     multiply(cov, column, column.t(), Into::kSubtract);
   }
-  each_entry(cov, [&](int i, int j) { valid = valid && abs(cov(i, j)) <= V(kTolerance); });
+  each_entry(cov, [&](int i, int j) { valid = valid && abs(cov(i, j)) <= V(given.indefinite); });
   lower_root(out, columns, arena);
   each_entry(out, [&](int i, int j) { out(i, j) = select(valid, out(i, j) * scale[i], V(0)); });
   return valid;

@@ -82,6 +82,26 @@ def diffuse(arrays, y, states=None, along=None):
         return SimpleNamespace(**{name: np.array(value).astype(float) for name, value in found.items()})
 
 
+def every_slope(arrays, y, directions, states=()):
+    """For each named array's direction, the derivatives of all that `diffuse` finds."""
+
+    def run(exact):
+        found, history = _history(exact, y)
+        return {name: np.array(a) for name, a in (found | _smoothed(exact["A"], history)).items()}
+
+    with decimal.localcontext(prec=400):
+        exact = {name: _exact(a) for name, a in arrays.items()}
+        for state in states:
+            exact["initial_cov"][state, state] += _VAGUE
+        base, slopes = run(exact), {}
+        for name, direction in directions.items():
+            moved = run(exact | {name: exact[name] + _STEP**2 * _exact(direction)})
+            slopes[name] = {
+                field: np.array((moved[field] - a) / _STEP**2, float) for field, a in base.items()
+            }
+        return slopes
+
+
 def _history(a, y):
     mean, cov, history, turn = a["initial_mean"], a["initial_cov"], [], decimal.Decimal(2 * np.pi)
     squares, product, spent = 0, decimal.Decimal(1), decimal.Decimal(1)

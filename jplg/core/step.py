@@ -100,15 +100,23 @@ def of_update(
     m = len(residual)
     whitener, gain, posterior_root = found.whitener, found.gain, found.root
 
-    def decouple(rows: Matrix) -> Matrix:
-        """To the residual and the estimation error, which are independent until the arguments move."""
-        whitened = stored_cotangent(matmul(whitener, rows[:m]))
-        return stored_cotangent(lanes.join([whitened, rows[m:] - matmul(gain, whitened)], 0))
+    def whiten(rows: Matrix) -> tuple[Matrix, Matrix]:
+        return matmul(whitener, rows[:m]), rows[m:]
 
-    slack = change(decouple(transpose(decouple(slack))))
+    def decouple(whitened: Matrix, others: Matrix) -> Matrix:
+        """To the residual and the estimation error, which are independent until the arguments move."""
+        whitened = stored_cotangent(whitened)
+        return stored_cotangent(lanes.join([whitened, others - matmul(gain, whitened)], 0))
+
+    one_side = whiten(transpose(decouple(*whiten(slack))))
     if source:
-        slack = slack + of_transform(decouple(source[0]), source[1])
-    moved, slack = of_rotation(decouple(root), slack, found, order)
+        # The gain comes after the matrix, on one side and then on the other. Multiplied out, the closed
+        # loop would have rounding as large as the gain in every direction, which would compound.
+        matrix = transpose(lanes.join(list(whiten(source[0])), 0))
+        mapped = transpose(first_order(source[1], matrix))
+        mapped = transpose(first_order(decouple(mapped[:m], mapped[m:]), matrix))
+        one_side = one_side[0] + mapped[:m], one_side[1] + mapped[m:]
+    moved, slack = of_rotation(decouple(*whiten(root)), change(decouple(*one_side)), found, order)
     # The residual now has covariance I + excess, and covariance `cross` with the error.
     cross = moved[m:, :m] + transpose(first_order(moved[:m, m:], transpose(posterior_root))) + slack[m:, :m]
     excess, slack = plus_transpose(moved[:m, :m]) + slack[:m, :m], slack[m:, m:]

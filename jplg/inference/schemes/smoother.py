@@ -57,7 +57,13 @@ class _Gains(NamedTuple):
     z_gain: Matrix
     residual: Vector
     whitened_H: Matrix
-    closed_loop: Matrix
+    dynamics: Matrix
+    gain: Matrix
+
+    def back(self, later: Matrix) -> Matrix:
+        """The transposed closed loop times `later`, by its factors, as in `jplg.core.step.of_update`."""
+        explained = matmul(transpose(self.whitened_H), matmul(transpose(self.gain), later))
+        return matmul(transpose(self.dynamics), later) - explained
 
 
 class _Link(NamedTuple):
@@ -172,8 +178,7 @@ def _forward(state: State, now: Series) -> tuple[State, Scalar, _Link]:
         parts = fixed[n : n + k], result.diffuse.design, score, now.seen & ~scored
         flat, dynamics = _Flat(state.directions, seen.directions, *parts), dynamics - fixed[:n]
     whitened_H = matmul(own.whitener, matrix[: own.whitener.shape[1]])
-    closed_loop = dynamics - matmul(result.gain[:n], whitened_H)
-    gains = _Gains(result.gain[n : n + k], own.residual, whitened_H, closed_loop)
+    gains = _Gains(result.gain[n : n + k], own.residual, whitened_H, dynamics, result.gain[:n])
     rows = (*seen.x[:2], result.leftover)
     (mean, root, leftover), readings = ([a[part] for a in rows] for part in (slice(-m), slice(-m, None)))
     link = _Link(state.x, Gaussian(mean, root, seen.x.slack), leftover, Apart(readings), Apart(gains), flat)
@@ -206,25 +211,27 @@ def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:
 
     z_root = triangularize(0 * lanes.eye(k, root), root[:k]).lower
     gains: _Gains = link.gains.arrays
-    H, L = transpose(gains.whitened_H), transpose(gains.closed_loop)
+    H, back = transpose(gains.whitened_H), gains.back
     message = _Message(
         mean[:k],
         z_root,
         cov(slice(k)),
-        matvec(H, gains.residual) + matvec(L, later.score),
-        outer(H, H) + sandwich(L, later.information),
-        outer(H, gains.z_gain) + outer(L, informed[:k]),
+        matvec(H, gains.residual) + back(later.score[:, None])[:, 0],
+        outer(H, H) + back(transpose(back(later.information))),
+        outer(H, gains.z_gain) + back(transpose(informed[:k])),
         later.status,
     )
     if link.flat is not None:
-        message = _with_flat(message, later, link.flat, H, L, with_z[:k, n:])
+        message = _with_flat(message, later, link.flat, gains, with_z[:k, n:])
     x_root = matmul(U, z_root)
     x_with_z = matmul(U, message.z_cov) - first_order(E, message.information_root)
     x_informed = outer(U, message.information_root) + first_order(E, message.information)
     x_cov = outer(x_with_z, U) + E - transpose(first_order(E, transpose(x_informed)))
     # Cov[x, next x] by the same rule. Given the readings so far, it is x_rows next_rootᵀ + x_cross.
     x_rows = matmul(U, extra.root[:k])
-    x_cross = transpose(first_order(transpose(cross[:k]), transpose(U))) + first_order(E, L)
+    x_cross = transpose(first_order(transpose(cross[:k]), transpose(U))) + first_order(
+        E, back(lanes.eye(n, E))
+    )
     if link.flat is not None:
         x_rows -= lanes.pad(first_order(E, matmul(H, link.flat.design)), columns=(n, 0))
     ahead = outer(x_rows, later.information_root) + first_order(x_cross, later.information)
@@ -241,12 +248,10 @@ def _backward(later: _Message, link: _Link) -> tuple[_Message, Posterior]:
     )
 
 
-def _with_flat(
-    message: _Message, later: _Message, flat: _Flat, H: Matrix, L: Matrix, with_d: Matrix
-) -> _Message:
+def _with_flat(message: _Message, later: _Message, flat: _Flat, gains: _Gains, with_d: Matrix) -> _Message:
     """Count the spent readings, and how the score moves with the next d. `with_d` is Cov[z, next d]."""
-    n, slope = len(H), matmul(H, flat.design)
-    cross = outer(slope, matmul(L, later.information_root[:, n:]))
+    n, slope = len(later.score), matmul(transpose(gains.whitened_H), flat.design)
+    cross = outer(slope, gains.back(later.information_root[:, n:]))
     return message._replace(
         score=message.score - matvec(slope, later.z_mean[n:]) - flat.score,
         information=message.information - sandwich(slope, later.z_cov[n:, n:]) - lanes.plus_transpose(cross),
