@@ -256,46 +256,21 @@ class Adjoint {
   // Begins the derivatives by a stage's arrays with what the later ones pass on, if there is any.
   JPLG_NOINLINE void begin(const Gains<C>& gains, bool passes_on) {
     const Stage<C>& stage = *gains.step.stage;
-    const Matrix<C> by_root = by_root_.some_cols(0, gains.U.cols);
-    const auto zeros = [&](bool wanted, int rows, int cols) {
-      return wanted ? scratch_.zeros<C>(rows, cols) : Matrix<C>{};
-    };
     const int m = stage.m;
-    R_ = zeros(job_[by(kR)] || job_[by(kRVariances)], m, job_[by(kR)] ? m : 1);
-    cross_ = zeros(job_[by(kCrossCov)].given, n_, m);
-    Q_ = zeros(job_[by(kQ)] && stage.advances, n_, n_);
-    HU_ = zeros(job_[by(kH)].given, m, by_root.cols);
-    AU_ = zeros(job_[by(kA)] && stage.advances, n_, by_root.cols);
+    const bool by_Q = job_[by(kQ)] && stage.advances;
     if (gains.to_sums_t) job_.call.ask_for_doubles();  // The sums have the square of a weak reading's condition.
-    if (!passes_on || !by_model_) return;
-
-    // The closed loop is applied by its factors, to one side and then to the other. Multiplied out, its rounding
-    // would be as large as the gain in every direction, and would compound.
-    const auto by_noise = [&](const Matrix<C>& by_next, const Matrix<C>& by_sums) {
-      const Matrix<C> v = scratch_.zeros<C>(m, by_next.cols);
-      gains.through_next(v, by_next, by_sums);
-      return v;
-    };
-    const auto d_columns = [&](const Matrix<C>& rooted) { return rooted.some_cols(n_, gains.q).t(); };
-    const Matrix<C> rotated = times(by_root, gains.by_next.t(), scratch_);
-    if (gains.to_sums_t) copy(by_weak_, times(by_weak_, gains.by_next.t(), scratch_));
-    const Matrix<C> rooted = by_noise(rotated, by_weak_);
-    const Matrix<C> with_next = by_noise(by_cov_, d_columns(rotated));
-    for (int j = 0; j < m && kChecksRounding; ++j) {
-      C product = 0;
-      for (int i = 0; i < n_; ++i) product += with_next(j, i) * gains.K_t(j, i);
-      cancellation_.add(stage.first_channel + j, by_cov_, gains.step.gain.col(j), product);
+    R_ = job_[by(kR)] || job_[by(kRVariances)] ? scratch_.zeros<C>(m, job_[by(kR)] ? m : 1) : Matrix<C>{};
+    cross_ = job_[by(kCrossCov)] ? scratch_.zeros<C>(n_, m) : Matrix<C>{};
+    Q_ = by_Q ? scratch_.copy_of(by_cov_) : Matrix<C>{};
+    if (passes_on && by_model_) {
+      pass_on(gains);
+    } else {
+      HU_ = scratch_.zeros<C>(m, gains.U.cols);
+      AU_ = scratch_.zeros<C>(n_, gains.U.cols);
+      if (Q_) clear(Q_);
     }
-    if (Q_) copy(Q_, by_cov_);
-    if (HU_) HU_ = rooted;
-    if (AU_) AU_ = rotated;
-    if (cross_) copy(cross_, with_next.t());
-    add_to_R(with_next, gains.K_t, Into::kSubtract);
-    if (gains.to_sums_t) add_to_R(d_columns(rooted).t(), gains.to_sums_t, Into::kSubtract);
-    through_state(by_root, stage, rooted, rotated);
-    const Matrix<C> one_side = through_state(stage, with_next, by_cov_, scratch_).t();
-    through_state(by_cov_, stage, by_noise(one_side, d_columns(by_root)), one_side);
-    symmetrized(by_cov_);
+    if (!job_[by(kH)]) HU_ = {};
+    if (!job_[by(kA)] || !stage.advances) AU_ = {};
   }
 
   // The spent readings' pivots count in the volume. Where none was spent, the step began by taking the directions
@@ -461,6 +436,36 @@ class Adjoint {
   const V status_;  // As the verb itself found it, which is given as the first status.
 
  private:
+  // The closed loop is applied by its factors, to one side and then to the other. Multiplied out, its rounding would
+  // be as large as the gain in every direction, and would compound.
+  JPLG_NOINLINE void pass_on(const Gains<C>& gains) {
+    const Stage<C>& stage = *gains.step.stage;
+    const auto by_noise = [&](const Matrix<C>& by_next, const Matrix<C>& by_sums) {
+      const Matrix<C> v = scratch_.zeros<C>(stage.m, by_next.cols);
+      gains.through_next(v, by_next, by_sums);
+      return v;
+    };
+    const auto of_d = [&](const Matrix<C>& rooted) { return rooted.some_cols(n_, gains.q); };
+    const Matrix<C> by_root = by_root_.some_cols(0, gains.U.cols);
+    if (gains.to_sums_t) copy(by_weak_, times(by_weak_, gains.by_next.t(), scratch_));
+    AU_ = times(by_root, gains.by_next.t(), scratch_);
+    HU_ = by_noise(AU_, by_weak_);
+    through_state(by_root, stage, HU_, AU_);
+
+    const Matrix<C> with_next = by_noise(by_cov_, of_d(AU_).t());
+    if (cross_) copy(cross_, with_next.t());
+    add_to_R(with_next, gains.K_t, Into::kSubtract);
+    if (gains.to_sums_t) add_to_R(of_d(HU_), gains.to_sums_t, Into::kSubtract);
+    for (int j = 0; j < stage.m && kChecksRounding; ++j) {
+      C product = 0;
+      for (int i = 0; i < n_; ++i) product += with_next(j, i) * gains.K_t(j, i);
+      cancellation_.add(stage.first_channel + j, by_cov_, gains.step.gain.col(j), product);
+    }
+    const Matrix<C> one_side = through_state(stage, with_next, by_cov_, scratch_).t();
+    through_state(by_cov_, stage, by_noise(one_side, of_d(by_root).t()), one_side);
+    symmetrized(by_cov_);
+  }
+
   template <class Function>
   void each_result(Function function) const {
     for (int index = 0; index < kLogLikelihood; ++index) {

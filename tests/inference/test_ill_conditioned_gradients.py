@@ -1,0 +1,152 @@
+"""Slow cycles after a vague or a diffuse start, whose gains are huge, against derivatives in 400 digits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import precise
+import pytest
+from oracle import random_arrays, random_data
+from test_diffuse import harmonics
+
+import jplg
+from jplg._native import library
+
+slow = pytest.mark.slow
+needs_kernel = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
+T, N, DIFFUSE = 60, 6, np.inf
+LOSSES = ("log_likelihood", "filter", "smooth")
+
+
+def model_of(arrays):
+    return jplg.LDS(**{"initial_cov": jplg.Diffuse()} | arrays)
+
+
+def reported(verb, arrays, y):
+    """Under the names that `precise` gives them."""
+    model = model_of(arrays)
+    if verb == "log_likelihood":
+        return {"flat": jplg.log_likelihood(model, y)}
+    if verb == "smooth":
+        found = jplg.smooth(model, y)
+        return {"smoothed_mean": found.mean, "smoothed_cov": found.cov}
+    method = None
+    if verb == "extended":
+        rest = {name: a for name, a in arrays.items() if name not in "AH"}
+        model = jplg.Nonlinear(f=lambda x, u: arrays["A"] @ x, h=lambda x, u: arrays["H"] @ x, **rest)
+        method = jplg.Extended()
+    found = jplg.filter(model, y, method=method)
+    return {"flat": found.log_likelihood, "mean": found.mean, "cov": found.cov}
+
+
+def total(fields, weights):
+    each = ((np.broadcast_to(weights[name], a.shape), a) for name, a in fields.items())
+    return sum((jnp.where(weight != 0, a, 0) * weight).sum() for weight, a in each)
+
+
+@functools.cache
+def posed(prior):
+    """The weights are in units of the deviations, and the directions change each array by its own size."""
+    rng, states = np.random.default_rng(0), range(N if prior == DIFFUSE else 0)
+    start = {} if states else {"initial_cov": prior * np.eye(N)}
+    arrays = jax.tree.map(np.float32, harmonics(168, 2) | start | {"initial_mean": np.zeros(N)})
+    y = np.float32(10 + 3 * np.sin(np.arange(T) / 20)[:, None] + rng.normal(size=(T, 1)))
+    y[:3] = y[20] = np.nan
+    along = {name: arrays[name] * np.float32(rng.uniform(0.5, 1.5, arrays[name].shape)) for name in "AHQR"}
+    along["A"] *= np.float32(1e-3)
+    full = {"initial_cov": np.zeros((N, N))} | arrays
+    exact, weights = precise.diffuse(full, y, states), {"flat": np.array(1.0)}
+    for kind, first in (("", T - 20), ("smoothed_", 0)):
+        scale = (np.arange(T) >= first)[:, None] / np.sqrt(getattr(exact, f"{kind}cov").diagonal(0, 1, 2))
+        weights[f"{kind}mean"] = rng.normal(size=(T, N)) * scale
+        weights[f"{kind}cov"] = rng.normal(size=(T, N, N)) * scale[:, None] * scale[..., None]
+    return arrays, y, jax.tree.map(np.float32, weights), along, precise.every_slope(full, y, along, states)
+
+
+def check(verb, prior, dtype, tolerance, copies=1, forward=False):
+    *given, slopes = posed(prior)
+    arrays, y, weights, along = jax.tree.map(dtype, given)
+
+    def loss(arrays):
+        if copies == 1:
+            return total(reported(verb, arrays, y), weights)
+        return total(reported(verb, arrays, np.stack([y] * copies)), weights) / copies
+
+    if forward:
+        slope, still = jax.jit(functools.partial(jax.jvp, loss)), jax.tree.map(np.zeros_like, arrays)
+        found = {name: slope((arrays,), (still | {name: a},))[1] for name, a in along.items()}
+    else:
+        gradient = jax.jit(jax.grad(loss))(arrays)
+        found = {name: (np.float64(gradient[name]) * a).sum() for name, a in along.items()}
+    fields = jax.eval_shape(functools.partial(reported, verb), arrays, y)
+    for name, slope in found.items():
+        expected = sum((slopes[name][field] * weights[field]).sum() for field in fields)
+        assert slope == pytest.approx(expected, rel=tolerance, abs=tolerance), name
+
+
+@needs_kernel
+@pytest.mark.parametrize("verb", LOSSES)
+@pytest.mark.parametrize(
+    ("prior", "dtype", "tolerance"),
+    [(1e10, np.float64, 1e-5), (1e7, np.float32, 1e-3), (DIFFUSE, np.float32, 1e-2)],
+)
+def test_on_the_kernel(verb, prior, dtype, tolerance):
+    check(verb, prior, dtype, tolerance)
+    check(verb, prior, dtype, tolerance, copies=19)
+
+
+@slow
+@pytest.mark.parametrize("forward", [False, True])
+@pytest.mark.parametrize(("verb", "prior"), [("filter", 1e10), ("smooth", 1e8)])
+def test_on_the_scan(verb, prior, forward):
+    """Its smoothed covariances lose digits sooner: see the limits in the manual's page on derivatives."""
+    with jplg.using("scan"):
+        check(verb, prior, np.float64, 1e-4, forward=forward)
+
+
+@slow
+def test_the_half_steps_of_a_nonlinear_filter():
+    check("extended", 1e10, np.float64, 1e-5)
+    check("extended", 1e10, np.float64, 1e-5, copies=19)
+
+
+def passes(gradient, *arguments):
+    before = library.calls()
+    return jax.block_until_ready(gradient(*arguments)), library.calls() - before
+
+
+@needs_kernel
+def test_float64_is_used_only_where_it_is_needed():
+    gradient = jax.jit(jax.grad(lambda arrays, y: jplg.log_likelihood(model_of(arrays), y)))
+    arrays, y = posed(1e7)[:2]
+    tame = random_arrays(0, N, 1)
+    tame = arrays | {name: np.float32(tame[name]) for name in "AHQR"}
+    assert (passes(gradient, tame, y)[1], passes(gradient, arrays, y)[1]) == (1, 2)
+
+
+@needs_kernel
+@pytest.mark.parametrize("verb", ["log_likelihood", "filter"])
+def test_float64_keeps_what_float32_decided(verb):
+    """Two states are read alike to within float32, Q is indefinite by as little, and one trajectory fails."""
+    arrays, y = jax.tree.map(np.float32, harmonics(300, 2)), posed(DIFFUSE)[1]
+    x = np.float32(random_data(0, (T, 1, 1)))
+    H = np.concatenate([np.broadcast_to(arrays["H"], (T, 1, N)), x, x / np.float32(3)], -1)
+    A, Q = np.eye(N + 2, dtype=np.float32), np.pad(arrays["Q"], (0, 2))
+    A[:N, :N], Q[2, 3], Q[3, 2] = arrays["A"], Q[2, 2] * 1.00002, Q[2, 2] * 1.00002
+
+    def gradient(A, H, Q, y):
+        def loss(R):
+            start = np.zeros(len(A), np.float32)
+            model = jplg.LDS(A=A, H=jplg.PerStep(H), Q=Q, R=R, initial_mean=start, initial_cov=jplg.Diffuse())
+            if verb == "log_likelihood":
+                return jplg.log_likelihood(model, y)[0]
+            found = jplg.filter(model, y)
+            return found.log_likelihood[0] + found.observation_mean[0, -1, 0]
+
+        return passes(jax.jit(jax.grad(loss)), arrays["R"])
+
+    found, count = gradient(A, H, Q, np.stack([y, y + np.float32(1e8)]))
+    assert count == (2 if verb == "log_likelihood" else 3)
+    expected, _ = gradient(A[:-1, :-1], H[..., :-1], Q[:-1, :-1], y[None])
+    assert found.item() == pytest.approx(expected.item(), rel=1e-2)
