@@ -8,6 +8,7 @@
 // error's covariance with d is also its derivative by the sums that weak readings gather.
 #pragma once
 
+#include "cancellation.h"
 #include "forward.h"
 
 namespace jplg::JPLG_BUILD {
@@ -203,7 +204,8 @@ class Adjoint {
         by_root_(lasting.zeros<C>(n_, n_ + job_.diffuse)),
         by_weak_(lasting.zeros<C>(job_.diffuse, n_ + job_.diffuse)),
         status_(means.state.status),
-        cancellation_(job_.m, lasting) {
+        by_noises_(std::any_of(&job_[by(kQ)], &job_[by(kInitialCov)], [](const Array& a) { return a.given; })),
+        cancellation_(job_, lasting) {
     for (int k = group_.count - 1; k >= 0; --k) credited_ = lane(status_, k) == kOk ? k : credited_;
     each_result([&](Slot slot, Real* first, Index size, int /*k*/) {
       std::fill_n(first, size, 0);
@@ -258,8 +260,8 @@ class Adjoint {
     const Stage<C>& stage = *gains.step.stage;
     const int m = stage.m;
     const bool by_Q = job_[by(kQ)] && stage.advances;
-    if (gains.to_sums_t) job_.call.ask_for_doubles();  // The sums have the square of a weak reading's condition.
-    R_ = job_[by(kR)] || job_[by(kRVariances)] ? scratch_.zeros<C>(m, job_[by(kR)] ? m : 1) : Matrix<C>{};
+    if (gains.to_sums_t) weak_ = weak_ || gains.step.after.is_weak();
+    R_ = by_noises_ ? scratch_.zeros<C>(m, job_[by(kR)] ? m : 1) : Matrix<C>{};
     cross_ = job_[by(kCrossCov)] ? scratch_.zeros<C>(n_, m) : Matrix<C>{};
     Q_ = by_Q ? scratch_.copy_of(by_cov_) : Matrix<C>{};
     if (passes_on && by_model_) {
@@ -397,7 +399,8 @@ class Adjoint {
   // Writes the derivatives by the first state, whose root is U, and those of the trajectories that failed.
   JPLG_NOINLINE void finish(const Matrix<C> U) {
     const Scope scope(scratch_);
-    if (kChecksRounding && cancellation_.is_severe()) job_.call.ask_for_doubles();
+    // The derivatives by the sums have the square of a weak reading's condition number.
+    ask_for_doubles(group_, Mask<V>(weak_ || cancellation_.exceeds(1e-3)));
     add_to(kInitialMean, 0, by_mean_);
     const Matrix<C> by_root = scaled(by_root_.some_cols(0, n_), 2, scratch_);
     add_to(kInitialRoot, 0, by_root);
@@ -456,11 +459,8 @@ class Adjoint {
     if (cross_) copy(cross_, with_next.t());
     add_to_R(with_next, gains.K_t, Into::kSubtract);
     if (gains.to_sums_t) add_to_R(of_d(HU_), gains.to_sums_t, Into::kSubtract);
-    for (int j = 0; j < stage.m && kChecksRounding; ++j) {
-      C product = 0;
-      for (int i = 0; i < n_; ++i) product += with_next(j, i) * gains.K_t(j, i);
-      cancellation_.add(stage.first_channel + j, by_cov_, gains.step.gain.col(j), product);
-    }
+    const auto by_variance = [&](int j) { return R_(j, R_.cols > 1 ? j : 0); };
+    if (R_) cancellation_.step_back(gains.step, by_cov_, by_variance, scratch_);
     const Matrix<C> one_side = through_state(stage, with_next, by_cov_, scratch_).t();
     through_state(by_cov_, stage, by_noise(one_side, of_d(by_root).t()), one_side);
     symmetrized(by_cov_);
@@ -517,7 +517,9 @@ class Adjoint {
     clear(sum);
   }
 
+  const bool by_noises_;  // If so, R's diagonal is differentiated by, at least for `cancellation_`.
   Cancellation<C> cancellation_;
+  Mask<C> weak_ = false;
   int credited_ = 0;
   // One stage's derivatives by its noise's covariance, and half those by H U and by A U. Null if not wanted.
   Matrix<C> R_, cross_, Q_, HU_, AU_;

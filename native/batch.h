@@ -122,8 +122,7 @@ struct Job {
     const Array& R = call[kR];
     if (call[kNoiseRoot] || call[kCrossCov]) return false;
     if (!R) return true;
-    Index rows = R.steps * m;
-    for (int axis = 0; axis < call.batch_rank; ++axis) rows *= R.batch[axis];
+    const Index rows = call.count(kR) * R.steps * m;
     for (Index i = 0; i < rows; ++i) {
       const Real* row = static_cast<const Real*>(R.data) + i * m;
       if (std::count(row, row + m, Real{0}) + static_cast<int>(row[i % m] != 0) < m) return false;

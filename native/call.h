@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <numeric>
 #include <vector>
 
 namespace jplg {
@@ -88,19 +89,19 @@ struct Call {
   std::array<Array, kSlots> arrays;
   Helpers helpers;
   const std::atomic<std::int32_t>* interrupted = nullptr;  // Set by the caller to abandon the call.
-  std::atomic<bool>* imprecise = nullptr;  // Set by a backward pass on floats, to have it run again on doubles.
-  bool widened = false;                    // Whether this is that second run, whose arguments have floats' rounding.
+  // A backward pass on floats marks the trajectories for which it must be repeated on doubles, unless this is null.
+  std::uint8_t* imprecise = nullptr;
+  bool widened = false;  // Whether this is that repeat, whose arguments have the rounding of floats.
 
   void stop_if_interrupted() const {
     if (interrupted != nullptr && interrupted->load(std::memory_order_relaxed) != 0) throw std::exception();
   }
-  void ask_for_doubles() const {
-    if (imprecise != nullptr) imprecise->store(true, std::memory_order_relaxed);
-  }
-  [[nodiscard]] bool will_run_again() const {
-    return imprecise != nullptr && imprecise->load(std::memory_order_relaxed);
-  }
   const Array& operator[](Slot slot) const { return arrays[slot]; }
+
+  // The size of an array's batch. The status has the whole call's.
+  [[nodiscard]] std::int64_t count(int slot) const {
+    return std::accumulate(arrays[slot].batch, arrays[slot].batch + batch_rank, std::int64_t{1}, std::multiplies<>());
+  }
 
   [[nodiscard]] bool is_adjoint() const {
     return std::any_of(arrays.begin() + by(kLogLikelihood), arrays.end(), [](const Array& a) { return a.given; });

@@ -60,8 +60,7 @@ void run_best_build(const Call& call, bool wide) {
 #ifdef JPLG_HAS_AVX2
   if (instruction_set >= kAvx2) build = wide ? avx2_double::run : avx2_float::run;
   // The widest registers pay if there are trajectories or rows to fill them. Floats have as many lanes already.
-  std::int64_t trajectories = 1;
-  for (int axis = 0; axis < call.batch_rank; ++axis) trajectories *= call[kStatus].batch[axis];
+  const std::int64_t trajectories = call.count(kStatus);
   const bool many = trajectories > 8 || (call.verb == Verb::kLogLikelihood && call[kY].steps >= 1 << 15);
   const bool tall = call[kA].rows >= (trajectories < 3 ? 8 : 28);
   if (instruction_set == kAvx512 && wide && (many || tall)) build = avx512_double::run;
@@ -74,11 +73,12 @@ Outcome run(Call call, bool wide) {
   // A diffuse belief's derivatives are in the coordinates that floats chose, and doubles may choose others.
   const auto is_given = [](const Array& array) { return array.given; };
   const bool keeps_coordinates = std::any_of(&call[by(kFinalDirections)], &call[by(kFinalScale)], is_given);
-  std::atomic<bool> imprecise{false};
-  if (!wide && !keeps_coordinates) call.imprecise = &imprecise;
+  const bool may_widen = !wide && !keeps_coordinates && (call.verb == Verb::kScores || call.is_adjoint());
   try {
+    std::vector<std::uint8_t> imprecise(may_widen ? call.count(kStatus) : 0);
+    if (may_widen) call.imprecise = imprecise.data();
     run_best_build(call, wide);
-    if (!imprecise) return kDone;
+    if (std::count(imprecise.begin(), imprecise.end(), 1) == 0) return kDone;
     const Widened again(call);
     run_best_build(again.call, true);
     again.hand_back_derivatives();

@@ -9,6 +9,7 @@
 // rounding. So from there back to the start, M = N U is carried too, through the forward pass's rotations.
 #pragma once
 
+#include "cancellation.h"
 #include "forward.h"
 
 namespace jplg::JPLG_BUILD {
@@ -55,6 +56,7 @@ struct Informed {
   std::vector<Unusual<C>> unusual;  // For each entry of the stretch, up to the last that is.
   Matrix<C> N;                      // At the stretch's beginning.
   Mask<C>* collapsed;               // At the start, the columns of U for which M tells N best. Null if none.
+  Mask<C> imprecise;                // Whether float32 may have lost the derivatives of the steps so far.
 };
 
 template <class C>
@@ -75,7 +77,7 @@ class Information {
         d_coordinates_(arena.zeros<C>(job_.n, job_.diffuse)),
         d_readings_(arena.zeros<C>(job_.m, job_.diffuse)),
         settling_(job_.n, job_.steps, arena),
-        cancellation_(job_.m, arena) {}
+        cancellation_(job_, arena) {}
 
   JPLG_NOINLINE void run(const Stretch<C>& stretch, Result& found, Arena& arena, Arena& scratch) {
     found.intervals.clear();
@@ -110,7 +112,8 @@ class Information {
             N_, [&](int i) { return [&, i](int j) { return C(16 * kEpsilon) * sqrt(abs(N_(i, i) * N_(j, j))); }; });
       }
     }
-    if (kChecksRounding && stretch.begin == 0 && cancellation_.is_severe()) job_.call.ask_for_doubles();
+    // These derivatives are in nats, of which the value too may lose a few hundredths at a step.
+    found.imprecise = is_d_imprecise_ || cancellation_.exceeds(0.03);
     found.N = arena.copy_of(N_);
     found.collapsed = nullptr;
     if (careful_ && stretch.begin == 0) solve_at_start(stretch.steps[0]->before.root, found, arena);
@@ -142,9 +145,9 @@ class Information {
     const Scope scope(scratch);
     const Matrix<C> root = inverse_root(last.after.information, scratch);
     each_entry(root, [&](int i, int j) { d_root_(i, j) = select(where, root(i, j), d_root_(i, j)); });
-    for (int k = 0; k < root.rows && kChecksRounding; ++k) {  // The estimate of d may be ill-conditioned too.
-      if (any(where && largest_in_row(root, k) * largest_in_row(last.after.information, k) > C(100)))
-        job_.call.ask_for_doubles();
+    for (int k = 0; k < root.rows; ++k) {
+      const C condition = largest_in_row(root, k) * largest_in_row(last.after.information, k);
+      is_d_imprecise_ = is_d_imprecise_ || (where && condition > C(100));
     }
   }
 
@@ -169,8 +172,11 @@ class Information {
 
   Unusual<C> prepare(const Step<C>& step, Index t, Arena& arena, Arena& scratch) {
     Unusual<C> unusual;
-    if (!by_matrices_ && !job_[by(kInitialCov)] && !job_[by(kInitialMean)]) return unusual;
-    if (!careful_ && cancels(step.before.root, true) && cancels(step.before.root, group_.owns(t))) {
+    const bool needs_root = by_matrices_ || job_[by(kInitialCov)] || job_[by(kInitialMean)];
+    if (!needs_root && !kChecksRounding) return unusual;
+    cancelled_ = cancelled_ || (cancels(step.before.root, true) && cancels(step.before.root, group_.owns(t)));
+    if (!needs_root) return unusual;
+    if (!careful_ && cancelled_) {
       careful_ = true;
       multiply(M_, N_, step.after.root, Into::kSet, Shape::kLower);
     }
@@ -248,8 +254,7 @@ class Information {
     multiply(by_readings.some_rows(0, m), W_t, step.whitener);
     multiply(by_readings.some_rows(0, m), K_t, minus_NK, Into::kSubtract);
     add(sums.stages[s].by_readings, by_readings, repeats);
-    for (int j = 0; j < m && kChecksRounding; ++j)
-      cancellation_.add(stage.first_channel + j, N_, step.gain.col(j), by_readings(j, j));
+    if (cancelled_) cancellation_.step_back(step, N_, [&](int j) { return by_readings(j, j); }, scratch);
     if (sums.Q && s + 1 == job_.stages) add(sums.Q, N_, repeats);
 
     // Ω [H; A] = [WᵀWH - KᵀNL; NL], where L = A - KH.
@@ -362,6 +367,8 @@ class Information {
   Matrix<C> later_readings_;
   Settling<C> settling_;
   Cancellation<C> cancellation_;
+  Mask<C> is_d_imprecise_ = false;
+  bool cancelled_ = false;  // Whether `cancels` has held at a later step.
   bool careful_ = false;
 };
 

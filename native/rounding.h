@@ -37,29 +37,4 @@ JPLG_INLINE Mask<V> swamps_move(const V& mean, const V& next_mean, const V& vari
   return spacing * spacing > limit && slow && abs(next_mean - mean) < V(16) * spacing;
 }
 
-// A backward pass multiplies G, the derivative by the next covariance, by the gain on both sides. Where that
-// covariance is ill-conditioned the product cancels. This adds up its terms and its sizes, for each channel.
-template <class V>
-class Cancellation {
- public:
-  Cancellation(int channels, Arena& arena) : terms_(arena.zeros<V>(channels, 1)), sizes_(arena.zeros<V>(channels, 1)) {}
-
-  JPLG_INLINE void add(int channel, const Matrix<V>& G, const Matrix<V>& gain, const V& product) const {
-    V terms = 0;
-    for (int i = 0; i < gain.rows; ++i) terms += abs(G(i, i)) * gain[i] * gain[i];
-    terms_[channel] += terms;
-    sizes_[channel] += abs(product);
-  }
-
-  // Whether the derivatives by the noises may be left with under three digits.
-  [[nodiscard]] bool is_severe() const {
-    Mask<V> severe = false;
-    for (int j = 0; j < terms_.rows; ++j) severe = severe || V(kEpsilon) * terms_[j] > V(1e-3) * sizes_[j];
-    return any(severe);
-  }
-
- private:
-  const Matrix<V> terms_, sizes_;
-};
-
 }  // namespace jplg::JPLG_BUILD

@@ -82,13 +82,13 @@ class Worker {
 
   void run(Index task) {
     plan_.job.call.stop_if_interrupted();
-    if (plan_.job.adjoint && plan_.job.call.will_run_again()) return;
     const Member* leader = &plan_.members[task / plan_.tasks_a_section * plan_.section];
     const Member* first = leader + task % plan_.tasks_a_section * plan_.per_task;
     const Member* last = std::min(first + plan_.per_task, leader + plan_.section);
     followers_.clear();
     others_.clear();
     for (const Member* member = first; member != last; ++member) {
+      if (plan_.job.call.widened && plan_.job.call.imprecise[member->index] == 0) continue;
       (plan_.shares && plan_.follows(*member, *leader) ? followers_ : others_).push_back(*member);
     }
     if (followers_.size() > 1 && leader != leader_) {
@@ -133,9 +133,7 @@ class Worker {
 }  // namespace
 
 void run(const Call& call) {
-  for (int axis = 0; axis < call.batch_rank; ++axis) {
-    if (call[kStatus].batch[axis] == 0) return;
-  }
+  if (call.count(kStatus) == 0) return;
   const Plan plan(call);
   run_tasks<Worker>(plan, plan.tasks(), call.helpers, plan.useful_helpers());
 }

@@ -104,6 +104,7 @@ class Scores {
       write(interval.begin, totals, interval.sums);
     }
     if (stretch.begin > 0) return;
+    ask_for_doubles(group_, Mask<V>(informed.imprecise));
     if (informed.collapsed != nullptr) solve_at_start(stretch.steps[0]->before.root, informed.collapsed);
     add_to(by(kInitialMean), 0, [&](int i, int) { return r_[i]; });
     add_to(by(kInitialCov), 0,

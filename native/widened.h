@@ -11,16 +11,14 @@ namespace jplg {
 
 class Widened {
  public:
-  // `narrow` has been run. Its values and its statuses stand.
+  // `narrow` has been run. Its values and its statuses stand, and so do the derivatives that it did not mark.
   explicit Widened(const Call& narrow) : call(narrow), narrow_(narrow), statuses_(size(kStatus)) {
     call.widened = true;
-    call.imprecise = nullptr;
     if (narrow.verb == Verb::kScores) call.arrays[kInitialStatus] = narrow[kStatus];
     call.arrays[kStatus].data = statuses_.data();
     for (int slot = 0; slot < kSlots; ++slot) {
       if (!narrow.arrays[slot] || holds_integers(slot)) continue;
-      numbers_[slot].resize(size(slot));
-      if (!narrow.writes(slot)) std::copy_n(floats(slot), size(slot), numbers_[slot].begin());
+      numbers_[slot].assign(floats(slot), floats(slot) + size(slot));
       call.arrays[slot].data = numbers_[slot].data();
     }
   }
@@ -38,9 +36,7 @@ class Widened {
 
   [[nodiscard]] std::int64_t size(int slot) const {
     const Array& array = narrow_.arrays[slot];
-    std::int64_t count = array.steps * array.rows * array.cols;
-    for (int axis = 0; axis < narrow_.batch_rank; ++axis) count *= array.batch[axis];
-    return count;
+    return narrow_.count(slot) * array.steps * array.rows * array.cols;
   }
 
   const Call& narrow_;

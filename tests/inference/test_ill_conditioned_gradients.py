@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import precise
 import pytest
-from oracle import random_arrays, random_data
+from oracle import assert_close, random_arrays, random_data
 from test_diffuse import harmonics
 
 import jplg
@@ -150,3 +150,30 @@ def test_float64_keeps_what_float32_decided(verb):
     assert count == (2 if verb == "log_likelihood" else 3)
     expected, _ = gradient(A[:-1, :-1], H[..., :-1], Q[:-1, :-1], y[None])
     assert found.item() == pytest.approx(expected.item(), rel=1e-2)
+
+
+@needs_kernel
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_batch_in_which_only_some_trajectories_need_float64(separate):
+    """Over a long gap an unstable model's variances grow by 1e7, and so does the rounding on the way back."""
+    arrays = {
+        name: random_arrays(1, N, 2)[name] for name in ("A", "H", "Q", "R", "initial_mean", "initial_cov")
+    }
+    arrays["A"] = 0.5 * np.eye(N) + 0.75 / N
+    y = random_data(0, (40, T, 2))
+    y[[3, 17, 18, 39], 10:46] = np.nan
+    if separate:
+        arrays["R"] = arrays["R"] * np.linspace(1, 2, len(y))[:, None, None]
+    arrays, y = jax.tree.map(np.float32, (arrays, y))
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def gradient(R, y):
+        rest = {name: a.astype(y.dtype) for name, a in arrays.items()}
+        found = jplg.smooth(model_of(rest | {"R": R}), y)
+        return (found.cov[:, 46:50] ** 2).sum() + (found.mean[:, :5] ** 2).sum()
+
+    found, count = passes(gradient, arrays["R"], y)
+    assert count == 3
+    for a, expected in zip(found, gradient(np.float64(arrays["R"]), np.float64(y)), strict=True):
+        assert_close(a, expected, 1e-3)
