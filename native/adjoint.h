@@ -316,11 +316,13 @@ class Adjoint {
 
   // The same for Cov[errors] times a symmetric matrix.
   void add_variance(const Errors<C>& errors, const Matrix<C>& weights) {
+    const Scope scope(scratch_);
     add_covariance(errors.weighted(weights, scratch_), errors);
   }
 
   // The same for Cov[a, b], where each trajectory has one of each.
   JPLG_NOINLINE void add_pair(const Errors<V>& a, const Errors<V>& b, const Mask<V>& live) {
+    const Scope scope(scratch_);
     const auto pair = [&](const Matrix<V>& first, const Matrix<V>& second, Real weight) -> Matrix<C> {
       if (!first && !second) return {};
       const Matrix<V> both = scratch_.zeros<V>(first ? first.rows : second.rows, 2);
@@ -455,6 +457,7 @@ class Adjoint {
     HU_ = by_noise(AU_, by_weak_);
     through_state(by_root, stage, HU_, AU_);
 
+    const Scope scope(scratch_);
     const Matrix<C> with_next = by_noise(by_cov_, of_d(AU_).t());
     if (cross_) copy(cross_, with_next.t());
     add_to_R(with_next, gains.K_t, Into::kSubtract);

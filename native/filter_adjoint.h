@@ -201,6 +201,7 @@ class FilterAdjoint : Adjoint<C, V> {
   // The filtered covariance; and once a reading is weak, how the filtered mean moves with the estimate of d.
   JPLG_NOINLINE void add_filtered(const Gains<C>& gains, Index t, const Matrix<V> by_mean, const Matrix<V> sums,
                                   const Mask<V>& live) {
+    const Scope scope(scratch_);
     const Step<C>& step = gains.step;
     const Matrix<C>& H_t = step.stage->H_transposed;
     const Shape upper = gains.unless_diffuse(Shape::kUpper);

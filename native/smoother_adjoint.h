@@ -202,6 +202,7 @@ class SmootherAdjoint : Adjoint<C, V> {
   }
 
   JPLG_NOINLINE void add_covariances(const Gains<C>& gains, const Earlier& earlier, Index t) {
+    const Scope scope(scratch_);
     const Step<C>& step = gains.step;
     const Stage<C>& stage = *step.stage;
     const int m = stage.m;
