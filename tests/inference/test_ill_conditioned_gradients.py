@@ -100,7 +100,7 @@ def test_on_the_kernel(verb, prior, dtype, tolerance):
 @pytest.mark.parametrize("forward", [False, True])
 @pytest.mark.parametrize(("verb", "prior"), [("filter", 1e10), ("smooth", 1e8)])
 def test_on_the_scan(verb, prior, forward):
-    """Its smoothed covariances lose digits sooner: the manual's page on derivatives says so, under Rounding."""
+    """Its smoothed covariances lose digits sooner, as the manual's page on derivatives says."""
     with jplg.using("scan"):
         check(verb, prior, np.float64, 1e-4, forward=forward)
 
