@@ -204,7 +204,8 @@ class Adjoint {
         by_root_(lasting.zeros<C>(n_, n_ + job_.diffuse)),
         by_weak_(lasting.zeros<C>(job_.diffuse, n_ + job_.diffuse)),
         status_(means.state.status),
-        by_noises_(std::any_of(&job_[by(kQ)], &job_[by(kInitialCov)], [](const Array& a) { return a.given; })),
+        needs_R_(job_[by(kR)] || job_[by(kRVariances)] ||
+                 (kChecksRounding && (job_[by(kQ)] || job_[by(kCrossCov)] || job_[by(kNoiseRoot)]))),
         cancellation_(job_, lasting) {
     for (int k = group_.count - 1; k >= 0; --k) credited_ = lane(status_, k) == kOk ? k : credited_;
     each_result([&](Slot slot, Real* first, Index size, int /*k*/) {
@@ -261,7 +262,7 @@ class Adjoint {
     const int m = stage.m;
     const bool by_Q = job_[by(kQ)] && stage.advances;
     if (gains.to_sums_t) weak_ = weak_ || gains.step.after.is_weak();
-    R_ = by_noises_ ? scratch_.zeros<C>(m, job_[by(kR)] ? m : 1) : Matrix<C>{};
+    R_ = needs_R_ ? scratch_.zeros<C>(m, job_[by(kR)] ? m : 1) : Matrix<C>{};
     cross_ = job_[by(kCrossCov)] ? scratch_.zeros<C>(n_, m) : Matrix<C>{};
     Q_ = by_Q ? scratch_.copy_of(by_cov_) : Matrix<C>{};
     if (passes_on && by_model_) {
@@ -520,7 +521,7 @@ class Adjoint {
     clear(sum);
   }
 
-  const bool by_noises_;  // If so, R's diagonal is differentiated by, at least for `cancellation_`.
+  const bool needs_R_;  // `cancellation_` reads the derivatives by its diagonal, whichever noise is asked for.
   Cancellation<C> cancellation_;
   Mask<C> weak_ = false;
   int credited_ = 0;

@@ -70,6 +70,7 @@ class Information {
         readings_(readings),
         top_(padded<C>(job_.per_stage)),
         by_matrices_(job_[by(kA)] || job_[by(kH)]),
+        needs_root_(by_matrices_ || job_[by(kInitialCov)] || job_[by(kInitialMean)]),
         N_(arena.zeros<C>(job_.n, job_.n)),
         M_(arena.zeros<C>(job_.n, job_.n)),
         d_root_(arena.zeros<C>(job_.diffuse, job_.diffuse)),
@@ -93,7 +94,7 @@ class Information {
       for (Index t = end - 1; t >= begin; --t) {
         job_.call.stop_if_interrupted();
         const Step<C>* const* steps = stretch.at(t);
-        if (careful_ || t + 1 == stretch.end || *steps != *stretch.at(t + 1)) settling_.restart();
+        if (is_careful() || t + 1 == stretch.end || *steps != *stretch.at(t + 1)) settling_.restart();
         Real repeats = 1;
         for (; settling_.settled() && t > begin && *stretch.at(t - 1) == *steps; --t) ++repeats;
         const Scope scope(scratch);
@@ -116,10 +117,12 @@ class Information {
     found.imprecise = is_d_imprecise_ || cancellation_.exceeds(0.03);
     found.N = arena.copy_of(N_);
     found.collapsed = nullptr;
-    if (careful_ && stretch.begin == 0) solve_at_start(stretch.steps[0]->before.root, found, arena);
+    if (is_careful() && stretch.begin == 0) solve_at_start(stretch.steps[0]->before.root, found, arena);
   }
 
  private:
+  [[nodiscard]] bool is_careful() const { return cancelled_ && needs_root_; }
+
   // N from M = N U, along the coordinates of the prior that the readings tell much about.
   void solve_at_start(const Matrix<C>& U, Result& found, Arena& arena) const {
     const int n = job_.n;
@@ -172,17 +175,14 @@ class Information {
 
   Unusual<C> prepare(const Step<C>& step, Index t, Arena& arena, Arena& scratch) {
     Unusual<C> unusual;
-    const bool needs_root = by_matrices_ || job_[by(kInitialCov)] || job_[by(kInitialMean)];
-    if (!needs_root && !kChecksRounding) return unusual;
-    cancelled_ = cancelled_ || (cancels(step.before.root, true) && cancels(step.before.root, group_.owns(t)));
-    if (!needs_root) return unusual;
-    if (!careful_ && cancelled_) {
-      careful_ = true;
-      multiply(M_, N_, step.after.root, Into::kSet, Shape::kLower);
+    if (!needs_root_ && !kChecksRounding) return unusual;
+    if (!cancelled_ && cancels(step.before.root, true) && cancels(step.before.root, group_.owns(t))) {
+      cancelled_ = true;
+      if (needs_root_) multiply(M_, N_, step.after.root, Into::kSet, Shape::kLower);
     }
-    unusual.careful = careful_;
+    unusual.careful = is_careful();
     const bool diffuse = by_matrices_ && step.before.directions && !all(step.after.is_weak());
-    if (!careful_ && !diffuse) return unusual;
+    if (!unusual.careful && !diffuse) return unusual;
     const Stage<C>& stage = *step.stage;
     unusual.tracked = take_step(stage, step.before, readings_.at(t) + stage.first_channel, step.scale,
                                 Track::kCoordinates, false, arena, scratch);
@@ -321,7 +321,7 @@ class Information {
       const Matrix<C> next = scratch.copy_of(d_coordinates_);
       multiply(d_coordinates_, unusual.tracked->by_residual.some_rows(0, n), residuals);
       multiply(d_coordinates_, unusual.tracked->rotation.some_rows(0, n), next, Into::kAdd);
-    } else if (by_matrices_ || job_[by(kInitialCov)] || job_[by(kInitialMean)]) {
+    } else if (needs_root_) {
       multiply(d_coordinates_, scratch.copy_of(U.t()), d_scores_);
     }
     if (by_matrices_) {
@@ -361,6 +361,7 @@ class Information {
   const Readings<C>& readings_;
   const int top_;
   const bool by_matrices_;
+  const bool needs_root_;  // Whether any derivative has N times U in it.
   const Matrix<C> N_, M_;
   // A root of the covariance of d; and for each of its columns r, Uᵀr and the later stages' ρ.
   const Matrix<C> d_root_, d_scores_, d_coordinates_, d_readings_;
@@ -369,7 +370,6 @@ class Information {
   Cancellation<C> cancellation_;
   Mask<C> is_d_imprecise_ = false;
   bool cancelled_ = false;  // Whether `cancels` has held at a later step.
-  bool careful_ = false;
 };
 
 }  // namespace jplg::JPLG_BUILD
