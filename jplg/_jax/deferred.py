@@ -33,6 +33,10 @@ choice = jax.make_user_context("auto")
 """What `jplg.using` sets. JAX's caches are keyed on it, so a compiled function obeys it too."""
 
 
+from_float32 = jax.make_user_context(False)
+"""Whether the float64 arrays were float32's, and so have its rounding: see `in_float64`."""
+
+
 def path_on(platform: str, foreign_calls: bool = True) -> Path:
     """The one choice of a path: by the user's wish, and otherwise by where the program will run."""
     if choice.value in ("scan", "accelerator"):
@@ -109,6 +113,12 @@ def deferred(function: Callable[..., PyTree], shapes: PyTree, *arguments: PyTree
     return layout(call(Plain(), given, results))
 
 
+def in_float64(function: Callable[..., PyTree], shapes: PyTree, *arguments: PyTree) -> PyTree:
+    """`function(*arguments)` from float32 to float32, which may use float64 on the way in any x64 mode."""
+    with jax.enable_x64(True), from_float32(True):
+        return deferred(lambda _, *given: function(*given), shapes, *arguments)
+
+
 def by_path(forms: dict[Path, Callable[..., PyTree]], shapes: PyTree, *arguments: PyTree) -> PyTree:
     """A function with no derivatives, in the path's form. That for "scan" serves paths with none."""
     return deferred(lambda target, *given: forms.get(target.path, forms["scan"])(*given), shapes, *arguments)
@@ -137,13 +147,15 @@ class _Call:
     differentiated: bool = False
     x64: bool = dataclasses.field(default_factory=lambda: jax.enable_x64.value)
     choice: str = dataclasses.field(default_factory=lambda: choice.value)
+    from_float32: bool = dataclasses.field(default_factory=lambda: from_float32.value)
 
     def __repr__(self) -> str:
         return type(self.operation).__name__
 
     def of(self, operation: Operation, arguments: Arrays, results: Shapes) -> Arrays:
         """Call another operation under the same settings."""
-        return _bind(_Call(operation, tuple(arguments), results, x64=self.x64, choice=self.choice), arguments)
+        settings = self.x64, self.choice, self.from_float32
+        return _bind(_Call(operation, tuple(arguments), results, frozenset(), False, *settings), arguments)
 
     def with_record(self, arguments: Arrays, moving: Collection[str]) -> tuple["_Call", Shapes]:
         record = self.operation.recorded(plain_types(arguments), moving)
@@ -171,6 +183,7 @@ class _Call:
         with (
             choice(self.choice),
             jax.enable_x64(self.x64),
+            from_float32(self.from_float32),
             jax.default_matmul_precision("highest"),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
@@ -312,7 +325,8 @@ def _lower(context: Any, *operands: Any, spec: _Call) -> Any:
     evaluate = functools.partial(spec.evaluate, lambda: Target(path_on(platform, local), local))
     # The operations inside must learn which of their results are read.
     rule = mlir.lower_fun(lambda *given: pruned(traced(evaluate, *given)[0])(*given))
-    return rule(context.replace(avals_in=plain), *operands)
+    with jax.enable_x64(spec.x64):
+        return rule(context.replace(avals_in=plain), *operands)
 
 
 def _differentiate(operands: Any, tangents: Any, *, spec: _Call) -> tuple[list[Array], list[Any]]:

@@ -106,7 +106,8 @@ def resolved(target: deferred.Target, function: Callable[..., PyTree], *argument
 
     def rule(equation: Any, inputs: list[Any]) -> Sequence[Any] | None:
         name, settings = equation.primitive.name, equation.params
-        if equation.primitive is deferred.primitive:
+        # What uses float64 inside a program without it must be lowered on its own.
+        if equation.primitive is deferred.primitive and settings["spec"].x64 <= jax.enable_x64.value:
             return resolved(target, functools.partial(settings["spec"].evaluate, target), *inputs)
         if name in ("change", "quadratic") or any(settings.get("zeros", ())):
             return [jnp.zeros(v.aval.shape, v.aval.dtype) for v in equation.outvars]

@@ -22,6 +22,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jplg._jax.compiling import stored
+from jplg._jax.deferred import from_float32
 from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change, first_order, first_order_vector, with_derivatives
 from jplg.core import lanes
@@ -72,7 +73,7 @@ def tolerances(diagonal: Vector) -> Matrix:
     no rounding. So a small change in a regressor is real, however large its offset. A season of 20 steps or
     more has the cosines of an angle and of its double.
     """
-    zero = jnp.where(diagonal == 1, _FRESH, _gathered(diagonal)) * float(jnp.finfo(diagonal.dtype).eps)
+    zero = jnp.where(diagonal == 1, _FRESH, _gathered(diagonal)) * _eps(diagonal)
     doubled = (abs(2 * diagonal[:, None] ** 2 - 1 - diagonal[None]) < 1e-6).any(1)
     has_season = (doubled & (diagonal > 0.95) & (diagonal < 1)).any(0)[None]
     weak = jnp.where(has_season & (diagonal != 0) & (diagonal < 1), _WEAK_HARMONICS, _WEAK)
@@ -245,13 +246,18 @@ def less(directions: Matrix, explained: Matrix) -> Matrix:
 
 def without_rounding(result: Array, terms: Array) -> Array:
     """Make exactly zero the sums that cancelled to within rounding of the size of their terms."""
-    cancelled = jnp.abs(result) <= _gathered(result) * jnp.finfo(result.dtype).eps * terms
+    cancelled = jnp.abs(result) <= _gathered(result) * _eps(result) * terms
     return jnp.where(cancelled, change(result), result)
 
 
 def _gathered(like: Array) -> int:
     """As `_FRESH`, for terms that have been through many steps."""
-    return 8192 if like.dtype == jnp.float64 else 128
+    return 8192 if _eps(like) < 1e-10 else 128
+
+
+def _eps(like: Array) -> float:
+    """The rounding that the model came with."""
+    return float(jnp.finfo(np.float32 if from_float32.value else like.dtype).eps)
 
 
 class Information(NamedTuple):

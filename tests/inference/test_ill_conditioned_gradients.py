@@ -97,6 +97,32 @@ def test_on_the_kernel(verb, prior, dtype, tolerance):
 
 
 @slow
+@needs_kernel
+@pytest.mark.parametrize(("verb", "prior", "tolerance"), [("filter", DIFFUSE, 1e-2), ("smooth", 1e7, 1e-4)])
+def test_forward_mode_in_float32(verb, prior, tolerance, float32):
+    check(verb, prior, np.float32, tolerance, forward=True)
+
+
+@needs_kernel
+def test_a_hessian_in_float32(float32):
+    """Against differences of the kernel's float64 gradient. The second trajectory fails only in float32."""
+    arrays, y = posed(1e7)[:2]
+
+    def loss(scales, y, which=0):
+        given = {name: a.astype(y.dtype) for name, a in arrays.items()}
+        scaled = {name: given[name] * scale for name, scale in zip("QR", scales, strict=True)}
+        return jplg.log_likelihood(model_of(given | scaled), y)[which]
+
+    hessian, both = jax.jit(jax.hessian(loss)), np.stack([y, y + np.float32(1e8)])
+    found, failed = (hessian(np.ones(2, np.float32), both, which) for which in (0, 1))
+    assert found.dtype == np.float32 and np.isnan(failed).all()
+    with jax.enable_x64(True):
+        gradient = jax.jit(functools.partial(jax.grad(loss), y=np.float64(y[None])))
+        expected = np.array([gradient(1 + step) - gradient(1 - step) for step in 1e-3 * np.eye(2)]) / 2e-3
+    assert_close(found, expected, 1e-4)
+
+
+@slow
 @pytest.mark.parametrize("forward", [False, True])
 @pytest.mark.parametrize(("verb", "prior"), [("filter", 1e10), ("smooth", 1e8)])
 def test_on_the_scan(verb, prior, forward):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jplg._jax.deferred import Operation, Shapes, Target, call, choice, path_on
+from jplg._jax.deferred import Operation, Shapes, Target, call, choice, deferred, in_float64, path_on
 from jplg._jax.placing import default_platform
 from jplg._jax.tracing import eager, is_known
 from jplg._jax.vanishing import change, with_derivatives
@@ -121,16 +121,28 @@ class _LinearPass(Operation):
     results: Shapes
 
     def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
-        return self._scanned(Kalman, arguments, record)
+        """A float32 covariance cannot hold its derivatives if it is ill-conditioned, and a CPU has float64."""
+        scanned = functools.partial(self._scanned, Kalman)
+        if target.path != "native" or arguments["y"].dtype != np.float32:
+            return scanned(arguments, record)
+        status = call(self, jax.lax.stop_gradient(arguments), self.results)["status"]
+        failing = arguments | {"initial_status": status[..., None, None, None]}
+        found = in_float64(functools.partial(scanned, wide=True), self.results, failing, record)
+        if "final_directions" in found:  # Rounding decides their coordinates.
+            narrow = deferred(lambda _, *given: scanned(*given), self.results, arguments, record)
+            found |= {name: a for name, a in narrow.items() if name.startswith("final")}
+        return found
 
-    def _scanned(self, kind: type[Kalman], arguments: Arrays, record: Arrays) -> Arrays:
+    def _scanned(self, kind: type[Kalman], arguments: Arrays, record: Arrays, wide: bool = False) -> Arrays:
         ahead = self.results["observation_mean"].shape[-2] if self.verb == "forecast" else 0
-        scheme, posed = kind.of(arguments, ahead)
-        found, nan = passes.run_pass(self.verb, scheme, posed, ahead)
+        scheme, (problem, *sizes) = kind.of(arguments, ahead)
+        problem = jax.tree.map(_widened, problem) if wide else problem
+        found, nan = passes.run_pass(self.verb, scheme, (problem, *sizes), ahead)
         found |= final_arrays(found.pop("state")) if "state" in found else {}
         found = passes.with_nan(
             {name: _fitted(found[name], a.shape) for name, a in self.results.items()}, nan
         )
+        found = {name: a.astype(self.results[name].dtype) for name, a in found.items()}
         return _with_root(found, record["final_root"]) if "final_root" in record else found
 
     def _in_jax(self, target: Target, arguments: Arrays, record: Arrays, differentiated: bool) -> Arrays:
@@ -170,7 +182,7 @@ class _LinearPass(Operation):
     def linearize(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays | None:
         if "status" not in record and not _shares(target, arguments):
             return {"log_likelihood": kernel.by_scores(arguments, record)}
-        return self._in_jax(target, arguments, record, True)
+        return None if target.path == "native" else self._in_jax(target, arguments, record, True)
 
     def pull_back(
         self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
@@ -197,6 +209,10 @@ def _shares(target: Target, arrays: Arrays) -> bool:
 def _batch_of_covariances(arrays: Arrays) -> tuple[int, ...]:
     """That of the covariances, if all trajectories have the same gaps."""
     return batch_of({name: a for name, a in arrays.items() if name in FOR_COVARIANCES})
+
+
+def _widened(leaf: Batched) -> Batched:
+    return Batched(leaf.array.astype(np.float64), leaf.core) if leaf.array.dtype == np.float32 else leaf
 
 
 def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
