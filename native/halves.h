@@ -31,7 +31,7 @@ JPLG_INLINE void track(const Matrix<V> body, int first) {
   each_entry(body.some_rows(first, body.rows - first), [&](int i, int j) { body(first + i, j) = V(i == j ? 1 : 0); });
 }
 
-// `Rotated` in jplg/core/tangents.py. Its rotation has the columns `to_residual` and `to_state`.
+// `Rotated` in jplg/core/step.py. Its rotation has the columns `to_residual` and `to_state`.
 template <class V>
 struct Rotated {
   Matrix<V> innovation_root, whitener, gain, root, to_residual, to_state, rotation_leftover;
@@ -89,6 +89,52 @@ struct ByUpdate {
   V log_scale;
 };
 
+// As in jplg/core/noise_gradient.py.
+constexpr Real kResolved = 1e-5, kUnderflow = 1e-13, kSmallestPivot = 0.03, kRounding = 4 * kEpsilon;
+
+// For each row, the sum of its entries' sizes.
+template <class V>
+JPLG_INLINE Matrix<V> row_sizes(const Matrix<V> matrix, Arena& arena) {
+  const Matrix<V> out = arena.zeros<V>(matrix.rows, 1);
+  each_entry(matrix, [&](int i, int j) { out[i] += abs(matrix(i, j)); });
+  return out;
+}
+
+// `invert_lower`, for the pivots above `least(i)`.
+template <class V, class Least>
+JPLG_INLINE Matrix<V> resolved_inverse(const Matrix<V> lower, Least least, Arena& arena) {
+  auto* resolved = arena.take<Mask<V>>(lower.rows);
+  for (int i = 0; i < lower.rows; ++i) resolved[i] = lower(i, i) > least(i);
+  const Matrix<V> out = arena.matrix<V>(lower.rows, lower.rows);
+  invert_lower(out, copied(lower, arena), resolved);
+  return out;
+}
+
+// By the process noise's slack, with the adjoint of `of_process_noise` in jplg/core/noise_gradient.py.
+template <class V>
+Matrix<V> by_process_noise(const Matrix<V> noise, const Matrix<V> root, const ByUpdate<V>& by, Arena& arena) {
+  const Matrix<V> sizes = row_sizes(root, arena);
+  const Matrix<V> inverse =
+      resolved_inverse(root, [&](int i) { return V(kResolved) * sizes[i] + V(kUnderflow); }, arena);
+  const Matrix<V> out = symmetrized(copied(by.slack, arena));
+  const Matrix<V> terms = row_sizes(by.root, arena);
+  const Matrix<V> apart = times(out, copied(root, arena), arena, Shape::kLower);
+  each_entry(out, [&](int i, int j) {
+    terms[i] += V(2) * abs(out(i, j)) * sizes[j];
+    apart(i, j) = V(0.5) * by.root(i, j) - apart(i, j);
+  });
+  V rounding = 0;
+  for (int i = 0; i < out.rows; ++i) rounding = max(rounding, V(kRounding) * terms[i] * sizes[i]);
+  const Matrix<V> error = times(apart, inverse, arena, Shape::kLower);
+  const Matrix<V> noises = row_sizes(noise, arena);
+  const Matrix<V> columns = row_sizes(inverse.t(), arena);
+  each_entry(out, [&](int i, int j) {
+    const Mask<V> moves = noises[j] > V(0) && V(kSmallestPivot) * noises[j] * columns[j] < V(1);
+    out(i, j) += select(moves && abs(error(i, j)) * sizes[i] > rounding * columns[j], error(i, j), V(0));
+  });
+  return out;
+}
+
 // The adjoint of an update, whose residual is `e`.
 template <class V>
 class UpdateAdjoint {
@@ -120,22 +166,52 @@ class UpdateAdjoint {
   // By the covariance of a variable that moves the residual by this matrix. From its column `own` on, it also moves
   // the other variables themselves.
   [[nodiscard]] Matrix<V> by_covariance(const Matrix<V> to_residual, int own) const {
-    // The map to the error is applied by its factors, as in jplg/core/step.py.
-    const auto from_error = [&](const Matrix<V>& by_error) {
-      const Matrix<V> out = arena_.zeros<V>(to_residual.cols, by_error.cols);
-      if (own < out.rows) place(out, own, by_error);
-      multiply(out, to_residual.t(), times(found_.gain.t(), by_error, arena_), Into::kSubtract);
-      return out;
-    };
+    const Matrix<V> one_side = from_error(to_residual, own, by_.slack.t());
+    return with_means(to_residual, own, from_error(to_residual, own, one_side.t()));
+  }
+
+  // The same for the readings' noise, by the adjoint of `of_reading_noise` in jplg/core/noise_gradient.py.
+  [[nodiscard]] Matrix<V> by_reading_noise(const Matrix<V> noise) const {
+    const Matrix<V>& whitener = found_.whitener;
+    const Matrix<V> inverse =
+        resolved_inverse(times(whitener, noise, arena_), [](int) { return V(kResolved); }, arena_);
+    const Matrix<V> overlap = times(found_.to_state.t(), found_.to_residual, arena_);
+    const Matrix<V> columns = times(overlap, times(inverse.t(), inverse, arena_), arena_);
+    const Matrix<V> rest = copied(found_.gain, arena_);
+    multiply(rest, found_.root, columns, Into::kSubtract);
+    const Matrix<V> pulled = times(found_.gain.t(), symmetrized(copied(by_.slack, arena_)), arena_);
+    const Matrix<V> out = times(pulled, found_.gain, arena_);
+    const Matrix<V> roots = times(times(found_.gain.t(), by_.root, arena_), columns, arena_);
+    const Matrix<V> left = times(pulled, rest, arena_);
+    const Matrix<V> sizes = row_sizes(by_.root, arena_);
+    const Matrix<V> terms = arena_.zeros<V>(out.rows, 1);
+    each_entry(found_.gain, [&](int i, int j) { terms[j] += abs(found_.gain(i, j)) * sizes[i]; });
+    const Matrix<V> lengths = row_sizes(columns.t(), arena_);
+    each_entry(out, [&](int i, int j) {
+      const V other = V(0.5) * roots(i, j) + left(i, j);
+      out(i, j) = select(abs(other - out(i, j)) > V(kRounding) * terms[i] * lengths[j], other, out(i, j));
+    });
+    return with_means(whitener, whitener.rows, sandwich(whitener, out, arena_));
+  }
+
+ private:
+  // The map to the error is applied by its factors, as in jplg/core/step.py.
+  [[nodiscard]] Matrix<V> from_error(const Matrix<V> to_residual, int own, const Matrix<V> by_error) const {
+    const Matrix<V> out = arena_.zeros<V>(to_residual.cols, by_error.cols);
+    if (own < out.rows) place(out, own, by_error);
+    multiply(out, to_residual.t(), times(found_.gain.t(), by_error, arena_), Into::kSubtract);
+    return out;
+  }
+
+  // Adds what such a covariance does through the mean, the residual and the log scale.
+  [[nodiscard]] Matrix<V> with_means(const Matrix<V> to_residual, int own, const Matrix<V> out) const {
     const Matrix<V> a = times(to_residual.t(), e_, arena_);
-    const Matrix<V> b = from_error(by_.mean);
+    const Matrix<V> b = from_error(to_residual, own, by_.mean);
     const Matrix<V> stretched = sandwich(to_residual, by_stretch_, arena_);
-    const Matrix<V> out = from_error(from_error(by_.slack.t()).t());
     each_entry(out, [&](int i, int j) { out(i, j) += V(0.5) * (stretched(i, j) + a[i] * b[j] + b[i] * a[j]); });
     return out;
   }
 
- private:
   const Rotated<V>& found_;
   const ByUpdate<V>& by_;
   const Matrix<V> e_;

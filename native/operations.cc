@@ -207,9 +207,9 @@ void step(Cursor<V>& io) {
   io.write(found.innovation_root);
 }
 
-// (factors, matrix, the root that it maps, by root, by slack, [by mean, by residual, by log scale, innovation, seen])
-//     -> by (root, or the matrix and the root that it maps; slack; the noise's slack; [innovation])
-// An empty matrix stands for the identity.
+// (factors, matrix, the root that it maps, by root, by slack, [by mean, by residual, by log scale, innovation, seen],
+//     noise) -> by (root, or the matrix and the root that it maps; slack; the noise's slack; [innovation])
+// An empty matrix stands for the identity. The noise's root is empty unless jplg/core/noise_gradient.py is to apply.
 template <class V>
 void step_adjoint(Cursor<V>& io) {
   Arena& arena = io.arena;
@@ -217,7 +217,7 @@ void step_adjoint(Cursor<V>& io) {
   const int m = conditions ? io.peek(6).rows : 0;
   const int n = io.peek(3).rows;
   const int columns = io.peek(3).cols;
-  const int width = io.has(kSlope) ? io.peek(2).cols : io.peek(conditions ? 10 : 5).cols;
+  const int width = io.has(kSlope) ? io.peek(2).cols : io.peek(conditions ? 11 : 6).cols;
   Rotated<V> found{io.read_part(m, m), io.read_part(m, m), io.read_part(n, m), io.read_part(n, columns), {}, {}, {}};
   const Matrix<V> rotation = io.read_part(width, m + columns);
   found.to_residual = rotation.some_cols(0, m);
@@ -237,20 +237,22 @@ void step_adjoint(Cursor<V>& io) {
     io.write(by_source);
   };
   if (!conditions) {
+    const Matrix<V> noise = io.read();
     write_image(times(by.root, found.to_state.t(), arena), {});
     io.write(matrix.rows > 0 ? sandwich(matrix, by.slack, arena) : by.slack);
-    return io.write(by.slack);
+    return io.write(noise.rows > 0 ? by_process_noise(noise, found.root, by, arena) : by.slack);
   }
   by = {by.root, by.slack, io.read(), io.read(), io.read()[0]};
   const Matrix<V> innovation = io.read();
   const UpdateAdjoint<V> adjoint(found, residual(found.whitener, innovation, io.read_mask(), arena), by, arena);
+  const Matrix<V> noise = io.read();
   const auto [by_readings, by_others] = adjoint.by_root();
   write_image(by_readings, by_others);
   // Whitening the matrix first keeps the digits of nearly collinear sensors.
   const Matrix<V> whitened = matrix.rows > 0 ? times(found.whitener, matrix, arena) : arena.zeros<V>(m, m + n);
   if (matrix.rows == 0) place(whitened, 0, found.whitener);
   io.write(adjoint.by_covariance(whitened, matrix.rows > 0 ? 0 : m));
-  io.write(adjoint.by_covariance(found.whitener, m));
+  io.write(noise.rows > 0 ? adjoint.by_reading_noise(noise) : adjoint.by_covariance(found.whitener, m));
   io.write(adjoint.by_innovation());
 }
 

@@ -238,4 +238,14 @@ def test_a_chosen_precision_is_for_the_users_functions_alone():
 
 def test_float64_is_forced_on_the_host_alone():
     files = Path(jplg.__file__).parent.rglob("*.py")
-    assert {file.stem for file in files if "enable_x64(True)" in file.read_text()} == {"backend", "precision"}
+    forcing = {file.stem for file in files if "enable_x64(True)" in file.read_text()}
+    assert forcing == {"backend", "deferred", "precision"}
+
+
+@pytest.mark.slow
+def test_a_forward_derivative_takes_no_float64_on_an_accelerator(float32):
+    def run(s):
+        model = jplg.LDS(A=s, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        return jplg.filter(model, np.ones(5, np.float32)).mean
+
+    assert "f64[" not in lowered(jax.jacfwd(run), "tpu")

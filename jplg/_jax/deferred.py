@@ -37,6 +37,10 @@ from_float32 = jax.make_user_context(False)
 """Whether the float64 arrays were float32's, and so have its rounding: see `in_float64`."""
 
 
+_in_higher_derivative = jax.make_user_context(False)
+"""A later derivative of an operation is a later one of those inside it too, though they see only that one."""
+
+
 def path_on(platform: str, foreign_calls: bool = True) -> Path:
     """The one choice of a path: by the user's wish, and otherwise by where the program will run."""
     if choice.value in ("scan", "accelerator"):
@@ -247,7 +251,10 @@ class _Derivative(Operation):
             return {name: found[name] for name in outputs}
 
         point = {name: fixed[name] for name in moving}
-        return jax.vjp(moved, point)[1](linear)[0] if self.reverse else jax.jvp(moved, (point,), (linear,))[1]
+        if not self.reverse:
+            return jax.jvp(moved, (point,), (linear,))[1]
+        with _in_higher_derivative(not self.first):
+            return jax.vjp(moved, point)[1](linear)[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -330,7 +337,8 @@ def _lower(context: Any, *operands: Any, spec: _Call) -> Any:
 
 
 def _differentiate(operands: Any, tangents: Any, *, spec: _Call) -> tuple[list[Array], list[Any]]:
-    arguments, first = dict(zip(spec.names, operands, strict=True)), not spec.differentiated
+    arguments = dict(zip(spec.names, operands, strict=True))
+    first = not (spec.differentiated or _in_higher_derivative.value)
     moving = {name: a for name, a in zip(spec.names, tangents, strict=True) if not isinstance(a, ad.Zero)}
     recording, record = spec.with_record(arguments, moving if first else ())
     found = _bind(dataclasses.replace(recording, differentiated=True), arguments)

@@ -21,7 +21,7 @@ from jplg._jax.compiling import stored
 from jplg._jax.product import is_for_library, looped_sum, written_out
 from jplg._jax.tracing import Traced, is_known, needed_inputs, pruned, traced
 
-MOST_ENTRIES, MOST_IN_REVERSE, MOST_IN_A_LANE = 14_000, 120_000, 2000
+MOST_ENTRIES, MOST_IN_REVERSE, MOST_IN_A_LANE = 14_000, 155_000, 2000
 """The most that a step may compute, forwards and in reverse, and what each lane adds.
 
 Beyond that the native kernel is as quick. It takes on more of a forward step than of its derivative.

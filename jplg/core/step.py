@@ -23,6 +23,8 @@ from jplg._native.lanes import CONDITIONS, SLOPE, TRIANGULAR, operate
 from jplg.core import lanes
 from jplg.core.factored import ORDER
 from jplg.core.lanes import Matrix, Scalar, Vector, matmul, matvec, outer, plus_transpose, transpose
+from jplg.core.noise_gradient import of_process_noise, of_reading_noise
+from jplg.core.rounding import is_checked
 from jplg.core.triangular import invert_lower, triangularize
 
 
@@ -85,6 +87,7 @@ def of_update(
     found: Rotated,
     residual: Vector,
     order: int,
+    sensor: tuple[Matrix, Matrix] | None = None,
 ) -> Corrections:
     """The corrections to a measurement update.
 
@@ -96,6 +99,8 @@ def of_update(
         found: The rotation that gave the update's values.
         residual: The whitened innovation.
         order: Up to which they must be exact.
+        sensor: The root and the slack of the readings' noise, if `slack` leaves that out too, for
+            `jplg.core.noise_gradient`.
     """
     m = len(residual)
     whitener, gain, posterior_root = found.whitener, found.gain, found.root
@@ -119,7 +124,12 @@ def of_update(
     moved, slack = of_rotation(decouple(*whiten(root)), change(decouple(*one_side)), found, order)
     # The residual now has covariance I + excess, and covariance `cross` with the error.
     cross = moved[m:, :m] + transpose(first_order(moved[:m, m:], transpose(posterior_root))) + slack[m:, :m]
-    excess, slack = plus_transpose(moved[:m, :m]) + slack[:m, :m], slack[m:, m:]
+    excess, slack, root = plus_transpose(moved[:m, :m]) + slack[:m, :m], slack[m:, m:], moved[m:, m:]
+    if sensor:
+        own = of_transform(whitener, sensor[1])
+        excess, cross = excess + own, cross - transpose(first_order(own, transpose(gain)))
+        more = of_reading_noise(own, matmul(whitener, sensor[0]), gain, posterior_root, found.rotation)
+        root, slack = root + more["root"], slack + more["slack"]
     if order > 1:
         products = second_order(moved, moved[:m])
         excess, cross = excess + products[:m], cross + products[m:]
@@ -133,7 +143,7 @@ def of_update(
         unwhiten, log_scales = unwhiten + second_order(excess, correction), jnp.log1p(log_scales)
     return Corrections(
         mean=first_order_vector(cross, residual),
-        root=moved[m:, m:],
+        root=root,
         slack=slack,
         residual=extra_residual,
         log_scale=change(log_scales).sum(0),
@@ -186,6 +196,11 @@ def step(arguments: Arrays, coupled: int = 0, jointly: bool = False, triangular:
     )
 
 
+def _checks_noises(arguments: Arrays) -> bool:
+    """Whether to use `jplg.core.noise_gradient`. Sigma points take the process noise by the root anyway."""
+    return is_checked(arguments["slack"]) and ("seen" in arguments or "source_root" in arguments)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Step(Operation):
     """`cores` has the shapes of the rotation's parts. Covariances have the lanes `shared`, means `own`."""
@@ -225,22 +240,26 @@ class _Step(Operation):
 
     def define(self, target: Target, arguments: Arrays, record: Arrays, order: int = ORDER) -> Arrays:
         found = self._unpacked(target, record) if record else self._rotated(arguments)
-        values, root, rows = (
-            self._values(arguments, found),
-            self._root(arguments),
-            len(found.root) + len(found.whitener),
-        )
-        room = (0, rows - len(arguments["noise_slack"]))
-        slack, source = lanes.pad(arguments["noise_slack"], room, room), None
+        values, root, m = self._values(arguments, found), self._root(arguments), len(found.whitener)
+        noise, slack, source, sensor = arguments["noise_root"], arguments["noise_slack"], None, None
+        if (checks := order == 1 and _checks_noises(arguments)) and m:
+            sensor, others = (lax.stop_gradient(noise[:m, :m]), slack[:m, :m]), np.arange(len(slack)) >= m
+            slack = jnp.where(lanes.pattern(others[:, None] | others, slack) > 0, slack, 0)
+        slack = lanes.pad(slack, *[(0, len(root) - len(slack))] * 2)
         if "matrix" in arguments:
             source = self._matrix(arguments), arguments["slack"]
         else:
             slack = slack + arguments["slack"]
         if "seen" in arguments:
-            zeros = of_update(root, slack, source, found, values["residual"], order)._asdict()
+            zeros = of_update(root, slack, source, found, values["residual"], order, sensor)._asdict()
         else:
             slack = slack if source is None else slack + of_transform(*source)
             zeros = dict(zip(("root", "slack"), of_rotation(root, slack, found, order), strict=True))
+        if checks and min(len(noise), self.pivots) > m:
+            more = of_process_noise(
+                arguments["noise_slack"][m:, m:], lax.stop_gradient(noise[m:]), found.root
+            )
+            zeros |= {name: zeros[name] + a for name, a in more.items()}
         return {name: a + zeros[name] if name in zeros else a for name, a in values.items()}
 
     def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
@@ -364,6 +383,8 @@ class _Step(Operation):
         names = ["root", "slack", *(["mean", "residual", "log_scale"] if "seen" in arguments else [])]
         operands += [given(cotangents, name, shapes[name][: -depth or None]) for name in names]
         operands += [arguments[name] for name in ("innovation", "seen") if name in arguments]
+        checks = "noise_slack" in wanted and _checks_noises(arguments)
+        operands.append(given(arguments if checks else {}, "noise_root"))
         image = ["matrix", "source_root"] if "source_root" in arguments else ["root"]
         by = [*image, "slack", "noise_slack", *(["innovation"] if "seen" in arguments else [])]
         results = [(arguments[name].shape[: -depth or None], slack.dtype) for name in by]

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import precise
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from oracle import assert_close, random_arrays, random_data
 from test_diffuse import harmonics
 
@@ -23,6 +25,10 @@ def model_of(arrays):
     return jplg.LDS(**{"initial_cov": jplg.Diffuse()} | arrays)
 
 
+def linear(matrix, x, u, noise=0):
+    return matrix @ x + noise
+
+
 def reported(verb, arrays, y):
     """Under the names that `precise` gives them."""
     model = model_of(arrays)
@@ -32,10 +38,11 @@ def reported(verb, arrays, y):
         found = jplg.smooth(model, y)
         return {"smoothed_mean": found.mean, "smoothed_cov": found.cov}
     method = None
-    if verb == "extended":
+    if verb in ("extended", "noise inside"):
         rest = {name: a for name, a in arrays.items() if name not in "AH"}
-        model = jplg.Nonlinear(f=lambda x, u: arrays["A"] @ x, h=lambda x, u: arrays["H"] @ x, **rest)
-        method = jplg.Extended()
+        f, h = (functools.partial(linear, arrays[name]) for name in "AH")
+        f, h = (f, h) if verb == "extended" else map(jplg.NonAdditive, (f, h))
+        model, method = jplg.Nonlinear(f=f, h=h, **rest), jplg.Extended()
     found = jplg.filter(model, y, method=method)
     return {"flat": found.log_likelihood, "mean": found.mean, "cov": found.cov}
 
@@ -135,6 +142,82 @@ def test_on_the_scan(verb, prior, forward):
 def test_the_half_steps_of_a_nonlinear_filter():
     check("extended", 1e10, np.float64, 1e-5)
     check("extended", 1e10, np.float64, 1e-5, copies=19)
+
+
+@pytest.mark.parametrize(
+    ("verb", "path", "options"),
+    [
+        ("extended", "auto", {"copies": 130}),
+        pytest.param("extended", "auto", {}, marks=slow),
+        pytest.param("noise inside", "auto", {}, marks=slow),
+        pytest.param("filter", "scan", {}, marks=slow),
+    ],
+)
+def test_the_step_in_float32(verb, path, options):
+    """In covariance form these derivatives would have no digit right."""
+    with jplg.using(path):
+        check(verb, 1e7, np.float32, 2e-2, **options)
+
+
+@functools.cache
+def compiled_gradient(verb, copies):
+    return jax.jit(jax.grad(lambda arrays, y: reported(verb, arrays, jnp.stack([y] * copies))["flat"][0]))
+
+
+@pytest.mark.parametrize("copies", [130, pytest.param(1, marks=slow)])
+@given(
+    seed=st.integers(0, 999),
+    jitter=st.sampled_from([0, 1e-20, 1e-14, 1e-8]),
+    R=st.sampled_from([1, 1e-8, 1e-20]),
+    correlated=st.booleans(),
+)
+def test_tiny_variances_keep_their_derivatives_in_float32(copies, seed, jitter, R, correlated):
+    """States with little noise or none decay at several rates. A root alone would lose these derivatives."""
+    rng = np.random.default_rng(seed)
+    A = np.diag(rng.uniform(0.3, 0.9, N))
+    A[-1, :-1] = rng.normal(size=N - 1)
+    drive = np.eye(N)[-1] + correlated * 1e-4 * np.eye(N)[0]
+    arrays = {"A": A, "H": np.ones((1, N)), "Q": np.outer(drive, drive) + jitter * np.eye(N), "R": [[R]]}
+    arrays = {name: np.float32(a) for name, a in (arrays | {"initial_cov": np.eye(N)}).items()}
+    arrays, y = arrays | {"initial_mean": np.zeros(N, np.float32)}, np.float32(random_data(seed, (T, 1)))
+    found = compiled_gradient("extended", copies)(arrays, y)
+    expected = compiled_gradient("log_likelihood", 1)(*jax.tree.map(np.float64, (arrays, y)))
+    for name in "QR":
+        assert_close(found[name], expected[name], 1e-3)
+
+
+@slow
+def test_twice_in_reverse_through_a_belief_in_float32():
+    """There the derivative by a root is not that by its covariance, and must not be taken for it."""
+    y = random_data(0, (4, 1))
+
+    def loss(q, y):
+        rest = {"Q": q, "R": q**2, "initial_mean": 0 * q, "initial_cov": 1 + 0 * q}
+        model = jplg.Nonlinear(f=lambda x, u: q * jnp.sin(x), h=lambda x, u: x, **rest)
+        method = jplg.Extended()
+        belief = jplg.filter(model, y, method=method).belief
+        return jplg.log_likelihood(model, y, method=method, start=belief)
+
+    value = jax.jit(loss)
+    expected = sum(weight * value(0.8 + step, y) for weight, step in ((1, -1e-4), (-2, 0), (1, 1e-4))) / 1e-8
+    found = jax.jit(jax.grad(jax.grad(loss)))(np.float32(0.8), np.float32(y))
+    assert float(found) == pytest.approx(float(expected), rel=1e-4)
+
+
+@slow
+@needs_kernel
+def test_forward_mode_through_a_diffuse_belief_in_float32():
+    """Its derivatives must be in the coordinates that float32 chose."""
+    arrays = jax.tree.map(np.float32, harmonics(12, 2) | {"initial_mean": np.zeros(N)})
+    y = np.float32(random_data(0, (20, 1)))
+
+    def loss(scale, y):
+        given = {name: a.astype(y.dtype) for name, a in arrays.items()}
+        model = model_of(given | {name: given[name] * scale for name in "AQ"})
+        return jplg.filter(model, y[3:], start=jplg.filter(model, y[:3]).belief).mean[-1].sum()
+
+    expected = (loss(1 + 1e-6, np.float64(y)) - loss(1 - 1e-6, np.float64(y))) / 2e-6
+    assert jax.jit(jax.jacfwd(loss))(np.float32(1), y) == pytest.approx(float(expected), rel=1e-3)
 
 
 def passes(gradient, *arguments):

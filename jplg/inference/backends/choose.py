@@ -121,7 +121,7 @@ class _LinearPass(Operation):
     results: Shapes
 
     def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
-        """A float32 covariance cannot hold its derivatives if it is ill-conditioned, and a CPU has float64."""
+        """On a CPU it runs in float64, in which an ill-conditioned covariance keeps its derivatives."""
         scanned = functools.partial(self._scanned, Kalman)
         if target.path != "native" or arguments["y"].dtype != np.float32:
             return scanned(arguments, record)
@@ -135,9 +135,9 @@ class _LinearPass(Operation):
 
     def _scanned(self, kind: type[Kalman], arguments: Arrays, record: Arrays, wide: bool = False) -> Arrays:
         ahead = self.results["observation_mean"].shape[-2] if self.verb == "forecast" else 0
-        scheme, (problem, *sizes) = kind.of(arguments, ahead)
+        scheme, (problem, batch, cost) = kind.of(arguments, ahead)
         problem = jax.tree.map(_widened, problem) if wide else problem
-        found, nan = passes.run_pass(self.verb, scheme, (problem, *sizes), ahead)
+        found, nan = passes.run_pass(self.verb, scheme, (problem, batch, cost), ahead)
         found |= final_arrays(found.pop("state")) if "state" in found else {}
         found = passes.with_nan(
             {name: _fitted(found[name], a.shape) for name, a in self.results.items()}, nan

@@ -16,7 +16,7 @@ from jplg.core.factored import absorb, semidefinite_root
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform
 from jplg.core.lanes import Mask, Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
-from jplg.core.triangular import invert_lower
+from jplg.core.triangular import invert_lower, lower_root
 from jplg.inference.schemes.base import State, not_finite, observe
 from jplg.methods.base import Image, Rule, affine_image, zeros
 from jplg.methods.sigma import resolved
@@ -108,9 +108,15 @@ def approximate(law: Conditional, rule: Rule, x: Gaussian, jointly: bool) -> tup
         image = rule.image(law.function, x, law.inputs, jointly)
     else:
         image = rule.image(law.function, _followed_by(x, noise), law.inputs, jointly)
-        slope = None if image.slope is None else image.slope[:, :n]
-        image = image._replace(joint=image.joint.rows(slice(e + n)), slope=slope, source=None)
-        noise = no_noise(e, x.root)
+        if image.source and image.source.exact:  # Once the function is linearised, its noise is additive.
+            by_state, gain = jnp.split(image.source.matrix, [n], 1)
+            root = lower_root(lax.stop_gradient(matmul(gain, noise.root)))
+            noise = Noise(root, change(lanes.sandwich(gain, noise.cov)))
+            image = affine_image(image.joint.mean[:e], by_state, x, jointly)
+        else:
+            slope = None if image.slope is None else image.slope[:, :n]
+            image = image._replace(joint=image.joint.rows(slice(e + n)), slope=slope, source=None)
+            noise = no_noise(e, x.root)
     spread = image.source.matrix if image.source and image.source.exact else image.joint.root[:e] ** 2
     status = first(jnp.asarray(image.status, jnp.int32), not_finite(image.joint.mean[:e], spread))
     if law.varying:
