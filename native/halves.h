@@ -114,8 +114,6 @@ JPLG_INLINE Matrix<V> resolved_inverse(const Matrix<V> lower, Least least, Arena
 template <class V>
 Matrix<V> by_process_noise(const Matrix<V> noise, const Matrix<V> root, const ByUpdate<V>& by, Arena& arena) {
   const Matrix<V> sizes = row_sizes(root, arena);
-  const Matrix<V> inverse =
-      resolved_inverse(root, [&](int i) { return V(kResolved) * sizes[i] + V(kUnderflow); }, arena);
   const Matrix<V> out = symmetrized(copied(by.slack, arena));
   const Matrix<V> terms = row_sizes(by.root, arena);
   const Matrix<V> apart = times(out, copied(root, arena), arena, Shape::kLower);
@@ -125,6 +123,11 @@ Matrix<V> by_process_noise(const Matrix<V> noise, const Matrix<V> root, const By
   });
   V rounding = 0;
   for (int i = 0; i < out.rows; ++i) rounding = max(rounding, V(kRounding) * terms[i] * sizes[i]);
+  Mask<V> differ = false;  // If not here, they do not after the inverse either.
+  each_entry(apart, [&](int i, int j) { differ = differ || abs(apart(i, j)) * sizes[i] > rounding; });
+  if (!any(differ)) return out;
+  const Matrix<V> inverse =
+      resolved_inverse(root, [&](int i) { return V(kResolved) * sizes[i] + V(kUnderflow); }, arena);
   const Matrix<V> error = times(apart, inverse, arena, Shape::kLower);
   const Matrix<V> noises = row_sizes(noise, arena);
   const Matrix<V> columns = row_sizes(inverse.t(), arena);
