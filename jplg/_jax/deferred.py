@@ -158,8 +158,8 @@ class _Call:
 
     def of(self, operation: Operation, arguments: Arrays, results: Shapes) -> Arrays:
         """Call another operation under the same settings."""
-        settings = self.x64, self.choice, self.from_float32
-        return _bind(_Call(operation, tuple(arguments), results, frozenset(), False, *settings), arguments)
+        settings: dict[str, Any] = {"x64": self.x64, "choice": self.choice, "from_float32": self.from_float32}
+        return _bind(_Call(operation, tuple(arguments), results, **settings), arguments)
 
     def with_record(self, arguments: Arrays, moving: Collection[str]) -> tuple["_Call", Shapes]:
         record = self.operation.recorded(plain_types(arguments), moving)

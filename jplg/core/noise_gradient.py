@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jplg._jax.deferred import Arrays, Operation, Shapes, Target, call
-from jplg._jax.vanishing import first_order
+from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.factored import SMALLEST_PIVOT
 from jplg.core.lanes import Matrix, Vector, diagonal, matmul, matvec, plus_transpose, transpose
@@ -58,8 +58,7 @@ def _sizes(rows: Matrix) -> Vector:
 
 class _ReadingNoise(Operation):
     def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
-        zeros, gains = _zeros(arguments), transpose(arguments["gain"])
-        slack = first_order(transpose(first_order(arguments["slack"], gains)), gains)
+        zeros, slack = _zeros(arguments), change(lanes.sandwich(arguments["gain"], arguments["slack"]))
         return zeros | {"slack": zeros["slack"] + slack}
 
     def pull_back(
