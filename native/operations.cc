@@ -256,17 +256,49 @@ void step_adjoint(Cursor<V>& io) {
   io.write(adjoint.by_innovation());
 }
 
-// (root, resolved, by root, by slack) -> (by root, by slack), which then hold for any root of the covariance
+// (mean, root, resolved, by mean, by root, by slack) -> (by root, by slack), as in jplg/core/cholesky.py
 template <class V>
 void cholesky_adjoint(Cursor<V>& io) {
-  const Matrix<V> root = io.read();
-  const Mask<V>* resolved = io.read_mask();
-  const Matrix<V> by_factor = io.read();
-  const Matrix<V> by_cov = symmetrized(by_covariance(root, resolved, by_factor, io.read(), io.arena));
-  const Matrix<V> by_root = times(by_cov, root, io.arena);
-  each_entry(by_root, [&](int i, int j) { by_root(i, j) += by_root(i, j); });
+  static const Real rounding = std::pow(kEpsilon, Real(0.6));
+  static const Real small = std::pow(kEpsilon, Real(0.35));
+  Arena& arena = io.arena;
+  const Matrix<V> mean = io.read();
+  const Matrix<V> root = copied(io.read(), arena);
+  const int n = root.rows;
+  const Matrix<V> inverse = arena.matrix<V>(n, n);
+  invert_lower(inverse, root, io.read_mask());
+  const Matrix<V> by_mean = io.read();
+  const Matrix<V> by_root = copied(io.read(), arena);
+  const Matrix<V> by_slack = symmetrized(copied(io.read(), arena));
+  const Matrix<V> apart = times(by_slack, root, arena);
+  const Matrix<V> terms = arena.zeros<V>(n, 1);
+  for (int i = 0; i < mean.rows; ++i) {
+    terms[i] = abs(by_mean(i, 0));
+    for (int j = 0; j < n; ++j) terms[i] += abs(by_root(i, j)) + V(0.25) * abs(by_slack(i, j) * mean(j, 0));
+  }
+  auto* agrees = arena.take<Mask<V>>(n);
+  for (int j = 0; j < n; ++j) {
+    agrees[j] = Mask<V>(mean.rows > 0);
+    for (int i = 0; i < n; ++i) {
+      apart(i, j) = by_root(i, j) - V(2) * apart(i, j);
+      agrees[j] = agrees[j] && abs(apart(i, j)) <= V(rounding) * terms[i];
+    }
+    const Mask<V> replaced = agrees[j] && V(2) * abs(by_slack(j, j)) * root(j, j) <= V(small) * terms[j];
+    for (int i = 0; i < n; ++i) {
+      by_root(i, j) -= select(replaced, apart(i, j), V(0));
+      apart(i, j) = select(agrees[j], V(0), apart(i, j));
+    }
+  }
+  const Matrix<V> angles = times(by_root.t(), root, arena);
+  for (int j = 0; j < n; ++j) {
+    for (int i = 0; i <= j; ++i) {
+      angles(i, j) = select(agrees[i] && agrees[j], V(0), angles(i, j) - angles(j, i));
+      angles(j, i) = V(0);
+    }
+  }
+  multiply(by_root, inverse.t(), angles, Into::kAdd);
   io.write(by_root);
-  io.write(by_cov);
+  io.write(with_by_factor(by_slack, apart, root, inverse, arena));
 }
 
 template <class V>

@@ -338,6 +338,17 @@ JPLG_INLINE void invert_lower(const Matrix<V> out, const Matrix<V> lower, const 
   }
 }
 
+// Adds to a derivative by a covariance that which comes through its Cholesky factor, and spoils `by_factor`.
+template <class V>
+JPLG_NOINLINE Matrix<V> with_by_factor(const Matrix<V> by_cov, const Matrix<V> by_factor, const Matrix<V> root,
+                                       const Matrix<V> inverse, Arena& arena) {
+  const Matrix<V> upper = times(root.t(), by_factor, arena);
+  each_entry(upper, [&](int i, int j) { upper(i, j) = upper(i, j) * V(i < j ? 1 : i == j ? 0.5 : 0); });
+  multiply(by_factor, inverse.t(), upper, Into::kSubtract);
+  multiply(by_cov, by_factor, inverse, Into::kAdd);
+  return symmetrized(by_cov);
+}
+
 // The derivative by a covariance, from that by its Cholesky factor along the columns that are `resolved`, and from
 // that by its slack along the others.
 template <class V>
@@ -346,19 +357,13 @@ JPLG_NOINLINE Matrix<V> by_covariance(const Matrix<V> root, const Mask<V>* resol
   const int n = root.rows;
   const Matrix<V> inverse = arena.matrix<V>(n, n);
   invert_lower(inverse, copied(root, arena), resolved);
-  const Matrix<V> upper = times(root.t(), by_root, arena);
-  each_entry(upper, [&](int i, int j) { upper(i, j) = upper(i, j) * V(i < j ? 1 : i == j ? 0.5 : 0); });
-  const Matrix<V> half = copied(by_root, arena);
-  multiply(half, inverse.t(), upper, Into::kSubtract);
-  const Matrix<V> lopsided = times(half, inverse, arena);
   const Matrix<V> out = arena.zeros<V>(n, n);
   if (!std::all_of(resolved, resolved + n, [](const Mask<V>& mask) { return all(mask); })) {
     const Matrix<V> rest = times(root, inverse, arena);
     each_entry(rest, [&](int i, int j) { rest(i, j) = select(resolved[i], V(0), V(i == j ? 1 : 0) - rest(i, j)); });
     copy(out, sandwich(rest, by_slack, arena));
   }
-  each_entry(out, [&](int i, int j) { out(i, j) += V(0.5) * (lopsided(i, j) + lopsided(j, i)); });
-  return out;
+  return with_by_factor(out, copied(by_root, arena), root, inverse, arena);
 }
 
 }  // namespace jplg::JPLG_BUILD

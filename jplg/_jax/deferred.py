@@ -37,7 +37,7 @@ from_float32 = jax.make_user_context(False)
 """Whether the float64 arrays were float32's, and so have its rounding: see `in_float64`."""
 
 
-_in_higher_derivative = jax.make_user_context(False)
+in_higher_derivative = jax.make_user_context(False)
 """A later derivative of an operation is a later one of those inside it too, though they see only that one."""
 
 
@@ -71,9 +71,10 @@ class Operation(abc.ABC):
         replays: Whether it can be given its own record, as arguments named "recorded ...", and skip that
             work.
         effects: Those of its evaluation, such as printing.
+        is_tangent: Whether it is another's derivative in forward mode.
     """
 
-    replays = False
+    replays = is_tangent = False
     effects: frozenset[Any] = frozenset()
 
     @abc.abstractmethod
@@ -188,6 +189,9 @@ class _Call:
             choice(self.choice),
             jax.enable_x64(self.x64),
             from_float32(self.from_float32),
+            in_higher_derivative(
+                in_higher_derivative.value or (self.differentiated and self.operation.is_tangent)
+            ),
             jax.default_matmul_precision("highest"),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
@@ -225,6 +229,9 @@ class _Derivative(Operation):
     results: tuple[str, ...]
     reverse: bool = False
 
+    def __post_init__(self) -> None:
+        vars(self).update(is_tangent=not self.reverse)
+
     def transposed(self, results: tuple[str, ...]) -> Operation:
         return _Derivative(self.of, self.first, results, not self.reverse)
 
@@ -253,7 +260,7 @@ class _Derivative(Operation):
         point = {name: fixed[name] for name in moving}
         if not self.reverse:
             return jax.jvp(moved, (point,), (linear,))[1]
-        with _in_higher_derivative(not self.first):
+        with in_higher_derivative(not self.first):
             return jax.vjp(moved, point)[1](linear)[0]
 
 
@@ -266,7 +273,7 @@ class _Mapped(Operation):
     size: int
 
     def __post_init__(self) -> None:
-        vars(self).update(replays=self.of.replays, effects=self.of.effects)
+        vars(self).update(replays=self.of.replays, is_tangent=self.of.is_tangent, effects=self.of.effects)
 
     def transposed(self, results: tuple[str, ...]) -> Operation:
         return _Mapped(self.of.transposed(results), self.shared, self.size)
@@ -338,7 +345,7 @@ def _lower(context: Any, *operands: Any, spec: _Call) -> Any:
 
 def _differentiate(operands: Any, tangents: Any, *, spec: _Call) -> tuple[list[Array], list[Any]]:
     arguments = dict(zip(spec.names, operands, strict=True))
-    first = not (spec.differentiated or _in_higher_derivative.value)
+    first = not (spec.differentiated or in_higher_derivative.value)
     moving = {name: a for name, a in zip(spec.names, tangents, strict=True) if not isinstance(a, ad.Zero)}
     recording, record = spec.with_record(arguments, moving if first else ())
     found = _bind(dataclasses.replace(recording, differentiated=True), arguments)

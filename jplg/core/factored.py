@@ -9,15 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jplg._jax.compiling import stored_cotangent
-from jplg._jax.deferred import Arrays, Operation, Shapes, Target, by_path, call
-from jplg._jax.vanishing import change, second_order, with_derivatives
+from jplg._jax.deferred import by_path
+from jplg._jax.vanishing import change
 from jplg._native.lanes import operate
 from jplg.core import lanes
 from jplg.core.checks import covariance_tolerance
-from jplg.core.lanes import Matrix, diagonal, from_lanes, matmul, outer, plus_transpose, to_lanes, transpose
+from jplg.core.cholesky import absorb
+from jplg.core.lanes import (
+    Matrix,
+    Vector,
+    diagonal,
+    from_lanes,
+    to_lanes,
+    transpose,
+)
 from jplg.core.pytrees import quick_pytree
-from jplg.core.triangular import invert_lower, lower_root
+from jplg.core.triangular import lower_root
 
 ORDER = 4
 """The order up to which derivatives of a Cholesky factor or of its inverse are exact."""
@@ -107,7 +114,7 @@ def _pivoted_root(cov: Matrix, unroll: bool = False) -> tuple[Matrix, Bool[Array
     rounding = size * jnp.finfo(cov.dtype).eps
     rows = jnp.arange(size).reshape(size, *[1] * (cov.ndim - 2))
 
-    def eliminate(rest: Matrix, _: None) -> tuple[Matrix, lanes.Vector]:
+    def eliminate(rest: Matrix, _: None) -> tuple[Matrix, Vector]:
         remaining = jnp.maximum(diagonal(rest), 0)
         largest = remaining.max(0)
         chosen = rows == jnp.where(remaining == largest, rows, size).min(0)
@@ -139,72 +146,5 @@ def _large_root(cov: Matrix) -> tuple[Matrix, Bool[Array, "..."]]:
     return lax.cond((outside & (cov != 0)).any(), lambda: semidefinite_root(cov), mostly_diagonal)
 
 
-def _stray(cov: Matrix, scale: lanes.Vector) -> Bool[Array, "..."]:
+def _stray(cov: Matrix, scale: Vector) -> Bool[Array, "..."]:
     return (cov != 0) & ((scale[:, None] == 0) | (scale[None] == 0))
-
-
-def absorb(lower: Matrix, slack: Matrix, smallest_pivot: float | None, order: int) -> tuple[Matrix, Matrix]:
-    """`as_cholesky`, along the pivots above a fraction of their row's norm, or else above rounding."""
-    fraction = float(jnp.finfo(lower.dtype).eps) ** 0.75 if smallest_pivot is None else smallest_pivot
-    return as_cholesky(lower, slack, diagonal(lower) ** 2 > fraction**2 * (lower**2).sum(1), order)
-
-
-def as_cholesky(lower: Matrix, slack: Matrix, resolved: lanes.Mask, order: int) -> tuple[Matrix, Matrix]:
-    """Give a root that is triangular in value the derivatives of the Cholesky factor.
-
-    Args:
-        lower: The root.
-        slack: The vanishing part of the covariance.
-        resolved: The columns that take derivatives. Along the others they stay in the slack.
-        order: The order up to which the root takes them. The slack keeps the rest.
-
-    Returns:
-        The root and the slack that is left. Together they are the same covariance, to every order.
-    """
-    shape = jax.ShapeDtypeStruct(
-        jnp.broadcast_shapes(lower.shape, slack.shape, resolved[None].shape), lower.dtype
-    )
-    given = {"root": lower, "slack": slack, "resolved": resolved}
-    found = call(_Cholesky(order, shape.shape), given, {"root": shape, "slack": shape})
-    return found["root"], found["slack"]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Cholesky(Operation):
-    order: int
-    shape: tuple[Any, ...]
-
-    def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
-        root = arguments["root"]
-        lower, moved = lax.stop_gradient(root), change(outer(root, root) + arguments["slack"])
-        inverse = invert_lower(lower, arguments["resolved"])
-
-        def solve(target: Matrix) -> Matrix:
-            half = stored_cotangent(outer(target, inverse))
-            whitened = stored_cotangent(matmul(inverse, half))
-            return stored_cotangent(change(half - outer(lower, lanes.lower_half(whitened))))
-
-        step = solve(moved)
-        for _ in range(self.order - 1):
-            step = solve(moved - second_order(step, step))
-        left = moved - plus_transpose(outer(step, lower)) - second_order(step, step)
-        return {"root": with_derivatives(lower, step), "slack": change(left)}
-
-    def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
-        root = jnp.broadcast_to(arguments["root"], self.shape)
-        return {"root": root, "slack": jnp.zeros_like(root)}
-
-    def pull_back(
-        self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
-    ) -> Arrays | None:
-        if target.path != "native":
-            return None
-        root, core, depth = arguments["root"], self.shape[:2], len(self.shape) - 2
-        given = [
-            cotangents.get(name, jnp.zeros(core + (1,) * depth, root.dtype)) for name in ("root", "slack")
-        ]
-        found = operate(
-            "cholesky adjoint", [root, arguments["resolved"], *given], [(core, root.dtype)] * 2, depth
-        )
-        pairs = zip(("root", "slack"), found, strict=True)
-        return {name: lanes.summed_to(a, wanted[name].shape) for name, a in pairs if name in wanted}

@@ -17,7 +17,8 @@ from jaxtyping import Array, Float, Int
 
 from jplg.core import diffuse, lanes
 from jplg.core.checks import full_precision
-from jplg.core.factored import Factored, absorb
+from jplg.core.cholesky import absorb
+from jplg.core.factored import Factored
 from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Vector

@@ -24,6 +24,7 @@ class Image(NamedTuple):
         deficit: The root of what negative weights take from the value's covariance.
         status: A failure of the method.
         source: How `joint` follows from `x`, if a step may work that out by itself.
+        noise_slack: More of the value's slack, which joins the noise's.
     """
 
     joint: Gaussian
@@ -31,6 +32,7 @@ class Image(NamedTuple):
     deficit: Matrix | None = None
     status: Int[Array, "..."] | int = int(Status.OK)
     source: Source | None = None
+    noise_slack: Matrix | None = None
 
 
 class Method(eqx.Module):

@@ -1,30 +1,27 @@
 """Sigma points: rules that evaluate the function at points placed by the Cholesky factor."""
 
-import functools
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from jplg._jax.compiling import stored
-from jplg._jax.deferred import deferred
 from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.checks import ArrayInput, as_numpy, check_count, concrete
-from jplg.core.factored import as_cholesky
-from jplg.core.gaussian import Gaussian, Source
+from jplg.core.cholesky import as_cholesky
+from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Matrix, Vector
 from jplg.core.matrices import check_shapes
 from jplg.core.triangular import lower_root
-from jplg.methods.base import Image, Rule, assemble, slack_through
+from jplg.methods.base import Image, Rule
 from jplg.methods.traced import Function, at_points, rough_jacobian
+from jplg.methods.unresolved import curved, with_unresolved
 
 _LARGEST_GRID = 1_000_000
 
@@ -195,13 +192,14 @@ def read_number(name: str, value: Any) -> float:
 def resolved(mean: Vector, lower: Matrix) -> lanes.Mask:
     """The columns of a triangular root along which points differ from the mean by more than rounding."""
     eps, pivots = jnp.finfo(lower.dtype).eps, lanes.diagonal(lower)
-    return (pivots**2 > eps * (lower**2).sum(1)) & (pivots > 64 * eps * jnp.abs(mean))
+    underflow = jnp.finfo(lower.dtype).tiny / eps**2
+    return (pivots**2 > eps * (lower**2).sum(1) + underflow) & (pivots > 64 * eps * jnp.abs(mean))
 
 
-def with_cholesky(x: Gaussian) -> Gaussian:
+def with_cholesky(x: Gaussian, curved: PyTree = None) -> Gaussian:
     """Give the root the Cholesky factor's derivatives, along the columns that points can resolve."""
-    root = stored(x.root)
-    return Gaussian(x.mean, *as_cholesky(root, x.slack, resolved(x.mean, root), 2))
+    x = x._replace(root=stored(x.root))
+    return Gaussian(*as_cholesky(x.mean, x.root, x.slack, resolved(x.mean, x.root), 2, curved))
 
 
 def _points_image(
@@ -220,18 +218,16 @@ def _points_image(
     deficit = None
     if (negative := cov_masses[0] < 0).any():
         rest, deficit = rest[:, ~negative], rest[:, negative]
-    joint = _image(
-        function, x, inputs, jointly, centre + shift, lanes.join([along, lower_root(rest)], 1)
-    ).joint
-    room = (0, len(x.mean) * jointly)
-    slack = joint.slack + lanes.pad(change(lanes.outer(rest, rest)), room, room)
-    return Image(joint._replace(slack=slack), deficit=deficit)
+    root = lanes.join([along, lower_root(rest)], 1)
+    image = with_unresolved(function.call, x, inputs, jointly, centre + shift, root)
+    return image._replace(deficit=deficit, noise_slack=change(lanes.outer(rest, rest)))
 
 
 def _pairs_image(rule: Any, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
-    x = with_cholesky(x)
+    reach, excess = rule.spacing(len(x.mean))
+    x = with_cholesky(x, Partial(curved, function.call, x.mean, math.sqrt(reach) * x.root, inputs))
     mean, root, deficit = _paired(rule, function, x.mean, x.root, inputs)
-    return _image(function, x, inputs, jointly, mean, root)._replace(deficit=deficit)
+    return with_unresolved(function.call, x, inputs, jointly, mean, root, excess)._replace(deficit=deficit)
 
 
 def _paired(
@@ -278,35 +274,3 @@ def _changes(function: Function, mean: Vector, offsets: Matrix, inputs: PyTree) 
         turning = function.range.is_angle(slope) & function.domain.is_angle(mean)[None]
         expected = expected + lanes.matmul(jnp.where(turning, jnp.round(slope), 0), offsets)
     return values[:, 0], function.range.nearest(values, expected) - values[:, :1]
-
-
-def _image(
-    function: Function, x: Gaussian, inputs: PyTree, jointly: bool, mean: Vector, root: Matrix
-) -> Image:
-    slope = _slope_for_slack(len(mean), x, lax.stop_gradient((function.call, inputs)))
-    joint = assemble(mean, root, slack_through(slope, x, jointly), x, jointly)
-    return Image(joint, source=Source(slope, x, jointly, exact=False))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _slope_for_slack(size: int, x: Gaussian, point: Any) -> Matrix:
-    """Points cannot feel a variance that is growing from zero, so its derivative goes through the Jacobian.
-
-    That only multiplies the slack, so it is zero until something is differentiated.
-    """
-    return _of_all(lambda mean, _: jnp.zeros((size, *mean.shape), mean.dtype), size, x.mean, point)
-
-
-@_slope_for_slack.defjvp
-def _(size: int, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
-    def jacobian(mean: Vector, point: Any) -> Matrix:
-        return lanes.spread(rough_jacobian(point[0], mean, point[1]), 2, mean.shape[1:])
-
-    slope = _of_all(jacobian, size, primals[0].mean, primals[1])
-    return slope, jnp.zeros_like(slope)
-
-
-def _of_all(function: Callable[..., Matrix], size: int, mean: Vector, point: Any) -> Matrix:
-    """As one operation. Under `vmap`, JAX needs a function and its derivative rule to map the same axis."""
-    shape = jax.ShapeDtypeStruct((size, *mean.shape), mean.dtype)
-    return deferred(lambda _, *given: function(*given), shape, *lax.stop_gradient((mean, point)))

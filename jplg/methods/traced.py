@@ -100,7 +100,7 @@ def at_points(function: Traced, points: Matrix, inputs: PyTree) -> Any:
 def jacobian_at(function: Traced, x: Vector, inputs: PyTree) -> tuple[Matrix, Vector]:
     """The Jacobian and the value, in lanes."""
     # A rule for reverse mode alone, such as an ODE solver's adjoint, cannot run forwards.
-    if not _runs_forwards(function, x, inputs):
+    if not runs_forwards(function, x, inputs):
         return in_lanes(
             jax.jacrev(lambda x, f, inputs: (f(x, inputs),) * 2, has_aux=True), x, function, inputs
         )
@@ -118,7 +118,8 @@ def jacobian_at(function: Traced, x: Vector, inputs: PyTree) -> tuple[Matrix, Ve
     return spread(slope, 1, (len(x), *width)), spread(value[:, 0], 1, width)
 
 
-def _runs_forwards(function: Traced, x: Vector, inputs: PyTree) -> bool:
+def runs_forwards(function: Traced, x: Vector, inputs: PyTree) -> bool:
+    """Whether JAX can differentiate it in forward mode."""
     one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype), (x, function, inputs))
     try:
         jax.eval_shape(jax.jacfwd(lambda x, function, inputs: function(x, inputs)), *one)

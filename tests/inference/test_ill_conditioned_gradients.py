@@ -38,11 +38,11 @@ def reported(verb, arrays, y):
         found = jplg.smooth(model, y)
         return {"smoothed_mean": found.mean, "smoothed_cov": found.cov}
     method = None
-    if verb in ("extended", "noise inside"):
+    if verb in ("extended", "noise inside", "unscented"):
         rest = {name: a for name, a in arrays.items() if name not in "AH"}
         f, h = (functools.partial(linear, arrays[name]) for name in "AH")
-        f, h = (f, h) if verb == "extended" else map(jplg.NonAdditive, (f, h))
-        model, method = jplg.Nonlinear(f=f, h=h, **rest), jplg.Extended()
+        f, h = map(jplg.NonAdditive, (f, h)) if verb == "noise inside" else (f, h)
+        model, method = jplg.Nonlinear(f=f, h=h, **rest), None if verb == "unscented" else jplg.Extended()
     found = jplg.filter(model, y, method=method)
     return {"flat": found.log_likelihood, "mean": found.mean, "cov": found.cov}
 
@@ -150,6 +150,7 @@ def test_the_half_steps_of_a_nonlinear_filter():
         ("extended", "auto", {"copies": 130}),
         pytest.param("extended", "auto", {}, marks=slow),
         pytest.param("noise inside", "auto", {}, marks=slow),
+        pytest.param("unscented", "auto", {}, marks=slow),
         pytest.param("filter", "scan", {}, marks=slow),
     ],
 )
@@ -164,14 +165,17 @@ def compiled_gradient(verb, copies):
     return jax.jit(jax.grad(lambda arrays, y: reported(verb, arrays, jnp.stack([y] * copies))["flat"][0]))
 
 
-@pytest.mark.parametrize("copies", [130, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize(
+    ("verb", "copies"),
+    [("extended", 130), pytest.param("extended", 1, marks=slow), pytest.param("unscented", 1, marks=slow)],
+)
 @given(
     seed=st.integers(0, 999),
     jitter=st.sampled_from([0, 1e-20, 1e-14, 1e-8]),
     R=st.sampled_from([1, 1e-8, 1e-20]),
     correlated=st.booleans(),
 )
-def test_tiny_variances_keep_their_derivatives_in_float32(copies, seed, jitter, R, correlated):
+def test_tiny_variances_keep_their_derivatives_in_float32(verb, copies, seed, jitter, R, correlated):
     """States with little noise or none decay at several rates. A root alone would lose these derivatives."""
     rng = np.random.default_rng(seed)
     A = np.diag(rng.uniform(0.3, 0.9, N))
@@ -180,7 +184,7 @@ def test_tiny_variances_keep_their_derivatives_in_float32(copies, seed, jitter, 
     arrays = {"A": A, "H": np.ones((1, N)), "Q": np.outer(drive, drive) + jitter * np.eye(N), "R": [[R]]}
     arrays = {name: np.float32(a) for name, a in (arrays | {"initial_cov": np.eye(N)}).items()}
     arrays, y = arrays | {"initial_mean": np.zeros(N, np.float32)}, np.float32(random_data(seed, (T, 1)))
-    found = compiled_gradient("extended", copies)(arrays, y)
+    found = compiled_gradient(verb, copies)(arrays, y)
     expected = compiled_gradient("log_likelihood", 1)(*jax.tree.map(np.float64, (arrays, y)))
     for name in "QR":
         assert_close(found[name], expected[name], 1e-3)

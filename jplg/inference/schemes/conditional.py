@@ -12,7 +12,8 @@ from jaxtyping import Array, Int, PyTree
 
 from jplg._jax.vanishing import change, first_order
 from jplg.core import lanes, rounding
-from jplg.core.factored import absorb, semidefinite_root
+from jplg.core.cholesky import absorb
+from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform
 from jplg.core.lanes import Mask, Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
@@ -117,6 +118,8 @@ def approximate(law: Conditional, rule: Rule, x: Gaussian, jointly: bool) -> tup
             slope = None if image.slope is None else image.slope[:, :n]
             image = image._replace(joint=image.joint.rows(slice(e + n)), slope=slope, source=None)
             noise = no_noise(e, x.root)
+    if image.noise_slack is not None:
+        noise = noise._replace(slack=noise.slack + image.noise_slack)
     spread = image.source.matrix if image.source and image.source.exact else image.joint.root[:e] ** 2
     status = first(jnp.asarray(image.status, jnp.int32), not_finite(image.joint.mean[:e], spread))
     if law.varying:

@@ -8,7 +8,8 @@ from jaxtyping import Array
 
 from jplg._jax.vanishing import change
 from jplg.core import lanes
-from jplg.core.factored import ORDER, absorb
+from jplg.core.cholesky import absorb
+from jplg.core.factored import ORDER
 from jplg.core.gaussian import Conditioned, Noise, Source, condition, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.inference import posing
