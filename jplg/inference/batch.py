@@ -108,7 +108,8 @@ class Cost(NamedTuple):
 
     def cpu_block(self, size: int) -> int:
         """How many of a batch's trajectories stay in cache."""
-        crowding = max(1 if self.points <= self.rows else 2, self.points // (4 * self.rows))
+        # The points of a small state stay in cache beside it.
+        crowding = max(1 if self.points <= self.rows or self.rows <= 8 else 2, self.points // (4 * self.rows))
         block = max(2, (128 if self.rows <= 24 else 64) // crowding)
         # A loop over two blocks only adds to compiling, unless they are small enough to run as one kernel.
         return 2 * block if 5 < self.rows <= 8 and size <= 2 * block else block

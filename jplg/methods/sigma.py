@@ -252,7 +252,7 @@ def _paired(
         centre, changes = 0.0, at_points(function.call, mean[:, None] + offsets, inputs)
     else:
         centre, changes = _changes(function, mean, lanes.pad(offsets, columns=(1, 0)), inputs)
-    plus, minus = changes[:, -2 * n : -n], changes[:, -n:]
+    plus, minus = jnp.split(changes[:, -2 * n :], 2, 1)
     middle = (plus + minus) / 2
     average = middle[:, 0] + _row_means(middle - middle[:, :1])
     rest = middle + (math.sqrt(max(stretch, 0)) - 1) * average[:, None]

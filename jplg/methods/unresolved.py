@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import PyTree
 
-from jplg._jax.compiling import stored
 from jplg._jax.deferred import Arrays, Operation, Shapes, Target, call, deferred, named
 from jplg._jax.lanewise import call_in_lanes
 from jplg._jax.tracing import Traced, trace
@@ -111,25 +110,21 @@ class _Curvature(Operation):
             return zeros
         hessian = hessian.reshape(len(mean), len(centre), *hessian.shape[1:])
         moved = zeros["mean"] + change((hessian * arguments["slack"]).sum((1, 2)) / 2)
-        slack = lanes.plus_transpose(moved[:, None] * self._shift(arguments)[None])
-        return {"mean": moved, "slack": change(slack)}
+        shift = self.excess * (mean - call_in_lanes(function, 1, centre, inputs))
+        return {"mean": moved, "slack": change(lanes.plus_transpose(moved[:, None] * shift[None]))}
 
     def pull_back(
         self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
     ) -> Arrays:
-        def gradient(x: Vector, function: Traced, inputs: PyTree, weights: Vector) -> Vector:
-            return jax.vjp(lambda x: function(x, inputs), x)[1](weights)[0]
+        def gradient(x: Vector, function: Traced, inputs: PyTree, mean: Vector, by: Arrays) -> Vector:
+            value, pull = jax.vjp(lambda x: function(x, inputs), x)
+            shift = self.excess * lax.stop_gradient(mean - value)
+            return pull((by["mean"] + (by["slack"] + by["slack"].T) @ shift) / 2)[0]
 
-        (function, inputs), centre, _ = self.structure(arguments)
-        by = self.evaluate(target, arguments, self.shapes) | cotangents
-        weights = (by["mean"] + lanes.matvec(lanes.plus_transpose(by["slack"]), self._shift(arguments))) / 2
-        hessian = _second(gradient, centre, function, inputs, stored(weights))
-        return {} if hessian is None else {"slack": lanes.summed_to(hessian, wanted["slack"].shape)}
-
-    def _shift(self, arguments: Arrays) -> Vector:
         (function, inputs), centre, mean = self.structure(arguments)
-        shift = self.excess * (mean - call_in_lanes(function, 1, centre, inputs))
-        return jnp.where(jnp.isfinite(shift), shift, 0)
+        by = self.evaluate(target, arguments, self.shapes) | cotangents
+        hessian = _second(gradient, centre, function, inputs, mean, by)
+        return {} if hessian is None else {"slack": lanes.summed_to(hessian, wanted["slack"].shape)}
 
 
 def _hessian(function: Traced, x: Vector, inputs: PyTree) -> Matrix | None:
