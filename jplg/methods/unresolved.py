@@ -29,7 +29,7 @@ from jplg.methods.traced import at_points, rough_jacobian, runs_forwards
 def curved(function: Traced, mean: Vector, offsets: Matrix, inputs: PyTree) -> Mask | None:
     """Along which offsets a second difference is above rounding: at the mean, or at a point near it.
 
-    The second catches what a symmetry hides at the mean, as in `speed * cos(heading)` at rest. The answer
+    That point catches what a symmetry hides at the mean, as in `speed * cos(heading)` at rest. The answer
     is None if no Hessian could stand in for the points.
     """
     if _hessian(function, mean, inputs) is None:
@@ -40,9 +40,8 @@ def curved(function: Traced, mean: Vector, offsets: Matrix, inputs: PyTree) -> M
     values = at_points(function, mean[:, None] + lanes.join([steps, aside + steps], 1), inputs)
     values = values.reshape(len(values), 2, 2 * n + 1, *values.shape[2:])
     bend = values[:, :, 1 : n + 1] + values[:, :, n + 1 :] - 2 * values[:, :, :1]
-    terms = jnp.abs(values).max((1, 2)) + lanes.matvec(
-        jnp.abs(slope), jnp.abs(mean) + jnp.abs(offsets).sum(1)
-    )
+    sizes = jnp.abs(mean) + jnp.abs(offsets).sum(1)
+    terms = jnp.abs(values).max((1, 2)) + lanes.matvec(jnp.abs(slope), sizes)
     return ~(jnp.abs(bend) <= 8 * jnp.finfo(mean.dtype).eps * terms[:, None, None]).all((0, 1))
 
 
@@ -66,7 +65,8 @@ def with_unresolved(
     width = jnp.broadcast_shapes(mean.shape[1:], x.slack.shape[2:])
     cores = {"mean": mean.shape[:1], "slack": mean.shape[:1] * 2}
     shapes: Shapes = {name: jax.ShapeDtypeStruct(core + width, mean.dtype) for name, core in cores.items()}
-    more = call(_Curvature(structure, excess, shapes), given | {"slack": x.slack}, shapes)
+    given |= {"slack": x.slack, "root": lax.stop_gradient(x.root)}
+    more = call(_Curvature(structure, excess, shapes), given, shapes)
     joint = assemble(mean + more["mean"], root, slack_through(slope, x, jointly), x, jointly)
     return Image(joint, source=Source(slope, x, jointly, exact=False), noise_slack=more["slack"])
 
@@ -111,7 +111,8 @@ class _Curvature(Operation):
         hessian = hessian.reshape(len(mean), len(centre), *hessian.shape[1:])
         moved = zeros["mean"] + change((hessian * arguments["slack"]).sum((1, 2)) / 2)
         shift = self.excess * (mean - call_in_lanes(function, 1, centre, inputs))
-        return {"mean": moved, "slack": change(lanes.plus_transpose(moved[:, None] * shift[None]))}
+        spread = moved[:, None] * jnp.where(jnp.isfinite(shift), shift, 0)[None]
+        return {"mean": moved, "slack": change(lanes.plus_transpose(spread))}
 
     def pull_back(
         self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
@@ -123,8 +124,18 @@ class _Curvature(Operation):
 
         (function, inputs), centre, mean = self.structure(arguments)
         by = self.evaluate(target, arguments, self.shapes) | cotangents
-        hessian = _second(gradient, centre, function, inputs, mean, by)
-        return {} if hessian is None else {"slack": lanes.summed_to(hessian, wanted["slack"].shape)}
+        zeros = jnp.zeros(wanted["slack"].shape, mean.dtype)
+
+        def by_slack() -> Matrix:
+            hessian = _second(gradient, centre, function, inputs, mean, by)
+            return zeros if hessian is None else lanes.summed_to(hessian, zeros.shape)
+
+        if not target.local or target.mapped:
+            return {"slack": by_slack()}
+        # Unless a pivot is small, the points find the curvature themselves. A needless branch only costs time.
+        root, share = arguments["root"], jnp.finfo(mean.dtype).eps ** 0.4
+        small = lanes.diagonal(root) <= share * (1 + jnp.abs(centre) + jnp.abs(root).sum(1))
+        return {"slack": lax.cond(small.any(), by_slack, lambda: zeros)}
 
 
 def _hessian(function: Traced, x: Vector, inputs: PyTree) -> Matrix | None:
