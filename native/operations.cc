@@ -256,10 +256,10 @@ void step_adjoint(Cursor<V>& io) {
   io.write(adjoint.by_innovation());
 }
 
-// (mean, root, resolved, by mean, by root, by slack) -> (by root, by slack), as in jplg/core/cholesky.py
+// (mean, root, resolved, sizes, by root, by slack) -> (by root, by slack), as in jplg/core/cholesky.py
 template <class V>
 void cholesky_adjoint(Cursor<V>& io) {
-  static const Real rounding = std::pow(kEpsilon, Real(0.6));
+  static const Real rounding = std::pow(kEpsilon, Real(0.65));
   static const Real small = std::pow(kEpsilon, Real(0.35));
   Arena& arena = io.arena;
   const Matrix<V> mean = io.read();
@@ -267,13 +267,13 @@ void cholesky_adjoint(Cursor<V>& io) {
   const int n = root.rows;
   const Matrix<V> inverse = arena.matrix<V>(n, n);
   invert_lower(inverse, root, io.read_mask());
-  const Matrix<V> by_mean = io.read();
+  const Matrix<V> sizes = io.read();
   const Matrix<V> by_root = copied(io.read(), arena);
   const Matrix<V> by_slack = symmetrized(copied(io.read(), arena));
   const Matrix<V> apart = times(by_slack, root, arena);
   const Matrix<V> terms = arena.zeros<V>(n, 1);
   for (int i = 0; i < mean.rows; ++i) {
-    terms[i] = abs(by_mean(i, 0));
+    terms[i] = sizes(i, 0);
     for (int j = 0; j < n; ++j) terms[i] += abs(by_root(i, j)) + V(0.25) * abs(by_slack(i, j) * mean(j, 0));
   }
   auto* agrees = arena.take<Mask<V>>(n);

@@ -27,17 +27,17 @@ def absorb(lower: Matrix, slack: Matrix, smallest_pivot: float | None, order: in
     """`as_cholesky`, along the pivots above a fraction of their row's norm, or else above rounding."""
     fraction = float(jnp.finfo(lower.dtype).eps) ** 0.75 if smallest_pivot is None else smallest_pivot
     resolved = diagonal(lower) ** 2 > fraction**2 * (lower**2).sum(1)
-    return as_cholesky(lower[:0, 0], lower, slack, resolved, order)[1:]
+    found = as_cholesky(lower[:0, 0], lower, slack, resolved, order)
+    return found["root"], found["slack"]
 
 
 def as_cholesky(
     mean: Vector, lower: Matrix, slack: Matrix, resolved: Mask, order: int, curved: PyTree = None
-) -> tuple[Vector, Matrix, Matrix]:
+) -> Arrays:
     """Give a root that is triangular in value the derivatives of the Cholesky factor.
 
     Args:
-        mean: The centre of the sigma points, whose derivative shows how those by the root are rounded.
-            Empty for other uses.
+        mean: The centre of the sigma points, or empty for other uses.
         lower: The root.
         slack: The vanishing part of the covariance.
         resolved: The columns that take the slack's derivatives. Along the others those stay where they are.
@@ -46,14 +46,15 @@ def as_cholesky(
             A first derivative in forward mode spares the others, whose pivots may be tiny.
 
     Returns:
-        The mean, the root and the slack that is left. They are the same Gaussian, to every order.
+        The "mean", the "root" and the "slack" that is left, which are the same Gaussian to every order. Also
+        "origin" and "axes", copies of the first two for placing the points. The derivatives by those show the
+        size of the points' rounding, which might cancel in a total.
     """
     shape = jnp.broadcast_shapes(lower.shape, slack.shape, resolved[None].shape)
     given, structure = named(lax.stop_gradient(curved))
     given |= {"mean": mean, "root": lower, "slack": slack, "resolved": resolved}
-    results = dict.fromkeys(("root", "slack"), jax.ShapeDtypeStruct(shape, lower.dtype))
-    found = call(_Cholesky(order, shape, structure), given, results | {"mean": mean})
-    return found["mean"], found["root"], found["slack"]
+    results = dict.fromkeys(("root", "axes", "slack"), jax.ShapeDtypeStruct(shape, lower.dtype))
+    return call(_Cholesky(order, shape, structure), given, results | {"mean": mean, "origin": mean})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,28 +89,34 @@ class _Cholesky(Operation):
             absorbed = change(jnp.where(taken[None], absorbed, -turned))
         step = moved + (turned + absorbed)
         left = unabsorbed(step) - plus_transpose(outer(absorbed, lower))
-        return arguments | {"root": with_derivatives(lower, step), "slack": change(left)}
+        return _results(arguments["mean"], with_derivatives(lower, step), change(left))
 
     def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
         root = jnp.broadcast_to(arguments["root"], self.shape)
-        return arguments | {"root": root, "slack": jnp.zeros_like(root)}
+        return _results(arguments["mean"], root, jnp.zeros_like(root))
 
     def pull_back(
         self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
     ) -> Arrays:
-        by = {name: jnp.zeros_like(arguments[name]) for name in ("mean", "root", "slack")} | cotangents
+        by = jax.tree.map(jnp.zeros_like, self.evaluate(target, arguments, {})) | cotangents
+        sizes = jnp.abs(by["mean"]) + jnp.abs(by["origin"]) + jnp.abs(by["axes"][: len(by["mean"])]).sum(1)
         given = [arguments[name] for name in ("mean", "root", "resolved")]
-        given += [by[name] for name in ("mean", "root", "slack")]
+        given += [sizes, by["root"] + by["axes"], by["slack"]]
         if target.path == "native":
-            results = [(self.shape[:2], given[0].dtype)] * 2
-            by["root"], by["slack"] = operate("cholesky adjoint", given, results, len(self.shape) - 2)
+            results = [(self.shape[:2], sizes.dtype)] * 2
+            by_root, by_slack = operate("cholesky adjoint", given, results, len(self.shape) - 2)
         else:
-            by["root"], by["slack"] = _adjoint(*given)
-        return {name: lanes.summed_to(by[name], a.shape) for name, a in wanted.items()}
+            by_root, by_slack = _adjoint(*given)
+        found = {"mean": by["mean"] + by["origin"], "root": by_root, "slack": by_slack}
+        return {name: lanes.summed_to(found[name], a.shape) for name, a in wanted.items()}
+
+
+def _results(mean: Vector, root: Matrix, slack: Matrix) -> Arrays:
+    return {"mean": mean, "origin": mean, "root": root, "axes": root, "slack": slack}
 
 
 def _adjoint(
-    mean: Vector, lower: Matrix, resolved: Mask, by_mean: Vector, by_root: Matrix, by_slack: Matrix
+    mean: Vector, lower: Matrix, resolved: Mask, sizes: Vector, by_root: Matrix, by_slack: Matrix
 ) -> tuple[Matrix, Matrix]:
     """The derivatives by the old root and slack.
 
@@ -120,8 +127,8 @@ def _adjoint(
     apart, agrees = stored(by_root - matmul(twice, lower)), jnp.zeros_like(resolved)
     if len(mean):
         eps = float(jnp.finfo(lower.dtype).eps)
-        terms = jnp.abs(by_mean) + jnp.abs(by_root).sum(1) + lanes.matvec(jnp.abs(twice), jnp.abs(mean)) / 8
-        agrees = (jnp.abs(apart) <= eps**0.6 * terms[:, None]).all(0)
+        terms = sizes + jnp.abs(by_root).sum(1) + lanes.matvec(jnp.abs(twice), jnp.abs(mean)) / 8
+        agrees = (jnp.abs(apart) <= eps**0.65 * terms[:, None]).all(0)
         # A small column of `by_root` is all rounding, and must not reach earlier steps either.
         small = jnp.abs(diagonal(twice)) * diagonal(lower) <= eps**0.35 * terms
         by_root = jnp.where((agrees & small)[None], by_root - apart, by_root)

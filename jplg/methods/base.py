@@ -24,7 +24,7 @@ class Image(NamedTuple):
         deficit: The root of what negative weights take from the value's covariance.
         status: A failure of the method.
         source: How `joint` follows from `x`, if a step may work that out by itself.
-        noise_slack: More of the value's slack, which joins the noise's.
+        noise_slack: Under sigma points, more of the value's slack, which joins the noise's.
     """
 
     joint: Gaussian

@@ -196,10 +196,14 @@ def resolved(mean: Vector, lower: Matrix) -> lanes.Mask:
     return (pivots**2 > eps * (lower**2).sum(1) + underflow) & (pivots > 64 * eps * jnp.abs(mean))
 
 
-def with_cholesky(x: Gaussian, curved: PyTree = None) -> Gaussian:
-    """Give the root the Cholesky factor's derivatives, along the columns that points can resolve."""
-    x = x._replace(root=stored(x.root))
-    return Gaussian(*as_cholesky(x.mean, x.root, x.slack, resolved(x.mean, x.root), 2, curved))
+def with_cholesky(x: Gaussian, curved: PyTree = None) -> tuple[Gaussian, Vector, Matrix]:
+    """Give the root the Cholesky factor's derivatives, along the columns that points can resolve.
+
+    The mean and the root come a second time, for placing the points and nothing else.
+    """
+    root = stored(x.root)
+    found = as_cholesky(x.mean, root, x.slack, resolved(x.mean, root), 2, curved)
+    return Gaussian(found["mean"], found["root"], found["slack"]), found["origin"], found["axes"]
 
 
 def _points_image(
@@ -208,8 +212,8 @@ def _points_image(
     """The image by any points, one to a column, with their weights in means and in covariances."""
     # A first point at the centre has no weight: values are taken relative to its value.
     masses, cov_masses = (np.pad(a, (1, 0))[None] for a in weights)
-    x, grid = with_cholesky(x), lanes.pattern(np.pad(nodes, [(0, 0), (1, 0)]), x.root)
-    centre, changes = _changes(function, x.mean, lanes.matmul(x.root, grid), inputs)
+    (x, origin, axes), grid = with_cholesky(x), lanes.pattern(np.pad(nodes, [(0, 0), (1, 0)]), x.root)
+    centre, changes = _changes(function, origin, lanes.matmul(axes, grid), inputs)
     shift = (changes * lanes.pattern(masses, x.root)).sum(1)
     along = lanes.outer(changes - shift[:, None], grid * lanes.pattern(cov_masses, x.root))
     rest = (changes - shift[:, None] - lanes.matmul(along, grid)) * lanes.pattern(
@@ -225,8 +229,10 @@ def _points_image(
 
 def _pairs_image(rule: Any, function: Function, x: Gaussian, inputs: PyTree, jointly: bool) -> Image:
     reach, excess = rule.spacing(len(x.mean))
-    x = with_cholesky(x, Partial(curved, function.call, x.mean, math.sqrt(reach) * x.root, inputs))
-    mean, root, deficit = _paired(rule, function, x.mean, x.root, inputs)
+    x, origin, axes = with_cholesky(
+        x, Partial(curved, function.call, x.mean, math.sqrt(reach) * x.root, inputs)
+    )
+    mean, root, deficit = _paired(rule, function, origin, axes, inputs)
     return with_unresolved(function.call, x, inputs, jointly, mean, root, excess)._replace(deficit=deficit)
 
 

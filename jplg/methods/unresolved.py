@@ -23,7 +23,7 @@ from jplg.core import lanes
 from jplg.core.gaussian import Gaussian, Source
 from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.methods.base import Image, assemble, slack_through
-from jplg.methods.traced import at_points, rough_jacobian, runs_forwards
+from jplg.methods.traced import at_points, jacobian_at, rough_jacobian, runs_forwards
 
 
 def curved(function: Traced, mean: Vector, offsets: Matrix, inputs: PyTree) -> Mask | None:
@@ -111,7 +111,7 @@ class _Curvature(Operation):
         hessian = hessian.reshape(len(mean), len(centre), *hessian.shape[1:])
         moved = zeros["mean"] + change((hessian * arguments["slack"]).sum((1, 2)) / 2)
         shift = self.excess * (mean - call_in_lanes(function, 1, centre, inputs))
-        spread = moved[:, None] * jnp.where(jnp.isfinite(shift), shift, 0)[None]
+        spread = moved[:, None] * _finite(shift)[None]
         return {"mean": moved, "slack": change(lanes.plus_transpose(spread))}
 
     def pull_back(
@@ -132,10 +132,39 @@ class _Curvature(Operation):
 
         if not target.local or target.mapped:
             return {"slack": by_slack()}
-        # Unless a pivot is small, the points find the curvature themselves. A needless branch only costs time.
+        # Unless a pivot is small, the points find the curvature themselves. A false alarm only costs time.
         root, share = arguments["root"], jnp.finfo(mean.dtype).eps ** 0.4
         small = lanes.diagonal(root) <= share * (1 + jnp.abs(centre) + jnp.abs(root).sum(1))
         return {"slack": lax.cond(small.any(), by_slack, lambda: zeros)}
+
+
+def smooth_jacobian(function: Traced, x: Vector, inputs: PyTree, size: int) -> Matrix:
+    """`rough_jacobian`, with its derivatives where it has them."""
+    given, structure = named((function, x, inputs))
+    width = jnp.broadcast_shapes(*(a.shape[-1:] for a in given.values()))
+    shapes: Shapes = {"slope": jax.ShapeDtypeStruct((size, len(x), *width), x.dtype)}
+
+    class Jacobian(Operation):
+        def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
+            point = structure(arguments)
+            slope, _ = jacobian_at(*(lax.stop_gradient(point) if _hessian(*point) is None else point))
+            return {"slope": lanes.spread(_finite(slope), 2, width)}
+
+        def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
+            return {"slope": lanes.spread(rough_jacobian(*structure(arguments)), 2, width)}
+
+        def pull_back(
+            self, target: Target, arguments: Arrays, record: Arrays, cotangents: Arrays, wanted: Shapes
+        ) -> Arrays:
+            moving = {name: arguments[name] for name in wanted}
+            _, pull = jax.vjp(lambda moving: self.define(target, arguments | moving, record), moving)
+            return jax.tree.map(_finite, pull(cotangents)[0])
+
+    return call(Jacobian(), given, shapes)["slope"]
+
+
+def _finite(array: Matrix) -> Matrix:
+    return jnp.where(jnp.isfinite(array), array, 0)
 
 
 def _hessian(function: Traced, x: Vector, inputs: PyTree) -> Matrix | None:

@@ -84,3 +84,40 @@ def test_a_function_with_no_second_derivative():
     sine.defjvps(lambda tangent, _, x: tangent * outside(np.cos, x))
     loss = functools.partial(likelihood, y=random_data(0, (3, 1)), f=lambda x, u: sine(x) * x[::-1])
     assert_close(jax.jit(jax.grad(loss))(np.ones(4)), from_above(jax.jit(loss), np.ones(4)), 1e-6)
+
+
+@slow
+def test_a_smoother_whose_states_decay_to_nothing():
+    """It regresses each state on the last. The model is linear, so the Kalman smoother has the answer."""
+    y, rest = random_data(0, (60, 1)), {"R": 1.0, "initial_mean": np.zeros(2), "initial_cov": np.eye(2)}
+
+    @functools.partial(jax.jit, static_argnums=2)
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def gradient(A, Q, linear):
+        model = jplg.Nonlinear(f=lambda x, u: A @ x, h=lambda x, u: x[:1] + x[1:], Q=Q, **rest)
+        found = jplg.smooth(jplg.LDS(A=A, H=np.ones((1, 2)), Q=Q, **rest) if linear else model, y)
+        return (found.mean**2).sum() + found.cov.sum()
+
+    for coupling, variance in ((1.0, 1.0), (0.0, 1.0), (0.0, 0.0)):
+        arrays = np.array([[0.3, 0], [coupling, 0.8]]), np.diag([0, variance])
+        assert_close(np.stack(gradient(*arrays, False)), np.stack(gradient(*arrays, True)), 1e-5)
+
+
+@slow
+def test_a_smoother_with_a_state_in_tiny_units():
+    """Its pivot looks small and it enters linearly, but it is correlated with a state that does not."""
+
+    def loss(a, unit):
+        scale = jnp.array([unit, 1])
+
+        def f(x, u):
+            first, second = x / scale
+            return scale * jnp.stack([a * first, jnp.sin(second) + a * first * second])
+
+        rest = {"Q": jnp.diag(a * scale**2), "initial_mean": scale, "initial_cov": jnp.diag(scale**2)}
+        model = jplg.Nonlinear(f=f, h=lambda x, u: (x / scale).sum(keepdims=True), R=1.0, **rest)
+        return ((jplg.smooth(model, random_data(0, (5, 1))).mean / scale[None]) ** 2).sum()
+
+    both = jax.jit(jax.value_and_grad(loss))
+    expected = both(0.8, 1.0)[0], (both(0.8 + 1e-6, 1.0)[0] - both(0.8 - 1e-6, 1.0)[0]) / 2e-6
+    assert_close(np.array(both(0.8, 1e-12)), np.array(expected), 1e-7)

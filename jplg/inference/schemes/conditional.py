@@ -22,6 +22,7 @@ from jplg.inference.schemes.base import State, not_finite, observe
 from jplg.methods.base import Image, Rule, affine_image, zeros
 from jplg.methods.sigma import resolved
 from jplg.methods.traced import Function, Traced, at_points, rough_jacobian
+from jplg.methods.unresolved import smooth_jacobian
 
 
 class Conditional(eqx.Module):
@@ -144,7 +145,7 @@ def settle(image: Image, noise: Noise) -> tuple[Image, Noise]:
 
 def linearise(law: Conditional, image: Image, noise: Noise) -> tuple[Affine, Int[Array, "..."]]:
     """The affine conditional that has the same joint image: a regression, whose error joins the noise."""
-    slope = _regression(law, image.joint) if image.slope is None else image.slope
+    slope = _regression(law, image) if image.slope is None else image.slope
     error = transform(_less(slope), image.joint)
     image, noise = settle(image._replace(joint=error), noise)
     total = add_noise(image.joint, noise)
@@ -152,24 +153,47 @@ def linearise(law: Conditional, image: Image, noise: Noise) -> tuple[Affine, Int
     return Affine(slope, error.mean, noise), jnp.asarray(image.status, jnp.int32)
 
 
-def _regression(law: Conditional, joint: Gaussian) -> Matrix:
-    """The slope whose error is uncorrelated with x. Where x has no variance, it is the Jacobian's."""
-    e = law.size
+def _regression(law: Conditional, image: Image) -> Matrix:
+    """The slope whose error is uncorrelated with x: the Jacobian, and a correction where x has variance."""
+    e, joint, by_points = law.size, image.joint, image.noise_slack is not None
     x = joint.rows(slice(e, None))
     n = len(x.mean)
     point = x.mean if law.additive else _followed_by(x, law.noise).mean
-    slope = rough_jacobian(law.function.call, point, law.inputs)[:, :n]
     lower = lax.stop_gradient(x.root[:, :n])
     whitener = invert_lower(lower, resolved(x.mean, lower))
     white = matmul(whitener, x.root)
-    white_slack = lanes.transpose(first_order(joint.slack[:, e:], lanes.transpose(whitener)))
-    # The whitener is constant. The first pass finds the value, and each further one an order of derivatives.
-    for _ in range(3):
-        less = _less(slope)
-        cross = outer(matmul(less, joint.root), white)
-        cross = cross + lanes.transpose(first_order(white_slack, lanes.transpose(less)))
-        slope = slope + matmul(cross, whitener)
-    return slope
+
+    def with_white(slack: Matrix) -> Matrix:
+        return first_order(slack, lanes.transpose(whitener))
+
+    if by_points:  # Their slack follows the Jacobian, and so has no part in its error.
+        slope = smooth_jacobian(law.function.call, point, law.inputs, e)[:, :n]
+        exact = _is_rounding(*lax.stop_gradient((slope, joint)))
+        slope = jnp.where(exact.any(0), slope, lax.stop_gradient(slope))
+        cross = outer(jnp.where(exact[None], 0, matmul(_less(slope), joint.root)), white)
+    else:
+        slope = rough_jacobian(law.function.call, point, law.inputs)[:, :n]
+        error = matmul(_less(slope), joint.root)
+        cross = outer(error, white) + with_white(change(matmul(_less(slope), joint.slack[:, e:])))
+    own, correction = outer(x.root, white) + with_white(x.slack), matmul(cross, whitener)
+    # The whitener is constant, so that is only the value. Each pass adds an order of derivatives.
+    for _ in range(2):
+        correction = correction + matmul(cross - matmul(correction, own), whitener)
+    return slope + correction
+
+
+def _is_rounding(slope: Matrix, joint: Gaussian) -> Mask:
+    """The columns of the root in which the Jacobian's error is rounding, if a small pivot would magnify that.
+
+    A pivot counts as small beside one, or beside a value that it moves.
+    """
+    (e, n), eps, moves = slope.shape[:2], jnp.finfo(slope.dtype).eps, jnp.abs(slope)
+    sizes = jnp.abs(joint.mean) + jnp.abs(joint.root).sum(1)
+    terms = (sizes[:e] + lanes.matvec(moves, sizes[e:]))[:, None]
+    pivots = lanes.diagonal(joint.root[e:, :n]) / eps**0.4
+    small = (pivots < 1).any(0) | ((moves > 0) & (moves * pivots[None] < terms)).any((0, 1))
+    agrees = (jnp.abs(matmul(_less(slope), joint.root)) <= 8 * eps * terms).all(0)
+    return small & agrees & (lanes.pattern(np.arange(len(agrees))[:, None], slope)[:, 0] < n)
 
 
 def _less(slope: Matrix) -> Matrix:
