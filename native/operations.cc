@@ -259,8 +259,8 @@ void step_adjoint(Cursor<V>& io) {
 // (mean, root, resolved, sizes, by root, by slack) -> (by root, by slack), as in jplg/core/cholesky.py
 template <class V>
 void cholesky_adjoint(Cursor<V>& io) {
-  static const Real rounding = std::pow(kEpsilon, Real(0.65));
-  static const Real small = std::pow(kEpsilon, Real(0.35));
+  static const Real rounding = std::pow(kEpsilon, static_cast<Real>(0.65));
+  static const Real small = std::pow(kEpsilon, static_cast<Real>(0.35));
   Arena& arena = io.arena;
   const Matrix<V> mean = io.read();
   const Matrix<V> root = copied(io.read(), arena);

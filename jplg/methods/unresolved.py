@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.deferred import Arrays, Operation, Shapes, Target, call, deferred, named
 from jplg._jax.lanewise import call_in_lanes
@@ -163,7 +163,7 @@ def smooth_jacobian(function: Traced, x: Vector, inputs: PyTree, size: int) -> M
     return call(Jacobian(), given, shapes)["slope"]
 
 
-def _finite(array: Matrix) -> Matrix:
+def _finite(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(jnp.isfinite(array), array, 0)
 
 
