@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.compiling import stored
 from jplg._jax.lanewise import call_in_lanes, in_lanes
@@ -131,4 +131,8 @@ def runs_forwards(function: Traced, x: Vector, inputs: PyTree) -> bool:
 def rough_jacobian(function: Traced, x: Vector, inputs: PyTree) -> Matrix:
     """A constant Jacobian, zero where the function has none."""
     slope, _ = jacobian_at(*jax.lax.stop_gradient((function, x, inputs)))
-    return jnp.where(jnp.isfinite(slope), slope, 0)
+    return finite_or_zero(slope)
+
+
+def finite_or_zero(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.where(jnp.isfinite(array), array, 0)

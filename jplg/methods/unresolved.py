@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from jplg._jax.deferred import Arrays, Operation, Shapes, Target, call, deferred, named
 from jplg._jax.lanewise import call_in_lanes
@@ -23,7 +23,7 @@ from jplg.core import lanes
 from jplg.core.gaussian import Gaussian, Source
 from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.methods.base import Image, assemble, slack_through
-from jplg.methods.traced import at_points, jacobian_at, rough_jacobian, runs_forwards
+from jplg.methods.traced import at_points, finite_or_zero, jacobian_at, rough_jacobian, runs_forwards
 
 
 def curved(function: Traced, mean: Vector, offsets: Matrix, inputs: PyTree) -> Mask | None:
@@ -111,7 +111,7 @@ class _Curvature(Operation):
         hessian = hessian.reshape(len(mean), len(centre), *hessian.shape[1:])
         moved = zeros["mean"] + change((hessian * arguments["slack"]).sum((1, 2)) / 2)
         shift = self.excess * (mean - call_in_lanes(function, 1, centre, inputs))
-        spread = moved[:, None] * _finite(shift)[None]
+        spread = moved[:, None] * finite_or_zero(shift)[None]
         return {"mean": moved, "slack": change(lanes.plus_transpose(spread))}
 
     def pull_back(
@@ -148,7 +148,7 @@ def smooth_jacobian(function: Traced, x: Vector, inputs: PyTree, size: int) -> M
         def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
             point = structure(arguments)
             slope, _ = jacobian_at(*(lax.stop_gradient(point) if _hessian(*point) is None else point))
-            return {"slope": lanes.spread(_finite(slope), 2, width)}
+            return {"slope": lanes.spread(finite_or_zero(slope), 2, width)}
 
         def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
             return {"slope": lanes.spread(rough_jacobian(*structure(arguments)), 2, width)}
@@ -158,13 +158,9 @@ def smooth_jacobian(function: Traced, x: Vector, inputs: PyTree, size: int) -> M
         ) -> Arrays:
             moving = {name: arguments[name] for name in wanted}
             _, pull = jax.vjp(lambda moving: self.define(target, arguments | moving, record), moving)
-            return jax.tree.map(_finite, pull(cotangents)[0])
+            return jax.tree.map(finite_or_zero, pull(cotangents)[0])
 
     return call(Jacobian(), given, shapes)["slope"]
-
-
-def _finite(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return jnp.where(jnp.isfinite(array), array, 0)
 
 
 def _hessian(function: Traced, x: Vector, inputs: PyTree) -> Matrix | None:
