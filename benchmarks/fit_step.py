@@ -17,7 +17,7 @@ from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
 from timing import describe_device, timed
 
 import jplg
-from jplg.learning.pooling import pool_data
+from jplg.learning.problems import pose
 
 STATES, CHANNELS, STEPS = 4, 2, 200
 
@@ -33,6 +33,10 @@ def random_arrays():
         "initial_cov": np.eye(STATES),
     }
     return jax.tree.map(jnp.asarray, arrays)
+
+
+def pool_of(model, y, reduce):
+    return pose(model, y, None, reduce=reduce)[1].tables[0].pool
 
 
 @jax.value_and_grad
@@ -67,9 +71,9 @@ def main(counts):
     print("|---" * 7 + "|")
     for count in counts:
         y = jplg.sample(model, jax.random.key(0), STEPS, shape=(count,)).observations
-        once, _, (_, pool, _) = timed(pool_data, model, y, None, compiled=False)
+        once, _, pool = timed(pool_of, model, y, True, compiled=False)
         step, _, found = timed(ours, arrays, pool)
-        whole, _, unreduced = timed(ours, arrays, pool_data(model, y, None, reduce=False)[1])
+        whole, _, unreduced = timed(ours, arrays, pool_of(model, y, False))
         peer, _, expected = timed(theirs, arrays, y)
         check_agreement(found, expected)
         check_agreement(unreduced, expected)

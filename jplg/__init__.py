@@ -57,6 +57,7 @@ from jplg.learning.em import em
 from jplg.learning.parametric import maximize_likelihood
 from jplg.learning.refine import refine
 from jplg.learning.result import FitStatus, Refined
+from jplg.learning.trainable import Trainable
 from jplg.learning.uncertainty import StandardErrors, standard_errors
 from jplg.methods.base import Method
 from jplg.methods.ensemble import Ensemble, Localization
@@ -67,8 +68,9 @@ from jplg.methods.options import Gated, Iterated
 from jplg.methods.particles import Particles
 from jplg.methods.sigma import Cubature, GaussHermite, SigmaPoints, Unscented
 from jplg.models import Model
+from jplg.models.batches import stack
 from jplg.models.continuous import discretize
-from jplg.models.densities import with_density
+from jplg.models.densities import Bernoulli, NegativeBinomial, Poisson, StudentT
 from jplg.models.functions import NonAdditive, WithMoments
 from jplg.models.lds import LDS
 from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary
@@ -77,6 +79,7 @@ from jplg.models.plg import PLG
 from jplg.models.plg.validity import InvalidPLG
 from jplg.models.state_space import LinearModel
 from jplg.models.switching import Switching
+from jplg.models.with_density import with_density
 from jplg.storage import load, save
 
 __all__ = [
@@ -139,6 +142,7 @@ __all__ = [
     "StructuralFit",
     "Switching",
     "SwitchingBelief",
+    "Trainable",
     "Trajectory",
     "Transformed",
     "Trial",
@@ -193,6 +197,11 @@ __all__ = [
     "structural",
     "update",
     "using",
+    "stack",
+    "Bernoulli",
+    "NegativeBinomial",
+    "Poisson",
+    "StudentT",
     "which_path",
     "with_density",
 ]

@@ -51,7 +51,7 @@ class NonlinearPlant:
         )
         self.laws, self.sources = [], []
         for window, function_key in zip(windows, function_keys, strict=True):
-            laws, _ = laws_of(plant, window, keys=jax.random.split(function_key, batch))
+            laws, _ = laws_of(plant, window, keys=jax.random.split(function_key, batch), draws=True)
             law, root = _with_white_noise(laws.sensor if window.senses else laws.transition)
             self.laws.append(law)
             self.sources.append(Batched(root, 3))

@@ -2,6 +2,7 @@
 
 The objective stays outside, so a traced loop holds one copy of it, and a loop in NumPy compiles nothing
 else. Leading axes of the state are independent problems, each at its own stage of its own line search.
+A small problem keeps the whole inverse Hessian, which takes fewer operations than the pairs behind it.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxtyping import PyTree
 from jplg.core.backend import AnyArray, namespace
 
 MEMORY = 40  # Curvature pairs cost little beside a pass over the data.
+MOST_DENSE = 24  # The largest problem that keeps a matrix.
 WINDOW = 10  # Convergence is judged over this many steps.
 MAX_TRIALS = 24  # Trial points along one direction.
 DECREASE, CURVATURE = 1e-4, 0.9  # The Wolfe constants.
@@ -26,6 +28,7 @@ class Limits(NamedTuple):
     tolerance: Any
     magnitude: Any  # The size of the objective's terms, which sets its rounding error where they cancel.
     window: int = WINDOW
+    trials: float = np.inf  # The most evaluations that a step may take on average. A kink needs many.
 
 
 class Point(NamedTuple):
@@ -57,8 +60,10 @@ class Descent(NamedTuple):
     best: Point
     line: _Line
     memory: Any
-    history: AnyArray
+    recent: AnyArray  # The values after the last few steps, the newest first.
+    ceiling: AnyArray  # The value at the start.
     steps: AnyArray  # -1 until the start has been evaluated.
+    evaluations: AnyArray
     restarted: AnyArray  # The memory has been cleared since the last step.
     converged: AnyArray
     done: AnyArray
@@ -68,22 +73,16 @@ Proposer = Callable[[Point, Any], tuple[AnyArray, Any]]
 """Another optimiser: from a point and its memory to a step and the new memory."""
 
 
-def begin(position: AnyArray, capacity: int, memory: Any = None) -> Descent:
-    """The state before any evaluation, with room for `capacity` steps. `memory` is a proposer's."""
-    xp, batch, dtype = namespace(position), position.shape[:-1], position.dtype
+def begin(position: AnyArray, memory: Any = None) -> Descent:
+    """The state before any evaluation. `memory` is a proposer's."""
+    xp, (*batch, size), dtype = namespace(position), position.shape, position.dtype
     point = Point(position, xp.full(batch, np.inf, dtype), xp.zeros_like(position))
-    memory = no_pairs(position, MEMORY) if memory is None else memory
-    history, no = xp.full((*batch, capacity + 1), np.inf, dtype), xp.zeros(batch, bool)
-    return Descent(
-        point, point, _new_line(point.gradient), memory, history, xp.full(batch, -1, np.int32), no, no, no
-    )
-
-
-def no_pairs(position: AnyArray, count: int) -> _Pairs:
-    """An empty memory, with room for this many steps."""
-    xp, (*batch, size) = namespace(position), position.shape
-    rows = xp.zeros((*batch, count, size), position.dtype)
-    return _Pairs(rows, rows, xp.zeros((*batch, count), position.dtype))
+    if memory is None:
+        rows = xp.zeros((*batch, size if size <= MOST_DENSE else MEMORY, size), dtype)
+        memory = rows if size <= MOST_DENSE else _Pairs(rows, rows, rows[..., 0])
+    recent, zero = xp.full((*batch, WINDOW + 1), np.inf, dtype), xp.zeros(batch, np.int32)
+    line, no = _new_line(point.gradient), zero > 0
+    return Descent(point, point, line, memory, recent, point.value, zero - 1, zero, no, no, no)
 
 
 def trial(state: Descent) -> AnyArray:
@@ -105,39 +104,37 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
         line = state.line._replace(length=state.line.length / 2, trials=state.line.trials + 1)
     accepted = xp.where(first, finite, acceptable)
     lost = ~accepted & (first | (line.trials >= MAX_TRIALS))
-    state = select(accepted, _record(state, tried, limits), state._replace(steps=xp.maximum(state.steps, 0)))
+    state = _record(state, tried, accepted, limits)
 
     gradient = state.current.gradient
-    if xp is np and not np.any(accepted | lost):
-        return state._replace(line=line)
-    if propose is None:
-        memory = _remember(state.memory, previous, state.current, forget=lost | first)
-        direction = _direction(memory, gradient)
-    else:
+    if propose is not None:
         direction, memory = propose(state.current, state.memory)
-    line, memory = select(accepted | lost, (_new_line(direction), memory), (line, state.memory))
+        memory = select(accepted, memory, state.memory)
+    else:
+        learn = _learn_pair if isinstance(state.memory, _Pairs) else _learn_matrix
+        move, change = state.current.position - previous.position, gradient - previous.gradient
+        memory, direction = learn(state.memory, move, change, gradient, forget=lost | first)
+    line = select(accepted | lost, _new_line(direction), line)
 
     # A stall is convergence only if the gradient agrees; otherwise it is a wall, or a tiny learning rate.
     tolerance = xp.maximum(limits.tolerance, _rounding(state.current, limits))
     promised = xp.abs(_dot(gradient, direction if propose is None else gradient))
-    back = xp.minimum(_range(xp, WINDOW + 1, state.steps), limits.window)
-    window = xp.maximum(state.steps[..., None] - back, 0)
-    earlier = xp.take_along_axis(state.history, window, -1)
-    stalled = accepted & (state.steps >= limits.window) & (xp.ptp(earlier, -1) <= tolerance)
+    stalled = accepted & (xp.ptp(state.recent[..., : limits.window + 1], -1) <= tolerance)
     stuck = lost & (first | state.restarted | (propose is not None))
     exact = accepted & (promised <= np.finfo(promised.dtype).eps * tolerance)
     converged = (stalled | stuck | exact) & (promised <= 100 * tolerance) & xp.isfinite(state.current.value)
     # A diverging optimiser may come to rest on a plateau above the best point.
     converged &= state.current.value <= state.best.value + 100 * tolerance
-    done = converged | stuck | (state.steps >= limits.steps)
+    laboured = state.evaluations.astype(np.float32) > limits.trials * (state.steps.astype(np.float32) + 20)
+    done = converged | stuck | laboured | (state.steps >= limits.steps)
     restarted = lost | (state.restarted & ~accepted)
     return state._replace(line=line, memory=memory, restarted=restarted, converged=converged, done=done)
 
 
 def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`where` for pytrees. The condition's axes are the leading axes of every leaf."""
-    if not isinstance(condition, jax.Array) and np.ndim(condition) == 0:
-        return chosen if condition else otherwise
+    if not isinstance(condition, jax.Array) and (np.all(condition) or not np.any(condition)):
+        return chosen if np.all(condition) else otherwise
     xp = namespace(condition, chosen, otherwise)
 
     def pick(a: Any, b: Any) -> Any:
@@ -165,31 +162,66 @@ def _search(
     return acceptable, _Line(line.direction, length, short, long, line.trials + 1)
 
 
-def _record(state: Descent, point: Point, limits: Limits) -> Descent:
-    xp, steps = namespace(state, point), state.steps + 1
-    later = _range(xp, state.history.shape[-1], steps) >= steps[..., None]
-    history = xp.where(later, point.value[..., None], state.history)
+def _record(state: Descent, point: Point, accepted: AnyArray, limits: Limits) -> Descent:
+    xp = namespace(point)
+    ceiling = xp.where(state.steps < 0, point.value, state.ceiling)
     # Of points that tie within rounding the later is nearer the minimum; none may be worse than the start.
-    better = point.value <= xp.minimum(history.min(-1) + _rounding(point, limits), history[..., 0])
-    return state._replace(current=point, best=select(better, point, state.best), history=history, steps=steps)
+    better = accepted & (point.value <= xp.minimum(state.best.value + _rounding(point, limits), ceiling))
+    recent = xp.concatenate([point.value[..., None], state.recent[..., :-1]], -1)
+    return state._replace(
+        current=select(accepted, point, state.current),
+        best=select(better, point, state.best),
+        recent=xp.where(accepted[..., None], recent, state.recent),
+        ceiling=ceiling,
+        steps=xp.maximum(state.steps + accepted.astype(np.int32), 0),
+        evaluations=state.evaluations + 1,
+    )
 
 
-def _remember(pairs: _Pairs, old: Point, new: Point, forget: AnyArray) -> _Pairs:
-    """Add the latest pair, unless its curvature is not positive."""
-    xp = namespace(pairs, new)
-    move, change = new.position - old.position, new.gradient - old.gradient
-    weight = 1 / _dot(move, change)
+def _learn_matrix(
+    inverse: AnyArray, move: AnyArray, change: AnyArray, gradient: AnyArray, forget: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    """The BFGS update, unless the curvature is not positive; and the next direction. Zero is no knowledge."""
+    xp, product = namespace(move), _dot(move, change)
+    known = (inverse[..., 0, 0] > 0)[..., None, None]
+    start = xp.where(known, inverse, np.eye(move.shape[-1], dtype=move.dtype)[(None,) * product.ndim])
+    image = _dot(start, change[..., None, :])
+    # BFGS is slow to lengthen steps that are too short, so the whole matrix is then scaled up.
+    ratio = (product / _dot(change, image))[..., None, None]
+    scale, unit = xp.where(known, xp.maximum(ratio, 1), ratio), (move / product[..., None])[..., None]
+    half = unit * ((1 + scale / ratio) / 2 * move[..., None, :] - scale * image[..., None, :])
+    updated = scale * start + half + half.mT
+    usable = (product > 0) & xp.isfinite(updated.sum((-2, -1)))
+    inverse = xp.where(forget[..., None, None], 0, xp.where(usable[..., None, None], updated, inverse))
+    scaled = xp.where(
+        inverse[..., :1, 0] > 0, _dot(inverse, gradient[..., None, :]), _steepest(gradient) * gradient
+    )
+    return inverse, -scaled
+
+
+def _learn_pair(
+    pairs: _Pairs, move: AnyArray, change: AnyArray, gradient: AnyArray, forget: AnyArray
+) -> tuple[_Pairs, AnyArray]:
+    """Likewise, with the latest pair added to the others."""
+    xp, weight = namespace(move), 1 / _dot(move, change)
     longer = _Pairs(
         xp.concatenate([move[..., None, :], pairs.moves[..., :-1, :]], -2),
         xp.concatenate([change[..., None, :], pairs.changes[..., :-1, :]], -2),
         xp.concatenate([weight[..., None], pairs.weights[..., :-1]], -1),
     )
     pairs = select(xp.isfinite(weight) & (weight > 0), longer, pairs)
-    return pairs._replace(weights=xp.where(forget[..., None], 0, pairs.weights))
+    pairs = pairs._replace(weights=xp.where(forget[..., None], 0, pairs.weights))
+    return pairs, _direction(pairs, gradient)
+
+
+def _steepest(gradient: AnyArray) -> AnyArray:
+    """The factor that makes a step of steepest descent at most one unit long."""
+    xp = namespace(gradient)
+    return 1 / xp.maximum(xp.sqrt(_dot(gradient, gradient)), 1)[..., None]
 
 
 def _direction(pairs: _Pairs, gradient: AnyArray) -> AnyArray:
-    """Nocedal's two-loop recursion. Without any pair it is steepest descent, at most one unit long."""
+    """Nocedal's two-loop recursion."""
     xp = namespace(pairs, gradient)
     count = MEMORY if xp is not np else int(np.count_nonzero(pairs.weights, axis=-1).max())
     rows = (
@@ -208,9 +240,8 @@ def _direction(pairs: _Pairs, gradient: AnyArray) -> AnyArray:
         move, change, weight, share = row
         return vector + (share - weight * _dot(change, vector))[..., None] * move, None
 
-    newest, weight = pairs.changes[..., 0, :], pairs.weights[..., 0]
-    steepest = 1 / xp.maximum(xp.sqrt(_dot(gradient, gradient)), 1)
-    scale = xp.where(weight > 0, 1 / (weight * _dot(newest, newest)), steepest)[..., None]
+    newest, weight = pairs.changes[..., 0, :], pairs.weights[..., :1]
+    scale = xp.where(weight > 0, 1 / (weight * _dot(newest, newest)[..., None]), _steepest(gradient))
     if xp is not np:
         vector, shares = jax.lax.scan(peel, gradient, (moves, changes, weights))
         return -jax.lax.scan(restore, scale * vector, (moves, changes, weights, shares), reverse=True)[0]
@@ -237,8 +268,3 @@ def _rounding(point: Point, limits: Limits) -> AnyArray:
 
 def _dot(left: Any, right: Any) -> Any:
     return (left * right).sum(-1)
-
-
-def _range(xp: Any, size: int, like: AnyArray) -> AnyArray:
-    """0, 1, ... along a last axis, after as many others as `like` has."""
-    return xp.arange(size, dtype=np.int32).reshape((1,) * like.ndim + (size,))

@@ -1,9 +1,12 @@
-"""Minimisers over the steps of `lbfgs`: one that can be traced, and one for many small problems at once."""
+"""The loop over the steps of `lbfgs`, for a batch of problems: in NumPy, or in JAX when it is traced.
+
+Arrays have a row for each problem. In NumPy a problem that has finished leaves the batch, and costs no more.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -18,6 +21,8 @@ from jplg.core import lbfgs
 from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import concrete, full_precision
 from jplg.core.lbfgs import Descent, Limits, Point
+
+T = TypeVar("T")
 
 
 class Minimum(eqx.Module):
@@ -39,36 +44,221 @@ class Minimum(eqx.Module):
     history: Float[AnyArray, "*batch entries"]
 
 
-class Objective(eqx.Module):
-    """A function of a pytree, as a function of one vector. It is held flat, which makes a call cheap."""
+class Minima(NamedTuple):
+    """For each problem, the best point. A `history` repeats its last value after `steps`."""
+
+    position: Float[AnyArray, "K P"]
+    value: Float[AnyArray, " K"]
+    converged: Bool[AnyArray, " K"]
+    steps: Int[AnyArray, " K"]
+    history: Float[AnyArray, "K entries"]
+
+
+Evaluate = Callable[[AnyArray], tuple[AnyArray, AnyArray]]
+"""From the positions of some problems to their values and gradients."""
+
+Rows = Int[np.ndarray, " rows"]
+
+
+class Proposer(NamedTuple):
+    """Another optimiser: its steps for some of the problems, and every problem's first memory."""
+
+    steps: Callable[[Rows], lbfgs.Proposer]
+    memory: PyTree
+
+
+def descend(
+    objective: Callable[[Rows], Evaluate],
+    positions: Float[AnyArray, "K P"],
+    limits: Limits,
+    capacity: int,
+    watch: Callable[[Rows, Descent], Any] | None = None,
+    proposer: Proposer | None = None,
+) -> Minima:
+    """Minimise from each row of `positions`.
+
+    Args:
+        objective: Gives the function that evaluates these problems. It is asked again when some finish.
+        positions: The starts.
+        limits: When to stop. `steps` and `tolerance` may have an entry for each problem.
+        capacity: The most steps that a history holds.
+        watch: Sees the running problems after each evaluation, and may return a mask of those to abandon.
+            A traced loop does without it.
+        proposer: What steps in the place of L-BFGS.
+    """
+    active = np.arange(len(positions))
+    evaluate, propose = objective(active), proposer and proposer.steps(active)
+    state, tried = (
+        lbfgs.begin(positions, proposer and proposer.memory),
+        Point(positions, *evaluate(positions)),
+    )
+    # Only an evaluation shows whether the objective closes over traced values.
+    if not concrete(tried, limits):
+        return _descend_traced(evaluate, propose, to_jax(state), limits, capacity)
+    history = np.full((len(active), capacity + 1), np.inf, positions.dtype)
+    found = Minima(*map(np.copy, (*state.best[:2], state.converged, state.steps)), history)
+    while True:
+        with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
+            state = lbfgs.advance(state, tried, limits, propose)
+            abandoned = None if watch is None else watch(active, state)
+        history[active, state.steps] = state.current.value
+        if (done := state.done if abandoned is None else state.done | abandoned).any():
+            put(found[:4], active[done], take((*state.best[:2], state.converged, state.steps), done))
+            if done.all():
+                entries = np.minimum(np.arange(capacity + 1), found.steps[:, None])
+                return found._replace(history=np.take_along_axis(history, entries, 1))
+            active, state = take((active, state), ~done)
+            limits = Limits._make(limit[~done] if np.ndim(limit) else limit for limit in limits)
+            evaluate, propose = objective(active), proposer and proposer.steps(active)
+        with np.errstate(all="ignore"):
+            tried = Point(position := lbfgs.trial(state), *evaluate(position))
+
+
+def _descend_traced(
+    evaluate: Evaluate, propose: Any, state: Descent, limits: Limits, capacity: int
+) -> Minima:
+    def turn(carry: tuple[Descent, AnyArray]) -> tuple[Descent, AnyArray]:
+        state, history = carry
+        new = lbfgs.advance(
+            state, Point(position := lbfgs.trial(state), *evaluate(position)), limits, propose
+        )
+        later = np.arange(capacity + 1, dtype=np.int32)[None] >= new.steps[:, None]
+        return lbfgs.select(state.done, carry, (new, jnp.where(later, new.current.value[:, None], history)))
+
+    history = jnp.full((len(state.done), capacity + 1), np.inf, state.ceiling.dtype)
+    state, history = jax.lax.while_loop(lambda carry: ~carry[0].done.all(), turn, (state, history))
+    return Minima(*state.best[:2], state.converged, state.steps, history)
+
+
+def once(step: Callable[[Rows, Any], T], state: Any) -> T:
+    """Apply `step(rows, their state)` to the rows that are not `done`."""
+    everyone = np.arange(len(state.done))
+    if concrete(state) and state.done.any():
+        rows, whole = np.flatnonzero(~state.done), jax.tree.map(np.array, state)
+        if not len(rows):
+            return state
+        if concrete(after := step(rows, take(state, rows))):
+            return put(whole, rows, after)
+    return lbfgs.select(state.done, state, step(everyone, state))
+
+
+def iterate(step: Callable[[Rows, Any], T], state: Any) -> T:
+    """Repeat until all are: in Python, which can draw a bar and be interrupted, unless traced."""
+    while concrete(state) and not state.done.all():
+        state = once(step, state)
+    return (
+        state
+        if concrete(state)
+        else jax.lax.while_loop(lambda a: ~a.done.all(), functools.partial(once, step), state)
+    )
+
+
+def take(tree: T, rows: Any) -> T:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def put(tree: T, rows: Any, parts: PyTree) -> T:
+    for whole, part in zip(jax.tree.leaves(tree), jax.tree.leaves(parts), strict=True):
+        whole[rows] = part
+    return tree
+
+
+class Flat(eqx.Module):
+    """A pytree as a list of its arrays, which `jit` takes in far less time."""
 
     arrays: list[Any]
     others: tuple[Any, ...] = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
-    layout: Any = eqx.field(static=True)
 
-    def __init__(self, function: Callable[..., Any], params: PyTree, args: tuple[Any, ...]):
-        moving, fixed = eqx.partition(params, eqx.is_inexact_array)
-        leaves, self.structure = jax.tree.flatten((function, fixed, args))
-        self.arrays = to_jax([leaf if eqx.is_array(leaf) else None for leaf in leaves])
+    def __init__(self, tree: PyTree):
+        leaves, self.structure = jax.tree.flatten(tree)
+        self.arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         self.others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        self.layout = layout_of(moving)
 
-    def __call__(self, moving: PyTree, **extra: Any) -> Any:
-        function, fixed, args = self._parts()
-        return function(eqx.combine(moving, fixed), *args, **extra)
+    def restored(self) -> PyTree:
+        leaves = (b if a is None else a for a, b in zip(self.arrays, self.others, strict=True))
+        return self.structure.unflatten(leaves)
 
-    def params(self, position: AnyArray) -> PyTree:
-        return eqx.combine(unravel(self.layout, position), self._parts()[1])
 
-    def at(self, position: AnyArray) -> Point:
-        """The value and the gradient, in NumPy unless they are traced."""
-        return to_host(Point(position, *_evaluate(self, position)))
+@functools.partial(quick_jit, repeated=True)
+def on_rows(function: Callable[..., PyTree], width: int, shared: Flat, own: Flat, *more: PyTree) -> PyTree:
+    """`function(*shared, *own, *more)` for each row of the last two, `width` rows at a time."""
 
-    def _parts(self) -> Any:
-        return self.structure.unflatten(
-            [b if a is None else a for a, b in zip(self.arrays, self.others, strict=True)]
-        )
+    def one(row: tuple[PyTree, ...]) -> PyTree:
+        return function(*shared.restored(), *row)
+
+    rows = (*own.restored(), *more)
+    if (count := len(jax.tree.leaves(rows)[0])) == 1:
+        return take(one(take(rows, 0)), None)
+    return (
+        jax.vmap(one)(rows)
+        if count <= width
+        else jax.lax.map(one, rows, batch_size=width if width > 1 else None)
+    )
+
+
+# One problem's part in a descent. `loss` takes a pytree of this `layout`, which a position holds flat.
+
+
+def value_and_gradient(
+    loss: Callable[..., Any], layout: Any, position: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    return jax.value_and_grad(lambda flat: jnp.asarray(loss(unravel(layout, flat)), flat.dtype))(position)
+
+
+def first_memory(optimizer: Any, layout: Any, position: AnyArray) -> list[AnyArray]:
+    """The optimiser's state as plain arrays, which NumPy can hold."""
+    return _plain(optimizer.init(unravel(layout, position)))
+
+
+def next_step(
+    loss: Callable[..., Any], optimizer: Any, layout: Any, point: Point, memory: list[AnyArray]
+) -> tuple[AnyArray, list[AnyArray]]:
+    def value_of(params: PyTree, **extra: Any) -> AnyArray:
+        return jnp.asarray(loss(params, **extra), point.value.dtype)
+
+    params, gradient = (unravel(layout, vector) for vector in (point.position, point.gradient))
+    first, structure = jax.tree.flatten(optimizer.init(params))
+    leaves = (
+        jax.random.wrap_key_data(a) if _is_key(like) else a for a, like in zip(memory, first, strict=True)
+    )
+    updates, state = optax_update(
+        optimizer, value_of, params, point.value, gradient, structure.unflatten(leaves)
+    )
+    return ravel(updates).astype(point.position.dtype), _plain(state)
+
+
+def optax_update(
+    optimizer: Any, loss: Callable[..., Any], params: PyTree, value: AnyArray, gradient: PyTree, state: Any
+) -> tuple[PyTree, Any]:
+    """A step, with every extra argument that one of optax's optimisers asks for."""
+    extra = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
+    extra["grad_fn"] = lambda params, _: jax.grad(loss)(params)
+    return optax.with_extra_args_support(optimizer).update(gradient, state, params, **extra)
+
+
+def _plain(state: Any) -> list[AnyArray]:
+    # Without weak types, the state after a step has the same type, and compiles no second time.
+    leaves = (jax.random.key_data(a) if _is_key(a) else a for a in jax.tree.leaves(state))
+    return [jnp.asarray(a, jnp.result_type(a)) for a in leaves]
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+@functools.lru_cache(maxsize=8)  # The same object again spares a compilation.
+def _on_plain_params(optimizer: Any) -> optax.GradientTransformation:
+    """`optax.lookahead` takes fast and slow parameters. This steps the fast ones, and remembers the slow."""
+
+    def init(params: PyTree) -> tuple[Any, PyTree]:
+        return optimizer.init(optax.LookaheadParams.init_synced(params)), params
+
+    def update(gradient: PyTree, state: tuple[Any, PyTree], params: PyTree) -> tuple[PyTree, Any]:
+        updates, inner = optimizer.update(gradient, state[0], optax.LookaheadParams(params, state[1]))
+        return updates.fast, (inner, optax.apply_updates(state[1], updates.slow))
+
+    return optax.GradientTransformation(init, update)
 
 
 @full_precision
@@ -76,7 +266,6 @@ def minimize(
     objective: Callable[..., Any],
     params: PyTree,
     *args: Any,
-    optimizer: Any = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
     progress: bool = True,
@@ -91,115 +280,41 @@ def minimize(
             object comes again and that the data arrive through `args`.
         params: The start, a pytree. Its floating-point arrays move and its other leaves stay.
         *args: Further arguments of `objective`, any pytrees.
-        optimizer: An optax optimiser. The default is L-BFGS with a Wolfe line search.
         max_steps: The most steps to take.
         tolerance: Stop when ten steps change the objective by less than this, or than its rounding error.
         progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
         label: The bar's caption.
     """
-    optimizer = read_options(optimizer, max_steps, tolerance)
-    with progress_bar(max_steps, label, progress) as bar:
-        limits = Limits(np.int32(max_steps), np.float32(tolerance), np.float32(0))
-        found = descend(objective, params, args, optimizer, int(max_steps), limits, bar)
-    found = eqx.tree_at(lambda found: found.history, found, trimmed(found.history, found.steps))
-    arrays, rest = eqx.partition(found, eqx.is_array)
-    return eqx.combine(to_jax(arrays), rest)
-
-
-def descend(
-    objective: Callable[..., Any],
-    params: PyTree,
-    args: tuple[Any, ...],
-    optimizer: optax.GradientTransformation | None,
-    capacity: int,
-    limits: Limits,
-    bar: tqdm,
-) -> Minimum:
-    """`minimize` with limits that may be traced, and so a history of fixed `capacity`."""
-    moving = eqx.filter(params, eqx.is_inexact_array)
+    read_options(None, max_steps, tolerance)
+    moving, fixed = eqx.partition(params, eqx.is_inexact_array)
     if not any(leaf.size for leaf in jax.tree.leaves(moving)):
         raise ValueError("There is nothing to optimise: the parameters hold no floating-point array.")
-    function, position = Objective(objective, params, args), ravel(to_host(moving))
-    # Only an evaluation shows whether the objective closes over traced values.
-    if concrete(function, position, limits) and concrete(start := function.at(position)):
-        state = _descend_on_host(function, start, optimizer, capacity, limits, bar)
-    else:
-        state = _descend_traced(function, position, optimizer, capacity, limits)
-    best = state.best
-    return Minimum(function.params(best.position), best.value, state.converged, state.steps, state.history)
+    layout, start = layout_of(moving), ravel(to_host(moving))[None]
+    evaluate = evaluator(objective, params, *args)
+    with progress_bar(max_steps, label, progress) as bar:
+        found = descend(
+            lambda _: evaluate,
+            start,
+            Limits(np.int32(max_steps), np.float32(tolerance), np.float32(0)),
+            int(max_steps),
+            lambda _, state: bar.update(int(state.steps[0]) - bar.n) and None,
+        )
+    position, value, converged, steps, history = take(found, 0)
+    best, *others = to_jax((unravel(layout, position), value, converged, steps, trimmed(history, steps)))
+    return Minimum(eqx.combine(best, fixed), *others)
 
 
-def _descend_on_host(
-    function: Objective, start: Point, optimizer: Any, capacity: int, limits: Limits, bar: tqdm
-) -> Descent:
-    def propose(point: Point, memory: Any) -> tuple[AnyArray, Any]:
-        step, content = next_step(function, optimizer, point, memory.content)
-        return np.asarray(step), _Opaque(content)
-
-    memory = None if optimizer is None else _Opaque(first_memory(function, optimizer, start.position))
-    state, tried, limits = lbfgs.begin(start.position, capacity, memory), start, to_host(limits)
-    while True:
-        steps = max(int(state.steps), 0)
-        with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
-            state = lbfgs.advance(state, tried, limits, None if optimizer is None else propose)
-            position = lbfgs.trial(state)
-        bar.update(int(state.steps) - steps)
-        if state.done:
-            return state
-        tried = function.at(position)
+def evaluator(objective: Callable[..., Any], params: PyTree, *args: Any) -> Evaluate:
+    """The values and gradients that `minimize` compiles, for rows of flat parameters."""
+    shared = to_jax(Flat((objective, params, args)))
+    return lambda positions: to_host(on_rows(_evaluate, 1, shared, Flat(()), positions))
 
 
-class _Opaque:
-    """Hides an optax state, which stays on the device, from the choice between NumPy and JAX."""
-
-    def __init__(self, content: Any):
-        self.content = content
-
-
-@functools.partial(quick_jit, repeated=True)
-def _descend_traced(
-    function: Objective, position: AnyArray, optimizer: Any, capacity: int, limits: Limits
-) -> Descent:
-    def turn(state: Descent) -> Descent:
-        propose = None if optimizer is None else functools.partial(next_step, function, optimizer)
-        return lbfgs.advance(state, function.at(lbfgs.trial(state)), limits, propose)
-
-    memory = None if optimizer is None else first_memory(function, optimizer, position)
-    return jax.lax.while_loop(lambda state: ~state.done, turn, lbfgs.begin(position, capacity, memory))
-
-
-@functools.partial(quick_jit, repeated=True)
-def _evaluate(function: Objective, position: AnyArray) -> tuple[AnyArray, AnyArray]:
-    return jax.value_and_grad(lambda flat: jnp.asarray(function(unravel(function.layout, flat)), flat.dtype))(
-        position
+def _evaluate(objective: Callable[..., Any], params: PyTree, args: Any, position: AnyArray) -> Any:
+    moving, fixed = eqx.partition(params, eqx.is_inexact_array)
+    return value_and_gradient(
+        lambda own: objective(eqx.combine(own, fixed), *args), layout_of(moving), position
     )
-
-
-@quick_jit
-def first_memory(function: Objective, optimizer: Any, position: AnyArray) -> Any:
-    # Without weak types, the state after a step has the same type, and compiles no second time.
-    return jax.tree.map(
-        lambda a: jnp.asarray(a, jnp.result_type(a)), optimizer.init(unravel(function.layout, position))
-    )
-
-
-@functools.partial(quick_jit, repeated=True)
-def next_step(function: Objective, optimizer: Any, point: Point, memory: Any) -> tuple[AnyArray, Any]:
-    def value_of(moving: PyTree, **extra: Any) -> AnyArray:
-        return jnp.asarray(function(moving, **extra), point.value.dtype)
-
-    params, gradient = (unravel(function.layout, vector) for vector in (point.position, point.gradient))
-    updates, memory = optax.with_extra_args_support(optimizer).update(
-        gradient, memory, params, value=point.value, grad=gradient, value_fn=value_of
-    )
-    return ravel(updates).astype(point.position.dtype), memory
-
-
-def iterate(step: Callable[[Any], Any], state: Any) -> Any:
-    """Repeat until `state.done`: in Python, which can draw a bar and be interrupted, unless traced."""
-    while concrete(state) and not state.done:
-        state = step(state)
-    return state if concrete(state) else jax.lax.while_loop(lambda state: ~state.done, step, state)
 
 
 def progress_bar(total: int, label: str, shown: bool) -> tqdm:
@@ -218,8 +333,11 @@ def read_options(optimizer: Any, max_steps: Any, tolerance: Any) -> optax.Gradie
         raise ValueError(f"max_steps must be an integer, zero or more; got {max_steps!r}.")
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be finite and not negative; got {tolerance!r}.")
-    if optimizer is None or isinstance(optimizer, optax.GradientTransformation):
-        return optimizer
+    if optimizer is None:
+        return None
+    if isinstance(optimizer, optax.GradientTransformation):
+        looks_ahead = getattr(optimizer.init, "__module__", "").endswith("lookahead")
+        return _on_plain_params(optimizer) if looks_ahead else optimizer
     if isinstance(optimizer, type) or not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-2); got {optimizer!r}.")
     extra = isinstance(optimizer, optax.MultiSteps)
@@ -252,52 +370,3 @@ def unravel(layout: Any, vector: AnyArray) -> PyTree:
     return structure.unflatten(
         [part.reshape(shape).astype(dtype) for part, (shape, dtype) in zip(parts, kinds, strict=True)]
     )
-
-
-class Minima(NamedTuple):
-    """For each problem, the best point. A `history` repeats its last value after `steps`."""
-
-    position: np.ndarray
-    value: np.ndarray
-    gradient: np.ndarray
-    converged: np.ndarray
-    steps: np.ndarray
-    history: np.ndarray
-
-
-def descend_each(
-    evaluate: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]],
-    positions: np.ndarray,
-    limits: Limits,
-    watch: Callable[[np.ndarray, Descent], Any] | None = None,
-    proposer: tuple[Callable[[np.ndarray, Point, Any], Any], Any] | None = None,
-) -> Minima:
-    """Run L-BFGS from each row of `positions`.
-
-    Args:
-        evaluate: From the indices of some problems and their positions to their values and gradients.
-        positions: `(K, P)` starts.
-        limits: When to stop. `steps` and `tolerance` may have an entry for each problem.
-        watch: Sees the indices and the states of the running problems after each evaluation, and may return
-            a mask of those to abandon.
-        proposer: Another optimiser, which is told the indices too, and its first memories.
-    """
-    count, size = positions.shape
-    memory = lbfgs.no_pairs(positions, min(lbfgs.MEMORY, 2 * size + 4)) if proposer is None else proposer[1]
-    state, active = lbfgs.begin(positions, int(np.max(limits.steps)), memory), np.arange(count)
-    found = Minima(*map(np.copy, (*state.best, state.converged, state.steps, state.history)))
-    while len(active):
-        own = Limits._make(np.asarray(limit)[active] if np.ndim(limit) else limit for limit in limits)
-        propose = None if proposer is None else lambda *args: proposer[0](active, *args)  # noqa: B023
-        with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
-            position = lbfgs.trial(state)
-            state = lbfgs.advance(state, Point(position, *evaluate(active, position)), own, propose)
-            abandoned = None if watch is None else watch(active, state)
-        done = state.done if abandoned is None else state.done | abandoned
-        if done.any():
-            for whole, part in zip(
-                found, (*state.best, state.converged, state.steps, state.history), strict=True
-            ):
-                whole[active[done]] = part[done]
-            active, state = active[~done], jax.tree.map(lambda array: array[~done], state)  # noqa: B023
-    return found

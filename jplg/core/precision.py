@@ -324,7 +324,8 @@ def like_before(model: T, before: PyTree) -> T:
         rounds = was_narrow and isinstance(new, np.ndarray) and _fits(new, _LARGEST_ROUNDED)
         return jax.device_put(_as_float32(new)[0]) if rounds else new
 
-    return jax.tree.map(restored, model, before)
+    leaves, structure = jax.tree.flatten(model)
+    return structure.unflatten(map(restored, leaves, jax.tree.leaves(before)))
 
 
 def rounded_mean(

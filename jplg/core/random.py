@@ -10,21 +10,21 @@ from jplg.core.checks import widened
 
 
 def normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    return jax.random.normal(key, shape, _drawn(dtype)).astype(dtype)
+    return jax.random.normal(key, shape, drawn_dtype(dtype)).astype(dtype)
 
 
 def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    return jax.random.uniform(key, shape, _drawn(dtype)).astype(dtype)
+    return jax.random.uniform(key, shape, drawn_dtype(dtype)).astype(dtype)
 
 
 def categorical(key: Array, logits: Float[Array, "..."], axis: int = -1) -> Int[Array, "..."]:
-    return (logits + jax.random.gumbel(key, logits.shape, _drawn(logits.dtype))).argmax(axis)
+    return (logits + jax.random.gumbel(key, logits.shape, drawn_dtype(logits.dtype))).argmax(axis)
 
 
 def choice(key: Array, weights: Float[Array, " k"], shape: tuple[int, ...]) -> Int[Array, "..."]:
-    return jax.random.choice(key, len(weights), shape, p=weights.astype(_drawn(weights.dtype)))
+    return jax.random.choice(key, len(weights), shape, p=weights.astype(drawn_dtype(weights.dtype)))
 
 
-def _drawn(dtype: Any) -> Any:
+def drawn_dtype(dtype: Any) -> Any:
     """A plain call must draw what the same call draws under the caller's `jit`."""
     return np.float32 if widened.value else dtype

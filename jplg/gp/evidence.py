@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jplg.core.backend import host_float64
 from jplg.core.checks import full_precision
-from jplg.core.optimize import Objective, minimize
+from jplg.core.optimize import evaluator, minimize
 from jplg.gp.regression import condition, noise_floor
 
 # Starts, as lengthscales over the spread of the inputs and as noise variance over signal variance.
@@ -61,7 +61,7 @@ def _maximise(
     data = *jax.device_put((x, y, inducing, np.array(floor))), kernel
     # The evidence has a broad optimum that calls everything noise: start from the best of a few scales.
     starts = np.log([[length] * x.shape[1] + [1, noise] for length, noise in _STARTS])
-    start = starts[np.nanargmin([Objective(_loss, start, data).at(start).value for start in starts])]
+    start = starts[np.nanargmin([evaluator(_loss, start, *data)(start[None])[0] for start in starts])]
     return np.asarray(minimize(_loss, start, *data, max_steps=200, tolerance=1e-5, label="GP.fit").params)
 
 

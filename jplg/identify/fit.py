@@ -26,7 +26,6 @@ from jplg.identify.structural.estimate import estimate
 from jplg.identify.structural.result import StructuralFit
 from jplg.identify.units import Units
 from jplg.inference.verbs import log_likelihood
-from jplg.learning.records import in_classes, mostly_padding
 from jplg.learning.result import Refined
 from jplg.models.plg import PLG
 from jplg.models.plg.skyline import SkylineInput
@@ -128,7 +127,10 @@ def fit(
     skyline: SkylineInput | None = None,
     feedthrough: bool | None = None,
     structure: Structure | None = None,
+    density: Any = None,
     pooled: bool = True,
+    groups: Any = None,
+    start: Any = None,
     progress: bool = True,
 ) -> Fitted | StructuralFit:
     """Learns a model from raw data: one long series or many episodes, in any units, with gaps or feedback.
@@ -167,13 +169,13 @@ def fit(
     if structure is not None:
         if dim is not None or skyline is not None or feedthrough:
             raise ValueError("structure sets the model's shape, so leave out dim, skyline and feedthrough.")
-        return estimate(y, u, structure, pooled, progress)
+        return estimate(y, u, structure, density, pooled, groups, start, progress)
     if not pooled:
         raise ValueError(
             "pooled=False needs a structure, since the models of a batch share one shape. For a PLG of each "
             "series, pass a pooled fit's model to jplg.refine(model, y, u, pooled=False)."
         )
-    parts = in_classes(y, u) if mostly_padding(y, u) else [(y, u)]
+    parts = [(y, u)]
     episodes, dtype = read_episodes(*in_pieces(y, u))
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     _check_amount(episodes, bool(feedthrough))

@@ -31,6 +31,7 @@ from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import RegressionLDS, given_inputs
 from jplg.models.state_space import LinearModel
 from jplg.models.switching import Switching, regimes_of
+from jplg.models.with_density import ready_made
 
 
 def check_model(model: Any) -> Sizes:
@@ -84,7 +85,7 @@ def approximation(model: Any, method: Any) -> Method | None:
                 "Laplace needs a model with a log_density, and without state_rotations. "
                 "For the mode under Gaussian readings, use Iterated(Extended())."
             )
-        return method or Unscented()
+        return method or (Laplace() if ready_made(model) else Unscented())
     if isinstance(model, Switching):
         if not isinstance(plan_of(method).rule, Rule | None):
             raise ValueError(f"Switching needs a Gaussian method, got {type(method).__name__}.")
@@ -192,6 +193,8 @@ def prepare(
     """Check the model, the data and the belief to start from, and bring them to one precision."""
     data = read_data(y, u, check_model(model), sample_leaves(model, start), ahead, on_host)
     model = given_inputs(in_precision(model, data.y.dtype), data.u)
+    if density := ready_made(model):
+        density.check_readings(data.y)
     if start is not None:
         check_belief("start", start, model, method)
         start = in_precision(start, data.y.dtype)

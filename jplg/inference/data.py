@@ -155,13 +155,18 @@ def read_series(name: str, series: ArrayInput) -> tuple[Float[AnyArray, "... T w
         return _inspectable(array)[:, None], None
 
 
-def _pad(name: str, series: Any) -> tuple[Float[AnyArray, "K T width"], np.ndarray]:
-    xp = np if concrete(series) else jnp
+def read_items(name: str, series: Any) -> list[Float[AnyArray, "_T width"]]:
+    """Those of a ragged list."""
     items = [read_floats(f"{name}[{i}]", item) for i, item in enumerate(series)]
-    width, longest = items[0].shape[1], max(map(len, items))
     for i, item in enumerate(items):
-        if item.shape[1] != width or item.size == 0:
+        if item.shape[1] != (width := items[0].shape[1]) or item.size == 0:
             raise ValueError(f"{name}[{i}] must have shape (T, {width}) and not be empty, got {item.shape}.")
+    return items
+
+
+def _pad(name: str, series: Any) -> tuple[Float[AnyArray, "K T width"], np.ndarray]:
+    xp, items = np if concrete(series) else jnp, read_items(name, series)
+    width, longest = items[0].shape[1], max(map(len, items))
     lengths = np.array([len(item) for item in items], np.int32)
     if len(items) * longest * width > max(MOST_PADDING, 100 * width * lengths.sum(dtype=int)):
         raise ValueError(

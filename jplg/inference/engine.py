@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jplg.core.backend import to_jax
-from jplg.core.checks import full_precision
+from jplg.core.checks import broadcast_batches, full_precision
 from jplg.core.pytrees import assembled
-from jplg.inference import linear, passes, posing, window
+from jplg.inference import counts, linear, passes, posing, window
 from jplg.inference.backends.choose import is_direct
 from jplg.inference.batch import Batched, batch_of, nan_for
 from jplg.inference.buckets import padded, padding, without_padding
@@ -34,11 +34,13 @@ from jplg.methods.ensemble import Ensemble
 from jplg.methods.laplace import Laplace
 from jplg.methods.options import plan_of
 from jplg.methods.particles import Particles
+from jplg.models.batches import batch_shape, has_batched_functions, with_batch
 from jplg.models.markers import values
 from jplg.models.state_space import LinearModel, StateSpace
 from jplg.models.switching import Switching
 
 _RESULTS: dict[str, Any] = {"filter": Filtered, "smooth": Smoothed, "forecast": Forecast}
+_BATCH_CORES = {"y": 2, "u": 2, "lengths": 0, "status": 0, "ends": 0}
 
 
 def run(
@@ -65,7 +67,9 @@ def run(
 @functools.partial(jax.jit, static_argnums=(0, 5))
 @full_precision
 def _compiled(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any) -> Any:
-    if not is_linear(model, method):
+    if has_batched_functions(model):
+        found = _for_each_model(verb, model, data, start, method, option)
+    elif not is_linear(model, method):
         found = _approximately(verb, model, data, start, method, option)
     elif (operands := posing.of_model(model)).readout and verb == "smooth":
         found = linear.smooth_skyline(model.state_space(), data, start, option, plan_of(method).gate)
@@ -106,6 +110,8 @@ def scheme_of(model: Any, method: Any, smooths: bool = False) -> tuple[Scheme, A
 
 def _approximately(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any) -> Arrays:
     """As `linear.run`, by the scan of any other scheme."""
+    if verb in ("log_likelihood", "smooth") and start is None and counts.serves(model, method):
+        return counts.run(verb, model, data, method, option)
     scheme: Any
     scheme, model = scheme_of(model, method, smooths=verb == "smooth")
     ahead = option if verb == "forecast" else 0
@@ -129,6 +135,21 @@ def _approximately(verb: str, model: Any, data: Data, start: Any, method: Any, o
         )
     found = passes.with_nan({name: a for name, a in found.items() if option or not name.endswith("cov")}, nan)
     return passes.determined(posing.without(found, "belief")) if ahead else found
+
+
+def _for_each_model(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any) -> Arrays:
+    """A scheme traces one function for its whole batch, so a batch of functions goes through `vmap`."""
+    own = {name: a for name in _BATCH_CORES if (a := getattr(data, name)) is not None}
+    shapes = {name: a.shape[: a.ndim - _BATCH_CORES[name]] for name, a in own.items()}
+    shapes |= {"the model": batch_shape(model), "start": () if start is None else start.status.shape}
+    batch = broadcast_batches(shapes)
+
+    def one(model: Any, own: Arrays, start: Any) -> Arrays:
+        return _approximately(verb, model, dataclasses.replace(data, **own), start, method, option)
+
+    own = {name: jnp.broadcast_to(a, batch + a.shape[len(shapes[name]) :]) for name, a in own.items()}
+    mapped = functools.reduce(lambda function, _: jax.vmap(function), batch, one)
+    return mapped(with_batch(model, batch), own, None if start is None else start.broadcast(batch))
 
 
 def belief_of(

@@ -26,7 +26,7 @@ from jplg.models.switching import Switching
 @once_per_model
 def may_lack_variances(model: Any) -> bool:
     """Whether R has a variance that is infinite or NaN. If R is traced, whether it is one for each step."""
-    if not (is_plain(model) or isinstance(model, Nonlinear)) or model.channels is None:
+    if not (is_plain(model) or isinstance(model, Nonlinear)) or model.R is None or model.channels is None:
         return False
     field = model.R.variances if isinstance(model.R, Diagonal) else model.R
     (array,) = jax.tree.leaves(field)

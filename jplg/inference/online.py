@@ -40,6 +40,7 @@ from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import given_row
 from jplg.models.state_space import Prefactored
 from jplg.models.switching import regimes_of, with_regimes
+from jplg.models.with_density import ready_made
 
 _LARGEST_HISTORY = 2048
 """The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
@@ -149,6 +150,8 @@ def update(
         sizes = sizes._replace(channels=model.channels) if isinstance(model, Nonlinear) else sizes
     model, before, u, dtype = _prepare(model, method, belief, u_t, sizes.inputs, y_t, strict)
     y, belief = cast(read_row("y_t", y_t, sizes.channels, True, strict), dtype), before
+    if strict and (density := ready_made(model)):
+        density.check_readings(y)
     if may_lack_variances(model if R is None else regimes_of(model)[0]) or not concrete(R):
         model, y, belief = _variances_as_gaps(model, y, belief, strict)
     if belief.lag or not (isinstance(age, int) and age == 0):

@@ -19,7 +19,7 @@ from jplg.core.factored import ORDER, factor
 from jplg.core.gaussian import Noise
 from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag, plus_nan
-from jplg.inference import engine, linear, passes, posing, window
+from jplg.inference import counts, engine, linear, passes, posing, window
 from jplg.inference.backends.choose import linear_pass
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, batched, nan_for, run, widen
 from jplg.inference.data import Data
@@ -83,7 +83,13 @@ def sample_posterior(
         arrays = posing.posed(posing.of_model(model), data, None)
         return _posterior_draws(arrays if gate is None else linear.gated(arrays, gate)[0], key, shape)
 
-    if not engine.is_linear(model, method):
+    if counts.serves(model, method):
+        (key, other), arrays = jax.random.split(key), counts.approximating(model, data, method.iterations)[0]
+        found = _posterior_draws(arrays, key, shape)
+        drawn = model.density.draw(other, lax.stop_gradient(counts.signal_of(arrays, found["mean"])))
+        y = jnp.broadcast_to(data.y, drawn.shape)
+        found["observation_mean"] = jnp.where(jnp.isnan(y) | jnp.isnan(drawn), drawn, y)
+    elif not engine.is_linear(model, method):
         scheme, model = engine.scheme_of(model, method, smooths=True)
         posed, nan = passes.run_pass("linearise", scheme, scheme.pose(model, data, None))
         found = _posterior_draws(posed["linear"], key, shape)
@@ -234,7 +240,8 @@ def draw_paths(
 
     Each trajectory's randomness, and any uncertain function that it draws, comes from its own key.
     """
-    laws, failure = laws_of(model, _window(model, steps, inputs, start, senses), keys=keys, diagonal=True)
+    span = _window(model, steps, inputs, start, senses)
+    laws, failure = laws_of(model, span, keys=keys, diagonal=True, draws=True)
     mean, cov = _first_moments(model, start)
 
     def normal(stream: int, *shape: int) -> Array:
@@ -279,6 +286,8 @@ def sample_regimes(
     model: Switching, key: PRNGKeyArray, steps: int, inputs: Data | None, shape: tuple[int, ...]
 ) -> Trajectory:
     """Every regime takes each step, and the one in force is kept."""
+    if any(getattr(regime, "log_density", None) is not None for regime in model.models):
+        raise ValueError("The readings of a Switching model are Gaussian, so a log_density cannot be drawn.")
     scheme: Any = scheme_of(model, Extended())[0]
     dtype, u = model.transition.dtype, None if inputs is None else Batched(inputs.u, 2)
     blank = jnp.zeros(

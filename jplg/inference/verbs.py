@@ -18,7 +18,7 @@ from jplg._jax.tracing import eager
 from jplg.core.backend import AnyArray, to_jax
 from jplg.core.checks import ArrayInput, check_count, check_room, common_dtype, readable
 from jplg.core.precision import public, public_verb
-from jplg.inference import engine, sampling
+from jplg.inference import counts, engine, sampling
 from jplg.inference.arguments import (
     approximation,
     check_key,
@@ -43,9 +43,11 @@ from jplg.methods.base import Method, Rule
 from jplg.methods.options import Gated, Iterated, plan_of
 from jplg.methods.particles import Particles
 from jplg.models import Model
+from jplg.models.densities import StudentT
 from jplg.models.nonlinear import Nonlinear
 from jplg.models.regression import given_inputs
 from jplg.models.switching import Switching
+from jplg.models.with_density import ready_made
 
 
 def _run(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any = None) -> Any:
@@ -58,7 +60,11 @@ def _run(verb: str, model: Any, data: Data, start: Any, method: Any, option: Any
     result = engine.run(verb, model, data, start, method, option, pads=True)
     if method is not None:
         warn_if_doubtful(method, result)
-    return with_infinite_variances(result) if lacks_variances else result
+    return (
+        with_infinite_variances(result)
+        if lacks_variances or isinstance(ready_made(model), StudentT)
+        else result
+    )
 
 
 @public_verb
@@ -270,7 +276,8 @@ def sample_posterior(
     """
     if isinstance(model, Switching):
         raise TypeError("model must not be a Switching. Use smooth for its posterior moments.")
-    if not engine.scheme_type(model, method := approximation(model, method)).draws:
+    method = approximation(model, method)
+    if not (engine.scheme_type(model, method).draws or counts.serves(model, method)):
         raise TypeError(
             f"method must be a Gaussian one, got {type(method).__name__}. "
             "For particles, use smooth(..., method=Particles(count, key)).paths."

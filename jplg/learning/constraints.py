@@ -5,6 +5,7 @@ or a logit flattens the likelihood near a limit, and an optimiser that strays th
 """
 
 import abc
+from typing import ClassVar
 
 import equinox as eqx
 import numpy as np
@@ -21,6 +22,8 @@ class Constraint(eqx.Module):
     """A starting `value`, and a map from unconstrained numbers to the values allowed."""
 
     value: AnyArray
+
+    limits: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
 
     @abc.abstractmethod
     def unconstrain(self) -> AnyArray:
@@ -41,6 +44,8 @@ class Positive(Constraint):
         >>> print(jplg.Positive([1.0, 2.0]).value)
         [1. 2.]
     """
+
+    limits: ClassVar[tuple[float, float]] = (0.0, np.inf)
 
     def __init__(self, value: ArrayInput):
         self.value = as_parameter("value", value)
@@ -144,6 +149,8 @@ class Stochastic(Constraint):
     """
 
     _free: tuple[int, ...] = eqx.field(static=True)
+
+    limits: ClassVar[tuple[float, float]] = (0.0, 1.0)
 
     def __init__(self, value: ArrayInput):
         self.value = as_parameter("value", value)

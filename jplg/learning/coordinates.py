@@ -1,6 +1,7 @@
-"""The coordinates in which `refine` searches an LDS, a PLG or a nonlinear model."""
+"""The coordinates in which a model's own arrays move: scaled by the data for `refine`, and plain for `Trainable`."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,10 +9,16 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jplg._jax.compiling import quick_jit
 from jplg.core.backend import AnyArray, namespace, outer, to_jax
+from jplg.core.checks import full_precision
 from jplg.core.optimize import to_host
-from jplg.learning.ascent import Chart, Family, Scorer
-from jplg.learning.pooling import Pool, on_host
+from jplg.core.pytrees import replaced
+from jplg.inference import counts
+from jplg.inference.data import Data
+from jplg.learning.driver import Chart
+from jplg.learning.masks import COVARIANCES, Layout, Mask, as_array
+from jplg.learning.pooling import Block, on_host
 from jplg.learning.scaling import (
     Run,
     Sensitivity,
@@ -23,12 +30,18 @@ from jplg.learning.scaling import (
     sensitivity,
     whiten,
 )
-from jplg.learning.trainable import Layout, Mask, as_array
+from jplg.methods.laplace import Laplace
+from jplg.models.densities import LogConcave
 from jplg.models.lds import LDS
+from jplg.models.markers import Diagonal, PerStep
 from jplg.models.plg import PLG, skyline
+from jplg.models.regression import given_inputs
 from jplg.models.state_space import LinearModel
+from jplg.models.switching import regimes_of
+from jplg.models.with_density import ready_made
 
 FAR = 3  # An offset this many standard deviations from the readings' mean is tried there instead.
+_MOST_STRETCH = 30  # Of a variance's logarithm, so that no step overflows float32.
 
 
 class Move(eqx.Module):
@@ -57,7 +70,28 @@ class Stretch(Move):
     """Each entry moves by its logarithm, and so stays positive."""
 
     def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return [leaves[0] * namespace(step).exp(step)]
+        return [leaves[0] * namespace(step).exp(step.clip(-_MOST_STRETCH, _MOST_STRETCH))]
+
+
+class Replace(Move):
+    """The coordinates are the leaf."""
+
+    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
+        return leaves[0]
+
+    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
+        return [step]
+
+
+class Probabilities(Move):
+    """Each moves by its root, and the `free` ones of a row keep their sum. A zero stays."""
+
+    free: AnyArray
+
+    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
+        xp, old = namespace(leaves, step), leaves[0] * self.free.astype(step.dtype)
+        new = xp.where(old > 0, (old**0.5 + step) ** 2 + np.finfo(step.dtype).eps * old, 0)
+        return [new * old.sum(-1, keepdims=True) / _nonzero(new.sum(-1, keepdims=True))]
 
 
 class Regression(Move):
@@ -97,11 +131,29 @@ class Covariance(Move):
         return _nudged(self.root, nudge)
 
     def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        root = self.root + self.left @ step
-        cov = root @ root.mT
-        cov = (cov + cov.mT) / 2
-        m = leaves[0].shape[-1]
-        return [cov] if len(leaves) == 1 else [cov[:m, :m], cov[m:, :m], cov[m:, m:]]
+        return _blocks(self.root + self.left @ step, leaves)
+
+
+class Correlations(Move):
+    """Likewise, for a root whose rows each move in their own units, and stretch by the step's last column."""
+
+    root: AnyArray
+
+    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
+        xp = namespace(self)
+        return xp.concatenate(
+            [self.root / _nonzero(_sizes(self.root))[..., None], 0 * self.root[..., :1]], -1
+        )
+
+    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
+        stretch = namespace(step).exp(step[..., -1:].clip(-_MOST_STRETCH / 2, _MOST_STRETCH / 2))
+        return _blocks(_sizes(self.root)[..., None] * stretch * step[..., :-1], leaves)
+
+
+def _blocks(root: AnyArray, leaves: list[AnyArray]) -> list[AnyArray]:
+    cov, m = root @ root.mT, leaves[0].shape[-1]
+    cov = (cov + cov.mT) / 2
+    return [cov] if len(leaves) == 1 else [cov[:m, :m], cov[m:, :m], cov[m:, m:]]
 
 
 class Variances(Move):
@@ -127,9 +179,6 @@ class Moves(Chart):
         leaves = jax.tree.leaves(self.model)
         return [move.origin([leaves[place] for place in move.places], nudge) for move in self.moves]
 
-    def completed(self, like: PyTree) -> Chart:
-        return Moves(eqx.combine(self.model, like), self.moves, self.free)
-
     def __call__(self, coordinates: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(self.model)
         for move, step in zip(self.moves, coordinates, strict=True):
@@ -148,44 +197,80 @@ def _nudged(root: AnyArray, nudge: Any) -> AnyArray:
     return xp.broadcast_to(nudge * xp.eye(root.shape[-2], root.shape[-1]), root.shape).astype(root.dtype)
 
 
-class FreeLeaves(Family):
-    """The models that differ from `start` only in the `free` entries. A point is the model itself."""
+def scaled(model: Any, start: Any, free: tuple[Mask, ...], sample: Block, method: Any) -> Moves:
+    """Coordinates about a model, from one run of the filter. `start` is where the search began."""
+    if gaussian := ready_made(model):
+        filtered_model, sample, method = *_approximating(model, sample), None
+    else:  # A PLG's filter reports the predictive state, but its leaves are those of its realisation.
+        filtered_model = model.to_lds() if isinstance(model, PLG) else model
+    run = Run.of(sample, sample.run("filter", filtered_model, method))
+    filtered_model = given_inputs(filtered_model, sample.data.u)
+    model, start, filtered_model, run = to_host((model, start, filtered_model, run))
+    plan, before = _Plan(model, free), Layout(start)
+    for part, regime in zip(regimes_of(plan.parts), regimes_of(filtered_model), strict=True):
+        plan.owners = [part]
+        if not isinstance(regime, LinearModel):
+            _plan_nonlinear(plan, before, run)
+            continue
+        A, H, noise = _typical_matrices(regime)
+        if gaussian:  # The least precise pseudo-readings would dominate any mean of their variances.
+            xp, m = namespace(run), len(H)
+            weights = sample.weights[..., None, None] * ~xp.isnan(run.y)
+            variances = 1 / _nonzero(average(1 / regime.R.variances.array, to_host(weights), 0, keep=1))
+            noise = xp.pad(noise[m:, m:], (m, 0)) + xp.diag(xp.pad(variances, (0, len(A))))
+            run = run._replace(innovation=np.nan * run.innovation)
+        _plan_linear(plan, model, (A, H, noise), run)
+    plan.owners = [plan.parts]
+    return plan.finished(lambda place: Shift((place,), _nonzero((before.leaves[place] ** 2).mean() ** 0.5)))
 
-    start: Any
-    free: tuple[Mask, ...] = eqx.field(static=True)
 
-    def model(self, point: PyTree) -> Any:
-        return point
+@quick_jit
+@full_precision
+def _approximating(model: Any, sample: Block) -> tuple[LDS, Block]:
+    """A linear model and readings that tell as much of the states as those of a ready-made density do."""
+    xp, y = namespace(sample), sample.data.y
+    if isinstance(model.density, LogConcave):
+        arrays = counts.approximating(model, sample.data, Laplace().iterations)[0]
+        y, variances = arrays["y"][..., 0], arrays["R_variances"][..., 0]
+    else:
+        variances = xp.broadcast_to(model.density.scale**2, y.shape)
+    return replaced(model.linear, R=Diagonal(PerStep(variances))), Block(
+        Data(y, sample.data.u), sample.weights
+    )
 
-    def recentred(self, point: PyTree, pool: Pool) -> PyTree | None:
-        plan = _Plan(point, self.free)
-        if not (isinstance(point, LinearModel) and plan.plain("observation_offset", 1)):
-            return None
-        (place,), sample = plan.named("observation_offset"), pool.batch(0)
-        y, weights, offset = on_host(sample.y, sample.weights, plan.leaves[place])
-        xp, weights = namespace(y), weights[..., None, None] * ~namespace(y).isnan(y)
-        mean = average(y, weights, 0, keep=1)
-        variance = average((y - mean) ** 2, weights, 0, keep=1)
-        far = (variance > 0) & ((mean - offset) ** 2 > FAR**2 * variance)
-        if xp is np and not far.any():
-            return None
-        plan.leaves[place] = to_jax(xp.where(far, mean, offset).astype(offset.dtype))
-        return jax.tree.unflatten(jax.tree.structure(point), plan.leaves)
 
-    def survey(self, point: PyTree, pool: Pool, score: Scorer) -> tuple[Chart, AnyArray | None]:
-        # A PLG's filter reports the predictive state, but its leaves are those of its realisation.
-        filtered_model, sample = point.to_lds() if isinstance(point, PLG) else point, pool.batch(0)
-        filtered = sample.run("filter", filtered_model)
-        total = pool.total(filtered.log_likelihood) if pool.is_whole and not isinstance(point, PLG) else None
-        parts = (point, self.start, filtered_model, Run.of(sample, filtered))
-        point, start, filtered_model, run = to_host(parts)
-        plan = _Plan(point, self.free)
-        if isinstance(point, LinearModel):
-            _plan_linear(plan, point, _typical_matrices(filtered_model), run)
-        else:
-            _plan_nonlinear(plan, Layout(start), run)
-        _plan_remaining(plan, Layout(start))
-        return Moves(point, plan.moves, self.free), total
+def unconstrained(model: Any, free: tuple[Mask, ...]) -> Moves:
+    """Coordinates that need no data, all of whose values keep each array valid."""
+    plan = _Plan(model, free)
+    for part, regime in zip(regimes_of(plan.parts), regimes_of(model), strict=True):
+        plan.owners = [part]
+        if all(plan.plain(name, 2) for name in ("R", "cross_cov", "Q")) and not plan.variances():
+            root = exact_root(_typical(regime._joint_noise(namespace(regime))))
+            plan.moves.append(Correlations(tuple(plan.named("R", "cross_cov", "Q")), root))
+        for place in plan.waiting(*COVARIANCES):
+            if place in plan.covariances():
+                plan.moves.append(Correlations((place,), exact_root(plan.leaves[place])))
+            elif place in plan.variances():
+                plan.moves.append(Stretch((place,)))
+    plan.owners = [plan.parts]
+    return plan.finished(lambda place: Replace((place,)))
+
+
+def recentred(model: Any, free: tuple[Mask, ...], sample: Block) -> Any:
+    """The model with its offset at the level of the data, if it may be far from there. Otherwise None."""
+    plan = _Plan(model, free)
+    if not (isinstance(model, LinearModel) and plan.plain("observation_offset", 1)):
+        return None
+    (place,) = plan.named("observation_offset")
+    y, weights, offset = on_host(sample.data.y, sample.weights, plan.leaves[place])
+    xp, weights = namespace(y), weights[..., None, None] * ~namespace(y).isnan(y)
+    mean = average(y, weights, 0, keep=1)
+    variance = average((y - mean) ** 2, weights, 0, keep=1)
+    far = (variance > 0) & ((mean - offset) ** 2 > FAR**2 * variance)
+    if xp is np and not far.any():
+        return None
+    plan.leaves[place] = xp.where(far, mean, offset).astype(offset.dtype)
+    return jax.tree.unflatten(jax.tree.structure(model), plan.leaves)
 
 
 class _Plan(Layout):
@@ -193,7 +278,19 @@ class _Plan(Layout):
 
     def __init__(self, model: Any, free: tuple[Mask, ...]):
         super().__init__(model)
-        self.free, self.moves = free, list[Move]()
+        self.model, self.free, self.moves = model, free, list[Move]()
+
+    def finished(self, other: Callable[[int], Move]) -> Moves:
+        """With a move for each leaf that is left. `other` gives those whose meaning is unknown."""
+        positive = self.declared("positive_fields")
+        for place in self.waiting():
+            if place in self.probabilities():
+                self.moves.append(
+                    Probabilities((place,), as_array(self.free[place], self.leaves[place].shape))
+                )
+            else:
+                self.moves.append(Stretch((place,)) if place in positive else other(place))
+        return Moves(self.model, self.moves, self.free)
 
     def waiting(self, *names: str) -> list[int]:
         """The free leaves of these names, or of any, that have no move yet."""
@@ -250,7 +347,7 @@ class _Plan(Layout):
         self.vector(offset, left)
 
 
-def _plan_linear(plan: _Plan, model: LinearModel, matrices: tuple[AnyArray, ...], run: Run) -> None:
+def _plan_linear(plan: _Plan, model: Any, matrices: tuple[AnyArray, ...], run: Run) -> None:
     A, H, noise = matrices
     felt = sensitivity(A, H, noise, run)
     plan.equation(("A", "B", "state_offset"), felt.state, felt)
@@ -301,14 +398,6 @@ def _plan_nonlinear(plan: _Plan, start: Layout, run: Run) -> None:
             plan.moves.append(Variances((place,), _nonzero(size**0.5)))
     initial = sum(_typical(plan.leaves[place]) for place in plan.covariances("initial_cov"))
     plan.vector("initial_mean", whiten(length * (initial + state))[0])
-
-
-def _plan_remaining(plan: _Plan, start: Layout) -> None:
-    """Leaves whose meaning is unknown, such as a network's weights, move in units of their starting size."""
-    positive = plan.declared("positive_fields")
-    for place in plan.waiting():
-        size = _nonzero((start.leaves[place] ** 2).mean() ** 0.5)
-        plan.moves.append(Stretch((place,)) if place in positive else Shift((place,), size))
 
 
 def _noise_step(reading: AnyArray, gain: AnyArray, state: AnyArray) -> AnyArray:

@@ -15,18 +15,21 @@ import numpy as np
 from jaxtyping import Array
 
 from jplg._jax.compiling import quick_jit
-from jplg.core.backend import to_jax
+from jplg.core.backend import namespace, to_jax
 from jplg.core.checks import ArrayInput, concrete
 from jplg.core.lbfgs import WINDOW, select
-from jplg.core.optimize import iterate, progress_bar, read_options, to_host, trimmed
+from jplg.core.optimize import iterate, progress_bar, read_options, take, to_host, trimmed
 from jplg.core.precision import public
-from jplg.learning.pooling import Pool, pool_data
-from jplg.learning.result import Refined
+from jplg.learning.driver import Maxima, Stop
+from jplg.learning.masks import Layout, Mask, Selection, as_array, count_parameters, free_entries
+from jplg.learning.pooling import Pool
+from jplg.learning.problems import pose
+from jplg.learning.result import Refined, fields_of
 from jplg.learning.scaling import ridge, whiten
-from jplg.learning.screening import above_rounding, count_scored, screen
-from jplg.learning.trainable import Layout, Mask, Selection, as_array, count_parameters, free_entries
+from jplg.learning.screening import ceilings, count_scored, free_noise, screen
 from jplg.models.lds import LDS
 from jplg.models.markers import Diagonal, Diffuse, Stationary, dense
+from jplg.models.regression import given_inputs
 
 EQUATIONS = ("H", "D", "observation_offset"), ("A", "B", "state_offset")
 USE_REFINE = "jplg.refine has no such limit."
@@ -38,8 +41,7 @@ class _State(NamedTuple):
     log_likelihood: Array
     history: Array
     steps: Array  # -1 until the start has been scored.
-    converged: Array
-    broke: Array  # The last step failed, or lowered the likelihood.
+    stop: Array  # It has stalled if the last step failed, or lowered the likelihood.
     done: Array
 
 
@@ -91,58 +93,58 @@ def em(
     if not isinstance(model, LDS):
         raise TypeError(f"model must be an LDS; got {type(model).__name__}. For a PLG, pass plg.to_lds().")
     read_options(None, max_steps, tolerance)
-    model, pool, episodes = pool_data(model, y, u)
-    free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
+    model, problems = pose(model, y, u)
+    pool, m = problems.tables[0].pool, problems.channels
+    model = given_inputs(model, pool.sample.data.u)
+    free = free_entries(model, trainable, fixed, learn_start=problems.episodes > max(model.dim, m))
     _check(model, free)
-    bounded = screen(model, free, pool)
-    no, lowest = np.False_, np.full((), -np.inf, pool.y.dtype)
-    start = model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), no, no, no
-    state = _State._make(to_jax(start))
+    scored = take(to_host(count_scored(model, pool)), None)
+    status, lowest = (
+        screen(problems, free_noise(model, free, m), scored, 0),
+        np.full((), -np.inf, problems.dtype),
+    )
+    start = model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), np.int32(0), np.False_
 
-    def step(state: _State) -> _State:
+    def step(_: Any, state: _State) -> _State:
         bar.update()
-        return _step(state, pool, free, np.float32(tolerance))
+        return to_host(_step(state, pool, free, np.float32(tolerance)))
 
     with progress_bar(max_steps + 1, "em", progress) as bar:
-        state = iterate(step, state)
+        state = take(iterate(step, take(to_host(_State(*start)), None)), 0)
     if concrete(state) and not np.isfinite(state.log_likelihood):
         raise ValueError("The starting model fails on these data: jplg.filter(model, y, u).status says why.")
-    if concrete(state) and state.broke:
+    if concrete(state) and state.stop == Stop.STALLED:
         warnings.warn(
             f"em stopped after {state.steps} steps, since the next failed or lowered the likelihood. A noise "
             "has probably collapsed: some combination of the channels is predicted exactly. Drop that "
             "channel, or hold its noise fixed.",
             stacklevel=3,
         )
-    history, count = (
-        to_jax(trimmed(state.history, state.steps)),
-        count_parameters(model, free, pool.y.shape[-1]),
+    maxima = take(
+        Maxima(None, state.log_likelihood, state.stop, state.steps, trimmed(state.history, state.steps)), None
     )
-    converged = to_host(state.converged) & above_rounding(state.log_likelihood, pool)
-    return Refined(
-        state.best,
-        state.log_likelihood,
-        to_jax(converged if bounded is None else converged & bounded),
-        state.steps,
-        history,
-        pool.readings,
-        count,
-        scored_readings=count_scored(state.best, pool),
-        _free=free,
+    unbounded = maxima.log_likelihood > ceilings(problems, scored)
+    maxima = maxima._replace(
+        stop=namespace(unbounded).where(unbounded, np.int32(Stop.UNBOUNDED), maxima.stop)
     )
+    fields = fields_of(problems, maxima, scored, status) | {"status": None}
+    return Refined(to_jax(state.best), **fields, parameter_count=count_parameters(model, free, m), _free=free)
 
 
 @functools.partial(quick_jit, repeated=True)
-def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> _State:
+def _step(row: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> _State:
+    state = take(row, 0)
     enlarged, totals, steps_seen, starts_seen = _enlarged(state.model), [], [], []
-    for group in pool.groups:
-        smoothed, n = group.run("smooth", enlarged), state.model.dim
+    for block in pool.blocks:
+        smoothed, n = block.run("smooth", enlarged), state.model.dim
         # Rows after an episode's last reading say nothing, and would only slow the steps.
-        live = jax.lax.cummax((~jnp.isnan(group.y)).any(-1).astype(int), group.y.ndim - 2, reverse=True)
-        weights = jnp.broadcast_to(live * group.weights[..., None], smoothed.mean.shape[:-1])
+        live = jax.lax.cummax(
+            (~jnp.isnan(block.data.y)).any(-1).astype(int), block.data.y.ndim - 2, reverse=True
+        )
+        weights = jnp.broadcast_to(live * block.weights[..., None], smoothed.mean.shape[:-1])
         first_mean, first_cov = smoothed.mean[..., 0, :n], smoothed.cov[..., 0, :n, :n]
-        totals.append(group.total(smoothed.log_likelihood))
-        steps_seen.append(_moments(smoothed.mean, smoothed.cov, group.u, weights))
+        totals.append(block.total(smoothed.log_likelihood))
+        steps_seen.append(_moments(smoothed.mean, smoothed.cov, block.data.u, weights))
         starts_seen.append(_moments(first_mean, first_cov, None, weights[..., 0]))
     value = jnp.stack(totals).sum()
     reached = state.history[jnp.maximum(state.steps, 0)]
@@ -160,7 +162,8 @@ def _step(state: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> 
     converged = valid & (steps >= WINDOW) & (gain <= negligible)
     done = converged | ~valid | (steps >= history.size - 1)
     model = _maximised(state.model, free, _joined(steps_seen), _joined(starts_seen))
-    return _State(model, best, log_likelihood, history, steps, converged, ~valid, done)
+    stop = jnp.select([converged, valid], [int(Stop.CONVERGED), int(Stop.OUT_OF_STEPS)], int(Stop.STALLED))
+    return take(_State(model, best, log_likelihood, history, steps, stop.astype(np.int32), done), None)
 
 
 def _enlarged(lds: Any) -> LDS:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,20 +10,21 @@ import numpy as np
 import optax
 from jaxtyping import PyTree
 
-from jplg.core.backend import AnyArray, namespace, to_jax, while_loop
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, concrete
-from jplg.core.optimize import layout_of, ravel, read_options, to_host, unravel
+from jplg.core.optimize import Rows, iterate, layout_of, ravel, take, to_host, unravel
 from jplg.core.precision import public
-from jplg.learning.ascent import Chart, Family, Goal, Scorer, ascend
 from jplg.learning.constraints import Bounded, Constraint
-from jplg.learning.pooling import Pool, pool_data, refuse_gate
-from jplg.learning.result import Refined
-from jplg.learning.screening import count_scored
-from jplg.learning.separate import Separate, Settings, check_sizes, read_records, traced_separately
+from jplg.learning.driver import Affine, Survey
+from jplg.learning.likelihoods import Family, Goal, Likelihoods, Options, traced_batch
+from jplg.learning.pooling import Pool
+from jplg.learning.problems import Problems, pose
+from jplg.learning.result import Refined, earlier_rows, shaped
 from jplg.methods.base import Method
 from jplg.models import Model
+from jplg.models.batches import with_batch
 
-MAX_PROBED = 64  # With more parameters than this, each array shares one scale.
+MAX_PROBED = 64  # With more parameters than this, each array shares one scale, and curvature is not examined.
 PROBES = 12  # Attempts to find a parameter's scale.
 FELT = 0.01  # The second difference sought, in nats per reading: well above float32's rounding.
 
@@ -40,17 +41,19 @@ def maximize_likelihood(
     optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
+    starts: int = 1,
     batch_size: int | None = None,
     pooled: bool = True,
+    groups: ArrayInput | None = None,
     progress: bool = True,
 ) -> Refined:
     """Fit the parameters of `build(params)`, a model of your own. Units do not matter.
 
     Args:
-        build: A function from parameters to an `LDS`, a `PLG` or a `Nonlinear` model, which JAX can
-            differentiate. It receives plain arrays. Close over whatever should stay fixed.
+        build: A function from parameters to a model, which JAX can differentiate. It receives plain arrays.
+            Close over whatever should stay fixed.
         params: Starting values in any pytree. Wrap one in `Positive`, `Bounded` or `PositiveDefinite` to
-            constrain it.
+            constrain it. Or the result of an earlier call, to start from its estimates.
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
         u: Inputs, `(..., T, l)` or a ragged list.
         method: How to filter a nonlinear model.
@@ -58,9 +61,11 @@ def maximize_likelihood(
         optimizer: An optax optimiser in place of L-BFGS, as in `refine`.
         max_steps: The most steps to take.
         tolerance: Stop when ten steps gain less than this many nats per reading.
+        starts: How many searches to run at once: one from `params`, and the others from points about it.
         batch_size: The most episodes to filter at once, as in `refine`.
         pooled: Whether one model serves all the series. With False each gets its own, every field of the
             result has the batch axes, and `status` marks the series that could not be fitted.
+        groups: A label for each series. Each label gets its own model, in their sorted order, as above.
         progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
 
     Returns:
@@ -75,64 +80,52 @@ def maximize_likelihood(
         >>> print(f"{result.params['R']:.3g}")
         1.51e+04
     """
-    transformation = read_options(optimizer, max_steps, tolerance)
-    refuse_gate(method)
     if not callable(build):
         raise TypeError(f"build must be a function from parameters to a model; got {type(build).__name__}.")
-    family = Parametric(build, jax.tree.map(_read, params, is_leaf=_is_parameter))
+    if earlier := params if isinstance(params, Refined) else None:
+        if earlier._point is None:
+            raise TypeError(
+                "params may be a result of maximize_likelihood only. Pass others' .model to refine."
+            )
+        constraints, start = take(
+            (earlier._constraints, earlier._point), (0,) * np.ndim(earlier.steps) or ...
+        )
+    family = Parametric(build, constraints if earlier else jax.tree.map(_read, params, is_leaf=_is_parameter))
     if not any(leaf.size for leaf in jax.tree.leaves(family.start)):
         raise ValueError(f"params must hold at least one number; got {params!r}.")
-    start = to_jax(ravel(family.unconstrained()))
-    model = family.model(start)
+    model = family.model(start := to_host(start) if earlier else ravel(family.unconstrained()))
     if not (isinstance(model, eqx.Module) and hasattr(model, "dim")):
         raise TypeError(f"build must return an LDS, a PLG or a Nonlinear model; got {type(model).__name__}.")
 
-    if not pooled:
-        settings = Settings(
-            method, penalty, 0, transformation, int(max_steps), tolerance, batch_size, progress
+    options = Options(method, penalty, optimizer, max_steps, tolerance, starts, batch_size, progress)
+    if (not pooled or groups is not None) and not concrete(model, y, u):
+        return traced_batch(
+            functools.partial(maximize_likelihood, build, params, **options._asdict()), y, u, groups
         )
-        if concrete(model, y, u):
-            return _maximize_each(family, start, y, u, settings)
-        options = {name: value for name, value in settings._asdict().items() if name != "shrinkage"}
-        return traced_separately(lambda y, u: maximize_likelihood(build, params, y, u, **options), y, u)
-
-    _, pool, _ = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
-    goal = Goal(family, pool, penalty, np.float32(0))
-    maximum = ascend(goal, start, transformation, int(max_steps), tolerance, progress, "fit")
-    model = family.model(maximum.point)
-    return Refined(
-        *maximum._replace(point=model),
-        readings=pool.readings,
-        parameter_count=start.size,
-        scored_readings=count_scored(model, pool),
-        params=family.subject(maximum.point),
-        _build=functools.partial(build),  # Hides any arrays inside it from the static field.
-        _constraints=family.start,
+    reduce = None in (optimizer, batch_size)
+    problems = pose(
+        model, y, u, method, batch_size, pooled=pooled, groups=groups, copies=starts, reduce=reduce
+    )[1]
+    everyone, likelihoods = np.arange(len(problems)), Parameters(family, problems, options)
+    points = earlier_rows(earlier, earlier._point, problems) if earlier else start[None][0 * everyone]
+    noisy = (
+        np.eye(problems.channels, dtype=bool)
+        & bool(problems.shape)
+        & (getattr(model, "log_density", None) is None)
     )
+    point, fields = likelihoods.solve(points, start.size, noisy, "fit")
+    rows = *likelihoods.run(_built_for_a_batch if problems.shape else _built, everyone, point), point
+    found = shaped(problems, (*rows, take(take(to_host(family.start), None), 0 * everyone)))
+    hidden = functools.partial(build)  # Hides any arrays inside it from the static field.
+    return Refined(found[1], **fields, params=found[0], _point=found[2], _constraints=found[3], _build=hidden)
 
 
-def _maximize_each(
-    family: "Parametric", start: AnyArray, y: ArrayInput, u: ArrayInput | None, settings: Settings
-) -> Refined:
-    model = family.model(start)
-    records = read_records(y, u, like=model)
-    check_sizes(model, records)
+def _built(goal: Goal, _: Pool, point: AnyArray) -> tuple[PyTree, Any]:
+    return goal.family.subject(point), goal.family.model(point)
 
-    def repeated(leaf: Any) -> Any:
-        return np.broadcast_to(leaf, (len(records), *leaf.shape)) if eqx.is_array(leaf) else leaf
 
-    fits = Separate(jax.tree.map(repeated, family), repeated(start), records, settings)
-    maximum, scored, status = fits.fit(start.size, "fit", np.ones(records.channels, bool))
-    params, models = fits.subjects(maximum.point)
-    return fits.result(
-        maximum._replace(point=models),
-        scored,
-        status,
-        parameter_count=start.size,
-        params=fits.finished(params),
-        _build=functools.partial(family.build),
-        _constraints=fits.finished(jax.tree.map(repeated, family.start)),
-    )
+def _built_for_a_batch(goal: Goal, _: Pool, point: AnyArray) -> tuple[PyTree, Any]:
+    return goal.family.subject(point), with_batch(goal.family.model(point), ())
 
 
 class Parametric(Family):
@@ -152,61 +145,61 @@ class Parametric(Family):
     def model(self, point: PyTree) -> Any:
         return self.build(self.subject(point))
 
-    def survey(self, point: PyTree, pool: Pool, score: Scorer) -> tuple[Chart, None]:
-        """Find each parameter's scale by trial, since its size says little: it may well start at zero."""
-        point, start, readings = to_host((point, self.start, pool.readings))
-        unscaled = _Scaled(point, np.ones(point.shape, point.dtype))
-        centre = score(unscaled, unscaled.origin(0))
-        xp, leaves = namespace(point, centre), jax.tree.leaves(start, is_leaf=_is_parameter)
-        sizes = [array.size for array in jax.tree.leaves(self.unconstrained())]
-        group = np.arange(point.size) if point.size <= MAX_PROBED else np.repeat(range(len(sizes)), sizes)
-        periodic = xp.concatenate([_periodic(leaf, size) for leaf, size in zip(leaves, sizes, strict=True)])
-        unit = xp.maximum(readings, xp.abs(centre) / 30)  # A very poor start has large rounding errors.
 
-        def scale(index: AnyArray) -> AnyArray:
-            member = (group == index).astype(point.dtype)
-            size = xp.sqrt((member * point**2).sum() / member.sum())
-            cap = xp.where((member * periodic).any(), 0.1, np.inf).astype(point.dtype)
-            guess = xp.where(size > 0, size, 1) / 10
-            return _probe(lambda h: (score(unscaled, h * member) - centre) / unit, guess, cap) / FELT**0.5
-
-        return _Scaled(point, _map(scale, xp.arange(group.max() + 1))[group]), None
+class _Probe(NamedTuple):
+    step: AnyArray
+    effect: AnyArray
+    count: AnyArray
+    done: AnyArray
 
 
-class _Scaled(Chart):
-    point: AnyArray
-    scale: AnyArray
+class Parameters(Likelihoods):
+    """The likelihoods of a `Parametric` family."""
 
-    def origin(self, nudge: Any) -> PyTree:
-        return np.zeros(self.point.shape, self.point.dtype)
+    def __init__(self, family: Parametric, problems: Problems, options: Options):
+        sizes = [array.size for array in jax.tree.leaves(family.unconstrained())]
+        super().__init__(family, problems, options, sum(sizes))
+        leaves = jax.tree.leaves(to_host(family.start), is_leaf=_is_parameter)
+        self.periodic = ravel([_periodic(leaf, size) for leaf, size in zip(leaves, sizes, strict=True)])
+        self.group = np.arange(self.size) if self.size <= MAX_PROBED else np.repeat(range(len(sizes)), sizes)
 
-    def __call__(self, coordinates: PyTree) -> PyTree:
-        return self.point + self.scale * coordinates
+    def chart(self, point: AnyArray, scale: AnyArray) -> Affine:
+        return Affine(
+            point,
+            scale if self.size > MAX_PROBED else scale[:, None] * np.eye(self.size, dtype=scale.dtype)[None],
+        )
 
+    def survey(self, which: Rows, point: AnyArray) -> Survey:
+        """Find each parameter's scale by trial, since its size says little: it may well start at zero.
 
-def _probe(change: Callable[[AnyArray], AnyArray], guess: AnyArray, cap: AnyArray) -> AnyArray:
-    """A step whose effects, forwards and backwards, add up to about `FELT`. Failing that, `guess`."""
-    xp = namespace(guess, cap)
+        The step sought has effects, forwards and backwards, that add up to about `FELT`.
+        """
+        unscaled, groups = self.chart(point, np.ones(point.shape, point.dtype)), self.group.max() + 1
+        centre = self.losses(which, unscaled)(0 * point)[0]
+        xp, (owner, index) = namespace(point, centre), np.divmod(np.arange(len(which) * groups), groups)
+        member = (self.group == np.arange(groups)[:, None]).astype(point.dtype)
+        size = xp.sqrt(point**2 @ (member.T / member.sum(1))).ravel()
+        cap = xp.where(member @ self.periodic.astype(point.dtype) > 0, 0.1, np.inf).astype(point.dtype)[index]
+        guess = xp.minimum(xp.where(size > 0, size, 1) / 10, cap)
 
-    def attempt(carry: Any) -> Any:
-        step, _, count = carry
-        changes = _map(change, xp.stack([step, -step]))
-        effect = xp.where(xp.isfinite(changes).all(), xp.abs(changes).sum(), np.inf).astype(step.dtype)
-        factor = xp.clip(xp.sqrt(FELT / effect), 1 / 30, 30)
-        return xp.minimum(step * factor, cap), effect, count + 1
+        def attempt(rows: Rows, probe: _Probe) -> _Probe:
+            both, steps = np.tile(owner[rows], 2), probe.step[:, None] * member[index[rows]]
+            changes = (
+                self.losses(which[both], take(unscaled, both))(xp.vstack([steps, -steps]))[0] - centre[both]
+            )
+            # A very poor start has large rounding errors.
+            effect = abs(changes / xp.maximum(1, abs(centre[both]) / 30)).reshape(2, -1).sum(0)
+            effect = xp.where(xp.isnan(effect), np.inf, effect)
+            step = xp.minimum(probe.step * xp.clip(xp.sqrt(FELT / effect), 1 / 30, 30), cap[rows])
+            unsettled = (effect > 4 * FELT) | ((effect < FELT / 4) & (step < cap[rows]))
+            return _Probe(step, effect, probe.count + 1, ~unsettled | (probe.count + 1 >= PROBES))
 
-    def unsettled(carry: Any) -> AnyArray:
-        step, effect, count = carry
-        return (count < PROBES) & ((effect > 4 * FELT) | ((effect < FELT / 4) & (step < cap)))
-
-    guess = xp.minimum(guess, cap)
-    step, effect, _ = while_loop(unsettled, attempt, (guess, xp.full_like(guess, np.inf), np.int32(0)))
-    # A parameter that the likelihood hardly depends on must not be given an enormous scale.
-    return xp.where((effect < FELT / 4) & (step < cap), xp.minimum(guess, step), step)
-
-
-def _map(function: Callable[[AnyArray], AnyArray], values: AnyArray) -> AnyArray:
-    return np.stack([*map(function, values)]) if namespace(values) is np else jax.lax.map(function, values)
+        step, effect, *_ = iterate(
+            attempt, _Probe(guess, np.inf * guess, 0 * index, ~xp.isfinite(centre)[owner])
+        )
+        # A parameter that the likelihood hardly depends on must not be given an enormous scale.
+        step = xp.where((effect < FELT / 4) & (step < cap), xp.minimum(guess, step), step)
+        return Survey(self.chart(point, step.reshape(-1, groups)[:, self.group] / FELT**0.5), 0 * point)
 
 
 def _is_parameter(node: Any) -> bool:

@@ -6,42 +6,33 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import equinox as eqx
+import jax
 import numpy as np
 import optax
+from jaxtyping import Float, PyTree
 
+from jplg.core.backend import AnyArray, to_jax
 from jplg.core.checks import ArrayInput, concrete
-from jplg.core.optimize import read_options
+from jplg.core.lbfgs import select
+from jplg.core.optimize import Rows, ravel, take, to_host
 from jplg.core.precision import like_before, public
 from jplg.core.pytrees import replaced
-from jplg.inference.arguments import in_precision
-from jplg.learning.ascent import Goal, ascend
-from jplg.learning.coordinates import FreeLeaves
-from jplg.learning.pooling import pool_data, refuse_gate
-from jplg.learning.result import Refined
-from jplg.learning.screening import count_scored, free_noise, screen
-from jplg.learning.separate import (
-    Separate,
-    Settings,
-    check_sizes,
-    one_each,
-    read_records,
-    row,
-    to_jax_arrays,
-    traced_separately,
-)
-from jplg.learning.trainable import Selection, count_parameters, free_entries
+from jplg.learning import coordinates
+from jplg.learning.driver import Survey
+from jplg.learning.likelihoods import Family, Goal, Likelihoods, Options, traced_batch
+from jplg.learning.masks import Mask, Selection, count_parameters, free_entries
+from jplg.learning.pooling import Pool
+from jplg.learning.problems import Problems, pose
+from jplg.learning.result import Refined, shaped
+from jplg.learning.screening import free_noise
 from jplg.methods.base import Method
 from jplg.models import Model
+from jplg.models.batches import batch_shape, with_batch
 from jplg.models.nonlinear import Nonlinear
-from jplg.models.regression import RegressionLDS
-from jplg.models.switching import Switching
 
 P = ParamSpec("P")
 
-_REGRESSION = (
-    "A RegressionLDS is fitted by jplg.fit(y, u, structure=...) or jplg.maximize_likelihood. To refine its "
-    "arrays for these inputs, pass model.given(u)."
-)
+_NUDGE = 0.01  # A singular covariance is a saddle point of its root, so the first round starts beside it.
 
 
 def _with_types_of_start(fit: Callable[P, Refined]) -> Callable[P, Refined]:
@@ -74,8 +65,10 @@ def refine(
     optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     max_steps: int = 1000,
     tolerance: float = 1e-7,
+    starts: int = 1,
     batch_size: int | None = None,
     pooled: bool = True,
+    groups: ArrayInput | None = None,
     progress: bool = True,
 ) -> Refined:
     """Maximise the likelihood, starting from `model`. The result is never worse than the start.
@@ -84,7 +77,7 @@ def refine(
     matter. A step on which any trajectory fails is rejected.
 
     Args:
-        model: An `LDS`, a `PLG` or a `Nonlinear` model. Arrays that are None stay so.
+        model: Any model, such as that of an earlier fit. Arrays that are None stay so.
         y: Readings, `(..., T, m)` or a ragged list, with NaN for gaps.
         u: Inputs, `(..., T, l)` or a ragged list.
         trainable: What may change: names, as in `("Q", "R")`; a dict from names to masks of entries; a
@@ -99,10 +92,12 @@ def refine(
             learning rate near 0.02 suits Adam.
         max_steps: The most steps to take; with `optimizer` and `batch_size`, passes over the data.
         tolerance: Stop when ten steps gain less than this many nats per reading.
+        starts: How many searches to run at once: one from `model`, and the others from points about it.
         batch_size: The most episodes to filter at once. L-BFGS adds up the batches' gradients; an
             `optimizer` makes a step for each batch.
         pooled: Whether one model serves all the series. With False each gets its own, every field of the
             result has the batch axes, and `status` marks the series that could not be fitted.
+        groups: A label for each series. Each label gets its own model, in their sorted order, as above.
         progress: Whether a run of more than a few seconds shows a bar. A traced run never does.
 
     Returns:
@@ -119,56 +114,78 @@ def refine(
         >>> print(f"{result.log_likelihood:.1f} {result.converged}")
         -632.5 True
     """
-    transformation = read_options(optimizer, max_steps, tolerance)
-    refuse_gate(method)
     if not 0 <= shrinkage < math.inf:
         raise ValueError(f"shrinkage must be finite and not negative; got {shrinkage!r}.")
-    if isinstance(model, Switching):
-        raise TypeError(
-            "refine cannot keep a Switching model valid. Use maximize_likelihood, with Stochastic for the "
-            "transition matrix."
-        )
-    if not pooled:
-        settings = Settings(
-            method, penalty, shrinkage, transformation, int(max_steps), tolerance, batch_size, progress
-        )
-        return _refine_each(model, y, u, trainable, fixed, settings)
-    if isinstance(model, RegressionLDS):
-        raise TypeError(_REGRESSION)
-    model, pool, episodes = pool_data(model, y, u, method, batch_size, reduce=None in (optimizer, batch_size))
-    free = free_entries(model, trainable, fixed, learn_start=episodes > max(model.dim, pool.y.shape[-1]))
-    bounded = screen(model, free, pool) if penalty is None and not shrinkage else None
-    goal = Goal(FreeLeaves(model, free), pool, penalty, np.float32(shrinkage))
-    maximum = ascend(goal, model, transformation, int(max_steps), tolerance, progress, "refine")
-    count = count_parameters(model, free, pool.y.shape[-1])
-    if bounded is not None:
-        maximum = maximum._replace(converged=maximum.converged & bounded)
-    scored = count_scored(maximum.point, pool)
-    return Refined(
-        *maximum, readings=pool.readings, parameter_count=count, scored_readings=scored, _free=free
+    options = Options(method, penalty, optimizer, max_steps, tolerance, starts, batch_size, progress)
+    if (not pooled or groups is not None) and not concrete(model, y, u):
+        alone = functools.partial(refine, model, trainable=trainable, fixed=fixed, shrinkage=shrinkage)
+        return traced_batch(functools.partial(alone, **options._asdict()), y, u, groups)
+    reduce = None in (optimizer, batch_size)
+    model, problems = pose(
+        model, y, u, method, batch_size, pooled=pooled, groups=groups, copies=starts, reduce=reduce
     )
+    return refine_all(model, problems, trainable, fixed, options, shrinkage)
 
 
-def _refine_each(
-    model: Model,
-    y: ArrayInput,
-    u: ArrayInput | None,
-    trainable: Selection,
-    fixed: Selection,
-    settings: Settings,
+def refine_all(
+    model: Any, problems: Problems, trainable: Any, fixed: Any, options: Options, shrinkage: Any
 ) -> Refined:
-    if isinstance(model, RegressionLDS):
-        raise TypeError(_REGRESSION)
-    if not concrete(model, y, u):
-        options: dict[str, Any] = settings._asdict() | {"trainable": trainable, "fixed": fixed}
-        return traced_separately(lambda y, u: refine(model, y, u, **options), y, u)
-    records = read_records(y, u, like=model)
-    check_sizes(model, records)
-    starts = one_each(in_precision(model, records.dtype), records.shape)
-    first = to_jax_arrays(row(starts, 0))
-    free = free_entries(first, trainable, fixed, learn_start=False)
-    count = count_parameters(first, free, records.channels)
-    fits = Separate(FreeLeaves(starts, free), starts, records, settings)
-    maximum, scored, status = fits.fit(count, "refine", np.diag(free_noise(first, free, records.channels)))
-    maximum = maximum._replace(point=eqx.combine(maximum.point, starts))
-    return fits.result(maximum, scored, status, parameter_count=count, _free=free)
+    """`shrinkage` and the tolerance may have an entry for each problem."""
+    start = one_each(model, problems)
+    first = model if not (problems.shape and batch_shape(model)) else model[(0,) * len(batch_shape(model))]
+    learn_start = problems.episodes > max(model.dim, problems.channels)
+    free = free_entries(first, trainable, fixed, learn_start)
+    count, noisy = (
+        count_parameters(first, free, problems.channels),
+        free_noise(first, free, problems.channels),
+    )
+    point, fields = FreeLeaves(start, free, problems, options, shrinkage).solve(start, count, noisy, "refine")
+    return Refined(shaped(problems, point), **fields, _free=free)
+
+
+def one_each(model: Any, problems: Problems) -> Any:
+    """The model with a row for each problem. Batch axes that it has give each its own."""
+    if not (shape := problems.shape):
+        return take(to_host(model), None)
+    try:
+        batched = with_batch(model, shape)
+    except ValueError:
+        raise ValueError(
+            f"The model has batch axes {batch_shape(model)}, but the fits have {shape}."
+        ) from None
+    return jax.tree.map(lambda leaf: leaf.reshape(len(problems), *leaf.shape[len(shape) :]), batched)
+
+
+class _Masked(Family):
+    free: tuple[Mask, ...] = eqx.field(static=True)
+
+
+class FreeLeaves(Likelihoods):
+    """The models that differ from those of `start` only in the `free` entries."""
+
+    def __init__(
+        self, start: Any, free: tuple[Mask, ...], problems: Problems, options: Options, shrinkage: Any = 0
+    ):
+        size = sum(leaf[0].size for leaf, mask in zip(jax.tree.leaves(start), free, strict=True) if mask)
+        super().__init__(_Masked(free), problems, options, size, shrinkage)
+        self.start = start
+
+    def survey(self, which: Rows, point: PyTree) -> Survey:
+        return self.run(_survey, which, point, take(self.start, which))
+
+    def begin(self, which: Rows, point: PyTree) -> tuple[Survey, Float[AnyArray, " K"]]:
+        survey, loss = super().begin(which, point)
+        # From an offset far below the data, gradient steps would explain the level by a unit root, and stay.
+        if not self.shrinkage.any() and (moved := self.run(_recentred, which, point)) is not None:
+            there, lower = super().begin(which, moved)
+            survey = select(lower < loss, there, survey)
+        return survey, loss
+
+
+def _survey(goal: Goal, pool: Pool, point: Any, start: Any) -> Survey:
+    chart = coordinates.scaled(to_jax(point), start, goal.family.free, pool.sample, goal.method)  # type: ignore[attr-defined]
+    return Survey(chart, ravel(chart.origin(np.float32(_NUDGE))))
+
+
+def _recentred(goal: Goal, pool: Pool, point: Any) -> Any:
+    return coordinates.recentred(point, goal.family.free, pool.sample)  # type: ignore[attr-defined]

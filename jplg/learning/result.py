@@ -9,11 +9,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jplg.core.backend import namespace, to_jax
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import concrete
 from jplg.core.optimize import to_host
 from jplg.core.precision import public, public_builder
-from jplg.learning.trainable import Layout, Mask, distinct_entries
+from jplg.core.pytrees import replaced
+from jplg.learning.driver import Maxima, Stop
+from jplg.learning.masks import Layout, Mask, distinct_entries
+from jplg.learning.problems import Problems
 from jplg.models import Model
 from jplg.models.plg import PLG
 
@@ -35,10 +38,20 @@ class FitStatus(enum.IntEnum):
     FAILED = 4  # Its data are invalid, or the filter fails from the start.
 
 
+_REASONS = {
+    Stop.CONVERGED: "converged",
+    Stop.OUT_OF_STEPS: "out of steps: start another fit from this one",
+    Stop.STALLED: "stalled where the likelihood is not smooth: at a kink or a jump, or beside models that fail",
+    Stop.UNBOUNDED: "no maximum: a noise shrank to the rounding of the readings",
+    Stop.NOT_STARTED: "not fitted",
+}
+
+
 class Refined(eqx.Module):
     """A fitted model, from `refine`, `maximize_likelihood` or `em`.
 
-    With `pooled=False` every array has the batch axes of the data, and a history repeats its last value.
+    With `pooled=False` every array has the batch axes of the data, and with `groups` an axis for those. A
+    history then repeats its last value.
 
     Attributes:
         model: The best model found, of the kind that was given.
@@ -51,7 +64,8 @@ class Refined(eqx.Module):
         parameter_count: The number of free parameters, less those that a change of basis makes redundant.
         params: From `maximize_likelihood`, the fitted parameters as plain arrays; otherwise None.
         scored_readings: The readings in the likelihood: all but those that a `Diffuse()` start conditions on.
-        status: With `pooled=False` or a structure, the code of `FitStatus` for each series; otherwise None.
+        status: For a batch of fits or a structure, the code of `FitStatus` for each; otherwise None.
+        groups: The sorted labels, if there are any.
 
     Example:
         >>> river = jplg.LDS(A=1, H=1, Q=1469, R=15099, initial_mean=0, initial_cov=jplg.Diffuse())
@@ -73,9 +87,19 @@ class Refined(eqx.Module):
     _free: tuple[Mask, ...] = eqx.field(static=True, default=())
     _build: functools.partial | None = eqx.field(static=True, default=None)
     _constraints: PyTree = None
+    _point: Array | None = eqx.field(default=None, kw_only=True)
+    _stop: Array | None = eqx.field(default=None, kw_only=True)
+    groups: tuple[Any, ...] | None = eqx.field(static=True, default=None, kw_only=True)
     _limits: tuple[tuple[float, ...], ...] = eqx.field(static=True, default=(), kw_only=True)
     _cov: Array | None = eqx.field(default=None, kw_only=True)
     status: Array | None = eqx.field(default=None, kw_only=True)
+
+    @property
+    def reason(self) -> Any:
+        """Why the search stopped, in words. For a batch, an array of them."""
+        stop = np.logical_not(self.converged) if self._stop is None else self._stop
+        found = np.array(list(_REASONS.values()))[np.asarray(stop, int)]
+        return found if found.ndim else str(found)
 
     @property
     @public
@@ -95,7 +119,7 @@ class Refined(eqx.Module):
 
     @public_builder
     def series(self, index: int | slice | tuple[int, ...]) -> "Refined":
-        """The result for one series of a fit with `pooled=False`."""
+        """The result for one series of a fit with `pooled=False`, or for the group in this place."""
         batch = np.shape(self.steps)
         if not batch:
             raise ValueError("This result holds one model. Fit with pooled=False for a model of each series.")
@@ -104,7 +128,10 @@ class Refined(eqx.Module):
             own = eqx.is_array(leaf) and leaf.shape[: len(batch)] == batch
             return to_jax(np.asarray(leaf)[index]) if own else leaf
 
-        return jax.tree.map(pick, self)
+        found = jax.tree.map(pick, replaced(self, model=None))
+        labels = self.groups and tuple(self.groups[k] for k in np.ravel(np.arange(batch[0])[index]))
+        model = self.model[index] if self.model.core_axes else jax.tree.map(pick, self.model)
+        return replaced(found, model=model, groups=labels if np.ndim(found.steps) else None)
 
     def estimates(self) -> dict[str, np.ndarray]:
         """Each estimated number by name, with the batch axes. A PLG's are not identified, so it has none."""
@@ -125,7 +152,8 @@ class Refined(eqx.Module):
         """Columns with an entry for each series: its status, scores and estimates, NaN if it has none."""
         status = self._status()
         scores = ("converged", "steps", "readings", "log_likelihood", "aic", "bic")
-        columns = {"status": np.array([code.name for code in FitStatus])[status]}
+        columns = {} if self.groups is None else {"group": np.array(self.groups)}
+        columns |= {"status": np.array([code.name for code in FitStatus])[status]}
         columns |= {name: np.asarray(getattr(self, name)) for name in scores}
         fitted = status < FitStatus.CONSTANT
         return columns | {name: np.where(fitted, value, np.nan) for name, value in self.estimates().items()}
@@ -161,7 +189,8 @@ class Refined(eqx.Module):
             f"log-likelihood {self.log_likelihood:.2f} on {self.readings:.0f} readings, "
             f"{self.parameter_count} parameters, AIC {self.aic:.2f}, BIC {self.bic:.2f}"
         )
-        return "\n".join([scores, *self._estimate_lines()])
+        why = [] if self.converged else [self.reason]
+        return "\n".join([scores, *why, *self._estimate_lines()])
 
     def _estimate_lines(self) -> list[str]:
         if self.params is None or self.parameter_count > _MOST_ROWS:
@@ -169,6 +198,39 @@ class Refined(eqx.Module):
         estimates = self.estimates()
         width = max(map(len, estimates), default=0)
         return [f"{name:{width}} {value:12.6g}" for name, value in estimates.items()]
+
+
+def fields_of(problems: Problems, maxima: Maxima, scored: AnyArray, status: AnyArray) -> dict[str, Any]:
+    """Those that every result has, but for the model. `status` is that before the search."""
+    xp = namespace(maxima, status)
+    ended = xp.select(
+        [maxima.stop == Stop.CONVERGED, maxima.stop == Stop.NOT_STARTED], [0, int(FitStatus.FAILED)], 1
+    )
+    numbers = {"log_likelihood": maxima.log_likelihood, "history": maxima.history}
+    numbers |= {"readings": problems.readings, "scored_readings": scored}
+    arrays = {name: array.astype(problems.dtype) for name, array in numbers.items()}
+    arrays["status"] = xp.where(status > 0, status, ended).astype(np.int32)
+    arrays |= {"converged": arrays["status"] == 0, "steps": maxima.steps, "_stop": maxima.stop}
+    return shaped(problems, arrays) | {"groups": problems.labels}
+
+
+def shaped(problems: Problems, rows: PyTree) -> PyTree:
+    """With the batch axes of the results in place of a row for each problem."""
+    return to_jax(jax.tree.map(lambda array: array.reshape(problems.shape + array.shape[1:]), rows))
+
+
+def earlier_rows(earlier: Refined, tree: PyTree, problems: Problems) -> PyTree:
+    """Some arrays of an earlier fit, with a row for each problem of a new one."""
+    batch = np.shape(earlier.steps)
+    if batch not in ((), problems.shape) or (batch and earlier.groups != problems.labels):
+        raise ValueError(
+            f"The earlier fit must hold one model, or one for each of {problems.labels or problems.shape}; it "
+            f"holds {earlier.groups or batch}."
+        )
+    rows = np.arange(len(problems)) * bool(batch)
+    return jax.tree.map(
+        lambda a: a.reshape(max(len(rows) * bool(batch), 1), *a.shape[len(batch) :])[rows], to_host(tree)
+    )
 
 
 def path_name(path: Any) -> str:

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from jplg.core.backend import AnyArray, namespace, outer, scan
 from jplg.core.factored import factor_frozen
 from jplg.inference.results import Filtered
-from jplg.learning.pooling import Pool
+from jplg.learning.pooling import Block
 
 DOUBLINGS = 6  # The Gramian looks 2**6 steps ahead.
 
@@ -34,10 +34,10 @@ class Run(NamedTuple):
     innovation: AnyArray
 
     @classmethod
-    def of(cls, pool: Pool, filtered: Filtered) -> "Run":
-        covariances: Any = filtered._cov, filtered._predicted_cov
+    def of(cls, block: Block, filtered: Filtered) -> "Run":
+        covs: Any = filtered._cov, filtered._predicted_cov
         return cls(
-            pool.y, pool.u, pool.weights, filtered.mean, covariances[0], covariances[1], filtered.innovation
+            block.data.y, block.data.u, block.weights, filtered.mean, covs[0], covs[1], filtered.innovation
         )
 
 

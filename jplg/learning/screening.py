@@ -3,85 +3,91 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Bool, Float, Int
 
-from jplg.core.backend import namespace, to_jax
-from jplg.core.checks import cheap_to_read
-from jplg.learning.pooling import Pool, on_host
-from jplg.learning.trainable import Layout, Mask, as_array
+from jplg.core.backend import AnyArray, namespace
+from jplg.core.checks import cheap_to_read, concrete
+from jplg.core.pytrees import replaced
+from jplg.learning.masks import Layout, Mask, as_array
+from jplg.learning.pooling import Block, Pool, on_host
+from jplg.learning.problems import Problems
+from jplg.learning.result import FitStatus
 from jplg.models.markers import Diffuse
 from jplg.models.plg import PLG
+from jplg.models.with_density import DensityModel
 
-FEWEST_READINGS = 8  # Fewer may well be equal by chance.
+_FEWEST_READINGS = 8  # Fewer may well be equal by chance.
 
 
-def screen(model: Any, free: tuple[Mask, ...], pool: Pool) -> Array | None:
-    """Refuse a channel that lets a free noise shrink for ever. For traced data, say that there is none."""
-    channels = pool.y.shape[-1]
-    entries = free_noise(model, free, channels)
-    if not entries.any():
-        return None
-    if not cheap_to_read(pool.y):
-        xp, axes = namespace(pool.y), tuple(range(pool.y.ndim - 1))
-        varies = xp.nanmax(pool.y, axes) > xp.nanmin(pool.y, axes)
-        return (varies | ~np.diag(entries) | ((~xp.isnan(pool.y)).sum(axes) < FEWEST_READINGS)).all()
-    rows = np.concatenate([np.asarray(group.y, float).reshape(-1, channels) for group in pool.groups])
-    rounding = np.finfo(pool.y.dtype).eps * np.fmax.reduce(np.abs(rows))
-    for channel in np.flatnonzero(np.diag(entries)):
-        column = rows[~np.isnan(rows[:, channel]), channel]
-        if len(column) >= FEWEST_READINGS and np.ptp(column) <= 2 * rounding[channel]:
+def screen(
+    problems: Problems, noisy: Bool[np.ndarray, "m m"], scored: AnyArray, count: int
+) -> Int[AnyArray, " K"]:
+    """Each problem's `FitStatus` before the search. A single one raises instead, unless it is traced.
+
+    Args:
+        noisy: The entries of the readings' noise that are free. A constant channel lets them shrink for ever.
+        count: The parameters, which the scored readings of a batch's problem must outnumber.
+    """
+    xp, (least, most, seen), eps = (
+        namespace(problems.extent, scored),
+        problems.extent,
+        np.finfo(problems.dtype).eps,
+    )
+    constant = (seen >= _FEWEST_READINGS) & (most - least <= 2 * eps * abs(most)) & np.diag(noisy)[None]
+    if not problems.shape and concrete(constant):
+        if not seen.any():
+            raise ValueError("y has no readings: every entry is NaN. There is nothing to fit.")
+        if constant.any():
             raise ValueError(
-                f"Channel {channel} of y is constant in {pool.y.dtype}, at {column.mean():.6g}, so it has no "
-                "variance to model. Drop that channel, hold its noise fixed, or subtract its offset if it "
-                "does vary."
+                f"Channel {constant.argmax()} of y is constant in {problems.dtype}, at "
+                f"{most[constant][0]:.6g}, so it has no variance to model. Drop that channel, hold its noise "
+                "fixed, or subtract its offset if it does vary."
             )
+        if noisy.all() and cheap_to_read(y := problems.tables[0].pool.blocks[0].data.y):
+            _refuse_copies(np.asarray(y, float).reshape(-1, len(noisy)), eps * np.fmax(-least, most)[0])
+    short = xp.minimum(scored, problems.readings) <= (count if problems.shape else -1)
+    codes = FitStatus.FAILED, FitStatus.TOO_SHORT, FitStatus.CONSTANT
+    return xp.select([problems.invalid, short, constant.any(1)], list(map(int, codes)), 0)
+
+
+def _refuse_copies(rows: Float[np.ndarray, "N m"], rounding: Float[np.ndarray, " m"]) -> None:
     complete = rows[~np.isnan(rows).any(1)]
-    if entries.all() and len(complete) > 2 * channels + 10:
+    if len(complete) > 2 * len(rounding) + 10:
         triangle = np.linalg.qr(complete - complete.mean(0), mode="r")
         unexplained = np.abs(np.diag(triangle)) / len(complete) ** 0.5
         # Only well above rounding can a channel be told to follow from the others.
-        copies = (unexplained <= rounding) & (complete.std(0) > 1e3 * rounding)
-        if copies.any():
+        if (copies := (unexplained <= rounding) & (complete.std(0) > 1e3 * rounding)).any():
             raise ValueError(
                 f"Channel {copies.argmax()} of y duplicates an earlier channel, or is a linear combination "
                 "of them, so the likelihood has no maximum. Drop that channel, or hold R fixed."
             )
-    return None
 
 
-def above_rounding(log_likelihood: Any, pool: Pool) -> Any:
-    """Whether the fitted noise exceeds the rounding of the readings. If not, only that stopped the climb."""
-    y, value, readings = on_host(pool.y, log_likelihood, pool.readings)
-    xp = namespace(y, value)
-    size = xp.where(xp.isnan(y), 0, abs(y)).max(tuple(range(y.ndim - 1)))
-    return value < readings * rounding_limit(size, y.dtype)
+def ceilings(problems: Problems, scored: AnyArray) -> Float[AnyArray, " K"]:
+    """The log-likelihood of readings whose only noise is rounding. Above it, only that stops a search."""
+    xp, limits = namespace(problems.extent, scored), np.finfo(problems.dtype)
+    size = xp.maximum(-problems.extent.least, problems.extent.most).min(-1)
+    return -scored * (xp.log(xp.maximum(size, limits.tiny)) + math.log(limits.eps))
 
 
-def rounding_limit(size: Any, dtype: Any) -> Any:
-    """The log density of a reading whose only noise is rounding, for channels of `(..., m)` sizes."""
-    xp, limits = namespace(size), np.finfo(dtype)
-    return -xp.log(xp.maximum(size.min(-1), limits.tiny)) - math.log(limits.eps)
-
-
-def count_scored(model: Any, pool: Pool) -> Array:
+def count_scored(model: Any, pool: Pool, method: Any = None) -> AnyArray:
     """The readings that the likelihood scores: all but those that a `Diffuse()` start conditions on."""
     if not isinstance(getattr(model, "initial_cov", None), Diffuse):
         return pool.readings
+    if isinstance(model, DensityModel):  # Gaussian readings fix the same states.
+        model, method = replaced(model.linear, R=np.eye(model.channels, dtype=model.H.dtype)), None
 
-    def unscored(part: Pool) -> Any:
-        residual, y = on_host(part.run("filter", model).standardized_residual, part.y)
+    def unscored(block: Block) -> AnyArray:
+        filtered = block.run("filter", model, method)
+        residual, status, y = on_host(filtered.standardized_residual, filtered.status, block.data.y)
         xp = namespace(residual)
-        return part.total((xp.isnan(residual) & ~xp.isnan(y)).sum((-2, -1)).astype(y.dtype))
+        return block.total(
+            xp.where(status == 0, (xp.isnan(residual) & ~xp.isnan(y)).sum((-2, -1)), 0).astype(y.dtype)
+        )
 
-    def in_group(group: Pool) -> Any:
-        if not group.batches:
-            return unscored(group)
-        return jax.lax.map(lambda index: unscored(group.batch(index)), np.arange(group.batches)).sum()
-
-    readings, skipped = on_host(pool.readings, sum(map(in_group, pool.groups)))
-    return to_jax(readings - namespace(skipped).round(skipped))
+    readings, skipped = on_host(pool.readings, pool.sum(unscored))
+    return readings - namespace(skipped).round(skipped)
 
 
 def free_noise(model: Any, free: tuple[Mask, ...], channels: int) -> np.ndarray:

@@ -1,227 +1,117 @@
-"""Turn the ways of saying which arrays of a model may change into one mask for each leaf."""
+"""A model whose leaves may take any values, for an optimiser of the user's own."""
 
-from collections.abc import Callable, Collection, Mapping
+import hashlib
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool
 
-from jplg.core.checks import ArrayInput, concrete
+from jplg.core.backend import to_jax
+from jplg.core.checks import concrete, full_precision
+from jplg.core.factored import factor_frozen
+from jplg.core.lyapunov import is_stable
+from jplg.core.optimize import to_host
+from jplg.inference.arguments import check_model, in_precision
+from jplg.learning.coordinates import Moves, unconstrained
+from jplg.learning.masks import Layout, Selection, free_entries
 from jplg.models import Model
-from jplg.models.markers import Diagonal, Diffuse, PerStep
-from jplg.models.plg import PLG
-from jplg.models.state_space import LinearModel
+from jplg.models.lds import LDS
 
-# Wholly free, wholly fixed, or a flag for each entry in row order. Masks are static, hence the tuple.
-Mask = bool | tuple[bool, ...]
-
-Selection = str | Collection[str] | Mapping[str, ArrayInput] | Callable | Model | bool | None
-"""Some arrays of a model: names, masks by name, a function that picks them, or a model of booleans."""
-
-# The parts of a PLG's realisation behind each of the paper's parameters.
-PLG_PARTS = {
-    "G": ("A", "H"),
-    "J": ("mixing",),
-    "L": ("B",),
-    "Gamma": ("B",),
-    "D": ("D",),
-    "Sigma_eta": ("noise_root",),
-    "C_eta": ("noise_root",),
-    "Sigma_adj": ("extra_root",),
-    "mu0": ("initial_mean",),
-    "Sigma0": ("initial_root",),
-    "state_offset": ("state_offset",),
-    "observation_offset": ("observation_offset",),
-}
-COVARIANCES = ("Q", "R", "initial_cov")
+_BISECTIONS = 16
 
 
-class Layout:
-    """Finds where a model's named arrays lie among its leaves."""
+class _Constant:
+    """Arrays that are not leaves, so that no optimiser sees them. Equal ones share a compilation."""
 
-    def __init__(self, model: Any):
-        self.leaves, structure = jax.tree.flatten(model)
-        # One array may serve twice, as Q and as R, so the leaves themselves cannot stand for their places.
-        tokens = [jax.ShapeDtypeStruct(np.shape(leaf), np.float32) for leaf in self.leaves]
-        self._places = {id(token): place for place, token in enumerate(tokens)}
-        self.tree = jax.tree.unflatten(structure, tokens)
-        self.parts = self.tree.realisation if isinstance(model, PLG) else self.tree
+    def __init__(self, moves: Moves):
+        self.moves, (leaves, structure) = moves, jax.tree.flatten(moves)
+        digests = tuple((a.shape, a.dtype, hashlib.sha256(a.tobytes()).digest()) for a in leaves)
+        self.key = structure, digests
 
-    def places(self, node: Any) -> list[int]:
-        """The places of the leaves under a node of `tree`."""
-        return [self._places[id(leaf)] for leaf in jax.tree.leaves(node) if id(leaf) in self._places]
+    def __hash__(self) -> int:
+        return hash(self.key)
 
-    def named(self, *names: str) -> list[int]:
-        """The places of these attributes of the model, or of a PLG's realisation."""
-        return self.places([getattr(self.parts, name, None) for name in names])
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self.key == other.key
 
-    def covariances(self, *names: str) -> list[int]:
-        """The places of these covariances, or of all. A function or a `Diagonal` has none."""
-        nodes = [getattr(self.parts, name, None) for name in names or COVARIANCES]
-        return self.places([node for node in nodes if not (callable(node) or isinstance(node, Diagonal))])
 
-    def variances(self, *names: str) -> list[int]:
-        """The places of those of these covariances, or of all, that are `Diagonal`."""
-        nodes = [getattr(self.parts, name, None) for name in names or COVARIANCES]
-        return self.places([node for node in nodes if isinstance(node, Diagonal)])
+class Trainable(eqx.Module):
+    """A model for your own optimiser or sampler. Its leaves are unconstrained: any values give a valid model.
 
-    def declared(self, declaration: str, node: Any = None) -> list[int]:
-        """The places of the fields that modules list in a class attribute, such as a GP's `fixed_fields`."""
-        node = self.tree if node is None else node
-        found = self.places([getattr(node, name) for name in getattr(node, declaration, ())])
-        for child in jax.tree.leaves(node, is_leaf=lambda item: item is not node):
-            if child is not node and child is not None:
-                found += self.declared(declaration, child)
+    A covariance is held as a root and the logarithms of its deviations, positive numbers by their logarithms,
+    and probabilities by their roots. Each keeps its rank and its zeros. Other arrays are leaves as they are.
+
+    Args:
+        model: Any model.
+        trainable: What may change, as in `refine`. The default includes the initial mean and covariance.
+        fixed: What must not change. It is no leaf, so weight decay leaves it alone too.
+
+    Example:
+        >>> free = jplg.Trainable(jplg.LDS(A=0.9, H=1, Q=1, R=2, initial_mean=0, initial_cov=1), fixed="A")
+        >>> stepped = jax.tree.map(lambda leaf: leaf - 3, free).model
+        >>> print(f"{stepped.A[0, 0]:.1f} {stepped.R[0, 0] > 0}")
+        0.9 True
+    """
+
+    coordinates: list[Array]
+    _constant: _Constant | None = eqx.field(static=True)
+    _traced: Moves | None  # A traced model cannot be static.
+
+    def __init__(self, model: Model, trainable: Selection = None, fixed: Selection = None):
+        check_model(model)
+        model = in_precision(model, jnp.result_type(*filter(eqx.is_inexact_array, jax.tree.leaves(model))))
+        moves = to_host(
+            unconstrained(to_host(model), free_entries(model, trainable, fixed, learn_start=True))
+        )
+        self.coordinates = to_jax(moves.origin(0))
+        self._constant, self._traced = (_Constant(moves), None) if concrete(moves) else (None, moves)
+
+    @property
+    def model(self) -> Model:
+        """The model at these leaves."""
+        moves = lax.stop_gradient(self._traced) if self._constant is None else self._constant.moves
+        return _model(moves, self.coordinates)
+
+
+@jax.jit
+@full_precision
+def _model(moves: Moves, coordinates: list[Array]) -> Any:
+    """Where masks or a stationary start leave no free form, a step is cut short of the valid set's edge."""
+    found, layout = moves(coordinates), Layout(moves.model)
+    tested = [part for part in layout.owners if isinstance(part, LDS) and part.starts_stationary]
+    risky = {place for part in tested for place in layout.places(part.A) if moves.free[place]}
+    risky |= {place for place in layout.covariances() if not isinstance(moves.free[place], bool)}
+    for part in layout.owners:
+        if getattr(part, "cross_cov", None) is not None:
+            noises = tuple(layout.places((part.R, part.cross_cov, part.Q)))
+            risky |= set() if any(move.places == noises for move in moves.moves) else set(noises)
+    if not any(moves.free[place] for place in risky):
         return found
+    leaves, structure = jax.tree.flatten(found)
 
-    def per_step(self) -> list[int]:
-        """The places of the arrays that vary in time."""
-        nodes = jax.tree.leaves(self.tree, is_leaf=lambda node: isinstance(node, PerStep))
-        return self.places([node for node in nodes if isinstance(node, PerStep)])
+    def cut(share: Array) -> Any:
+        pairs = enumerate(zip(layout.leaves, leaves, strict=True))
+        return structure.unflatten(
+            a + share.astype(a.dtype) * (b - a) if k in risky else b for k, (a, b) in pairs
+        )
+
+    def bisect(turn: Array, ends: Array) -> Array:
+        middle = jnp.where(turn == 0, 1, ends.mean())
+        return ends.at[1 - _is_valid(lax.stop_gradient(cut(middle))).astype(int)].set(middle)
+
+    share = lax.fori_loop(0, _BISECTIONS, bisect, jnp.arange(2, dtype=np.float32))[0]
+    return cut(jnp.where(share < 1, 0.99 * share, 1))
 
 
-def free_entries(model: Any, trainable: Any, fixed: Any, learn_start: bool) -> tuple[Mask, ...]:
-    """A mask for each leaf: what `trainable` selects, or the default, less what `fixed` selects."""
+def _is_valid(model: Any) -> Bool[Array, ""]:
     layout = Layout(model)
-    held = layout.declared("fixed_fields")
-    held += [place for place, leaf in enumerate(layout.leaves) if not eqx.is_inexact_array(leaf)]
-    held += set(range(len(layout.leaves))) - set(layout.places(layout.parts))
-    if trainable is None:
-        held += layout.per_step()
-        if isinstance(start := getattr(model, "initial_cov", None), Diffuse) and start.rest is None:
-            held += layout.named("initial_mean")  # It has no effect.
-        if not learn_start:
-            held += layout.named("initial_mean", "initial_cov", "initial_root")
-    wanted = _read("trainable", True if trainable is None else trainable, model, layout)
-    unwanted = _read("fixed", False if fixed is None else fixed, model, layout)
-    free = [
-        yes & ~no & (place not in held) for place, (yes, no) in enumerate(zip(wanted, unwanted, strict=True))
+    covs, parts = [layout.leaves[place] for place in layout.covariances()], getattr(model, "models", [model])
+    covs += [part._joint_noise(jnp) for part in parts if getattr(part, "cross_cov", None) is not None]
+    stable = [
+        is_stable(part.stationary_part()[0]) for part in parts if getattr(part, "starts_stationary", False)
     ]
-
-    if isinstance(model, PLG):
-        A, H, noise, initial = (free[place] for place in layout.named("A", "H", "noise_root", "initial_root"))
-        if A.all() and noise.all() and not initial.any():
-            H[...] = False  # It would only change the basis, through which a held start could still collapse.
-    for name in COVARIANCES:
-        for place in layout.covariances(name):
-            mask = free[place]
-            if mask.any() and not mask.all() and not np.array_equal(mask, mask.mT):
-                raise ValueError(f"The mask for {name} must be symmetric, like {name}; got {mask.tolist()}.")
-    if not any(mask.any() for mask in free):
-        raise ValueError("trainable and fixed leave no array of the model free to change.")
-    return tuple(
-        bool(mask.any()) if mask.all() or not mask.any() else tuple(mask.ravel().tolist()) for mask in free
-    )
-
-
-def as_array(mask: Mask, shape: tuple[int, ...]) -> np.ndarray:
-    """A mask with the shape of its leaf."""
-    return np.full(shape, mask) if isinstance(mask, bool) else np.reshape(mask, shape)
-
-
-def distinct_entries(layout: Layout, free: tuple[Mask, ...]) -> list[np.ndarray]:
-    """The free entries of each leaf, with only the lower triangle of a covariance or of its root."""
-    masks = [as_array(mask, np.shape(leaf)) for mask, leaf in zip(free, layout.leaves, strict=True)]
-    for place in layout.covariances(*COVARIANCES, "initial_root", "noise_root", "extra_root"):
-        masks[place] = np.tril(masks[place])
-    return masks
-
-
-def count_parameters(model: Any, free: tuple[Mask, ...], channels: int) -> int:
-    """The free entries, but no more than the data's distribution can depend on."""
-    layout = Layout(model)
-    counts = [int(mask.sum()) for mask in distinct_entries(layout, free)]
-    core = layout.named("A", "H", "Q", "R", "cross_cov", "noise_root", "mixing", "extra_root")
-    if not isinstance(model, LinearModel) or any(layout.leaves[place].ndim != 2 for place in core):
-        return sum(counts)
-
-    def wholly_free(*names: str) -> bool:
-        return all(free[place] is True for place in layout.named(*names))
-
-    n, m, k = model.dim, channels, min(model.dim, layout.leaves[layout.named("H")[0]].shape[0])
-    dynamics = sum(counts[place] for place in core)
-    rest = sum(counts) - dynamics
-    if wholly_free("A", "H", "Q", "noise_root", "cross_cov", "B"):
-        dynamics -= n * n  # A change of basis.
-    if layout.named("state_offset") and layout.named("observation_offset"):
-        rest -= n * wholly_free("state_offset", "observation_offset")  # A change of origin.
-    innovations_form = 2 * n * k + (m - k) * k + m * (m + 1) // 2
-    return min(dynamics, innovations_form) + rest
-
-
-def _read(argument: str, selection: Any, model: Any, layout: Layout) -> list[np.ndarray]:
-    """The entries that one selection names, leaf by leaf."""
-    masks: list[Any] = [False] * len(layout.leaves)
-    if isinstance(selection, bool | type(model)):
-        try:
-            masks = jax.tree.leaves(jax.tree.broadcast(selection, model))
-        except ValueError as error:
-            raise ValueError(
-                f"{argument} must have the model's structure, with booleans as leaves."
-            ) from error
-    elif isinstance(selection, str | Mapping | list | tuple | set | frozenset):
-        names = [selection] if isinstance(selection, str) else selection
-        for name in names:
-            mask = selection[name] if isinstance(selection, Mapping) else True
-            if isinstance(model, PLG) and np.ndim(mask):
-                raise ValueError(
-                    f"{argument} cannot select entries of a PLG's {name}, which is a derived view. "
-                    "Build the PLG from your own parameters with jplg.maximize_likelihood."
-                )
-            for place in _lookup(argument, name, model, layout):
-                masks[place] = mask
-    elif callable(selection):
-        masks = _apply(argument, selection, layout)
-    else:
-        raise TypeError(
-            f"{argument} must be names, a dict from names to masks, a function that picks arrays, "
-            f"or a model of booleans; got {type(selection).__name__}."
-        )
-    return [_check(argument, mask, np.shape(leaf)) for mask, leaf in zip(masks, layout.leaves, strict=True)]
-
-
-def _lookup(argument: str, name: Any, model: Any, layout: Layout) -> list[int]:
-    parts: Mapping[str, tuple[str, ...]] = PLG_PARTS
-    if not isinstance(model, PLG):
-        parts = {field.lstrip("_"): (field.lstrip("_"),) for field in vars(model)}
-    known = [key for key in parts if layout.named(*parts[key])]
-    # Holding what is not there is harmless, and lets one list serve models with and without inputs.
-    if name not in (parts if argument == "fixed" else known):
-        raise ValueError(f"{argument} names {name!r}, but the arrays of this model are {', '.join(known)}.")
-    return layout.named(*parts[name])
-
-
-def _apply(argument: str, function: Any, layout: Layout) -> list[Any]:
-    """Read `lambda model: (model.Q, model.R)`, or a test of one leaf such as `equinox.is_array`."""
-    try:
-        picked = function(layout.tree)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise TypeError(
-            f"{argument} must pick whole arrays, as in lambda model: (model.Q, model.R). For entries use a "
-            "dict of masks, and for a PLG's parameters their names."
-        ) from error
-    if isinstance(picked, bool):
-        return [function(leaf) for leaf in layout.leaves]
-    if isinstance(picked, type(layout.tree)) and not layout.places(picked):
-        return jax.tree.leaves(picked)
-    places = layout.places(picked)
-    if not places:
-        raise ValueError(f"{argument} picked no array of the model; it returned {picked!r}.")
-    return [place in places for place in range(len(layout.leaves))]
-
-
-def _check(argument: str, mask: Any, shape: tuple[int, ...]) -> np.ndarray:
-    if not concrete(mask):
-        raise TypeError(
-            f"{argument} is traced, but must be known. Close over it, and build masks with NumPy."
-        )
-    mask = np.asarray(mask)
-    if not np.isin(mask, (0, 1)).all():
-        raise TypeError(f"{argument} must hold booleans; got {mask.tolist()}.")
-    try:
-        return np.broadcast_to(mask.astype(bool), shape)
-    except ValueError:
-        raise ValueError(
-            f"{argument} has a mask of shape {mask.shape} for an array of shape {shape}."
-        ) from None
+    return jnp.stack([found.all() for found in (*stable, *(factor_frozen(cov)[1] for cov in covs))]).all()

@@ -11,19 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jplg._jax.compiling import quick_jit
-from jplg.core.backend import namespace, to_jax
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, concrete
-from jplg.core.optimize import to_host
+from jplg.core.optimize import Rows, to_host
 from jplg.core.precision import public
+from jplg.core.pytrees import assembled, replaced
 from jplg.inference.data import read_series
-from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite
-from jplg.learning.pooling import Pool, pool_data
-from jplg.learning.result import Refined, entry_name, path_name
-from jplg.learning.trainable import Layout, Mask, as_array
+from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite, Stochastic
+from jplg.learning.driver import Chart, Objectives, Survey, difference_step, gradients, Curvature, curvature_at
+from jplg.learning.likelihoods import Goal, Likelihoods, Options, at
+from jplg.learning.masks import Layout, Mask, as_array
+from jplg.learning.parametric import Parameters, Parametric
+from jplg.learning.pooling import Block, Pool
+from jplg.learning.problems import pose
+from jplg.learning.refine import FreeLeaves, one_each
+from jplg.learning.result import Refined, earlier_rows, entry_name, path_name, shaped
 from jplg.methods.base import Method
 from jplg.models.plg import PLG
 
+_ON_BOUND = 0.03  # A variance this many standard errors of its root from zero is taken to be zero.
+_WELL_DETERMINED = 0.02  # The least eigenvalue of a Hessian whose diagonal is one.
 KINDS = ("hessian", "opg", "sandwich")
 
 
@@ -65,6 +72,7 @@ class StandardErrors(eqx.Module):
 
 
 @public
+@np.errstate(all="ignore")
 def standard_errors(
     result: Refined,
     y: ArrayInput,
@@ -72,6 +80,7 @@ def standard_errors(
     *,
     kind: str = "hessian",
     method: Method | None = None,
+    groups: ArrayInput | None = None,
 ) -> StandardErrors:
     """Standard errors and intervals for a fit whose parameters are identified.
 
@@ -86,13 +95,14 @@ def standard_errors(
             score. `"sandwich"` combines the two, and allows for noise that is not Gaussian. In statsmodels
             these are the `cov_type`s `"approx"`, `"opg"` and `"robust_approx"`.
         method: How to filter a nonlinear model.
+        groups: The labels that the fit had, if any.
 
     Returns:
         The `StandardErrors`, which print as a table.
 
     Raises:
         ValueError: If the likelihood is flat, or not at a maximum, along some combination of parameters.
-            When traced, or with `pooled=False`, the errors are infinite instead.
+            When traced, or for a batch of fits, their errors are infinite instead.
 
     Example:
         >>> nile = jplg.datasets.nile().y
@@ -106,35 +116,138 @@ def standard_errors(
         raise TypeError(
             f"result must come from maximize_likelihood, refine or em; got {type(result).__name__}."
         )
-    if np.ndim(result.steps):
+    batch = np.shape(result.steps)
+    if batch and not concrete(result, y, u) and result.groups is None:
         each = eqx.filter_vmap(lambda *one: standard_errors(*one, kind=kind, method=method))
         y, u = (None if series is None else read_series("y or u", series)[0] for series in (y, u))
-        batch = np.shape(result.steps)
         return each(result, *jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), (y, u)))
-    entries, limits = _entries(result)
-    known = getattr(result, "errors", None)
+    first = result.series((0,) * len(batch)) if batch else result
+    (entries, limits), estimate = _entries(first), result.model if result.params is None else result.params
+    names, values, known = (
+        entries.names(),
+        entries.values(estimate, len(batch)),
+        getattr(result, "errors", None),
+    )
     if result._cov is not None and kind == "hessian":  # The fit of a structure has found them already.
-        return StandardErrors(entries.estimate, known, result._cov, entries.names(), limits, entries.values())
-    _, pool, _ = pool_data(result.model, y, u, method, reduce=kind == "hessian")
-    cov, weakest, identified, distance = _covariance(entries, limits, pool, kind)
+        return StandardErrors(estimate, known, result._cov, names, limits, to_jax(values))
+    if (groups is None) != (result.groups is None):
+        raise ValueError("groups must be given if the fit had them, and only then.")
+    pooled, reduce = groups is not None or not batch, kind == "hessian"
+    problems = pose(first.model, y, u, method, pooled=pooled, groups=groups, reduce=reduce)[1]
+    point, options = (
+        earlier_rows(result, values if result._point is None else result._point, problems),
+        Options(method),
+    )
+    likelihoods: Likelihoods
+    if result._build is None:
+        likelihoods = FreeLeaves(point := one_each(result.model, problems), result._free, problems, options)
+    elif result._point is not None:
+        likelihoods = Parameters(Parametric(result._build.func, first._constraints), problems, options)
+    else:
+        bounds = assembled(
+            Bounded, value=point[0], lower=entries.values(limits[0]), upper=entries.values(limits[1])
+        )
+        likelihoods = Parameters(_Filling(result._build.func, bounds, entries), problems, options)
+        point = namespace(point).stack([replaced(bounds, value=row).unconstrain() for row in point])
+    everyone = np.arange(len(problems))
+    survey = likelihoods.survey(everyone, point)
 
-    names = entries.names()
-    if concrete(identified) and not identified:
-        culprits = ", ".join(
-            name for name, share in zip(names, weakest, strict=True) if share >= weakest.max() / 3
-        )
+    def entries_at(positions: AnyArray) -> AnyArray:
+        return entries.values(likelihoods.bind(_subjects, everyone, survey.chart, positions)(), 2)
+
+    outer = None if kind == "hessian" else likelihoods.bind(_outer_products, everyone, *survey)()
+    cov, distance = shaped(problems, covariance(likelihoods, everyone, survey, entries_at, outer, kind))
+    (variances, distance), xp = to_host((to_host(cov).diagonal(0, -2, -1), distance)), namespace(to_host(cov))
+    if not batch and concrete(cov) and np.isinf(variances).any():
         raise ValueError(
-            f"The likelihood has no strict maximum along a combination of {culprits}. Either these are not "
-            "identified, or the fit has not converged. Hold one fixed and fit again."
+            f"The likelihood has no strict maximum along a combination of "
+            f"{', '.join(np.array(names)[np.isinf(variances)])}. Either these are not identified, or the fit "
+            "has not converged. Hold one fixed and fit again."
         )
-    if concrete(distance) and distance > 0.25:
+    if not batch and concrete(distance) and distance > 0.25:
         warnings.warn(
             f"The estimate is {distance:.2g} standard errors from a stationary point of this likelihood, so "
             "these errors are rough. The fit stopped early, or had a penalty or other data.",
             stacklevel=3,
         )
-    error = entries.fill(known or jax.tree.map(jnp.zeros_like, entries.estimate), jnp.sqrt(jnp.diag(cov)))
-    return StandardErrors(entries.estimate, error, cov, names, limits, entries.values())
+    error = entries.fill(known or jax.tree.map(xp.zeros_like, to_host(estimate)), xp.sqrt(variances))
+    return StandardErrors(estimate, to_jax(error), cov, names, limits, to_jax(values))
+
+
+def covariance(
+    objectives: Objectives,
+    which: Rows,
+    survey: Survey,
+    values: Callable[[AnyArray], AnyArray],
+    outer: Float[AnyArray, "K P P"] | None = None,
+    kind: str = "hessian",
+    curvature: Curvature | None = None,
+) -> tuple[Float[AnyArray, "K E E"], Float[AnyArray, " K"]]:
+    """By the delta method: NaN for an estimate on its bound, and infinite for one that is not determined.
+
+    The Hessian is measured twice, the second time in coordinates that the first has whitened. Only a direction
+    in which the two agree counts as determined: rounding, or a curved ridge, cannot pass for a peak.
+
+    Args:
+        values: The estimated numbers at `(K, S, P)` positions.
+        outer: The sum of the outer products of each step's score, for the kinds that need it.
+        curvature: The first measure, if it is known. It then serves alone where it is well conditioned.
+
+    Returns:
+        The covariances, and how many standard errors each point is from a stationary one.
+    """
+    gradient, directions, curvatures = curvature or curvature_at(objectives, which, survey, central=True)
+    xp, (count, size), dtype = namespace(gradient), gradient.shape, gradient.dtype
+    readings = objectives.problems.readings[which].clip(1).astype(dtype)[:, None, None]
+    root, eye = directions / abs(curvatures[:, None]) ** 0.5, np.eye(size, dtype=dtype)[None]
+    hessian = eye.repeat(count, 0)
+    if len(again := np.flatnonzero(curvatures[:, 0] < _WELL_DETERMINED) if curvature else np.arange(count)):
+        step = xp.maximum(0.01 / readings[again] ** 0.5, difference_step(dtype))
+        steps = xp.hstack([root.mT, -root.mT])[again] * step
+        slopes = gradients(objectives, which[again], take(survey.chart, again), steps)
+        second = (slopes[:, :size] - slopes[:, size:]) @ root[again] / (2 * step)
+        hessian = put(hessian, again, second) if curvature else second
+    flat = ~(abs(hessian.diagonal(0, 1, 2) - 1.25) < 0.75)
+
+    def inverse(matrix: AnyArray) -> AnyArray:
+        sizes, axes = xp.linalg.eigh(xp.where(flat[:, None] | flat[..., None], eye, (matrix + matrix.mT) / 2))
+        return axes / xp.where(sizes > 0, sizes, np.nan)[:, None] @ axes.mT
+
+    near = difference_step(dtype) ** 0.75
+    found = values(near * np.hstack([eye, -eye, 0 * eye[:, :1]]).repeat(count, 0))
+    up, down = found[:, :size] - found[:, -1:], found[:, size:-1] - found[:, -1:]
+    # At a limit that a parameter reaches, its value turns back: the slope vanishes beside the bend.
+    spread = xp.minimum((directions**2).sum(-1, keepdims=True) / readings, 1) ** 0.5
+    slope, bend = (up - down) / (2 * near), abs(up + down) * (spread / near) ** 2
+    on_bound = (abs(slope) * spread).sum(1) < _ON_BOUND * bend.sum(1)
+
+    middle = inverse(hessian) / readings
+    if outer is not None:
+        held = (on_bound[:, None] & (bend > 0.01 * bend.sum(1, keepdims=True))).any(-1, keepdims=True)
+        whitened = root.mT @ (outer + xp.where(held, eye / spread**2, 0) * (kind == "opg")) @ root
+        middle = inverse(whitened) if kind == "opg" else middle @ xp.nan_to_num(whitened) @ middle
+    effects, shares = xp.where(flat[:, None], 0, slope.mT @ root), slope.mT @ directions
+    cov, shares = effects @ middle @ effects.mT, (shares / abs(shares).max(-1, keepdims=True)) ** 2
+    lost = (xp.where(flat[:, None], shares, 0).sum(-1) > 1e-3) | xp.isnan(cov.diagonal(0, 1, 2))
+    cov = xp.where(lost[:, None] | lost[..., None], np.inf, cov)
+    distance = xp.sqrt(xp.where(flat[:, None], 0, (gradient[:, None] @ root) ** 2 * readings).sum((1, 2)))
+    return xp.where(on_bound[:, None] | on_bound[..., None], np.nan, cov), distance
+
+
+def _subjects(goal: Goal, _: Pool, chart: Chart, positions: Array) -> PyTree:
+    return jax.vmap(lambda position: goal.family.subject(at(chart, position)))(positions)
+
+
+def _outer_products(goal: Goal, pool: Pool, chart: Chart, origin: Array) -> Array:
+    def of_block(block: Block) -> Array:
+        def steps(position: Array) -> Array:
+            found = block.run("filter", goal.family.model(at(chart, position)), goal.method)
+            return found.step_log_likelihood * block.weights[..., None]
+
+        scores = jax.jacfwd(steps)(0 * origin).reshape(-1, len(origin))
+        return scores.T @ scores
+
+    return pool.sum(of_block)
 
 
 def describe_error(error: Any) -> str:
@@ -152,7 +265,6 @@ class _Entries(eqx.Module):
     """The free entries of a pytree, as one vector."""
 
     estimate: PyTree
-    build: Callable | None
     free: tuple[Mask, ...] = eqx.field(static=True)
     symmetric: tuple[int, ...] = eqx.field(static=True)
 
@@ -161,119 +273,70 @@ class _Entries(eqx.Module):
         masks = [as_array(mask, leaf.shape) for mask, leaf in zip(self.free, leaves, strict=True)]
         return [np.tril(mask) if place in self.symmetric else mask for place, mask in enumerate(masks)]
 
-    def values(self, tree: PyTree = None) -> Array:
-        """The free entries of the estimate, or of a tree like it."""
-        leaves = to_host(jax.tree.leaves(self.estimate if tree is None else tree))
+    def values(self, tree: PyTree, batch: int = 0) -> AnyArray:
+        """Those of a tree like the estimate, with this many batch axes."""
+        pairs = zip(to_host(jax.tree.leaves(tree)), self.masks(), strict=True)
         parts = [
-            leaf.ravel()[np.flatnonzero(mask)]
-            for leaf, mask in zip(leaves, self.masks(), strict=True)
-            if mask.any()
+            leaf.reshape(*leaf.shape[:batch], mask.size)[..., np.flatnonzero(mask)] for leaf, mask in pairs
         ]
-        return to_jax(namespace(parts).concatenate([np.zeros(0, np.float32), *parts]))
+        return namespace(parts).concatenate([part for part in parts if part.size] or parts, -1)
 
-    def pinned(self, on_bound: Array) -> Array:
-        """A variance of zero holds its covariances at zero too."""
-        leaves = jax.tree.leaves(self.fill(jax.tree.map(jnp.zeros_like, self.estimate), on_bound))
-        for place in self.symmetric:
-            zero = jnp.diagonal(leaves[place], axis1=-2, axis2=-1)
-            leaves[place] = zero[..., None] + zero[..., None, :]
-        return self.values(leaves) > 0
-
-    def fill(self, tree: PyTree, vector: Array) -> PyTree:
-        leaves, structure = jax.tree.flatten(tree)
+    def fill(self, tree: PyTree, vector: AnyArray) -> PyTree:
+        leaves, structure = jax.tree.flatten(to_host(tree))
         for place, mask in enumerate(self.masks()):
             if mask.any():
-                part, vector = jnp.split(vector, [mask.sum()])
-                leaf = leaves[place].ravel().at[np.flatnonzero(mask)].set(part.astype(leaves[place].dtype))
-                leaf = leaf.reshape(mask.shape)
-                leaves[place] = jnp.tril(leaf) + jnp.tril(leaf, -1).mT if place in self.symmetric else leaf
+                index = np.where(mask, np.cumsum(mask).reshape(mask.shape), 0)
+                index = np.maximum(index, index.mT) if place in self.symmetric else index
+                part, vector = vector[..., index - 1].astype(leaves[place].dtype), vector[..., mask.sum() :]
+                leaves[place] = namespace(part, leaves).where(
+                    np.broadcast_to(index > 0, part.shape), part, leaves[place]
+                )
         return jax.tree.unflatten(structure, leaves)
 
     def names(self) -> tuple[str, ...]:
-        paths = [path_name(path) for path, _ in jax.tree.leaves_with_path(self.estimate)]
+        pairs = zip(jax.tree.leaves_with_path(self.estimate), self.masks(), strict=True)
         return tuple(
-            entry_name(path, index, mask.shape)
-            for path, mask in zip(paths, self.masks(), strict=True)
-            for index in np.argwhere(mask)
+            entry_name(path_name(a[0]), at, mask.shape) for a, mask in pairs for at in np.argwhere(mask)
         )
+
+
+class _Filling(Parametric):
+    """The parameters are a vector, which fills the free entries of the others."""
+
+    entries: _Entries
+
+    def subject(self, point: PyTree) -> PyTree:
+        return to_jax(self.entries.fill(self.entries.estimate, super().subject(point)))
 
 
 def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]]:
-    """The parameters of a result, and the least and the most that each leaf may be."""
+    """The parameters of one fit, and the least and the most that each leaf may be."""
+    if isinstance(result.model, PLG) and result.params is None:
+        raise ValueError(
+            "A PLG's leaves are not identified, so they have no standard errors. Build it from "
+            "your own parameters with jplg.maximize_likelihood."
+        )
     if result._limits:
-        leaves, entries = (
-            jax.tree.leaves(result.params),
-            _Entries(result.params, result._build, result._free, ()),
-        )
-        ends = (
-            [np.full(a.shape, end, a.dtype) for a, end in zip(leaves, side, strict=True)]
-            for side in result._limits
-        )
-        return entries, to_jax((next(ends), next(ends)))
-    if result._build is None:
-        if isinstance(result.model, PLG):
-            raise ValueError(
-                "A PLG's leaves are not identified, so they have no standard errors. Build it from "
-                "your own parameters with jplg.maximize_likelihood."
-            )
+        entries, limits = _Entries(result.params, result._free, ()), list(result._limits)
+    elif result._build is None:
         layout = Layout(result.model)
-        symmetric = tuple(layout.covariances())
-        entries, nodes = _Entries(result.model, None, result._free, symmetric), list(layout.leaves)
-        for place in layout.variances():
-            nodes[place] = Positive(1.0)
+        entries = _Entries(result.model, result._free, tuple(layout.covariances()))
+        known = dict.fromkeys(layout.variances() + layout.declared("positive_fields"), Positive.limits)
+        known |= dict.fromkeys(layout.probabilities(), Stochastic.limits)
+        limits = [known.get(place, Constraint.limits) for place in range(len(layout.leaves))]
     else:
         nodes = jax.tree.leaves(result._constraints, is_leaf=lambda node: isinstance(node, Constraint))
         symmetric = tuple(place for place, node in enumerate(nodes) if isinstance(node, PositiveDefinite))
-        entries = _Entries(result.params, result._build.func, (True,) * len(nodes), symmetric)
-
+        entries = _Entries(result.params, (True,) * len(nodes), symmetric)
+        limits = [
+            (a.lower, a.upper) if isinstance(a, Bounded) else getattr(a, "limits", Constraint.limits)
+            for a in nodes
+        ]
     lower, upper = [], []
-    for place, (node, leaf) in enumerate(zip(nodes, jax.tree.leaves(entries.estimate), strict=True)):
-        positive = np.eye(leaf.shape[-1], dtype=bool) if place in symmetric else isinstance(node, Positive)
-        endless = jnp.full(leaf.shape, jnp.inf, jnp.result_type(leaf, 1.0))
-        lower.append(node.lower if isinstance(node, Bounded) else jnp.where(positive, 0, -endless))
-        upper.append(node.upper if isinstance(node, Bounded) else endless)
-    return entries, (lower, upper)
-
-
-@quick_jit
-def _covariance(
-    entries: _Entries, limits: tuple[list[Array], list[Array]], pool: Pool, kind: str
-) -> tuple[Array, Array, Array, Array]:
-    """The covariance, the least determined direction, whether it is determined, and how far the peak is."""
-    centre = entries.values()
-    unit = jnp.where(centre == 0, 1, jnp.abs(centre))  # Keeps second derivatives within float32's range.
-
-    def model(step: Array) -> Any:
-        subject = entries.fill(entries.estimate, centre + unit * step)
-        return subject if entries.build is None else entries.build(subject)
-
-    origin = jnp.zeros_like(centre)
-    if kind != "hessian":
-        steps = jax.jacfwd(lambda step, group: group.run("filter", model(step)).step_log_likelihood)
-        scores = jnp.concatenate([steps(origin, group).reshape(-1, len(centre)) for group in pool.groups])
-        information, gradient = scores.T @ scores, -scores.sum(0)
-    if kind != "opg":
-        slope = jax.grad(lambda step: -pool.log_likelihood(model(step)))
-        information, gradient = jax.jacfwd(lambda step: (slope(step),) * 2, has_aux=True)(origin)
-
-    # An estimate is on its bound if the likelihood still rises there, and the rest of the way gains nothing.
-    lower, upper = (jnp.abs(entries.values(side) - centre) / unit for side in limits)
-    room, pull = jnp.where(gradient > 0, lower, upper), jnp.abs(gradient)
-    bound = entries.pinned((pull > jnp.abs(jnp.diag(information)) * room) & (pull * room < 0.05))
-    either = bound[:, None] | bound[None, :]
-    information, gradient = (
-        jnp.where(either, jnp.eye(len(centre), dtype=centre.dtype), information),
-        jnp.where(bound, 0, gradient),
-    )
-
-    size = jnp.sqrt(jnp.abs(jnp.diag(information)))
-    size = jnp.where(size > 0, size, 1)
-    curvatures, directions = jnp.linalg.eigh(information / size / size[:, None])
-    identified = curvatures[0] > max(1e-6, 100 * float(jnp.finfo(centre.dtype).eps))
-    root = directions / jnp.sqrt(curvatures) / size[:, None]
-    distance = jnp.linalg.norm(gradient @ root)
-    root = unit[:, None] * (
-        root @ (jnp.where(bound[None, :], 0, scores) @ root).T if kind == "sandwich" else root
-    )
-    cov = jnp.where(either, jnp.nan, jnp.where(identified, root @ root.T, jnp.inf))
-    return cov, jnp.abs(directions[:, 0]), identified, distance
+    for place, (leaf, ends) in enumerate(
+        zip(jax.tree.leaves(entries.estimate), to_host(limits), strict=True)
+    ):
+        least = np.where(np.eye(leaf.shape[-1]), 0, -np.inf) if place in entries.symmetric else ends[0]
+        for side, end in ((lower, least), (upper, ends[1])):
+            side.append(namespace(end).broadcast_to(end, leaf.shape).astype(jnp.result_type(leaf, 1.0)))
+    return entries, to_jax((lower, upper))

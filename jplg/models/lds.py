@@ -76,6 +76,7 @@ class LDS(LinearModel):
     observation_offset: Float[AnyArray, "... m"] | PerStep | None
     cross_cov: Float[AnyArray, "... n m"] | PerStep | None
 
+    core_axes: ClassVar[dict[str, str]] = AXES
     float_fields: ClassVar[tuple[str, ...]] = tuple(AXES)
 
     def __init__(

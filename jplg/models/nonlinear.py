@@ -13,8 +13,8 @@ from jplg.core.checks import ArrayInput, check_count, check_covariance, check_fi
 from jplg.core.geometry import Geometry
 from jplg.core.matrices import require
 from jplg.core.precision import public_builder
-from jplg.core.printing import Printable
 from jplg.core.pytrees import replaced
+from jplg.models.batches import Indexable
 from jplg.models.fields import check_fields, read_fields
 from jplg.models.flow import Flow, FlowNoise
 from jplg.models.functions import NonAdditive, check_signature, hold, release
@@ -23,7 +23,7 @@ from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary, as_check
 _AXES = {"initial_mean": "n", "initial_cov": "nn", "Q": "nn", "R": "mm", "dt": ""}
 
 
-class Nonlinear(Printable):
+class Nonlinear(Indexable):
     """A state-space model whose dynamics and sensors are functions.
 
         x[0] ~ N(initial_mean, initial_cov)     the state at the first observation
@@ -32,7 +32,7 @@ class Nonlinear(Printable):
 
     The arrays inside `f` and `h` are leaves and the rest is static, so the model passes through plain
     `jax.jit` and `jax.grad` with lambdas and Equinox networks alike. Leading axes of the other arrays are
-    batch axes; for a batch of functions, use `jax.vmap`.
+    batch axes; for a batch of functions, use `stack` or `jax.vmap`.
 
     Args:
         f: `f(x, u)` on one state. `u` is `None` when there are no inputs. Wrap it in `NonAdditive` if it
@@ -75,7 +75,10 @@ class Nonlinear(Printable):
     substeps: int | None = eqx.field(static=True)
     # Within one online step: the factors of Q and R, by name, if they were known before it was traced.
     _factors: dict[str, Any] | None = None
+    # If the arrays inside the functions may have batch axes, how many other axes each has.
+    _function_ranks: tuple[int, ...] = eqx.field(static=True)
 
+    core_axes: ClassVar[dict[str, str]] = _AXES
     fixed_fields: ClassVar[tuple[str, ...]] = ("dt",)
     float_fields: ClassVar[tuple[str, ...]] = tuple(_AXES)
 
@@ -117,6 +120,7 @@ class Nonlinear(Printable):
         self.observation_angles = _read_angles("observation_angles", observation_angles)
         self.state_rotations = tuple(sorted(_read_angles("state_rotations", state_rotations)))
         self.substeps = None if dt is None else check_count("substeps", substeps)
+        self._function_ranks = ()
         self.check()
 
     @property
@@ -142,6 +146,11 @@ class Nonlinear(Printable):
     def log_density(self) -> Any:
         """The log density of the readings, if that is not Gaussian."""
         return release(self._log_density)
+
+    @property
+    def sensor_noise(self) -> Any:
+        """`R`, unless a subclass derives it."""
+        return self.R
 
     @property
     def dim(self) -> int:
@@ -199,7 +208,7 @@ class Nonlinear(Printable):
         for name in ("initial_mean", "initial_cov", "Q"):
             if getattr(self, name) is None:
                 raise TypeError(f"{name} must be an array, got None.")
-        if (self._h is None) != (self.R is None):
+        if (self._h is None) != (self.sensor_noise is None):
             raise TypeError(f"h and R go together, but {'R' if self.R is None else 'h'} is None.")
         for name, noise, function in (("f", "Q", self._f), ("h", "R", self._h)):
             if isinstance(function, NonAdditive) and noise not in arrays:

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from jplg.core.backend import AnyArray
 from jplg.core.factored import Factored
-from jplg.core.printing import Printable
 from jplg.core.pytrees import quick_pytree
+from jplg.models.batches import Indexable
 from jplg.models.markers import PerStep, values
 
 
@@ -78,7 +78,7 @@ class StateSpace(eqx.Module):
         return self.noise.root.shape[-3] if self.noise_varies else next(counts, None)
 
 
-class LinearModel(Printable):
+class LinearModel(Indexable):
     """The base of `LDS` and `PLG`, and of a linear model of your own.
 
     Give a subclass its parameters as array fields, and a method `to_lds`. Every function that takes a linear

@@ -13,8 +13,8 @@ from jplg.core.backend import AnyArray
 from jplg.core.checks import ArrayInput, check_finite, readable
 from jplg.core.geometry import Geometry
 from jplg.core.precision import public
-from jplg.core.printing import Printable
 from jplg.core.pytrees import replaced
+from jplg.models.batches import Indexable
 from jplg.models.fields import read_fields
 from jplg.models.lds import LDS
 from jplg.models.markers import Diffuse, PerStep
@@ -32,7 +32,7 @@ _SQUARINGS = 50
 _AXES = {"transition": "kk", "initial_probability": "k"}
 
 
-class Switching(Printable):
+class Switching(Indexable):
     """One of several models is in force at each step, chosen by a Markov chain.
 
     The regime at step t gives the move into `x[t]` and the readings `y[t]`; the first regime gives the
@@ -56,6 +56,7 @@ class Switching(Printable):
     transition: Float[AnyArray, "... k k"]
     initial_probability: Float[AnyArray, "... k"] | None
 
+    core_axes: ClassVar[dict[str, str]] = _AXES
     float_fields: ClassVar[tuple[str, ...]] = (*_AXES, "models")
 
     def __init__(

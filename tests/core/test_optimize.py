@@ -2,7 +2,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 from jplg.core.optimize import minimize
@@ -54,22 +53,18 @@ def test_the_objective_is_traced_once():
     assert len(traces) == 1
 
 
-@pytest.mark.parametrize(
-    "optimizer", [None, optax.lbfgs(), optax.adam(optax.cosine_decay_schedule(0.5, 900))]
-)
-def test_steps_that_fail_are_rejected(optimizer):
-    found = minimize(barrier, jnp.array([0.3]), optimizer=optimizer)
-    np.testing.assert_allclose(found.params, 0.01, rtol=1e-2)
+def test_steps_that_fail_are_rejected():
+    np.testing.assert_allclose(minimize(barrier, jnp.array([0.3])).params, 0.01, rtol=1e-2)
 
 
-def test_a_diverging_optimiser_returns_the_start():
-    found = minimize(rosenbrock, START, 1.0, optimizer=optax.sgd(10.0), max_steps=20)
-    np.testing.assert_array_equal(found.params, START)
-    assert not found.converged
+def test_a_large_problem_keeps_pairs_in_place_of_a_matrix():
+    widths = jnp.geomspace(1, 100, 50)
+    found = minimize(lambda x: (widths * (x - 2) ** 2).sum(), np.zeros(50), tolerance=1e-12)
+    assert found.converged
+    np.testing.assert_allclose(found.params, 2, atol=1e-5)
 
 
 def test_no_convergence_is_claimed_short_of_a_minimum():
-    assert not minimize(rosenbrock, START, 1.0, optimizer=optax.sgd(1e-16), max_steps=30).converged
     assert not minimize(rosenbrock, START, jnp.array(1.0), max_steps=3).converged
 
 
@@ -90,7 +85,7 @@ def test_only_floating_arrays_move():
     np.testing.assert_allclose(found.params[0](jnp.ones(1)), 3, atol=1e-6)
 
 
-@pytest.mark.parametrize("option", [{"optimizer": optax.adam}, {"max_steps": -1}, {"tolerance": -1.0}])
+@pytest.mark.parametrize("option", [{"max_steps": -1}, {"tolerance": -1.0}])
 def test_bad_options_are_named(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         minimize(barrier, jnp.ones(1), **option)

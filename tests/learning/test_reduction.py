@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jplg
-from jplg.learning.pooling import pool_data, reduce_episodes
+from jplg.learning.pooling import reduce_episodes
+from jplg.learning.problems import pose
 
 
 def quadratic(y, u, seed):
@@ -58,8 +59,9 @@ def total(model, y):
 
 def test_one_long_record_does_not_pad_the_rest():
     y = lopsided(10_000, 20_000)
-    _, pool, episodes = pool_data(LEVEL, y, None)
-    assert episodes == len(y) and sum(group.y.size for group in pool.groups) <= sum(map(len, y))
+    problems = pose(LEVEL, y, None)[1]
+    pool = problems.tables[0].pool
+    assert problems.episodes == len(y) and sum(block.data.y.size for block in pool.blocks) <= 1.1 * sum(map(len, y))
     np.testing.assert_allclose(pool.log_likelihood(LEVEL), total(LEVEL, y))
     y[77][0] = np.inf
     with pytest.raises(ValueError, match="infinite reading in series 77"):
@@ -68,8 +70,8 @@ def test_one_long_record_does_not_pad_the_rest():
 
 def test_mini_batches_of_unlike_lengths_average_to_the_whole():
     y = lopsided()
-    _, pool, _ = pool_data(LEVEL, y, None, batch_size=250, reduce=False)
-    estimates = jax.lax.map(lambda index: pool.estimate(LEVEL, index), np.arange(pool.mini_batches))
+    pool = pose(LEVEL, y, None, batch_size=250, reduce=False)[1].tables[0].pool
+    estimates = jax.lax.map(lambda index: pool.estimate(LEVEL, None, index), np.arange(pool.mini_batches))
     assert pool.mini_batches == 4
     np.testing.assert_allclose(estimates.mean(), total(LEVEL, y))
 

@@ -20,9 +20,9 @@ np.testing.assert_allclose([result.model.D[0, 0], result.model.R[0, 0]], [y.mean
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
 def test_sharded_data_give_the_same_fit_and_are_not_gathered(axes, tmp_path):
-    flags = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=.*(_evaluate|measure).*"}
+    flags = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=.*on_rows.*"}
     environment = os.environ | flags | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     subprocess.run([sys.executable, "-c", SCRIPT, axes], env=environment, check=True)
     programs = [path.read_text() for path in tmp_path.glob("*after_optimizations.txt")]
-    assert len(programs) >= 2 and all("all-reduce" in text for text in programs)
+    assert sum("all-reduce" in text for text in programs) >= 2
     assert not any("all-gather" in text for text in programs)

@@ -10,8 +10,9 @@ import pytest
 
 import jplg
 from jplg.core.lbfgs import Limits
-from jplg.core.optimize import descend_each
-from jplg.learning.records import Chunks, Records
+from jplg.core.optimize import descend
+from jplg.learning.problems import of_records
+from jplg.learning.records import Records
 
 NILE = jplg.datasets.nile().y
 SERIES = [NILE, 1e-3 * NILE[::-1], np.full((20, 1), 5.0), NILE[:2], np.r_[NILE[:30], [[np.inf]]]]
@@ -39,17 +40,18 @@ def test_a_finished_problem_costs_nothing_more():
         calls[some] += 1
         return (widths[some] * (x - 2) ** 2).sum(1), 2 * widths[some] * (x - 2)
 
-    found = descend_each(bowls, np.zeros((3, 2)), Limits(100, 1e-12, 1.0))
+    found = descend(lambda some: lambda x: bowls(some, x), np.zeros((3, 2)), Limits(100, 1e-12, 1.0), 100)
     assert found.converged.all() and calls[0] == calls[2] < calls[1]
     np.testing.assert_allclose(found.position, 2, atol=1e-6)
 
 
 def test_one_long_series_does_not_pad_the_rest():
     lengths = [20] * 300 + [20_000, 25]
-    chunks = Chunks(Records([np.full((n, 1), float(k)) for k, n in enumerate(lengths)], None), np.float64)
-    assert sum(y.size for y, *_ in chunks.tables.values()) < 2 * sum(lengths)
+    records = Records([np.full((n, 1), float(k)) for k, n in enumerate(lengths)], None)
+    problems = of_records(records, np.arange(len(lengths)), np.float64)
+    assert sum(table.pool.blocks[0].data.y.size for table in problems.tables) < 2 * sum(lengths)
     some = np.array([301, 5, 300, 5, *range(200)])
-    found = chunks.map(lambda data, own: np.nansum(data.y, (1, 2)) + own, some, -some)
+    found = problems.bind(lambda pool: lambda own: np.nansum(pool.blocks[0].data.y, (1, 2, 3)) + own, some)(-some)
     np.testing.assert_array_equal(found, some * (np.array(lengths)[some] - 1))
 
 

@@ -12,9 +12,10 @@ from statsmodels.tsa.statespace.tests.results import results_structural
 
 import jplg
 from jplg.frames import from_frame, to_frame
-from jplg.identify.structural import direct
+from jplg.identify.structural import likelihoods as direct
 from jplg.identify.structural.space import Space
-from jplg.learning.records import Chunk
+from jplg.inference.data import Data
+from jplg.learning.pooling import Block, Pool
 from jplg.models.structural.structure import Assembly, Setting
 from jplg.structural import ARIMA, Constant, Cycle, Factors, Level, Noise, Regression, Season, Trend
 
@@ -247,7 +248,8 @@ def test_the_gradient_that_compiles_nothing_is_that_of_the_likelihood(structure,
     rng, inputs = np.random.default_rng(0), 2 * ("Regression" in repr(structure))
     space = Space(Assembly(structure, Setting(channels, inputs)))
     y = np.where(rng.random((3, 30, channels)) < 0.1, np.nan, rng.normal(size=(3, 30, channels)))
-    data = Chunk(y, rng.normal(size=(3, 30, inputs)) if inputs else None, np.full(3, 30, np.int32))
+    u = rng.normal(size=(3, 1, 30, inputs)) if inputs else None
+    data = Pool((Block(Data(y[:, None], u), np.ones((3, 1))),), np.ones(3))
     free, direction = rng.uniform(0.1, 0.3, (3, space.size)), rng.normal(size=(3, space.size))
     unit = np.ones((3, space.size))
     _, gradient = direct.score(space, data, free, unit)

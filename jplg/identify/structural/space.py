@@ -5,21 +5,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
+from jplg.learning.scaling import whiten
 from jplg.models.lds import AXES, LDS
 from jplg.models.structural.blocks import model_of
-from jplg.models.structural.parameters import CORNERS, Variance
-from jplg.models.structural.structure import Assembly
+from jplg.models.structural.parameters import Variance
+from jplg.models.structural.regression import Regression
+from jplg.models.structural.structure import Assembly, Constant
 from jplg.models.structural.summary import Summary
 
-_ARRAYS = ("A", "H", "Q", "R", "D", "state_offset", "observation_offset")
 
-
-class Starts(NamedTuple):
+class Beginnings(NamedTuple):
     """Free numbers from which to search, and their units. Each array has K first."""
 
     usual: np.ndarray
-    corners: np.ndarray  # `(K, CORNERS, size)`, or none if there are no variances to share out the noise.
+    corners: np.ndarray  # `(K, 3, size)`, or none if there are no variances to share out the noise.
     others: np.ndarray  # `(K, count, size)`: the usual start with one parameter changed.
+    scattered: np.ndarray  # Likewise, with all those changed whose likelihood has many maxima.
     unit: np.ndarray
 
 
@@ -88,45 +89,94 @@ class Space:
         ]
         return np.concatenate([np.zeros((*batch, 0)), *parts], -1)
 
-    def starts(self, summary: Summary) -> Starts:
-        starts, batch = self.assembly.starts(summary), (len(summary.y),)
-        names = [name for name in self.given if len(self.places[name])]
+    def free(self, values: dict[str, Any], unit: np.ndarray) -> np.ndarray:
+        """The free numbers of these values. Their batch axes are those of `unit`."""
+        batch, parameters = unit.shape[:-1], self.assembly.parameters
+        whole = {
+            name: np.broadcast_to(a, batch + self.given[name].shape)
+            for name, a in values.items()
+            if len(self.places[name])
+        }
+        return self.gather(
+            {name: parameters[name].domain.free(a, self.spread(name, unit)) for name, a in whole.items()},
+            batch,
+        )
 
-        def free(name: str, value: Any) -> np.ndarray:
-            value = np.broadcast_to(np.asarray(value, float), batch + self.given[name].shape)
-            return self.assembly.parameters[name].domain.free(value, np.asarray(starts[name].unit))
+    def starts(self, summary: Summary) -> Beginnings:
+        starts, count = self.assembly.starts(summary), len(summary.y)
+        starts = {name: starts[name] for name in self.given if len(self.places[name])}
+        unit = self.gather({name: start.unit for name, start in starts.items()}, (count,))
 
         def points(changes: list[dict[str, Any]]) -> np.ndarray:
-            moved = (usual | {name: free(name, value) for name, value in some.items()} for some in changes)
-            rows = np.array([self.gather(point, batch) for point in moved])
-            return rows.reshape(len(changes), *batch, self.size).swapaxes(0, 1)
+            values = {name: np.empty((len(changes), count, *self.given[name].shape)) for name in starts}
+            for name, rows in values.items():
+                for row, some in zip(rows, changes, strict=True):
+                    row[...] = some.get(name, starts[name].values[0])
+            return self.free(values, np.broadcast_to(unit, (len(changes), *unit.shape))).swapaxes(0, 1)
 
-        usual = {name: free(name, starts[name].values[0]) for name in names}
-        shared = [name for name in names if starts[name].corners]
-        corners = [{name: starts[name].corners[k] for name in shared} for k in range(CORNERS * bool(shared))]
-        others = [{name: value} for name in names for value in starts[name].values[1:]]
-        units = self.gather({name: starts[name].unit for name in names}, batch)
-        return Starts(points([{}])[:, 0], points(corners), points(others), units)
+        def together(kind: str) -> np.ndarray:
+            own = {name: getattr(start, kind) for name, start in starts.items() if len(getattr(start, kind))}
+            return points(
+                [
+                    {name: a[k % len(a)] for name, a in own.items()}
+                    for k in range(max(map(len, own.values()), default=0))
+                ]
+            )
+
+        others = points([{name: value} for name, start in starts.items() for value in start.values[1:]])
+        return Beginnings(points([{}])[:, 0], together("corners"), others, together("scattered"), unit)
+
+    def basis(self, summary: Summary) -> np.ndarray:
+        """`(K, size, size)`: steps that move a regression along whitened inputs, and about their mean.
+
+        So neither the origin nor the scale of a regressor changes the search.
+        """
+        basis, parts = np.tile(np.eye(self.size), (len(summary.y), 1, 1)), self.assembly.parts
+        names = {type(part): name for name, part in parts.items()}
+        slopes, level = f"{names.get(Regression)}.coefficients", f"{names.get(Constant)}.value"
+        if summary.u is None or slopes not in self.given:
+            return basis
+        wanders = any(
+            0 in part.frequencies(frozenset()) for part in parts.values() if type(part) is not Constant
+        )
+        for channel, free in enumerate(np.isnan(self.given[slopes])):
+            own = self.spread(slopes, np.arange(self.size))[channel, free] if free.any() else []
+            centred = level in self.given and np.isnan(self.given[level][channel])
+            for matrix, u, deviation in (
+                zip(basis, summary.u, summary.deviation[:, channel], strict=True) if len(own) else ()
+            ):
+                # Taking out the mean first keeps the digits of a regressor that is far from zero.
+                mean = u[:, free].mean(0) * centred
+                table = np.diff(u[:, free], axis=0, prepend=u[:1, free]) if wanders else u[:, free] - mean
+                matrix[np.ix_(own, own)] = steps = deviation * whiten(table.T @ table / len(table))[1].T
+                if centred:
+                    matrix[self.spread(level, np.arange(self.size))[channel], own] = (
+                        -mean @ steps / (2 * deviation)
+                    )
+        return basis
 
     def example(self) -> LDS:
-        """The model at an ordinary point, with one batch axis."""
-        return self.model(np.ones((1, self.size)), np.ones((1, self.size)))
+        """The linear model at an ordinary point."""
+        return self.linear(np.ones(self.size), np.ones(self.size))
 
-    def arrays(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
-        """The model's matrices and offsets. Only those that depend on the point have its batch axes."""
-        return {name: array for name, array in self._fields(free, unit).items() if name in _ARRAYS}
-
-    def model(self, free: AnyArray, unit: AnyArray) -> LDS:
-        """The model at a point, unchecked. One that overflows starts from NaN, so that the filter fails."""
-        fields = self._fields(free, unit)
-        if isinstance(free, np.ndarray):
-            moving = [name for name in _ARRAYS if np.ndim(fields.get(name, 0)) > len(AXES[name])]
-            sound = np.all([np.isfinite(fields[name]).reshape(len(free), -1).all(1) for name in moving], 0)
-            if not sound.all():
-                fields |= {name: (np.where(sound, fields[name].T, 0)).T for name in moving}
-                fields["initial_mean"] = np.where(sound[:, None], fields["initial_mean"], np.nan)
-        return model_of(fields, checked=False)
-
-    def _fields(self, free: AnyArray, unit: AnyArray) -> dict[str, Any]:
+    def fields(self, free: AnyArray, unit: AnyArray) -> dict[str, Any]:
+        """Those of the linear model. Only the arrays that depend on the point have its batch axes."""
         values = self.values(free, unit)
         return self.assembly.fields({name: a.astype(free.dtype) for name, a in values.items()}, free.dtype)
+
+    def linear(self, free: AnyArray, unit: AnyArray) -> LDS:
+        return self.of_fields(self.fields(free, unit))
+
+    def model(self, free: AnyArray, unit: AnyArray) -> Any:
+        return self.assembly.with_density(self.linear(free, unit), self.values(free, unit))
+
+    def of_fields(self, fields: dict[str, Any]) -> LDS:
+        """Unchecked. A model that overflows starts from NaN, so that the filter fails."""
+        moving = {
+            name: a for name, a in fields.items() if isinstance(a, np.ndarray) and a.ndim > len(AXES[name])
+        }
+        if not all(np.isfinite(array).all() for array in moving.values()):
+            sound = np.all([np.isfinite(a).all(tuple(range(-len(AXES[k]), 0))) for k, a in moving.items()], 0)
+            fields = fields | {name: np.where(np.isfinite(array), array, 0) for name, array in moving.items()}
+            fields["initial_mean"] = np.where(sound[..., None], fields["initial_mean"], np.nan)
+        return model_of(fields, checked=False)

@@ -34,6 +34,8 @@ class Conditional(eqx.Module):
         noise: The part of the noise that does not depend on the state.
         varying: Functions for the parts that do, each giving a flattened covariance.
         log_density: Of the readings, in place of the Gaussian's, for particles.
+        moments: With a ready-made density, the readings' mean and flattened covariance for a Gaussian state.
+        sampler: With one, a draw of the readings, from the state and standard normals.
         unanchored: If `function` takes a step from an anchor to a step from another, the function of points.
     """
 
@@ -42,6 +44,8 @@ class Conditional(eqx.Module):
     noise: Any
     varying: tuple[Traced, ...] = ()
     log_density: Traced | None = None
+    moments: Traced | None = None
+    sampler: Traced | None = None
     unanchored: Any = None
     additive: bool = eqx.field(static=True, default=True)
 
@@ -203,7 +207,9 @@ def _less(slope: Matrix) -> Matrix:
 
 def draw(law: Conditional, x: Matrix, normal: Matrix) -> tuple[Matrix, Int[Array, "..."]]:
     """A draw for each column of `x`, from as many columns of standard normals."""
-    if isinstance(law.noise, Deviations):
+    if law.sampler is not None:
+        value, status = at_points(law.sampler, x, (law.inputs, normal[:, 0])), jnp.int32(Status.OK)
+    elif isinstance(law.noise, Deviations):
         value, status = at_points(law.function.call, x, law.inputs), jnp.int32(Status.OK)
         value = law.function.range.plus(value, law.noise.root[:, None] * normal)
     elif law.additive:

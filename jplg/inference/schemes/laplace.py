@@ -30,7 +30,7 @@ from jplg.inference.schemes.laws import laws_of
 from jplg.methods.extended import Extended
 from jplg.methods.laplace import Laplace
 from jplg.methods.options import MethodPlan
-from jplg.methods.traced import jacobian_at
+from jplg.methods.traced import at_points, jacobian_at
 from jplg.models.markers import Diffuse
 from jplg.models.nonlinear import Nonlinear
 
@@ -135,6 +135,9 @@ class LaplaceFilter(GaussianFilter):
         return smoothing, state.status
 
     def _readings(self, sensor: Any, x: Gaussian) -> tuple[Vector, Matrix]:
+        if sensor.moments is not None:
+            found, m = at_points(sensor.moments, x.mean[:, None], (sensor.inputs, x.cov))[:, 0], sensor.size
+            return found[:m], found[m:].reshape(m, m, *found.shape[1:])
         image, noise = approximate(sensor, self.plan.rule, x, False)
         return sensor.function.range.wrap(image.joint.mean), image.joint.cov + noise.cov
 

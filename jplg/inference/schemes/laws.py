@@ -24,10 +24,12 @@ from jplg.inference.schemes.charts import charted
 from jplg.inference.schemes.conditional import Conditional, Deviations, Laws
 from jplg.methods.base import Rule
 from jplg.methods.traced import Function, prepared, trace_function
+from jplg.models.batches import has_batched_functions
 from jplg.models.flow import FlowNoise
 from jplg.models.functions import NonAdditive, release
 from jplg.models.markers import Diagonal, Diffuse, PerStep, dense, values, with_time
 from jplg.models.nonlinear import Nonlinear, check_angles
+from jplg.models.with_density import ready_made
 
 Posed = tuple[Conditional, Int[Array, "..."]]
 """A conditional of `Batched` arrays with a time axis, and any failure found in the model."""
@@ -40,6 +42,7 @@ def laws_of(
     keys: Array | None = None,
     density: bool = False,
     diagonal: bool = False,
+    draws: bool = False,
 ) -> tuple[Any, Int[Array, "..."]]:
     """The `Laws` of a `Nonlinear` or an `LDS`, and any failure found in it.
 
@@ -50,7 +53,13 @@ def laws_of(
         keys: A key for each trajectory, if uncertain functions are to be drawn whole.
         density: Whether the sensor needs the model's `log_density`.
         diagonal: Whether `Diagonal` noises may become `Deviations`.
+        draws: Whether readings will be drawn.
     """
+    if has_batched_functions(model):
+        raise ValueError(
+            "The arrays inside this model's functions have batch axes, which only log_likelihood, filter, "
+            "smooth, forecast, update and predict take. Index one model, as in models[0], or use jax.vmap."
+        )
     if isinstance(model, Nonlinear) and isinstance(model.initial_cov, Diffuse):
         raise ValueError(
             "Only method=Laplace() can start a Nonlinear model from Diffuse(). "
@@ -74,6 +83,8 @@ def laws_of(
         return Laws([Batched(a, 3) for a in noises] + lengths, None), none[1]
     transition, moving = _transition(model, window, rule, keys) if window.advances else none
     sensor, sensing = _sensor(model, window, rule, keys, density) if window.senses else none
+    if draws and window.senses and getattr(model, "log_density", None) is not None:
+        sensor = dataclasses.replace(sensor, sampler=shared(_trace_sampler(model, sensor)))
     return Laws(transition, sensor), first(moving, sensing)
 
 
@@ -156,6 +167,8 @@ def _sensor(model: Any, window: Window, rule: Rule | None, keys: Array | None, d
     law, status = _nonlinear(model, window, rule, keys, "h", size, reason)
     if density and model.log_density is not None:
         law = dataclasses.replace(law, log_density=shared(_trace_density(model, law)))
+    if density and ready_made(model):
+        law = dataclasses.replace(law, moments=shared(_trace_moments(model, law)))
     return law, status
 
 
@@ -163,8 +176,8 @@ def _nonlinear(
     model: Nonlinear, window: Window, rule: Rule | None, keys: Any, name: str, size: int | None, reason: str
 ) -> Posed:
     noise, geometry = ("Q", model.geometry) if name == "f" else ("R", Geometry(model.observation_angles))
-    source, cov, n, dtype = getattr(model, name), getattr(model, noise), model.dim, model.initial_mean.dtype
-    source = prepared(source)
+    source, cov = (prepared(model.f), model.Q) if name == "f" else (prepared(model.h), model.sensor_noise)
+    n, dtype = model.dim, model.initial_mean.dtype
     additive = not isinstance(source, NonAdditive)
     x = jax.ShapeDtypeStruct((n if additive else n + values(cov).shape[-1],), dtype)
     inputs: Any = (window.u, None)
@@ -277,6 +290,39 @@ def _trace_density(model: Nonlinear, law: Conditional) -> Traced:
 
     x, y = (jax.ShapeDtypeStruct((size,), dtype) for size in (model.dim, m))
     return trace("log_density", density, x, (_row(law.inputs), y))
+
+
+def _trace_moments(model: Any, law: Conditional) -> Traced:
+    """The readings' mean and covariance in one vector, from the state's mean and from (inputs, its cov)."""
+
+    def moments(x: Array, given: Any) -> Array:
+        (u, _), cov = given
+        H = jax.jacfwd(model.h.signal)(x, u)
+        mean, cov = model.density._moments(model.h.signal(x, u), H @ cov @ H.T)
+        return jnp.concatenate([mean, cov.ravel()])
+
+    x, cov = (jax.ShapeDtypeStruct((model.dim,) * rank, model.initial_mean.dtype) for rank in (1, 2))
+    return trace("moments", moments, x, (_row(law.inputs), cov))
+
+
+def _trace_sampler(model: Any, law: Conditional) -> Traced:
+    """A draw of the readings, from the state and from (inputs, normals). Each normal seeds its channel."""
+    if ready_made(model) is None:
+        raise ValueError(
+            "Readings cannot be drawn from a log_density of your own. Use with_density with Poisson(), "
+            "Bernoulli(), NegativeBinomial() or StudentT(); or for Gaussian readings about h, draw from a "
+            "model without the log_density."
+        )
+
+    def drawn(x: Array, given: Any) -> Array:
+        (u, _), normals = given
+        seeds = lax.bitcast_convert_type(lax.stop_gradient(normals).astype(jnp.float32), jnp.uint32)
+        signal = model.h.signal(x, u)
+        density = jax.tree.map(lambda a: jnp.broadcast_to(a, signal.shape), model.density)
+        return jax.vmap(lambda one, seed, s: one.draw(jax.random.key(seed), s))(density, seeds, signal)
+
+    x, normals = (jax.ShapeDtypeStruct((size,), model.initial_mean.dtype) for size in (model.dim, law.size))
+    return trace("draw", drawn, x, (_row(law.inputs), normals))
 
 
 def _linear(window: Window, matrix: Any, drive: Any, offset: Any, cov: Any) -> Posed:

@@ -1,7 +1,7 @@
 """The predictive linear-Gaussian model."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -19,6 +19,7 @@ from jplg.core.factored import Factored
 from jplg.core.precision import public_builder
 from jplg.core.pytrees import assembled
 from jplg.core.status import Status
+from jplg.models.batches import batch_shape
 from jplg.models.lds import LDS
 from jplg.models.plg import views
 from jplg.models.plg.construction import build
@@ -28,7 +29,6 @@ from jplg.models.plg.realisation import (
     Realisation,
     Tangents,
     assemble,
-    batch_shape,
     unchanged_arrays,
     with_noise_where,
 )
@@ -87,6 +87,8 @@ class PLG(LinearModel):
     # These two change the views but not the distribution: see `views.parameters`.
     _adjustment: Float[AnyArray, "..."] | None
     _offsets_apart: bool = eqx.field(static=True)
+
+    core_axes: ClassVar[dict[str, str]] = {"_tangents": "nn", "_adjustment": "kk"}
 
     @full_precision
     def __init__(

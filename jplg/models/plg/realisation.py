@@ -5,7 +5,7 @@ only inside a set with a complicated boundary. A realisation has neither fault.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -59,6 +59,8 @@ class Realisation(eqx.Module):
     D: Float[AnyArray, "... m l"] | None = None
     state_offset: Float[AnyArray, "... n"] | None = None
     observation_offset: Float[AnyArray, "... m"] | None = None
+
+    core_axes: ClassVar[dict[str, str]] = AXES
 
 
 class Dense(NamedTuple):
@@ -129,9 +131,3 @@ def spreading(mixing: Float[AnyArray, "*batch others k"], skyline: Skyline) -> F
     others, k = mixing.shape[-2:]
     order = np.argsort(np.concatenate([observed(skyline), unobserved(skyline, others + k)]))
     return join([np.eye(k, dtype=mixing.dtype), mixing], axis=-2)[..., order, :]
-
-
-def batch_shape(realisation: Realisation) -> tuple[int, ...]:
-    """The batch axes of all the arrays, broadcast."""
-    arrays = {name: array for name, array in vars(realisation).items() if array is not None}
-    return np.broadcast_shapes(*(array.shape[: -len(AXES[name])] for name, array in arrays.items()))

@@ -93,7 +93,8 @@ class Polynomial(Domain):
             last, rest = coefficients[..., -1:], coefficients[..., :-1]
             coefficients = (rest + last * rest[..., ::-1]) / (1 - last**2)
             partial.append(last)
-        return (np.arcsin if self.moving_average else np.arctanh)(np.concatenate(partial[::-1], -1))
+        inside = np.clip(np.concatenate(partial[::-1], -1) / _INSIDE, -_INSIDE, _INSIDE)
+        return (np.arcsin if self.moving_average else np.arctanh)(inside)
 
 
 class Parameter(NamedTuple):
@@ -126,15 +127,14 @@ class Start(NamedTuple):
     """Starting values, the usual one first, and the size of a step. Each broadcasts to `(K, *shape)`.
 
     The likelihood of several variances often has a maximum for each way of sharing out the noise. A variance
-    has a value for each of the `CORNERS`, from which searches approach those maxima from different sides.
+    has a value for each of three `corners`, from which searches approach those maxima from different sides.
+    An ARMA has many more, and its polynomials have a value for each of the `scattered` starts.
     """
 
     values: Sequence[Any]
     unit: Any = 1.0
     corners: Sequence[Any] = ()
-
-
-CORNERS = 3
+    scattered: Sequence[Any] = ()
 
 
 def variance_start(deviation: np.ndarray, usual: Any, least: Any, corners: Sequence[Any] = ()) -> Start:

@@ -61,12 +61,12 @@ class Regression(Part):
         )
 
     def starts(self, summary: Summary, setting: Setting) -> dict[str, Start]:
-        coefficients, changes = summary.regression
+        coefficients = summary.regression
         assert summary.u is not None
         sizes = np.sqrt([(record**2).mean(0) for record in summary.u])[:, None]
         deviation = summary.deviation[..., None]
         return {
-            "coefficients": Start([coefficients], deviation / changes),
+            "coefficients": Start([coefficients]),
             "variance": variance_start(deviation / np.where(sizes > 0, sizes, 1), 0.1, 0.02),
         }
 

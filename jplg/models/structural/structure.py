@@ -11,15 +11,18 @@ import jax
 import numpy as np
 
 from jplg._jax.placing import frozen
-from jplg.core.backend import AnyArray
+from jplg.core.backend import AnyArray, to_jax
 from jplg.core.checks import ArrayInput, as_float, as_numpy, check_count, common_dtype, concrete
 from jplg.core.precision import public_builder
+from jplg.core.pytrees import replaced
 from jplg.models.lds import LDS
 from jplg.models.structural.blocks import Block, diagonal, model_of, side_by_side
 from jplg.models.structural.parameters import Domain, Parameter, Start, Variance, variance_start
 from jplg.models.structural.summary import Summary
+from jplg.models.with_density import of_linear
 
 MOST_STATES = 1000
+_LEAST = 1e-15  # A dispersion of exactly zero has no density.
 
 
 class Setting(NamedTuple):
@@ -237,10 +240,17 @@ class Assembly:
             )
         if not kinds["Constant"] and not any(0 in part.frequencies(frozenset()) for part in parts):
             parts.append(Constant())
-        dynamic = [part for part in parts if type(part).__name__ not in ("Regression", "Constant", "Noise")]
+        dynamic = [
+            part
+            for part in parts
+            if type(part).__name__ not in ("Regression", "Constant", "Noise", "Readings")
+        ]
+        self.density = next((getattr(part, "density") for part in parts if hasattr(part, "density")), None)  # noqa: B009
+        if self.density and any(type(part) is Noise and np.any(part.variance != 0) for part in parts):
+            raise ValueError("density takes the place of the noise, so leave out Noise().")
         own_noise = any(part.wants_noise is False for part in dynamic if type(part).__name__ == "Factors")
         unobserved = any(part.wants_noise for part in dynamic)
-        if not kinds["Noise"] and not own_noise and (unobserved or not dynamic):
+        if not kinds["Noise"] and not own_noise and not self.density and (unobserved or not dynamic):
             parts.append(Noise())
 
         self.parts = dict(zip(_names(parts), parts, strict=True))
@@ -285,7 +295,18 @@ class Assembly:
         values = self.values(params)
         traced = [value for value in values.values() if isinstance(value, jax.Array)]
         dtype = common_dtype(*(traced or params.values()))
-        return model_of(self.fields({name: value.astype(dtype) for name, value in values.items()}, dtype))
+        values = {name: value.astype(dtype) for name, value in values.items()}
+        return self.with_density(model_of(self.fields(values, dtype)), values)
+
+    def with_density(self, linear: LDS, values: Mapping[str, AnyArray]) -> Any:
+        """The model with its readings' density, if it has one."""
+        if self.density is None:
+            return linear
+        own = {
+            name: values[f"density.{name}"] + _LEAST * (name == "dispersion")
+            for name in self.density.positive_fields
+        }
+        return to_jax(of_linear(linear, replaced(self.density, **own), density_rank=1))
 
     def starts(self, summary: Summary) -> dict[str, Start]:
         return {

@@ -29,18 +29,18 @@ class Summary:
         return np.array([[_size(column[~np.isnan(column)]) ** 2 for column in one.T] for one in centred])
 
     @functools.cached_property
-    def regression(self) -> tuple[np.ndarray, np.ndarray]:
-        """`(K, m, l)`: least squares between changes, which trends do not mislead, and the changes' size."""
+    def regression(self) -> np.ndarray:
+        """`(K, m, l)`: least squares between changes, which trends do not mislead."""
         assert self.u is not None
         shape = (len(self.y), self.y[0].shape[1], self.u[0].shape[1])
-        coefficients, sizes = np.zeros(shape), np.ones(shape)
+        coefficients = np.zeros(shape)
         for k, channel in np.ndindex(shape[:2]):
             seen = ~np.isnan(self.y[k][:, channel])
             changes = np.diff(self.u[k][seen], axis=0)
-            sizes[k, channel] = [_size(column) for column in changes.T]
-            solution = np.linalg.lstsq(changes / sizes[k, channel], np.diff(self.y[k][seen, channel]))[0]
-            coefficients[k, channel] = solution / sizes[k, channel]
-        return coefficients, sizes
+            sizes = np.array([_size(column) for column in changes.T])
+            solution = np.linalg.lstsq(changes / sizes, np.diff(self.y[k][seen, channel]))[0]
+            coefficients[k, channel] = solution / sizes
+        return coefficients
 
     @functools.cached_property
     def intercept(self) -> np.ndarray:
@@ -48,7 +48,7 @@ class Summary:
         if self.u is None:
             return self.mean
         inputs = np.array([record.mean(0) for record in self.u])
-        return self.mean - (self.regression[0] @ inputs[..., None])[..., 0]
+        return self.mean - (self.regression @ inputs[..., None])[..., 0]
 
     def autoregression(self, differences: np.ndarray, count: int) -> np.ndarray:
         """`(K, m, count)`: Burg's stationary coefficients, for what the regression and differencing leave."""
@@ -56,7 +56,7 @@ class Summary:
         for k, channel in np.ndindex(self.mean.shape):
             column = self.y[k][:, channel] - self.intercept[k, channel]
             if self.u is not None:
-                column = column - self.u[k] @ self.regression[0][k, channel]
+                column = column - self.u[k] @ self.regression[k, channel]
             forward = backward = np.convolve(column, differences, "valid")
             coefficients = np.zeros(0)
             for _ in range(count):
