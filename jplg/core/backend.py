@@ -42,6 +42,8 @@ ACCELERATOR_MEMORY = 2**31
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any array is JAX's, and otherwise NumPy."""
+    if len(trees) == 1 and type(trees[0]) is np.ndarray:
+        return np
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
 
 

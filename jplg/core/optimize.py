@@ -88,10 +88,8 @@ def descend(
     """
     active = np.arange(len(positions))
     evaluate, propose = objective(active), proposer and proposer.steps(active)
-    state, tried = (
-        lbfgs.begin(positions, proposer and proposer.memory),
-        Point(positions, *evaluate(positions)),
-    )
+    state = lbfgs.begin(positions, proposer and proposer.memory)
+    tried = Point(positions, *evaluate(positions))
     # Only an evaluation shows whether the objective closes over traced values.
     if not concrete(tried, limits):
         return _descend_traced(evaluate, propose, to_jax(state), limits, capacity)

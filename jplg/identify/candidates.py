@@ -19,7 +19,7 @@ from jplg.identify.ce import estimate_by_means
 from jplg.identify.episodes import Episodes
 from jplg.identify.iv import estimate_by_past
 from jplg.identify.kalman_numpy import System, log_likelihood, with_own_start
-from jplg.identify.repair import best_valid
+from jplg.identify.repair import as_system, best_repair
 from jplg.identify.subspace import compressor
 from jplg.models.plg import skyline as sky
 from jplg.models.plg.skyline import Skyline
@@ -117,7 +117,7 @@ class Proposals:
         for lags in (lags for lags in range(1, most + 1) if lags in wanted):
             model, skyline = self._regression(lags), sky.even_skyline(m * lags, m)
             system = self.criterion.start(realise(model, self.filled))
-            candidates.append(self._scored("autoregression", system, model.parameters, skyline))
+            candidates.append(self.scored("autoregression", system, model.parameters, skyline))
         return candidates
 
     def ladder(self) -> list[Candidate]:
@@ -138,22 +138,22 @@ class Proposals:
         pasts = {min(most, max(least + 1, factor * self.long_lags)) for factor in (1, 2)}
         systems = [self._compressor(lags)(dim) for lags in sorted(pasts)]
         return [
-            self._scored("subspace", self.criterion.start(system), self.parameters(dim))
+            self.scored("subspace", self.criterion.start(system), self.parameters(dim))
             for system in systems
             if system.dim == dim
         ]
 
     def instrumental(self, skyline: Skyline, to_beat: float) -> list[Candidate]:
-        """IV and CE on a skyline. Making one valid takes up to a second, so only a leader is given it."""
+        """IV and CE on a skyline. Only a leader is made valid."""
         parameters, candidates = self.parameters(len(skyline)), []
         for method, arguments in self._estimates(skyline):
-            found = self._scored(method, _as_system(arguments, self.episodes), parameters, skyline)
+            found = self.scored(method, as_system(arguments, self.episodes), parameters, skyline)
             if found.score > to_beat or to_beat == -np.inf:
                 with contextlib.suppress(ValueError):
                     valid = System.from_plg(
-                        best_valid([arguments], self.episodes).model, self.episodes.inputs
+                        best_repair(arguments, self.episodes).model(), self.episodes.inputs
                     )
-                    candidates.append(self._scored(method, valid, parameters, skyline))
+                    candidates.append(self.scored(method, valid, parameters, skyline))
             else:
                 candidates.append(found)
         return candidates
@@ -169,26 +169,7 @@ class Proposals:
                 continue
             yield method, arguments | {"D": D if D.size else None}
 
-    def _scored(
+    def scored(
         self, method: str, system: System, parameters: float, skyline: Skyline | None = None
     ) -> Candidate:
         return Candidate(method, system, parameters, self.criterion.score(system, parameters), skyline)
-
-
-def _as_system(arguments: dict[str, Any], episodes: Episodes) -> System:
-    """The paper's recursion as a Kalman predictor. Its noise is indefinite, so it can only be scored."""
-    G, J, C = arguments["G"], arguments["J"], arguments["C_eta"]
-    m, l = episodes.channels, episodes.inputs
-    return System(
-        A=G,
-        B=arguments["L"] if l else np.zeros((len(G), 0)),
-        H=J,
-        D=arguments["D"] if l else np.zeros((m, 0)),
-        Q=G @ C + C.T @ G.T + arguments["Sigma_eta"],
-        R=arguments.get("Sigma_adj", np.zeros((m, m))),
-        cross_cov=C.T @ J.T,
-        state_offset=arguments["state_offset"],
-        observation_offset=arguments.get("observation_offset", np.zeros(m)),
-        initial_mean=arguments["mu0"],
-        initial_cov=arguments["Sigma0"],
-    )

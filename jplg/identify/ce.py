@@ -6,12 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput
 from jplg.core.precision import public_builder
-from jplg.identify.episodes import Episodes, covariance, in_precision, read_episodes, read_shape
+from jplg.identify.episodes import (
+    Episodes,
+    covariance,
+    for_each_group,
+    in_precision,
+    read_episodes,
+    read_shape,
+)
 from jplg.identify.iv import without_feedthrough
 from jplg.identify.regression import Projection, estimate, project, skylines_of, whitener
-from jplg.identify.repair import best_valid
+from jplg.identify.repair import Repair, best_repair
+from jplg.learning.records import by_group
+from jplg.models.batches import stack
 from jplg.models.plg import PLG
 from jplg.models.plg.skyline import Skyline, SkylineInput, longest_lead
 
@@ -27,6 +37,7 @@ def ce(
     dim: int | None = None,
     skyline: SkylineInput | None = None,
     feedthrough: bool | None = None,
+    groups: ArrayInput | None = None,
 ) -> PLG:
     """Estimates a PLG from many episodes, by regressing the mean at each step on the means before it.
 
@@ -42,6 +53,8 @@ def ce(
         skyline: `(lead, channel)` pairs, in place of `dim`. If it leaves out a channel, the estimate is
             variance-adjusted.
         feedthrough: Whether `u[t]` may show in `y[t]` already, as for `fit`.
+        groups: A label for each episode. Each label gets its own model on one skyline, along a batch axis in
+            their sorted order.
 
     Returns:
         A valid PLG, estimated in float64 and given in the precision of `y`.
@@ -65,18 +78,29 @@ def ce(
     if dim is None:
         raise TypeError("ce needs dim or skyline, got neither. jplg.fit and jplg.choose_order choose them.")
     D, delayed = without_feedthrough(episodes, feedthrough)
-    skylines = [skyline] if skyline else _skylines(delayed, dim)
-    estimates, doubts = zip(*(estimate_by_means(delayed, skyline) for skyline in skylines), strict=True)
-    model, remedy = best_valid([estimate | {"D": D} for estimate in estimates], episodes)
-    if doubt := doubts[skylines.index(model.skyline)]:
-        warnings.warn(doubt, stacklevel=2)
-    if remedy:
-        warnings.warn(
-            f"CE's estimate was not a valid PLG, and was repaired by {remedy}. "
-            "Improve it with jplg.refine, or record more episodes.",
-            stacklevel=2,
-        )
-    return in_precision(model, dtype)
+    skylines, labels, each = [skyline] if skyline else _skylines(delayed, dim), None, [(episodes, D, delayed)]
+    if groups is not None:
+        labels, parts = by_group(y, u, groups)
+
+        def read(y: Any, u: Any) -> tuple[Any, ...]:
+            return (own := read_episodes(y, u)[0]), *without_feedthrough(own, D is not None)
+
+        each = for_each_group(labels, read, parts)
+        skylines[1:] = [a for a in skylines[1:] if not any(_obstacle(own, a) for *_, own in each)]
+
+    def estimates(own: Episodes, D: Any, delayed: Episodes) -> list[tuple[Repair, str | None]]:
+        found = (estimate_by_means(delayed, skyline) for skyline in skylines)
+        return [(best_repair(arguments | {"D": D}, own), doubt) for arguments, doubt in found]
+
+    found = for_each_group(labels, estimates, each)
+    chosen = max(zip(*found, strict=True), key=lambda column: sum(repair.score for repair, _ in column))
+    models = for_each_group(labels, Repair.model, [(repair,) for repair, _ in chosen])
+    for message in dict.fromkeys(
+        text for repair, doubt in chosen for text in (doubt, repair.notice("CE's")) if text
+    ):
+        warnings.warn(message, stacklevel=2)
+    with host_float64():
+        return in_precision(models[0] if labels is None else stack(models), dtype)
 
 
 def estimate_by_means(episodes: Episodes, skyline: Skyline) -> tuple[dict[str, Any], str | None]:

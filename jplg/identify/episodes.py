@@ -1,6 +1,7 @@
 """Data as the eager estimators hold it: NumPy float64, one batch axis, cut into windows of time."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -114,6 +115,12 @@ def least_squares(regressors: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dtype]:
+    episodes, dtype = read_unchecked(y, u)
+    _check_channels(episodes, dtype)
+    return _without_idle_inputs(episodes, dtype), dtype
+
+
+def read_unchecked(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dtype]:
     """The data in float64, unrounded, and the precision in which the caller works."""
     if not concrete(y, u):
         raise TypeError(
@@ -129,9 +136,7 @@ def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dty
         np.broadcast_to(array, batch + array.shape[-2:]).reshape(int(np.prod(batch)), *array.shape[-2:])
         for array in (readings, inputs)
     )
-    episodes, dtype = Episodes(readings, inputs).trimmed(), jax.dtypes.canonicalize_dtype(data.y.dtype)
-    _check_channels(episodes, dtype)
-    return _without_idle_inputs(episodes, dtype), dtype
+    return Episodes(readings, inputs).trimmed(), jax.dtypes.canonicalize_dtype(data.y.dtype)
 
 
 def in_pieces(y: Any, u: Any) -> tuple[Any, Any]:
@@ -144,6 +149,17 @@ def in_pieces(y: Any, u: Any) -> tuple[Any, Any]:
         return series and [np.asarray(a)[i : i + rows] for a in series for i in range(0, len(a), rows)]
 
     return cut(y), cut(u)
+
+
+def for_each_group(labels: Any, function: Callable[..., Any], arguments: list[tuple[Any, ...]]) -> list[Any]:
+    """The function's value for each, with a refusal naming the group. Without labels there is just one."""
+    found = []
+    for label, own in zip(labels or [None], arguments, strict=True):
+        try:
+            found.append(function(*own))
+        except ValueError as error:
+            raise (error if labels is None else ValueError(f"In the group {label!r}: {error}")) from None
+    return found
 
 
 def read_shape(dim: Any, skyline: Any, channels: int) -> tuple[int | None, Skyline | None]:

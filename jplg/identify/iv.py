@@ -21,7 +21,7 @@ from jplg.identify.episodes import (
 from jplg.identify.excitation import read_feedthrough
 from jplg.identify.kalman_numpy import shrunk_start
 from jplg.identify.regression import Projection, Projector, estimate, grow_skyline, project, skylines_of
-from jplg.identify.repair import best_valid
+from jplg.identify.repair import best_repair
 from jplg.identify.units import Units
 from jplg.models.plg import PLG
 from jplg.models.plg.skyline import Skyline, SkylineInput, longest_lead
@@ -85,11 +85,9 @@ def iv(
     else:
         skylines = [skyline] if skyline else skylines_of(dim, _on_past(delayed), episodes.channels)
     skylines[1:] = [other for other in skylines[1:] if _project(delayed, longest_lead(other) + 1) is not None]
-    model, remedy = best_valid([estimate_by_past(delayed, s) | {"D": D} for s in skylines], episodes)
-    if remedy:
-        message = (
-            f"The estimate was not a valid PLG, and was repaired by {remedy}. Improve it with jplg.refine."
-        )
+    repairs = (best_repair(estimate_by_past(delayed, own) | {"D": D}, episodes) for own in skylines)
+    model = (repair := max(repairs, key=lambda repair: repair.score)).model()
+    if message := repair.notice("The"):
         warnings.warn(message, stacklevel=2)
     return in_precision(model, dtype)
 

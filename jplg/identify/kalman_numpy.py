@@ -85,6 +85,15 @@ def _gains(model: System, cov: np.ndarray, seen: np.ndarray) -> Gains:
     return Gains(cov, precision, log_det, gain, (next_cov + next_cov.mT) / 2)
 
 
+def steady_gains(model: System) -> Gains:
+    """Those after enough complete steps to settle, or nearly."""
+    gains, seen = None, np.ones((1, len(model.H)), bool)
+    for _ in range(model.dim + 300):
+        gains = _gains(model, model.initial_cov[None] if gains is None else gains.next_cov, seen)
+    assert gains is not None
+    return gains
+
+
 def steps(model: System, episodes: Episodes) -> Iterator[Step]:
     """Runs the Kalman predictor, reusing its gains for as long as they stand still."""
     seen = ~episodes.gaps
@@ -133,6 +142,17 @@ def step_scores(model: System, episodes: Episodes) -> np.ndarray:
         return np.full(running.shape, -np.inf)
     constants = np.isfinite(episodes.y).sum(-1) * np.log(2 * np.pi)
     return np.where(running, -(np.stack(misfits, 1) + constants) / 2, 0)
+
+
+def misfit_ahead(model: System, filled: Episodes, ahead: int, skip: int) -> float:
+    """Nats a reading, up to a constant: the log spread of the errors of predictions this many steps ahead."""
+    means, count = np.stack([step.mean for step in steps(model, filled)], 1), filled.y.shape[1] - ahead + 1
+    means, drive = means[:, :count], filled.u @ model.B.T + model.state_offset
+    for lead in range(ahead - 1):
+        means = means @ model.A.T + drive[:, lead : lead + count]
+    errors = (filled.y - filled.u @ model.D.T - model.observation_offset)[:, ahead - 1 :] - means @ model.H.T
+    errors = errors[:, skip:][filled.running[:, ahead - 1 + skip :]]
+    return float(np.log((errors**2).mean(0)).mean() / 2) if len(errors) else 0.0
 
 
 def smooth_readings(model: System, episodes: Episodes) -> np.ndarray:
@@ -190,10 +210,8 @@ def with_broad_start(model: System, episodes: Episodes) -> System:
 
 def with_own_start(model: System, episodes: Episodes) -> System:
     """Takes a few EM steps from the model's start, a broad one, towards where the episodes began."""
-    broad, head = (
-        (model.initial_mean, model.initial_cov),
-        episodes.head(model.dim + _STEPS_THAT_SHOW_THE_START),
-    )
+    broad = (model.initial_mean, model.initial_cov)
+    head = episodes.head(model.dim + _STEPS_THAT_SHOW_THE_START)
     for _ in range(3 if len(episodes.y) > 1 else 0):
         mean, cov = shrunk_start(*_smooth_starts(model, head), broad)
         model = model._replace(initial_mean=mean, initial_cov=cov)

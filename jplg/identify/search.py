@@ -1,13 +1,18 @@
 """The search behind `fit`: score many cheap estimates, then refine the few that might win."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jplg.identify.candidates import Candidate, Proposals, best
 from jplg.identify.episodes import Episodes
-from jplg.identify.kalman_numpy import System, step_scores, with_broad_start
-from jplg.learning.refine import refine
+from jplg.identify.kalman_numpy import System, log_likelihood, misfit_ahead, step_scores, with_broad_start
+from jplg.identify.stability import radius, stabilised
+from jplg.learning.driver import Stop
+from jplg.learning.likelihoods import Options
+from jplg.learning.problems import pose
+from jplg.learning.refine import refine_all
+from jplg.models.batches import stack
 from jplg.models.plg import skyline as sky
 from jplg.models.plg.skyline import Skyline
 
@@ -27,6 +32,12 @@ _TRUST_IN_START = 0.3
 _LARGE_GAIN = 0.02
 _MOST_ROUNDS = 4
 _STRETCHES = 8
+# The leaders are made safe, and are judged on their predictions this many steps ahead as well.
+_LEADERS, _AHEAD = 3, 10
+# A stable model is preferred unless it loses this many nats, which chance seldom gives a unit root.
+_CHANCE = 4.0
+# A record cannot tell a mode that is slower than itself from a drift. So it may lose these nats a reading too.
+_DRIFT = 0.01
 
 
 class Outcome(NamedTuple):
@@ -34,19 +45,19 @@ class Outcome(NamedTuple):
 
     candidate: Candidate
     history: np.ndarray | None = None
-    converged: bool = True
+    stop: int = Stop.CONVERGED
 
     @property
     def score(self) -> float:
         return self.candidate.score
 
+    def scoring(self, score: float) -> "Outcome":
+        return self._replace(candidate=self.candidate._replace(score=float(score)))
 
-def search(proposals: Proposals, dim: int | None, skyline: Skyline | None, progress: bool) -> list[Outcome]:
-    """Everything tried, in order. Call it with x64 enabled."""
-    if dim is None:
-        return _search_orders(proposals, progress)
-    m = proposals.episodes.channels
-    starts = []
+
+def first_estimates(proposals: Proposals, dim: int, skyline: Skyline | None) -> list[Candidate]:
+    """The cheap ones of this size. Call it, and all that follows, with x64 enabled."""
+    m, starts = proposals.episodes.channels, []
     # These estimates have a general H, which a skyline holds only if it takes in as many channels as it can.
     if skyline is None or len(sky.observed(skyline)) == min(dim, m):
         starts = proposals.autoregressions(dim) + proposals.subspace(dim)
@@ -58,7 +69,7 @@ def search(proposals: Proposals, dim: int | None, skyline: Skyline | None, progr
             f"y has too little data for a model of dimension {dim}: {proposals.episodes.readings} readings, "
             f"in episodes of up to {proposals.episodes.y.shape[1]} steps. Lower dim, or let fit choose it."
         )
-    return [*map(Outcome, starts), improve(best(starts), proposals, progress)]
+    return starts
 
 
 def ranked(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
@@ -81,13 +92,54 @@ def ranked(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
         optimism = (
             max(leads.mean() - leads[1:-1].mean(), 0) * scored.sum() / np.isfinite(episodes.y[scored]).sum()
         )
-        return outcome._replace(candidate=outcome.candidate._replace(score=float(outcome.score - optimism)))
+        return outcome.scoring(outcome.score - optimism)
 
     tried = [discounted(outcome) if outcome.score > plain[0].score else outcome for outcome in tried]
     return sorted(tried, key=lambda outcome: -outcome.score)
 
 
-def _search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
+def judged(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
+    """The ranked models again, with the leaders stable unless the data deny it, and judged several steps ahead.
+
+    Those predictions count as if every tenth reading had been scored so.
+    """
+    leaders = [safe(outcome, proposals) for outcome in tried[:_LEADERS]]
+    sample, skip = proposals.filled.sample(2_000, 2_000), proposals.criterion.burn_in
+    with np.errstate(all="ignore"):
+        misfits = np.array(
+            [
+                misfit_ahead(a.candidate.system, sample, _AHEAD, skip) if a.score > -np.inf else np.nan
+                for a in leaders
+            ]
+        )
+    behind = np.nan_to_num(misfits - np.fmin.reduce(misfits)) / _AHEAD
+    leaders = [a.scoring(a.score - lag) for a, lag in zip(leaders, behind, strict=True)]
+    # The others were not examined, so they cannot pass the best of those that were, unless they are stable.
+    last = min(a.score for a in leaders)
+    others = [
+        a.scoring(a.score - behind.max() if radius(a.candidate.system) < 1 else min(a.score, last))
+        for a in tried[_LEADERS:]
+    ]
+    return sorted(leaders + others, key=lambda outcome: -outcome.score)
+
+
+def safe(outcome: Outcome, proposals: Proposals) -> Outcome:
+    """The most damped form that costs no more than the data allow. If none does, a score less that allowance."""
+    system, episodes, skip = outcome.candidate.system, proposals.episodes, proposals.criterion.burn_in
+    length, size = max(episodes.y.shape[1], 20), radius(system)
+    if outcome.score == -np.inf or size < (1 - 1 / length if episodes.inputs else 1):
+        return outcome
+    value = log_likelihood(system, episodes, skip)
+    allowance = _CHANCE + _DRIFT * episodes.readings * (size < 1 + 2 / length)
+    for limit, most in ((1 - 3 / length, _CHANCE / 2), (1 - 0.1 / length, allowance))[size < 1 :]:
+        for other in stabilised(system, proposals.filled, limit, 3 * length // 2):
+            if (loss := value - log_likelihood(other, episodes, skip)) <= most:
+                changed = outcome._replace(candidate=outcome.candidate._replace(system=other))
+                return changed.scoring(outcome.score - max(loss, 0) / episodes.readings)
+    return outcome.scoring(outcome.score - (size >= 1) * allowance / episodes.readings)
+
+
+def search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
     """Refines the best dimension of the ladder, and walks to its neighbours while that pays."""
     rungs = [rung for rung in proposals.ladder() if rung.score > -np.inf]
     tried = [Outcome(candidate) for candidate in proposals.autoregressions(None) + rungs]
@@ -99,7 +151,7 @@ def _search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
         if costly and rung.score < best(tried).score - _LARGE_GAIN:
             break
         others = proposals.instrumental(sky.even_skyline(rung.dim, proposals.episodes.channels), rung.score)
-        refined[waiting[0]] = improve(best([rung, *others]), proposals, progress)
+        (refined[waiting[0]],) = improve([best([rung, *others])], [proposals], progress)
         tried += [*map(Outcome, others), refined[waiting[0]]]
         if costly:
             break
@@ -112,37 +164,41 @@ def _search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
 
 
 def improve(
-    start: Candidate, proposals: Proposals, progress: bool, episodes: Episodes | None = None
-) -> Outcome:
-    """Refines a candidate, on the proposals' own data unless others are given, and scores it again."""
-    episodes = proposals.episodes if episodes is None else episodes
+    starts: list[Candidate], proposals: list[Proposals], progress: bool, data: list[Episodes] | None = None
+) -> list[Outcome]:
+    """Refines a candidate of each group at once, on the proposals' own data unless others are given."""
+    data, dim = data or [own.episodes for own in proposals], starts[0].dim
     # The likelihood of a few episodes grows without bound as their initial covariance shrinks.
-    learn_start = not proposals.criterion.burn_in and len(episodes.y) >= 10 * start.dim
-    model: Any = start.system.to_plg(proposals.feedthrough, start.skyline)
-    history = np.zeros(0)
-    steps = _affordable_steps(start.dim, episodes)
+    learn_start = all(
+        not own.criterion.burn_in and len(a.y) >= 10 * dim for own, a in zip(proposals, data, strict=True)
+    )
+    models = [start.system.to_plg(proposals[0].feedthrough, start.skyline) for start in starts]
+    y, u, groups = *data[0], None
+    if len(data) > 1:
+        y, u = ([episode for own in data for episode in own[k]] for k in (0, 1))  # type: ignore[assignment]
+        groups = np.repeat(range(len(data)), [len(own.y) for own in data])
+    model, problems = pose(
+        models[0] if groups is None else stack(models), y, u if data[0].inputs else None, groups=groups
+    )
+    steps, readings = min(_affordable_steps(dim, own) for own in data), problems.readings
+    options = Options(max_steps=steps, tolerance=_NEGLIGIBLE / readings, progress=progress)
+    shrinkage, history = [_TRUST_IN_START * own.running.sum() for own in data], np.zeros((len(data), 0))
     for _ in range(1 if steps < _STEPS_TO_SPARE else _MOST_ROUNDS):
-        result = refine(
-            model,
-            episodes.y,
-            episodes.u if episodes.inputs else None,
-            fixed=() if learn_start else ("mu0", "Sigma0"),
-            shrinkage=_TRUST_IN_START * float(episodes.running.sum()),
-            max_steps=steps,
-            tolerance=_NEGLIGIBLE / episodes.readings,
-            progress=progress,
+        result = refine_all(
+            model, problems, None, () if learn_start else ("mu0", "Sigma0"), options, shrinkage
         )
-        model, climb = result.model, np.asarray(result.history)
-        history = np.r_[history[:-1], climb]
-        if climb[-1] - climb[0] < _LARGE_GAIN * episodes.readings:
+        model, climb = result.model, np.atleast_2d(result.history)
+        history = np.hstack([history[:, :-1], climb])
+        if (climb[:, -1] - climb[:, 0] < _LARGE_GAIN * readings).all():
             break
-    system = System.from_plg(model, episodes.inputs)
-    if not learn_start:
-        system = proposals.criterion.start(with_broad_start(system, proposals.episodes))
-    parameters = proposals.parameters(start.dim)
-    score = proposals.criterion.score(system, parameters)
-    candidate = Candidate(start.method, system, parameters, score, model.skyline)
-    return Outcome(candidate, history, bool(result.converged))
+    outcomes = []
+    for k, (start, own) in enumerate(zip(starts, proposals, strict=True)):
+        system = System.from_plg(model if groups is None else model[k], own.episodes.inputs)
+        system = system if learn_start else own.criterion.start(with_broad_start(system, own.episodes))
+        score = own.criterion.score(system, own.parameters(dim))
+        candidate = Candidate(start.method, system, own.parameters(dim), score, model.skyline)
+        outcomes.append(Outcome(candidate, history[k], int(np.ravel(result._stop)[k])))
+    return outcomes
 
 
 def _affordable_steps(dim: int, episodes: Episodes) -> int:

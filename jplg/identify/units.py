@@ -28,6 +28,13 @@ class Units(NamedTuple):
         u = (episodes.u - self.u_mean) / self.u_scale * episodes.running[..., None]
         return Episodes((episodes.y - self.y_mean) / self.y_scale, u)
 
+    @property
+    def inverse(self) -> "Units":
+        """Those whose `restore` takes a model to standard units."""
+        return Units(
+            -self.y_mean / self.y_scale, 1 / self.y_scale, -self.u_mean / self.u_scale, 1 / self.u_scale
+        )
+
     def restore(self, model: System) -> System:
         """The model of the original data. Its state stays in standard units, which float32 holds best."""
         scale = self.y_scale[:, None]

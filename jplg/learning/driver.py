@@ -214,7 +214,11 @@ class _Search:
         stop = xp.where(score > -np.inf, int(Stop.OUT_OF_STEPS), int(Stop.NOT_STARTED)).astype(np.int32)
         history = xp.repeat(score[:, None], self.settings.max_steps + 1, 1)
         maxima = Maxima(start, xp.where(score > -np.inf, value, score), stop, zero, history)
-        if isinstance(chart := survey.chart, Affine) and chart.matrix.ndim == 3 and not self.settings.one_round:
+        if (
+            isinstance(chart := survey.chart, Affine)
+            and chart.matrix.ndim == 3
+            and not self.settings.one_round
+        ):
             maxima = maxima._replace(curvature=Curvature(0 * chart.point, 0 * chart.matrix, 0 * chart.point))
         done = hopeless | (self.settings.max_steps == 0)
         state = _Progress(maxima, survey, score, score, zero > 0, zero, done)
@@ -272,10 +276,8 @@ class _Search:
             place = np.maximum(state.best.position, 2 * starts.mirror[own] - state.best.position)
             values.flat[lanes[rows]], places.reshape(-1, size)[lanes[rows]] = value, place
             near = (np.abs(places[own] - place[:, None]) < starts.radius).all(-1)
-            promised, best = (
-                np.abs((state.current.gradient * state.line.direction).sum(-1)),
-                values.min(1)[own],
-            )
+            promised = np.abs((state.current.gradient * state.line.direction).sum(-1))
+            best = values.min(1)[own]
             dropped = (near & (values[own] < value[:, None])).any(1) | (-best > ceiling[own])
             dropped |= (state.steps > size) & (value - best > starts.patience * promised)
             before, finished[:] = finished.sum(), True
@@ -299,10 +301,8 @@ class _Search:
         """Take in a round's result, and decide whether another is needed."""
         xp, old, first = namespace(found, state), state.maxima, state.rounds == 0
         readings = self.readings[which].astype(found.value.dtype)
-        (point, penalty), score = (
-            self.objectives.moved(which, state.survey.chart, found.position),
-            -readings * found.value,
-        )
+        point, penalty = self.objectives.moved(which, state.survey.chart, found.position)
+        score = -readings * found.value
         # A gain within rounding could be a loss by another order of summation.
         rounding = 4 * np.finfo(score.dtype).eps * xp.maximum(xp.abs(score), readings)
         noticeable = xp.maximum(self._limits(which, 0, 0).tolerance * readings, rounding)
@@ -347,7 +347,8 @@ class _Search:
             Stop.STALLED: stalled | self.settings.one_round,
         }
         stop = xp.select(list(reasons.values()), list(map(int, reasons)), -1).astype(np.int32)
-        maxima, score = Maxima(*best[:2], stop, steps, history, curvature), xp.where(finite, score, state.score)
+        maxima = Maxima(*best[:2], stop, steps, history, curvature)
+        score = xp.where(finite, score, state.score)
         return _Progress(maxima, survey, score, best[2], settled, state.rounds + 1, stop >= 0)
 
 
@@ -357,7 +358,9 @@ def _whitened(chart: Any, curvature: Curvature, readings: AnyArray) -> tuple[Sur
     scale, length = abs(values) ** -0.5, xp.sqrt((directions[..., 0] ** 2).sum(-1))
     slopes = (gradient[:, None] @ directions)[:, 0] * scale
     # L-BFGS can come to rest on a saddle, such as a variance of zero that should grow.
-    saddle = values[:, 0] < -xp.maximum(1e-3 * length**2 / readings, max(1e-3, 4 * difference_step(scale.dtype)))
+    saddle = values[:, 0] < -xp.maximum(
+        1e-3 * length**2 / readings, max(1e-3, 4 * difference_step(scale.dtype))
+    )
     push = xp.where(saddle, xp.where(slopes[:, 0] > 0, -1, 1) * _OFF_SADDLE / length / scale[:, 0], 0)
     origin = xp.pad(push[:, None].astype(scale.dtype), [(0, 0), (0, scale.shape[1] - 1)])
     survey = Survey(replaced(chart, matrix=chart.matrix @ directions * scale[:, None]), origin)

@@ -99,10 +99,8 @@ def em(
     free = free_entries(model, trainable, fixed, learn_start=problems.episodes > max(model.dim, m))
     _check(model, free)
     scored = take(to_host(count_scored(model, pool)), None)
-    status, lowest = (
-        screen(problems, free_noise(model, free, m), scored, 0),
-        np.full((), -np.inf, problems.dtype),
-    )
+    status = screen(problems, free_noise(model, free, m), scored, 0)
+    lowest = np.full((), -np.inf, problems.dtype)
     start = model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), np.int32(0), np.False_
 
     def step(_: Any, state: _State) -> _State:

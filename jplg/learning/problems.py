@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from jplg.models.with_density import ready_made
 
 _WIDEST_ON_CPU, _WIDEST = 128, 4096  # Problems in a chunk.
 _MOST_STEPS = 2**20  # In a chunk, unless one problem has more.
+_MOST_KEPT = 16  # More chunks than this are gathered again at each call, and not held in memory.
 
 
 class Extent(NamedTuple):
@@ -87,6 +89,13 @@ class Problems:
         if not concrete(self.tables, own):
             return prepare(self.tables[0].pool, *own)
         calls, (table, row) = [], self.places[which].T
+
+        def prepared(pool: Pool, count: int, rows: Rows) -> Any:
+            if len(self) > 1:
+                for block in (pool := take(pool, row[rows])).blocks:  # The filling ends at once.
+                    block.data.y[count:], block.data.ends[count:] = np.nan, 0  # type: ignore[index]
+            return prepare(*self._placed((pool, *take(own, rows))))
+
         for number in np.unique(table):
             (pool, width), chosen = self.tables[number], np.flatnonzero(table == number)
             if not fill:
@@ -96,11 +105,9 @@ class Problems:
                 chosen = chosen[np.argsort(pool.readings[row[chosen]], stable=True)]
             for rows in np.split(chosen, range(width, len(chosen), width)):
                 filled = rows[np.minimum(np.arange(width), len(rows) - 1)] if fill else rows
-                part = pool if len(self) == 1 else take(pool, row[filled])
-                for block in part.blocks if len(self) > 1 else ():  # The filling ends at once.
-                    block.data.y[len(rows) :], block.data.ends[len(rows) :] = np.nan, 0  # type: ignore[index]
-                with self._mesh():
-                    calls.append((prepare(*self._placed((part, *take(own, filled)))), rows, filled))
+                calls.append((functools.partial(prepared, pool, len(rows), filled), rows, filled))
+        if len(calls) <= _MOST_KEPT:
+            calls = [(functools.cache(make), *rest) for make, *rest in calls]  # type: ignore[misc]
         back = np.argsort(np.concatenate([rows for _, rows, _ in calls]))
 
         def joined(*parts: AnyArray) -> AnyArray:
@@ -109,7 +116,7 @@ class Problems:
 
         def call(*more: PyTree) -> PyTree:
             with self._mesh():
-                found = [function(*self._placed(take(more, filled))) for function, _, filled in calls]
+                found = [make()(*self._placed(take(more, filled))) for make, _, filled in calls]
             return jax.tree.map(joined, *to_host(found))
 
         return call

@@ -135,10 +135,8 @@ def refine_all(
     first = model if not (problems.shape and batch_shape(model)) else model[(0,) * len(batch_shape(model))]
     learn_start = problems.episodes > max(model.dim, problems.channels)
     free = free_entries(first, trainable, fixed, learn_start)
-    count, noisy = (
-        count_parameters(first, free, problems.channels),
-        free_noise(first, free, problems.channels),
-    )
+    count = count_parameters(first, free, problems.channels)
+    noisy = free_noise(first, free, problems.channels)
     point, fields = FreeLeaves(start, free, problems, options, shrinkage).solve(start, count, noisy, "refine")
     return Refined(shaped(problems, point), **fields, _free=free)
 

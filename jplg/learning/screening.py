@@ -29,11 +29,9 @@ def screen(
         noisy: The entries of the readings' noise that are free. A constant channel lets them shrink for ever.
         count: The parameters, which the scored readings of a batch's problem must outnumber.
     """
-    xp, (least, most, seen), eps = (
-        namespace(problems.extent, scored),
-        problems.extent,
-        np.finfo(problems.dtype).eps,
-    )
+    xp = namespace(problems.extent, scored)
+    least, most, seen = problems.extent
+    eps = np.finfo(problems.dtype).eps
     constant = (seen >= _FEWEST_READINGS) & (most - least <= 2 * eps * abs(most)) & np.diag(noisy)[None]
     if not problems.shape and concrete(constant):
         if not seen.any():

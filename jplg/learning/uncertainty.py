@@ -13,12 +13,20 @@ from jaxtyping import Array, Float, PyTree
 
 from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, concrete
-from jplg.core.optimize import Rows, to_host
+from jplg.core.optimize import Rows, put, take, to_host
 from jplg.core.precision import public
 from jplg.core.pytrees import assembled, replaced
 from jplg.inference.data import read_series
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite, Stochastic
-from jplg.learning.driver import Chart, Objectives, Survey, difference_step, gradients, Curvature, curvature_at
+from jplg.learning.driver import (
+    Chart,
+    Curvature,
+    Objectives,
+    Survey,
+    curvature_at,
+    difference_step,
+    gradients,
+)
 from jplg.learning.likelihoods import Goal, Likelihoods, Options, at
 from jplg.learning.masks import Layout, Mask, as_array
 from jplg.learning.parametric import Parameters, Parametric
@@ -123,21 +131,17 @@ def standard_errors(
         return each(result, *jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), (y, u)))
     first = result.series((0,) * len(batch)) if batch else result
     (entries, limits), estimate = _entries(first), result.model if result.params is None else result.params
-    names, values, known = (
-        entries.names(),
-        entries.values(estimate, len(batch)),
-        getattr(result, "errors", None),
-    )
+    names = entries.names()
+    values = entries.values(estimate, len(batch))
+    known = getattr(result, "errors", None)
     if result._cov is not None and kind == "hessian":  # The fit of a structure has found them already.
         return StandardErrors(estimate, known, result._cov, names, limits, to_jax(values))
     if (groups is None) != (result.groups is None):
         raise ValueError("groups must be given if the fit had them, and only then.")
     pooled, reduce = groups is not None or not batch, kind == "hessian"
     problems = pose(first.model, y, u, method, pooled=pooled, groups=groups, reduce=reduce)[1]
-    point, options = (
-        earlier_rows(result, values if result._point is None else result._point, problems),
-        Options(method),
-    )
+    point = earlier_rows(result, values if result._point is None else result._point, problems)
+    options = Options(method)
     likelihoods: Likelihoods
     if result._build is None:
         likelihoods = FreeLeaves(point := one_each(result.model, problems), result._free, problems, options)

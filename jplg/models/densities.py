@@ -63,8 +63,8 @@ class Density(eqx.Module):
         """A reading for each signal."""
 
     @abc.abstractmethod
-    def _link(self, y: AnyArray) -> AnyArray:
-        """A finite signal that suits a reading, or the mean of several."""
+    def _link(self, y: AnyArray, pad: float = 0.5) -> AnyArray:
+        """A finite signal that suits a reading, or the mean of several. A count is moved by `pad` off its limits."""
 
     @abc.abstractmethod
     def _moments(self, mean: Float[Array, " m"], cov: Float[Array, "m m"]) -> Moments:
@@ -119,8 +119,8 @@ class Poisson(LogConcave):
     def draw(self, key: PRNGKeyArray, signal: Values) -> Values:
         return _counts(key, jnp.exp(signal))
 
-    def _link(self, y: AnyArray) -> AnyArray:
-        return namespace(y).log(y + 0.5)
+    def _link(self, y: AnyArray, pad: float = 0.5) -> AnyArray:
+        return namespace(y).log(y + pad)
 
     def _moments(self, mean: Float[Array, " m"], cov: Float[Array, "m m"]) -> Moments:
         rate = jnp.exp(mean + jnp.diag(cov) / 2)
@@ -199,8 +199,8 @@ class Bernoulli(LogConcave):
         noise = jax.random.logistic(key, signal.shape, drawn_dtype(signal.dtype)).astype(signal.dtype)
         return _discrete((signal + noise > 0).astype(signal.dtype), signal)
 
-    def _link(self, y: AnyArray) -> AnyArray:
-        return namespace(y).log((y + 0.5) / (1.5 - y))
+    def _link(self, y: AnyArray, pad: float = 0.5) -> AnyArray:
+        return namespace(y).log((y + pad) / (1 + pad - y))
 
     def _moments(self, mean: Float[Array, " m"], cov: Float[Array, "m m"]) -> Moments:
         """The chances are by quadrature, and the covariances between channels are those of a regression."""
@@ -251,7 +251,7 @@ class StudentT(Density):
         df, scale = self._value("df", signal), self._value("scale", signal)
         return signal + scale * jax.random.t(key, df, signal.shape, drawn_dtype(df.dtype)).astype(df.dtype)
 
-    def _link(self, y: AnyArray) -> AnyArray:
+    def _link(self, y: AnyArray, pad: float = 0.5) -> AnyArray:
         return y
 
     def _moments(self, mean: Float[Array, " m"], cov: Float[Array, "m m"]) -> Moments:

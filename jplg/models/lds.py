@@ -197,6 +197,7 @@ class LDS(LinearModel):
         R = values(self.R)
         return xp.zeros((self.dim, R.shape[-1]), R.dtype) if self.cross_cov is None else self.cross_cov
 
+    @property
     def _finite_start(self) -> tuple[np.ndarray, Any]:
         """The states that are not diffuse, and their covariance or `Stationary()`."""
         if isinstance(self.initial_cov, Diffuse):
@@ -206,20 +207,20 @@ class LDS(LinearModel):
     @property
     def starts_stationary(self) -> bool:
         """Whether any states start from their stationary covariance."""
-        return isinstance(self._finite_start()[1], Stationary)
+        return isinstance(self._finite_start[1], Stationary)
 
     def diffuse_directions(self) -> Float[np.ndarray, "n q"]:
         """A column of the identity for each diffuse state."""
-        return np.delete(np.eye(self.dim, dtype=self.initial_mean.dtype), self._finite_start()[0], 1)
+        return np.delete(np.eye(self.dim, dtype=self.initial_mean.dtype), self._finite_start[0], 1)
 
     def finite_initial_cov(self) -> Float[AnyArray, "... n n"]:
         """The first state's covariance, if it is given, with zeros for diffuse states."""
-        cov = self._finite_start()[1]
+        cov = self._finite_start[1]
         return np.zeros((self.dim,) * 2, self.initial_mean.dtype) if cov is None else self.embedded(cov)
 
     def stationary_part(self) -> tuple[Float[AnyArray, "*batch s s"], Float[AnyArray, "*batch s s"]]:
         """The first step's A and Q, for the states that start from their stationary covariance."""
-        states = self._finite_start()[0]
+        states = self._finite_start[0]
         A, Q = (with_time(a, 2)[..., 0, :, :] for a in (self.A, self.Q))
         if len(states) < self.dim:
             select = np.eye(self.dim, dtype=A.dtype)[states]
@@ -232,12 +233,12 @@ class LDS(LinearModel):
 
     def embedded(self, block: Float[AnyArray, "... s s"]) -> Float[AnyArray, "... n n"]:
         """A matrix of the states that are not diffuse, among zeros for those that are."""
-        states = self._finite_start()[0]
+        states = self._finite_start[0]
         select = np.eye(self.dim, dtype=block.dtype)[:, states]
         return block if len(states) == self.dim else select @ block @ select.T
 
     def _check_start(self) -> None:
-        states, cov = self._finite_start()
+        states, cov = self._finite_start
         if isinstance(start := self.initial_cov, Diffuse):
             if start.states is not None and start.states[-1] >= self.dim:
                 raise ValueError(

@@ -81,7 +81,7 @@ def of_linear(model: LDS, density: Any, density_rank: int | None = None) -> "Den
     """Nothing is checked, and a stationary start becomes an array. Axes beyond a rank are batch axes."""
     start: Any = model.initial_cov
     if model.starts_stationary:
-        finite = model._finite_start()[0]
+        finite = model._finite_start[0]
         plain = {name: getattr(model, name) for name in ("A", "H", "Q", "R", "initial_mean", "initial_cov")}
         space = unchecked_lds(plain).state_space()
         cov = jnp.where(space.status[..., None, None] == 0, space.initial.cov, np.nan)  # type: ignore[index]

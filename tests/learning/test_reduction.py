@@ -61,7 +61,9 @@ def test_one_long_record_does_not_pad_the_rest():
     y = lopsided(10_000, 20_000)
     problems = pose(LEVEL, y, None)[1]
     pool = problems.tables[0].pool
-    assert problems.episodes == len(y) and sum(block.data.y.size for block in pool.blocks) <= 1.1 * sum(map(len, y))
+    assert problems.episodes == len(y) and sum(block.data.y.size for block in pool.blocks) <= 1.1 * sum(
+        map(len, y)
+    )
     np.testing.assert_allclose(pool.log_likelihood(LEVEL), total(LEVEL, y))
     y[77][0] = np.inf
     with pytest.raises(ValueError, match="infinite reading in series 77"):

@@ -51,7 +51,9 @@ def test_one_long_series_does_not_pad_the_rest():
     problems = of_records(records, np.arange(len(lengths)), np.float64)
     assert sum(table.pool.blocks[0].data.y.size for table in problems.tables) < 2 * sum(lengths)
     some = np.array([301, 5, 300, 5, *range(200)])
-    found = problems.bind(lambda pool: lambda own: np.nansum(pool.blocks[0].data.y, (1, 2, 3)) + own, some)(-some)
+    found = problems.bind(lambda pool: lambda own: np.nansum(pool.blocks[0].data.y, (1, 2, 3)) + own, some)(
+        -some
+    )
     np.testing.assert_array_equal(found, some * (np.array(lengths)[some] - 1))
 
 

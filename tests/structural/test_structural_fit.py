@@ -75,10 +75,8 @@ def test_a_variance_of_zero_is_on_its_bound():
 
 def test_components_add_up_and_match_statsmodels(nile):
     y = np.where(np.arange(100)[:, None] % 7 == 3, np.nan, NILE)
-    parts, variances = (
-        jplg.components(nile, y),
-        [nile.params["noise.variance"], nile.params["level.variance"]],
-    )
+    parts = jplg.components(nile, y)
+    variances = [nile.params["noise.variance"], nile.params["level.variance"]]
     peer = sm.tsa.UnobservedComponents(y, "llevel", use_exact_diffuse=True).smooth(variances, cov_type="none")
     np.testing.assert_allclose(parts["level"].mean[:, 0], peer.level.smoothed)
     np.testing.assert_allclose(parts["level"].cov[:, 0, 0], peer.level.smoothed_cov)
@@ -249,7 +247,7 @@ def test_the_gradient_that_compiles_nothing_is_that_of_the_likelihood(structure,
     space = Space(Assembly(structure, Setting(channels, inputs)))
     y = np.where(rng.random((3, 30, channels)) < 0.1, np.nan, rng.normal(size=(3, 30, channels)))
     u = rng.normal(size=(3, 1, 30, inputs)) if inputs else None
-    data = Pool((Block(Data(y[:, None], u), np.ones((3, 1))),), np.ones(3))
+    data = direct.posed(space, Pool((Block(Data(y[:, None], u), np.ones((3, 1))),), np.ones(3)))
     free, direction = rng.uniform(0.1, 0.3, (3, space.size)), rng.normal(size=(3, space.size))
     unit = np.ones((3, space.size))
     _, gradient = direct.score(space, data, free, unit)

@@ -35,6 +35,7 @@ from jplg.models.with_density import check_density
 
 _TOLERANCE = 1e-6  # Nats.
 _MOST_OTHERS = 3  # Of the starts that change one parameter.
+_MOST_SCATTERED = 32
 
 
 def estimate(
@@ -101,7 +102,7 @@ def estimate(
         **fields_of(problems, maxima, scored, status),
         **shaped(problems, {"params": params, "errors": errors, "_cov": cov}),
         parameter_count=space.size
-        + records.channels * records.inputs * isinstance(space.example(), RegressionLDS),
+        + records.channels * records.inputs * isinstance(space.example, RegressionLDS),
         _space=space,
         _free=tuple(
             name in space.given and tuple(np.isnan(space.given[name]).ravel().tolist()) for name in names
@@ -137,25 +138,34 @@ def _begin(likelihoods: StructuralLikelihoods, summary: Summary) -> tuple[Beginn
     return starts, total, np.select(faults, [FitStatus.FAILED, FitStatus.TOO_SHORT, FitStatus.CONSTANT], 0)
 
 
-def _points(likelihoods: StructuralLikelihoods, starts: Beginnings, scored: np.ndarray, earlier: Any) -> np.ndarray:
+def _points(
+    likelihoods: StructuralLikelihoods, starts: Beginnings, scored: np.ndarray, earlier: Any
+) -> np.ndarray:
     """The corners; and if other parameters have several starts, the usual one, the scattered and the best others."""
-    space, problems, others, corners = likelihoods.space, likelihoods.problems, starts.others, starts.corners
+    space, problems = likelihoods.space, likelihoods.problems
 
-    def losses(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def best(points: np.ndarray, count: int, rescale: bool) -> np.ndarray:
+        """The most likely of them. With `rescale`, each first gets the best common factor on its variances."""
+        if not points.size or (points.shape[1] <= count and not rescale):
+            return points
         rows = np.arange(len(points)).repeat(points.shape[1])
         chart, origin = likelihoods.survey(rows, (points.reshape(len(rows), -1), starts.unit[rows]))
-        value, gradient = likelihoods.losses(rows, chart)(origin)
-        return value.reshape(points.shape[:2]), gradient.reshape(points.shape)
+        loss, gradient = likelihoods.losses(rows, chart)(origin)
+        # The slope by that factor tells the residuals' mean square.
+        share = (scored / problems.readings)[rows]
+        square = 1 - (gradient * np.tanh(chart.point) * space.variances).sum(-1) / share  # type: ignore[attr-defined]
+        square = np.where((square > 0) & np.isfinite(square) & rescale, square, 1).reshape(
+            *points.shape[:2], 1
+        )
+        points = np.where(space.variances, np.arcsinh(np.sinh(points) * square**0.5), points)
+        loss = loss + share * (np.log(square) + 1 - square).ravel() / 2
+        return np.take_along_axis(points, np.argsort(loss.reshape(square.shape), 1)[:, :count], 1)
 
-    if others.shape[1] > _MOST_OTHERS:
-        others = np.take_along_axis(others, np.argsort(losses(others)[0], 1)[:, :_MOST_OTHERS, None], 1)
-    if corners.size and not space.assembly.density:
-        # The slope by a factor on all the variances tells the residuals' mean square, which is its best value.
-        slope = (losses(corners)[1] * np.tanh(corners) * space.variances).sum(-1, keepdims=True)
-        square = 1 - slope * (problems.readings / scored)[:, None, None]
-        corners = np.where(space.variances & (square > 0), np.arcsinh(np.sinh(corners) * square**0.5), corners)
-    usual = [starts.usual[:, None]] if others.size or not corners.size else []
-    points = np.hstack([*usual, others, corners, starts.scattered])
+    gaussian = space.assembly.density is None
+    usual = [starts.usual[:, None]] if starts.others.size or not starts.corners.size else []
+    others = best(starts.others, _MOST_OTHERS, False)
+    scattered = best(starts.scattered, _MOST_SCATTERED, gaussian)
+    points = np.hstack([*usual, others, best(starts.corners, 3, gaussian), scattered])
     if earlier is None:
         return points
     shapes = [
@@ -183,11 +193,9 @@ def _search(
     ceiling: np.ndarray,
     progress: bool,
 ) -> Maxima:
-    point, readings, size = (
-        (starts.usual, starts.unit),
-        likelihoods.problems.readings.clip(1),
-        likelihoods.size,
-    )
+    point = (starts.usual, starts.unit)
+    readings = likelihoods.problems.readings.clip(1)
+    size = likelihoods.size
     if size:
         settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=1)
         return maximize(likelihoods, point, status == 0, ceiling, settings)
@@ -221,7 +229,7 @@ def _refuse(status: np.ndarray, likelihoods: StructuralLikelihoods, scored: np.n
             f"A channel of y is constant in {problems.dtype}, or follows the structure exactly, so "
             "its likelihood has no maximum. Drop it, give the variances, or subtract its offset."
         )
-    if status[0] == FitStatus.TOO_SHORT and (scored[0] or problems.readings[0] <= space.example().dim):
+    if status[0] == FitStatus.TOO_SHORT and (scored[0] or problems.readings[0] <= space.example.dim):
         raise ValueError(
             f"y has too little data: of its {problems.readings[0]:.0f} readings, {scored[0]:.0f} are left after "
             f"the diffuse start, for {space.size} parameters; and every channel needs some. Record more, or "
@@ -245,7 +253,9 @@ def _estimates(
         if len(which):
             survey = likelihoods.survey(which, take(maxima.point, which))
             entries = functools.partial(_entries_at, space, take(survey.chart, np.s_[:, None]))
-            found, distance = covariance(likelihoods, which, survey, entries, curvature=take(maxima.curvature, which))
+            found, distance = covariance(
+                likelihoods, which, survey, entries, curvature=take(maxima.curvature, which)
+            )
             cov[which] = np.where(distance[:, None, None] > 0.25, np.inf, found)
     # With no noise at all, the model of a series that was not fitted fails in the verbs too, and says so.
     values = space.values(*(np.where(unfitted[:, None], k, a) for k, a in enumerate(maxima.point)))
@@ -258,7 +268,7 @@ def _estimates(
             for a in (values[name], error)
         )
 
-    if isinstance(model := space.example(), RegressionLDS) and not space.assembly.setting.pooled:
+    if isinstance(model := space.example, RegressionLDS) and not space.assembly.setting.pooled:
         name = next(name for name, part in space.assembly.parts.items() if isinstance(part, Regression))
         mean, variance = likelihoods.run(_last_state, everyone, maxima.point)
         states = np.array(model.coefficients)

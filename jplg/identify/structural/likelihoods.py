@@ -14,23 +14,24 @@ from jaxtyping import Float, PyTree
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import full_precision
-from jplg.core.lyapunov import refined_sum
-from jplg.core.optimize import Evaluate, Rows, to_host
+from jplg.core.lyapunov import refined_sum, stationary
+from jplg.core.optimize import Evaluate, Rows
 from jplg.identify.structural.space import Space
-from jplg.inference import engine, posing
+from jplg.inference import posing
 from jplg.inference.backends.choose import is_direct, linear_pass
 from jplg.learning.driver import Affine, Chart, Positions, Starts, Survey
 from jplg.learning.likelihoods import Family, Likelihoods, Options
 from jplg.learning.pooling import Pool
 from jplg.learning.problems import Problems
-from jplg.models.lds import AXES, LDS
+from jplg.models.lds import AXES
 from jplg.models.regression import given_inputs
+from jplg.models.structural.blocks import model_of
 
 _IMAGINARY_STEP = 1e-30
 # With more derivatives of the models' entries than this, it pays to compile the chain rule.
 _MOST_SLOPES = 2**17
 # The first of each pair is for variances, whose likelihood has none of an ARMA's long ridges.
-_SAME_MAXIMUM, _PATIENCE = (0.6, 0.25), (10, 100)
+_SAME_MAXIMUM, _PATIENCE = (0.6, 0.15), (10, 100)
 
 
 class _Structures(Family):
@@ -62,7 +63,7 @@ class StructuralLikelihoods(Likelihoods):
 
     def __init__(self, space: Space, problems: Problems):
         super().__init__(_Structures(space), problems, Options(), space.size)
-        self.space, model = space, space.example()
+        self.space, model = space, space.example
         self.on_host = not problems.devices and space.assembly.density is None and is_direct(model)
         self.slopes = len(problems) * space.size * (model.dim + problems.channels) ** 2
 
@@ -71,14 +72,20 @@ class StructuralLikelihoods(Likelihoods):
             return super().losses(which, chart)
 
         def prepare(pool: Pool, chart: _WithUnits) -> Evaluate:
+            blocks = self._shared if len(self.problems) == 1 else posed(self.space, pool)
+
             def evaluate(position: Positions) -> tuple[np.ndarray, np.ndarray]:
-                value, gradient = score(self.space, pool, *chart(position))
+                value, gradient = score(self.space, blocks, *chart(position))
                 share = -1 / pool.readings[..., None]
                 return value * share[..., 0], (gradient[:, None] @ chart.matrix)[:, 0] * share
 
             return evaluate
 
         return self.problems.bind(prepare, which, chart, fill=False)
+
+    @functools.cached_property
+    def _shared(self) -> list[Any]:
+        return posed(self.space, self.problems.tables[0].pool)
 
     def survey(self, which: Rows, point: PyTree) -> Survey:
         return Survey(_WithUnits(point[0], self.basis[which], point[1]), 0 * point[0])
@@ -102,8 +109,9 @@ class StructuralLikelihoods(Likelihoods):
 def _residuals(space: Space, pool: Pool, free: AnyArray, unit: AnyArray) -> tuple[AnyArray, AnyArray]:
     model, totals = space.linear(free[:, None], unit[:, None]), []
     for block in pool.blocks:
-        filtered = engine.run("filter", given_inputs(model, block.data.u), block.data, None, None, False)
-        xp = namespace(residual := to_host(filtered.standardized_residual))
+        arrays = posing.posed(posing.of_model(given_inputs(model, block.data.u)), block.data, None)
+        found = linear_pass("filter", arrays, {"standardized_residual": block.data.y.shape[-2:]})
+        xp = namespace(residual := found["standardized_residual"])
         scored = ~xp.isnan(residual)
         terms = xp.stack([scored.sum(-2).astype(free.dtype), (xp.where(scored, residual, 0) ** 2).sum(-2)])
         totals.append((terms * xp.broadcast_to(block.weights[..., None], terms.shape)).sum(-2))
@@ -113,39 +121,50 @@ def _residuals(space: Space, pool: Pool, free: AnyArray, unit: AnyArray) -> tupl
 _compiled_residuals = quick_jit(full_precision(_residuals))
 
 
-def score(space: Space, pool: Pool, free: np.ndarray, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log-likelihood at each row of `(K, size)` free numbers, and its gradient."""
+def posed(space: Space, pool: Pool) -> list[tuple[posing.Arrays, np.ndarray]]:
+    """Each block's problem with zeros for the arrays that the free numbers move, and its weights."""
+    fields = space.fields(*np.ones((2, 1, space.size)))
+    model = model_of(fields | {name: 0 * array[0] for name, array in _moving(fields).items()}, checked=False)
+    found = (posing.posed(posing.of_model(given_inputs(model, a.data.u)), a.data, None) for a in pool.blocks)
+    return [(arrays, block.weights) for arrays, block in zip(found, pool.blocks, strict=True)]
+
+
+def _moving(fields: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {name: a for name, a in fields.items() if isinstance(a, np.ndarray) and a.ndim > len(AXES[name])}
+
+
+def score(
+    space: Space, blocks: list[Any], free: np.ndarray, unit: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log-likelihood of the `posed` blocks at each row of `(K, size)` free numbers, and its gradient."""
     (count, size), steps = free.shape, 1j * _IMAGINARY_STEP * np.eye(max(space.size, 1), space.size)
-    fields = space.fields(free[:, None] + steps, unit[:, None])
-    moving = {name: a for name, a in fields.items() if name in AXES and np.ndim(a) > len(AXES[name])}
-    fields |= {name: a.real for name, a in fields.items() if isinstance(a, np.ndarray)}
-    model = space.of_fields(fields | {name: array[:, :1].real for name, array in moving.items()})
-    through_start = model.starts_stationary and bool(moving.keys() & {"A", "Q"})
-    value, scores = np.zeros(count), dict.fromkeys([*moving, *["initial_cov"] * through_start], np.zeros(()))
-    for block in pool.blocks:
-        arrays = posing.posed(posing.of_model(given_inputs(model, block.data.u)), block.data, None)
-        wanted = {
-            f"by_{name}": (1, *arrays["A" if name == "initial_cov" else name].shape[-2:]) for name in scores
-        }
+    moving, start, states = _moving(space.fields(free[:, None] + steps, unit[:, None])), {}, space.stationary
+    own = {name: posing.shaped(array[:, :1].real, len(AXES[name])) for name, array in moving.items()}
+    if len(states) and own.keys() & {"A", "Q"}:
+        A, Q = np.broadcast_arrays(*(blocks[0][0][name] + own.get(name, 0) for name in "AQ"))
+        root, block = np.zeros(A.shape), (..., states[:, None], states)
+        cov, status = stationary(A[block], Q[block])
+        root[block] = cov.root
+        start = {"initial_root": root, "initial_status": status[..., None, None]}
+    wanted = {f"by_{name}": array.shape[2:] for name, array in own.items()}
+    wanted |= {"by_initial_cov": root.shape[2:]} if start else {}
+    value, scores = np.zeros(count), dict.fromkeys(wanted, np.zeros(()))
+    for fixed, weights in blocks:
+        arrays = fixed | {name: fixed[name] + array for name, array in own.items()} | start
+        arrays |= {"dynamics": arrays["A"]} if "dynamics" in fixed else {}
         found = linear_pass("scores" if wanted else "log_likelihood", arrays, wanted)
-        value = value + np.where(block.weights > 0, found["log_likelihood"], 0).sum(1)
-        weights = block.weights[..., None, None, None]
-        scores = {name: total + (weights * found[f"by_{name}"]).sum((1, 2)) for name, total in scores.items()}
-    if through_start:
-        by_A, by_Q = _through_start(model, arrays["initial_root"][:, 0, 0], scores["initial_cov"])
-        scores |= {name: scores[name] + more for name, more in (("A", by_A), ("Q", by_Q)) if name in moving}
+        value = value + np.where(weights > 0, found["log_likelihood"], 0).sum(1)
+        weights = weights[..., None, None, None]
+        scores = {
+            name: total + (weights * found[name]).sum(1, keepdims=True) for name, total in scores.items()
+        }
+    if start:  # A and Q also act by way of `P = A P Aᵀ + Q`, whose adjoint is a Lyapunov equation too.
+        adjoint = refined_sum(A[block].mT, scores["by_initial_cov"][block])
+        for name in own.keys() & {"A", "Q"}:
+            scores[f"by_{name}"][block] += (
+                adjoint if name == "Q" else 2 * adjoint @ A[block] @ cov.root @ cov.root.mT
+            )
     gradient = np.zeros(free.shape)
     for name, array in moving.items():
-        gradient += (array.imag.reshape(count, size, -1) @ scores[name].reshape(count, -1, 1))[..., 0]
+        gradient += (array.imag.reshape(count, size, -1) @ scores[f"by_{name}"].reshape(count, -1, 1))[..., 0]
     return value, gradient / _IMAGINARY_STEP
-
-
-def _through_start(model: LDS, root: np.ndarray, by_start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What A and Q gain by way of `P = A P Aᵀ + Q`, whose adjoint is a Lyapunov equation too."""
-    states = np.flatnonzero(~model.diffuse_directions().any(1))
-    block = (..., states[:, None], states)
-    A, root = model.stationary_part()[0][:, 0], root[..., states, :]
-    adjoint = refined_sum(A.mT, by_start[block])
-    by_A, by_Q = np.zeros((2, len(root), model.dim, model.dim))
-    by_A[block], by_Q[block] = 2 * adjoint @ A @ root @ root.mT, adjoint
-    return by_A, by_Q

@@ -1,12 +1,14 @@
 """The free parameters of a structure as one vector."""
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jplg.core.backend import AnyArray, namespace
 from jplg.learning.scaling import whiten
-from jplg.models.lds import AXES, LDS
+from jplg.models.lds import LDS
 from jplg.models.structural.blocks import model_of
 from jplg.models.structural.parameters import Variance
 from jplg.models.structural.regression import Regression
@@ -107,24 +109,28 @@ class Space:
         starts = {name: starts[name] for name in self.given if len(self.places[name])}
         unit = self.gather({name: start.unit for name, start in starts.items()}, (count,))
 
-        def points(changes: list[dict[str, Any]]) -> np.ndarray:
-            values = {name: np.empty((len(changes), count, *self.given[name].shape)) for name in starts}
+        def points(changes: dict[str, dict[int, Any]]) -> np.ndarray:
+            """For each parameter, the points at which it leaves its usual value."""
+            size = max((k + 1 for own in changes.values() for k in own), default=0)
+            values = {name: np.empty((size, count, *self.given[name].shape)) for name in starts}
             for name, rows in values.items():
-                for row, some in zip(rows, changes, strict=True):
-                    row[...] = some.get(name, starts[name].values[0])
-            return self.free(values, np.broadcast_to(unit, (len(changes), *unit.shape))).swapaxes(0, 1)
+                rows[...] = starts[name].values[0]
+                for k, value in changes[name].items():
+                    rows[k] = value
+            return self.free(values, np.broadcast_to(unit, (size, *unit.shape))).swapaxes(0, 1)
 
-        def together(kind: str) -> np.ndarray:
-            own = {name: getattr(start, kind) for name, start in starts.items() if len(getattr(start, kind))}
-            return points(
-                [
-                    {name: a[k % len(a)] for name, a in own.items()}
-                    for k in range(max(map(len, own.values()), default=0))
-                ]
-            )
-
-        others = points([{name: value} for name, start in starts.items() for value in start.values[1:]])
-        return Beginnings(points([{}])[:, 0], together("corners"), others, together("scattered"), unit)
+        places = itertools.count(1)
+        singly = points(
+            {
+                name: {0: a.values[0]} | {next(places): value for value in a.values[1:]}
+                for name, a in starts.items()
+            }
+        )
+        corners, scattered = (
+            points({name: dict(enumerate(getattr(a, kind))) for name, a in starts.items()})
+            for kind in ("corners", "scattered")
+        )
+        return Beginnings(singly[:, 0] if starts else unit, corners, singly[:, 1:], scattered, unit)
 
     def basis(self, summary: Summary) -> np.ndarray:
         """`(K, size, size)`: steps that move a regression along whitened inputs, and about their mean.
@@ -155,9 +161,15 @@ class Space:
                     )
         return basis
 
+    @functools.cached_property
     def example(self) -> LDS:
         """The linear model at an ordinary point."""
         return self.linear(np.ones(self.size), np.ones(self.size))
+
+    @functools.cached_property
+    def stationary(self) -> np.ndarray:
+        """The states that start from their stationary covariance."""
+        return self.example._finite_start[0]
 
     def fields(self, free: AnyArray, unit: AnyArray) -> dict[str, Any]:
         """Those of the linear model. Only the arrays that depend on the point have its batch axes."""
@@ -165,18 +177,7 @@ class Space:
         return self.assembly.fields({name: a.astype(free.dtype) for name, a in values.items()}, free.dtype)
 
     def linear(self, free: AnyArray, unit: AnyArray) -> LDS:
-        return self.of_fields(self.fields(free, unit))
+        return model_of(self.fields(free, unit), checked=False)
 
     def model(self, free: AnyArray, unit: AnyArray) -> Any:
         return self.assembly.with_density(self.linear(free, unit), self.values(free, unit))
-
-    def of_fields(self, fields: dict[str, Any]) -> LDS:
-        """Unchecked. A model that overflows starts from NaN, so that the filter fails."""
-        moving = {
-            name: a for name, a in fields.items() if isinstance(a, np.ndarray) and a.ndim > len(AXES[name])
-        }
-        if not all(np.isfinite(array).all() for array in moving.values()):
-            sound = np.all([np.isfinite(a).all(tuple(range(-len(AXES[k]), 0))) for k, a in moving.items()], 0)
-            fields = fields | {name: np.where(np.isfinite(array), array, 0) for name, array in moving.items()}
-            fields["initial_mean"] = np.where(sound[..., None], fields["initial_mean"], np.nan)
-        return model_of(fields, checked=False)

@@ -211,10 +211,8 @@ def _continuous(model: Nonlinear, window: Window, rule: Rule | None) -> Posed:
             "A drift cannot have an uncertainty of its own, as a GP has. Use its mean, or discrete time."
         )
     size, dtype, Q = model.freedom, model.initial_mean.dtype, model.Q
-    dt, density = (
-        window.rows(with_time(model.dt, 0), 0),
-        None if callable(Q) else window.rows(with_time(Q, 2), 2),
-    )
+    dt = window.rows(with_time(model.dt, 0), 0)
+    density = None if callable(Q) else window.rows(with_time(Q, 2), 2)
     x, inputs = jax.ShapeDtypeStruct((model.dim,), dtype), (window.u, (dt, density))
 
     def noise(x: Array, inputs: Any) -> Array:

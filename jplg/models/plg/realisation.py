@@ -111,11 +111,9 @@ def assemble(realisation: Realisation, skyline: Skyline, tangents: Tangents | No
     initial_cov, noise_cov = start @ start.mT, noise @ noise.mT
     if tangents is not None and namespace(tangents) is jnp:
         zero = tangents.unmoved()
-        H, initial_cov, noise_cov = (
-            H + zero.H,
-            initial_cov + change(zero.initial),
-            noise_cov + change(zero.noise),
-        )
+        H = H + zero.H
+        initial_cov = initial_cov + change(zero.initial)
+        noise_cov = noise_cov + change(zero.noise)
     covariances = dict(initial_root=start, initial_cov=initial_cov, noise_root=noise, noise_cov=noise_cov)
     return Dense(H=H, **covariances, **unchanged_arrays(realisation))
 

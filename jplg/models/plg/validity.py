@@ -125,7 +125,7 @@ def _attempt(recursion: Recursion, size: Float[AnyArray, " n"], allowance: Float
     variance = xp.concatenate(
         [xp.diag(Sigma_adj) + (J @ size) ** 2, xp.diag(Sigma_eta) + size**2 + (G @ size) ** 2]
     )
-    limit = _limit(recursion, allowance * variance)
+    limit = steady_limit(recursion, allowance * variance)
     inverse_root = eliminate(limit.far, xp.eye(len(G), dtype=G.dtype))
     Deltas = limit.X - xp.asarray(DEPTHS, G.dtype)[:, None, None] * (inverse_root.T @ inverse_root)
 
@@ -140,6 +140,8 @@ def _attempt(recursion: Recursion, size: Float[AnyArray, " n"], allowance: Float
             ),
         )
 
+    if xp is np and (usual := try_one(Deltas[0]))[1] and usual[3]:
+        return Factors(Deltas[0], usual[0], usual[2], limit, usual[1], usual[3])
     noise_root, noise_valid, initial_root, start_valid = xp.vectorize(
         try_one, signature="(n,n)->(k,k),(),(n,n),()"
     )(Deltas)
@@ -148,7 +150,7 @@ def _attempt(recursion: Recursion, size: Float[AnyArray, " n"], allowance: Float
     return Factors(Deltas[best], noise_root[best], initial_root[best], limit, noise_valid.any(), valid)
 
 
-def _limit(recursion: Recursion, margin: Float[AnyArray, " noises"]) -> Limit:
+def steady_limit(recursion: Recursion, margin: Float[AnyArray, " noises"]) -> Limit:
     """The steady state with a little more variance in each noise, which moves it off the boundary."""
     xp, G, J = namespace(recursion), recursion.G, recursion.J
     m, n = J.shape
@@ -180,8 +182,12 @@ def _information(A: Float[AnyArray, "n n"], B: Float[AnyArray, "n m"]) -> tuple[
         root = _triangle(xp.hstack([root, power @ root]))
         return (power @ power, xp.hstack([root, xp.zeros_like(B)])), root
 
-    roots = scan(double, (A, xp.hstack([B, xp.zeros_like(A)])), doublings(A))[1]
-    return roots[max(BASIS_DOUBLINGS, n.bit_length()) - 1], roots[-1]
+    start, count = (A, xp.hstack([B, xp.zeros_like(A)])), doublings(A)
+    if xp is np and np.isfinite(A).all() and 0 < (radius := np.abs(np.linalg.eigvals(A)).max()) < 1:
+        # After this many the powers are below rounding, even those of a chain of n equal poles.
+        count = min(count, int(np.log2(n + (40 + 10 * n) / -np.log(radius))) + 2)
+    roots = scan(double, start, count)[1]
+    return roots[min(max(BASIS_DOUBLINGS, n.bit_length()), count) - 1], roots[-1]
 
 
 def _triangle(root: Float[AnyArray, "n k"]) -> Float[AnyArray, "n n"]:

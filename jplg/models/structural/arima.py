@@ -1,5 +1,7 @@
 """Seasonal ARIMA."""
 
+import functools
+import itertools
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -18,6 +20,9 @@ from jplg.models.structural.structure import (
     read_variance,
 )
 from jplg.models.structural.summary import Summary
+
+_FREQUENCIES = 26
+_RADII = [(0.85, 0.98), (0.97, 0.88)]  # Of the AR and the MA roots, for a notch and for a peak.
 
 
 def _read_orders(orders: ArrayInput) -> Any:
@@ -132,10 +137,18 @@ class ARIMA(Part):
         for name, count in self._counts().items():
             firsts = (-0.3, 0.6, -0.9) if "ma" in name else (0.2, 0.9, -0.6)
             starts[name] = Start([first * np.eye(1, count)[0] for first in firsts])
-        if self.order[0] and self.ar is None and not setting.unobserved:
-            starts["ar"] = Start(
-                [summary.autoregression(self._differences(), self.order[0]), *starts["ar"].values]
-            )
+        (p, _, q), whole = self.order, self.ar is None or bool(np.isnan(self.ar).all())
+        if not setting.unobserved:
+            nested = summary.autoregressions(self._differences(), p)
+            if not whole:
+                nested[..., -1, 1:] = -summary.subset_autoregression(self._differences(), self.ar)
+            starts["ar"] = Start([-nested[..., -1, 1:]])
+            if q > (p == 0) or not whole:
+                matrices, ma = _scattered(p, q)
+                starts["ar"] = starts["ar"]._replace(
+                    scattered=-np.einsum("kmol,solp->skmp", nested, matrices[..., 1:])
+                )
+                starts["ma"] = Start(starts["ma"].values[:1], scattered=ma)
         variance = Start([deviation**2], 0.1 * deviation)
         if setting.unobserved:
             variance = variance_start(deviation, 0.5, 0.1, (0.5, 0, 1))
@@ -158,6 +171,32 @@ class ARIMA(Part):
     def _counts(self) -> dict[str, int]:
         (p, _, q), (P, _, Q, _) = self.order, self._seasonal()
         return {"ar": p, "ma": q, "seasonal_ar": P, "seasonal_ma": Q}
+
+
+@functools.cache
+def _scattered(p: int, q: int) -> tuple[np.ndarray, np.ndarray]:
+    """Many ARMAs: the matrices that make their AR polynomials from the fitted ones of each order; and their MAs.
+
+    The highest maximum is often a smaller model times a pair of AR and MA roots that nearly cancel, and so
+    make one narrow peak or notch in the spectrum. There is a start for each frequency. Others are random.
+    """
+    rng, factors = np.random.default_rng(0), []
+
+    def drawn(count: int, reach: float) -> np.ndarray:
+        return np.r_[1, Polynomial(True).value(rng.uniform(-reach, reach, count), np.ones(count))]
+
+    for angle in np.linspace(0, np.pi, _FREQUENCIES):
+        degree = 1 if angle in (0, np.pi) else 2
+        for radii in _RADII * (3 - degree) if min(p, q) >= degree else ():
+            ar, ma = (np.poly(r * np.exp([1j * angle, -1j * angle])[:degree]).real for r in radii)
+            factors.append((ar, np.convolve(ma, drawn(q - degree, 0.6))))
+    for _, degree in itertools.product(range(2 * (p + q)), (0, max(p - 1, 0), p)):
+        factors.append((drawn(degree, 1.4), drawn(q, 1.4)))
+    matrices = np.zeros((len(factors), p + 1, p + 1, p + 1))
+    for matrix, (ar, _) in zip(matrices, factors, strict=True):
+        for lag in range((order := p + 1 - len(ar)) + 1):
+            matrix[order, lag, lag : lag + len(ar)] = ar
+    return matrices, np.array([ma[1:] for _, ma in factors])
 
 
 def _product(values: dict[str, AnyArray], name: str, sign: int, period: int, channels: int) -> AnyArray:

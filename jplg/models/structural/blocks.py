@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jplg.core.backend import AnyArray, namespace
+from jplg.core.backend import AnyArray
 from jplg.models.lds import LDS, unchecked_lds
 from jplg.models.markers import Diffuse, Stationary
 from jplg.models.regression import RegressionLDS
@@ -52,7 +52,10 @@ def scaled(value: AnyArray, pattern: np.ndarray) -> AnyArray:
 
 def added(*arrays: AnyArray) -> AnyArray:
     """Their sum, in the precision of the JAX arrays if there are any."""
-    return sum(namespace(arrays).broadcast_arrays(*_alike(arrays)))
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return sum(arrays[1:], arrays[0])
+    dtype = next(array.dtype for array in arrays if isinstance(array, jax.Array))
+    return sum(jax.numpy.broadcast_arrays(*(array.astype(dtype) for array in arrays)))
 
 
 def diagonal(vector: AnyArray) -> AnyArray:
@@ -63,8 +66,12 @@ def diagonal(vector: AnyArray) -> AnyArray:
 def placed(array: AnyArray, shape: Sequence[int], *corner: int) -> AnyArray:
     """Zeros whose last axes have this shape, with the array at `corner`."""
     core = array.shape[array.ndim - len(shape) :]
+    if isinstance(array, np.ndarray):  # NumPy's pad takes ten times as long.
+        found = np.zeros((*array.shape[: array.ndim - len(shape)], *shape), array.dtype)
+        found[(..., *(slice(start, start + size) for start, size in zip(corner, core, strict=True)))] = array
+        return found
     widths = [(start, whole - size - start) for start, whole, size in zip(corner, shape, core, strict=True)]
-    return namespace(array).pad(array, [(0, 0)] * (array.ndim - len(shape)) + widths)
+    return jax.numpy.pad(array, [(0, 0)] * (array.ndim - len(shape)) + widths)
 
 
 def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
@@ -104,13 +111,10 @@ def model_of(fields: dict[str, Any], checked: bool = True) -> LDS:
 
 def _diagonal(matrices: AnyArray, count: int) -> AnyArray:
     """A block diagonal of `(..., count, r, c)`, or of one `(r, c)` repeated."""
+    if count == 1:
+        return matrices if matrices.ndim == 2 else matrices[..., 0, :, :]
     if matrices.ndim == 2:
         return np.kron(np.eye(count), matrices)
     *batch, _, rows, columns = matrices.shape
     eye = np.eye(count, dtype=matrices.dtype).reshape(*[1] * len(batch), count, 1, count, 1)
     return (matrices[..., None, :] * eye).reshape(*batch, count * rows, count * columns)
-
-
-def _alike(arrays: Sequence[AnyArray]) -> Sequence[AnyArray]:
-    dtype = next((array.dtype for array in arrays if isinstance(array, jax.Array)), None)
-    return arrays if dtype is None else [array.astype(dtype) for array in arrays]

@@ -49,6 +49,8 @@ class Structure(eqx.Module):
 
     # Its parameters are read on the host, whatever the precision of the call.
     holds_numpy: ClassVar[bool] = True
+    # Equinox would wrap each method in a module, which takes longer than building a part's matrices.
+    __getattribute__ = object.__getattribute__
 
     @property
     @abc.abstractmethod
@@ -258,17 +260,14 @@ class Assembly:
             name: setting._replace(taken=taken, unobserved=unobserved)
             for name, taken in _share_frequencies(self.parts).items()
         }
-        self.parameters = {
-            f"{name}.{key}": parameter
-            for name, part in self.parts.items()
-            for key, parameter in part.parameters(self.settings[name]).items()
-        }
+        self._keys = {name: part.parameters(self.settings[name]) for name, part in self.parts.items()}
+        self.parameters = {f"{name}.{key}": a for name, own in self._keys.items() for key, a in own.items()}
 
     def blocks(self, values: Mapping[str, AnyArray]) -> dict[str, Block]:
         """Each part's block, from all the parameters in their full shapes."""
         blocks = {}
         for name, part in self.parts.items():
-            own = {key: values[f"{name}.{key}"] for key in part.parameters(self.settings[name])}
+            own = {key: values[f"{name}.{key}"] for key in self._keys[name]}
             blocks[name] = part.block(own, self.settings[name])
         check_states(sum(len(block.diffuse) for block in blocks.values()))
         return blocks

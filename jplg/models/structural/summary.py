@@ -1,6 +1,7 @@
 """Rough statistics of each series, from which the parts take their starting values."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,23 +51,43 @@ class Summary:
         inputs = np.array([record.mean(0) for record in self.u])
         return self.mean - (self.regression @ inputs[..., None])[..., 0]
 
-    def autoregression(self, differences: np.ndarray, count: int) -> np.ndarray:
-        """`(K, m, count)`: Burg's stationary coefficients, for what the regression and differencing leave."""
-        found = np.zeros((*self.mean.shape, count))
-        for k, channel in np.ndindex(self.mean.shape):
-            column = self.y[k][:, channel] - self.intercept[k, channel]
-            if self.u is not None:
-                column = column - self.u[k] @ self.regression[k, channel]
-            forward = backward = np.convolve(column, differences, "valid")
-            coefficients = np.zeros(0)
-            for _ in range(count):
+    def autoregressions(self, differences: np.ndarray, count: int) -> np.ndarray:
+        """`(K, m, order, lag)`: Burg's stationary polynomials, of each order from 0 to `count`."""
+        found = np.zeros((*self.mean.shape, count + 1, count + 1))
+        found[..., 0] = 1
+        for index in np.ndindex(self.mean.shape) if count else ():
+            forward = backward = self._differenced(*index, differences)
+            for order, (lower, higher) in enumerate(itertools.pairwise(found[index]), 1):
                 forward, backward = forward[1:], backward[:-1]
                 size = np.nansum(forward**2 + backward**2)
                 last = np.clip(2 * np.nansum(forward * backward) / size, -0.9999, 0.9999) if size > 0 else 0
                 forward, backward = forward - last * backward, backward - last * forward
-                coefficients = np.r_[coefficients - last * coefficients[::-1], last]
-            found[k, channel] = coefficients
+                higher[: order + 1] = lower[: order + 1] - last * lower[order::-1]
         return found
+
+    def subset_autoregression(self, differences: np.ndarray, given: np.ndarray) -> np.ndarray:
+        """`(K, m, p)`: least squares for the coefficients that are NaN, with the roots then moved inside."""
+        found = np.array(
+            np.broadcast_to(given, (*self.mean.shape, count := np.atleast_1d(given).shape[-1])), float
+        )
+        for index in np.ndindex(self.mean.shape):
+            column = np.pad(self._differenced(*index, differences), count, constant_values=np.nan)
+            own = found[index]
+            free = np.isnan(found[index])
+            rows = np.lib.stride_tricks.sliding_window_view(column, count + 1)
+            rows = np.vstack([rows, rows[:, ::-1]])
+            rows, own[free] = rows[~np.isnan(rows).any(1)], 0
+            own[free] = np.linalg.lstsq(rows[:, 1:][:, free], rows[:, 0] - rows[:, 1:] @ own)[0]
+            radius = np.abs(np.roots(np.r_[1, -own])).max(initial=0)
+            own[free] /= max(radius / 0.999, 1) ** (np.flatnonzero(free) + 1)
+        return found
+
+    def _differenced(self, k: int, channel: int, differences: np.ndarray) -> np.ndarray:
+        """What the regression and the differencing leave."""
+        column = self.y[k][:, channel] - self.intercept[k, channel]
+        if self.u is not None:
+            column = column - self.u[k] @ self.regression[k, channel]
+        return np.convolve(column, differences, "valid")
 
     def periods(self, count: int, shortest: float, longest: float) -> np.ndarray:
         """`(count, K, m)`: where the periodograms of the readings and of their changes peak, by turns."""

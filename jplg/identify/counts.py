@@ -1,0 +1,90 @@
+"""`fit(dim=, density=)`: a subspace estimate from the readings' rough signals, refined by Laplace's method."""
+
+from typing import Any
+
+import numpy as np
+
+from jplg.core.backend import host_float64
+from jplg.core.checks import ArrayInput, check_count
+from jplg.core.pytrees import replaced
+from jplg.identify.autoregression import autoregression, fill_gaps, most_lags
+from jplg.identify.episodes import Episodes, in_pieces, in_precision, read_unchecked
+from jplg.identify.subspace import compressor
+from jplg.identify.units import Units
+from jplg.learning.refine import refine
+from jplg.learning.result import Refined
+from jplg.models.densities import Density
+from jplg.models.lds import LDS
+from jplg.models.with_density import DensityModel, check_density, with_density
+
+_SEARCHED_STEPS = 20_000
+_TOLERANCE = 1e-6  # Nats a reading.
+
+
+def fit_counts(
+    y: ArrayInput,
+    u: ArrayInput | None,
+    dim: Any,
+    feedthrough: bool,
+    density: Any,
+    groups: ArrayInput | None,
+    earlier: Any,
+    progress: bool,
+) -> Refined:
+    """Every group begins at the estimate from all the data."""
+    episodes, dtype = read_unchecked(*in_pieces(y, u))
+    if density is not None:
+        check_density(density, episodes.channels, complete=False)
+    if earlier is None:
+        density.check_readings(episodes.y)
+        with host_float64():
+            model = in_precision(_start(episodes, check_count("dim", dim), feedthrough, density), dtype)
+    elif earlier.groups and groups is None:
+        raise ValueError(f"start has the groups {earlier.groups}, but this fit has none.")
+    else:
+        model = earlier.model
+    fixed = [name for name in getattr(density, "positive_fields", ()) if getattr(density, name) is not None]
+    return refine(model, y, u, fixed=fixed, tolerance=_TOLERANCE, groups=groups, progress=progress)
+
+
+def _start(episodes: Episodes, dim: int, feedthrough: bool, density: Density) -> DensityModel:
+    rows, m = episodes.y[episodes.running], episodes.channels
+    if np.isnan(rows).all(0).any():
+        raise ValueError(f"Channel {np.isnan(rows).all(0).argmax()} of y is missing at every step. Drop it.")
+    # Outliers are cut off, and a little noise gives a silent channel a variance.
+    signal = density._link(np.clip(episodes.y, *np.nanquantile(rows, [0.001, 0.999], axis=0)))
+    signal = signal + 0.01 * (
+        np.nanstd(signal, (0, 1)) + (density.largest is not None)
+    ) * np.random.default_rng(0).normal(size=signal.shape)
+    units = Units.of(rough := Episodes(signal, episodes.u))
+    filled = fill_gaps(units.standardise(rough).sample(_SEARCHED_STEPS, _SEARCHED_STEPS), feedthrough)
+    lags = max(min(most_lags(filled), 10), least := -(-dim // m))
+    if (
+        len(filled.window_starts(lags + 1)[0]) < 2 * (least + 1) * (m + episodes.inputs)
+        or not units.y_scale.all()
+    ):
+        raise ValueError(f"y has too little data, or a constant channel, for {m} channels and {dim} states.")
+    system = units.restore(compressor(autoregression(filled, lags, feedthrough), filled, feedthrough)(dim))
+    # The states have unit variance, which the noise keeps up. The link of a mean is not the mean of the links.
+    A = system.A * min(0.98 / np.abs(np.linalg.eigvals(system.A)).max(), 1)
+    level = (
+        0 if density.largest is None else density._link(np.nanmean(rows, 0), 0.5 / len(rows)) - units.y_mean
+    )
+    arrays = {
+        "B": system.B if episodes.inputs else None,
+        "D": system.D if feedthrough and episodes.inputs else None,
+    }
+    linear = LDS(
+        A=A,
+        H=system.H,
+        Q=system.Q + 0.01 * np.eye(dim),
+        R=np.zeros((m, m)),
+        initial_mean=system.initial_mean,
+        initial_cov=system.initial_cov,
+        state_offset=system.state_offset if episodes.inputs else None,
+        observation_offset=system.observation_offset + np.minimum(level, 0),
+        **arrays,
+    )
+    guesses = {"dispersion": np.full(m, 0.1), "df": np.array(5.0), "scale": np.sqrt(np.diag(system.R)) / 2}
+    own = {name: guesses[name] for name in density.positive_fields if getattr(density, name) is None}
+    return with_density(linear, replaced(density, **own))
