@@ -12,6 +12,7 @@ call of its own, and statsmodels has its default settings but for the standard e
 """
 
 import argparse
+import functools
 import itertools
 import time
 import warnings
@@ -92,8 +93,10 @@ def by_jplg(y, order):
     return float(jplg.fit(y, structure=ARIMA((len(ar), d, len(ma)), **given), progress=False).log_likelihood)
 
 
-def by_statsmodels(y, order):
+def by_statsmodels(y, order, lean=False):
     ar, d, ma = (list(np.flatnonzero(a) + 1) or 0 if np.ndim(a) else a for a in order)
+    if not lean:
+        return Peer(y, order=(ar, d, ma)).fit().llf
     return Peer(np.diff(y, d), order=(ar, 0, ma), trend="n" if d else "c").fit(cov_type="none").llf
 
 
@@ -110,6 +113,7 @@ def main():
         np.savetxt(arguments.cache, best)
 
     methods = {"jplg": by_jplg, "statsmodels": by_statsmodels}
+    methods["statsmodels, lean"] = functools.partial(by_statsmodels, lean=True)
     values, seconds = np.zeros((2, len(methods), len(cases)))
     for (k, case), (row, run) in itertools.product(enumerate(cases), enumerate(methods.values())):
         start = time.perf_counter()

@@ -95,7 +95,7 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
 
     With `propose` there is no line search: a step is only halved until the objective is finite.
     """
-    xp, first, previous = namespace(state, tried), state.steps < 0, state.current
+    xp, first, previous = namespace(tried.value), state.steps < 0, state.current
     finite = xp.isfinite(tried.value) & xp.isfinite(tried.gradient).all(-1)
     if propose is None:
         acceptable, line = _search(previous, state.line, tried, finite, _rounding(previous, limits))
@@ -133,12 +133,12 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
 
 def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`where` for pytrees. The condition's axes are the leading axes of every leaf."""
-    if not isinstance(condition, jax.Array) and (np.all(condition) or not np.any(condition)):
-        return chosen if np.all(condition) else otherwise
+    if not isinstance(condition, jax.Array) and (count := np.count_nonzero(condition)) in (0, condition.size):
+        return chosen if count else otherwise
     xp = namespace(condition, chosen, otherwise)
 
     def pick(a: Any, b: Any) -> Any:
-        return xp.where(condition.reshape(condition.shape + (1,) * (np.ndim(a) - condition.ndim)), a, b)
+        return xp.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
 
     return jax.tree.map(pick, chosen, otherwise)
 
@@ -147,7 +147,7 @@ def _search(
     start: Point, line: _Line, tried: Point, finite: AnyArray, rounding: AnyArray
 ) -> tuple[AnyArray, _Line]:
     """Whether the trial meets the weak Wolfe conditions, and the next one to make if not."""
-    xp = namespace(start, tried)
+    xp = namespace(tried.value)
     slope, new_slope = _dot(start.gradient, line.direction), _dot(tried.gradient, line.direction)
     rise = tried.value - start.value
     # Where values differ only by rounding, as they soon do in float32, slopes still tell (Hager and Zhang).
@@ -157,13 +157,13 @@ def _search(
 
     short, long = xp.where(lower, line.length, line.short), xp.where(lower, line.long, line.length)
     parabola = -slope * line.length / (2 * (rise - slope * line.length))
-    shrink = xp.where(xp.isfinite(parabola), xp.clip(parabola, 0.1, 0.5), 0.1)
+    shrink = xp.where(xp.isfinite(parabola), xp.minimum(xp.maximum(parabola, 0.1), 0.5), 0.1)
     length = xp.where(xp.isinf(long), 4 * short, xp.where(short > 0, (short + long) / 2, shrink * long))
     return acceptable, _Line(line.direction, length, short, long, line.trials + 1)
 
 
 def _record(state: Descent, point: Point, accepted: AnyArray, limits: Limits) -> Descent:
-    xp = namespace(point)
+    xp = namespace(point.value)
     ceiling = xp.where(state.steps < 0, point.value, state.ceiling)
     # Of points that tie within rounding the later is nearer the minimum; none may be worse than the start.
     better = accepted & (point.value <= xp.minimum(state.best.value + _rounding(point, limits), ceiling))
@@ -262,7 +262,7 @@ def _new_line(direction: AnyArray) -> _Line:
 
 
 def _rounding(point: Point, limits: Limits) -> AnyArray:
-    xp = namespace(point, limits)
+    xp = namespace(point.value)
     return 4 * np.finfo(point.value.dtype).eps * xp.maximum(xp.abs(point.value), limits.magnitude)
 
 

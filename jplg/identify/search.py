@@ -34,6 +34,7 @@ _MOST_ROUNDS = 4
 _STRETCHES = 8
 # The leaders are made safe, and are judged on their predictions this many steps ahead as well.
 _LEADERS, _AHEAD = 3, 10
+_AS_GOOD = 0.3  # Those errors overlap, and overfit. So only the part of a gap above this share counts.
 # A stable model is preferred unless it loses this many nats, which chance seldom gives a unit root.
 _CHANCE = 4.0
 # A record cannot tell a mode that is slower than itself from a drift. So it may lose these nats a reading too.
@@ -112,7 +113,7 @@ def judged(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
                 for a in leaders
             ]
         )
-    behind = np.nan_to_num(misfits - np.fmin.reduce(misfits)) / _AHEAD
+    behind = np.nan_to_num(misfits - np.fmin.reduce(misfits) - _AS_GOOD).clip(0) / _AHEAD
     leaders = [a.scoring(a.score - lag) for a, lag in zip(leaders, behind, strict=True)]
     # The others were not examined, so they cannot pass the best of those that were, unless they are stable.
     last = min(a.score for a in leaders)

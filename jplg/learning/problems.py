@@ -45,6 +45,11 @@ class Table(NamedTuple):
     pool: Pool
     width: int
 
+    @property
+    def most(self) -> int:
+        """How many may run together if nothing is compiled for their number."""
+        return _width(_WIDEST, sum(math.prod(a.data.y.shape[-3:-1]) for a in self.pool.blocks), None)
+
 
 @dataclasses.dataclass
 class Problems:
@@ -88,6 +93,9 @@ class Problems:
         """
         if not concrete(self.tables, own):
             return prepare(self.tables[0].pool, *own)
+        if len(self) == 1 and (len(which) == self.tables[0].width if fill else len(which) <= self.tables[0].most):
+            whole = prepare(self.tables[0].pool, *own)
+            return (lambda *more: to_host(whole(*more))) if fill else whole
         calls, (table, row) = [], self.places[which].T
 
         def prepared(pool: Pool, count: int, rows: Rows) -> Any:
@@ -98,9 +106,7 @@ class Problems:
 
         for number in np.unique(table):
             (pool, width), chosen = self.tables[number], np.flatnonzero(table == number)
-            if not fill:
-                steps = sum(math.prod(block.data.y.shape[-3:-1]) for block in pool.blocks)
-                width = _width(len(chosen), steps, None)
+            width = width if fill else self.tables[number].most
             if len(self) > 1:  # Those of like length run together.
                 chosen = chosen[np.argsort(pool.readings[row[chosen]], stable=True)]
             for rows in np.split(chosen, range(width, len(chosen), width)):

@@ -67,20 +67,18 @@ class Space:
         values = dict(self.given)
         for name, given in self.given.items():
             if len(self.places[name]):
-                domain = self.assembly.parameters[name].domain
-                value = domain.value(self.spread(name, free), self.spread(name, unit))
+                value = self.assembly.parameters[name].domain.value(self.spread(name, free), self.spread(name, unit))
+                whole = len(self.places[name]) == given.size
                 given = given.reshape((1,) * (free.ndim - 1) + given.shape)
-                values[name] = (
-                    value if np.isnan(given).all() else namespace(free).where(np.isnan(given), value, given)
-                )
+                values[name] = value if whole else namespace(free).where(np.isnan(given), value, given)
         return values
 
     def spread(self, name: str, vector: AnyArray) -> AnyArray:
         """A parameter's entries of a vector, in its shape. Those that were given repeat a neighbour."""
-        free, places = np.isnan(self.given[name]), self.places[name]
+        given, places = self.given[name], self.places[name]
         own = vector[..., places[0] : places[-1] + 1]
-        own = own if free.all() else own[..., np.maximum(np.cumsum(free) - 1, 0)]
-        return own.reshape(vector.shape[:-1] + free.shape)
+        own = own if len(places) == given.size else own[..., np.maximum(np.cumsum(~np.isfinite(given)) - 1, 0)]
+        return own.reshape(vector.shape[:-1] + given.shape)
 
     def gather(self, values: dict[str, Any], batch: tuple[int, ...]) -> np.ndarray:
         """The free entries of the parameters, as a vector."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import numpy as np
 
+from jplg._jax.placing import frozen
 from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.models.structural.blocks import Block, added, placed, scaled
@@ -111,18 +112,14 @@ class ARIMA(Part):
 
     def block(self, values: dict[str, AnyArray], setting: Setting) -> Block:
         """The states are the last few values of the series, and then an ARMA in Harvey's form."""
-        differences, s, m = self._differences(), self._seasonal()[3], setting.channels
-        ar, ma = (_product(values, name, sign, s, m) for name, sign in (("ar", -1), ("ma", 1)))
-        k = len(differences) - 1
-        n = k + max(ar.shape[-1] - 1, ma.shape[-1])
-
-        H, A = np.r_[-differences[1:], 1, np.zeros(n - k - 1)], np.zeros((n, n))
-        A[:k, :k], A[k:, k:] = np.eye(k, k=-1), np.eye(n - k, k=1)
-        A[: min(k, 1)] = H
-        A = added(A, placed(-ar[..., 1:, None], (n, n), k, k))
-        shock = placed(ma, (n,), k)
-        spread = (shock[..., :, None] * shock[..., None, :]).astype(values["variance"].dtype)
-        variance, spread = namespace(values).broadcast_arrays(values["variance"][..., None, None], spread)
+        s, m, k = self._seasonal()[3], setting.channels, len(self._differences()) - 1
+        ar, ma = (_product(values, name, sign, s) for name, sign in (("ar", -1), ("ma", 1)))
+        H, A = _shifts(self.order[1], self._seasonal()[1], s, n := k + max(ar.shape[-1] - 1, ma.shape[-1]))
+        A = added(A, placed(-ar[..., 1:, None], (n, n), k, k)) if ar.shape[-1] > 1 else A
+        variance, shock = values["variance"][..., None, None], ma.astype(values["variance"].dtype)
+        shock = shock.reshape((1,) * (variance.ndim - 1 - shock.ndim) + shock.shape)
+        variance = variance.reshape((1,) * (shock.ndim + 1 - variance.ndim) + variance.shape)
+        Q = placed(variance * shock[..., :, None] * shock[..., None, :], (n, n), k, k)
         offsets = {}
         if "drift" in values:
             push = scaled(values["drift"], np.eye(n)[0])
@@ -130,7 +127,7 @@ class ARIMA(Part):
                 "observation_offset": values["drift"],
                 "state_offset": push.reshape(*push.shape[:-2], -1),
             }
-        return Block.channelwise(m, A, H, variance * spread, np.arange(n) < k, **offsets)
+        return Block.channelwise(m, A, H, Q, np.arange(n) < k, **offsets)
 
     def starts(self, summary: Summary, setting: Setting) -> dict[str, Start]:
         deviation, starts = summary.deviation, {}
@@ -159,11 +156,7 @@ class ARIMA(Part):
         return frozenset([0.0] * (self.order[1] + D) + (harmonics_of(s, s // 2) if D else []))
 
     def _differences(self) -> np.ndarray:
-        """The coefficients of `(1 - L)ᵈ (1 - Lˢ)ᴰ`, from lag 0."""
-        (_, D, _, s), differences = self._seasonal(), np.ones(1)
-        for lag in [1] * self.order[1] + [s] * D:
-            differences = np.convolve(differences, np.r_[1, np.zeros(lag - 1), -1])
-        return differences
+        return _differences(self.order[1], *self._seasonal()[1::2])
 
     def _seasonal(self) -> tuple[int, int, int, int]:
         return self.seasonal or (0, 0, 0, 0)
@@ -199,13 +192,33 @@ def _scattered(p: int, q: int) -> tuple[np.ndarray, np.ndarray]:
     return matrices, np.array([ma[1:] for _, ma in factors])
 
 
-def _product(values: dict[str, AnyArray], name: str, sign: int, period: int, channels: int) -> AnyArray:
+@functools.cache
+def _differences(d: int, D: int, period: int) -> np.ndarray:
+    """The coefficients of `(1 - L)ᵈ (1 - Lˢ)ᴰ`, from lag 0."""
+    factors = (np.r_[1, np.zeros(lag - 1), -1] for lag in [1] * d + [period] * D)
+    return frozen(functools.reduce(np.convolve, factors, np.ones(1)))
+
+
+@functools.lru_cache(maxsize=8)
+def _shifts(d: int, D: int, period: int, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """H, and A without the autoregression."""
+    k = len(differences := _differences(d, D, period)) - 1
+    H, A = np.r_[-differences[1:], 1, np.zeros(n - k - 1)], np.zeros((n, n))
+    A[:k, :k], A[k:, k:] = np.eye(k, k=-1), np.eye(n - k, k=1)
+    A[: min(k, 1)] = H
+    return frozen(H), frozen(A)
+
+
+def _product(values: dict[str, AnyArray], name: str, sign: int, period: int) -> AnyArray:
     """The coefficients of the plain polynomial times the seasonal one, from lag 0."""
-    none = np.zeros((channels, 0))
-    plain, seasonal = (sign * values.get(key, none) for key in (name, f"seasonal_{name}"))
-    plain = added(np.eye(1, plain.shape[-1] + 1), placed(plain, (plain.shape[-1] + 1,), 1))
+    plain: AnyArray = np.ones(1)
+    if name in values:
+        xp, own = namespace(values[name]), sign * values[name]
+        plain = xp.concatenate([xp.ones_like(own[..., :1]), own], -1)
+    if (seasonal := values.get(f"seasonal_{name}")) is None:
+        return plain
     size, terms = plain.shape[-1] + period * seasonal.shape[-1], []
     for lag in range(seasonal.shape[-1]):
-        left, right = namespace(plain, seasonal).broadcast_arrays(seasonal[..., lag : lag + 1], plain)
+        left, right = namespace(plain, seasonal).broadcast_arrays(sign * seasonal[..., lag : lag + 1], plain)
         terms.append(placed(left * right.astype(left.dtype), (size,), (lag + 1) * period))
     return added(placed(plain, (size,), 0), *terms)

@@ -3,6 +3,8 @@
 Arrays are NumPy's unless a traced parameter enters them, and their leading axes are batch axes.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +43,7 @@ class Block(NamedTuple):
     def channelwise(cls, channels: int, A: Any, H: Any, Q: Any, diffuse: Any, **others: Any) -> "Block":
         """Each channel gets its own copy of the states. A and Q are `(..., m, n, n)`; H is `(..., m, n)`."""
         A, Q, H = (_diagonal(array, channels) for array in (A, Q, H[..., None, :]))
-        return cls(A, H, Q, np.resize(diffuse, A.shape[-1]), **others)
+        return cls(A, H, Q, np.tile(diffuse, A.shape[-1] // np.size(diffuse)), **others)
 
 
 def scaled(value: AnyArray, pattern: np.ndarray) -> AnyArray:
@@ -66,6 +68,8 @@ def diagonal(vector: AnyArray) -> AnyArray:
 def placed(array: AnyArray, shape: Sequence[int], *corner: int) -> AnyArray:
     """Zeros whose last axes have this shape, with the array at `corner`."""
     core = array.shape[array.ndim - len(shape) :]
+    if core == tuple(shape):
+        return array
     if isinstance(array, np.ndarray):  # NumPy's pad takes ten times as long.
         found = np.zeros((*array.shape[: array.ndim - len(shape)], *shape), array.dtype)
         found[(..., *(slice(start, start + size) for start, size in zip(corner, core, strict=True)))] = array
@@ -80,7 +84,7 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
     if not any(len(block.diffuse) for block in blocks):  # An LDS needs a state.
         blocks = [*blocks, Block(np.zeros((1, 1)), np.zeros((m, 1)), np.zeros((1, 1)), np.zeros(1, bool))]
     diffuse = np.concatenate([block.diffuse for block in blocks])
-    n, corners = len(diffuse), np.cumsum([0, *(len(block.diffuse) for block in blocks)]).tolist()
+    n, corners = len(diffuse), [0, *itertools.accumulate(len(a.diffuse) for a in blocks)]
     terms: dict[str, list[AnyArray]] = {"R": [np.zeros((m, m))]}
     for block, at in zip(blocks, corners, strict=False):
         places: dict[str, Any] = {
@@ -94,14 +98,18 @@ def side_by_side(blocks: Sequence[Block], dtype: Any) -> dict[str, Any]:
                 terms.setdefault(name, []).append(placed(array, *places[name]) if name in places else array)
 
     arrays = {name: added(*parts).astype(dtype) for name, parts in terms.items()}
-    start: Any = Stationary()
-    if diffuse.any():
-        start = Diffuse() if diffuse.all() else Diffuse(np.flatnonzero(diffuse).tolist(), start)
-    arrays |= {"initial_mean": np.zeros(n, dtype), "initial_cov": start}
+    arrays |= {"initial_mean": np.zeros(n, dtype), "initial_cov": _start(tuple(diffuse.tolist()))}
     for block, at in zip(blocks, corners, strict=False):
         if block.coefficients is not None:
             arrays["coefficients"] = tuple(map(tuple, (block.coefficients + at).tolist()))
     return arrays
+
+
+@functools.lru_cache(maxsize=8)
+def _start(diffuse: tuple[bool, ...]) -> Diffuse | Stationary:
+    if all(diffuse) or not any(diffuse):
+        return Diffuse() if all(diffuse) else Stationary()
+    return Diffuse(np.flatnonzero(diffuse).tolist(), Stationary())
 
 
 def model_of(fields: dict[str, Any], checked: bool = True) -> LDS:
