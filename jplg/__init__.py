@@ -17,6 +17,7 @@ from jplg.core.riccati import solve_riccati
 from jplg.core.status import Status
 from jplg.diagnostics.backtest import Backtest, backtest
 from jplg.diagnostics.consistency import Consistency, nees
+from jplg.diagnostics.export import Exported, to_system
 from jplg.diagnostics.predictions import Prediction, predict_ahead, simulate
 from jplg.diagnostics.residuals import Residuals, check_residuals
 from jplg.diagnostics.responses import frequency_response, impulse_response, poles, step_response
@@ -100,6 +101,7 @@ __all__ = [
     "EnsembleBelief",
     "Estimates",
     "Expectation",
+    "Exported",
     "Extended",
     "Filtered",
     "FitStatus",
@@ -200,6 +202,7 @@ __all__ = [
     "steady_state",
     "step_response",
     "structural",
+    "to_system",
     "update",
     "using",
     "which_path",

@@ -1,4 +1,4 @@
-"""Saving and loading linear models. The format is described in docs/file-format.md."""
+"""Saving and loading models that hold no functions. The format is described in docs/file-format.md."""
 
 import dataclasses
 import io
@@ -17,11 +17,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jplg.core.backend import to_jax
 from jplg.core.checks import concrete
 from jplg.core.matrices import read_arrays
 from jplg.core.precision import public_builder
+from jplg.core.pytrees import replaced
 from jplg.gp.model import GP
 from jplg.models import lds
+from jplg.models.densities import READY_MADE
 from jplg.models.lds import LDS
 from jplg.models.markers import Diagonal, Diffuse, PerStep, Stationary
 from jplg.models.nonlinear import Nonlinear
@@ -30,8 +33,9 @@ from jplg.models.plg.realisation import Realisation
 from jplg.models.plg.skyline import as_skyline, observed
 from jplg.models.regression import RegressionLDS
 from jplg.models.switching import Switching
+from jplg.models.with_density import DensityModel, of_linear, ready_made, with_density
 
-FORMAT, VERSION, HEADER = "jplg", 2, "header.json"
+FORMAT, VERSION, HEADER = "jplg", 3, "header.json"
 
 # All that zipfile, json, NumPy and the constructors raise on bytes that are not what they should be.
 _DAMAGE = (
@@ -50,17 +54,18 @@ _DAMAGE = (
 _LARGEST_HEADER = 2**24  # Bytes. A skyline of a million pairs fits.
 
 Arrays = dict[str, Any]
+Storable = LDS | PLG | Switching | DensityModel
 
 
-def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
-    """Write an LDS, a PLG or a linear `Switching`, or a batch, to a file that `load` reads back exactly.
+def save(path: str | os.PathLike, model: Storable) -> None:
+    """Write a model, or a batch of one, to a file that `load` reads back exactly.
 
     The file is a zip archive of NumPy arrays with a JSON header; it holds no code. It takes the place of an
     older file only once it is complete, so a crash leaves that one whole. No suffix is added to `path`.
 
     Args:
         path: The file to write, in a folder that exists.
-        model: A concrete model, with any batch axes.
+        model: An `LDS`, a `PLG`, a linear `Switching`, or a model `with_density` of a ready-made density.
 
     Example:
         >>> import pathlib, tempfile
@@ -72,23 +77,20 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
     """
     if isinstance(model, Switching) and not all(isinstance(regime, LDS) for regime in model.models):
         raise TypeError("A Switching model can be saved only if each of its models is an LDS.")
-    if isinstance(model, Nonlinear | GP):
+    if isinstance(model, Nonlinear | GP) and type(ready_made(model)) not in READY_MADE.values():
         raise TypeError(
             f"A {type(model).__name__} holds functions, which a model file cannot. Store its arrays with "
             "equinox.tree_serialise_leaves, and restore them into a model that your code builds."
         )
-    if not isinstance(model, LDS | PLG | Switching):
+    if not isinstance(model, Storable):
         call = "save(path, result.model)" if hasattr(model, "model") else "save(path, model)"
         raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call {call}.")
     if not concrete(model):
         raise ValueError(
             "model is traced, so it has no values to save; call save outside jit, vmap and grad."
         )
-    model.check()
-    if isinstance(model, Switching):
-        header, arrays = _describe_switching(model)
-    else:
-        header, arrays = _describe_lds(model) if isinstance(model, LDS) else _describe_plg(model)
+    getattr(model, "linear", model).check()
+    header, arrays = next(describe(model) for kind, describe in _DESCRIBERS if isinstance(model, kind))
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         # A bare ZipInfo has a fixed date, so that equal models give equal files.
@@ -99,7 +101,7 @@ def save(path: str | os.PathLike, model: LDS | PLG | Switching) -> None:
     _replace(Path(path).resolve(), content.getvalue())
 
 
-def load(path: str | os.PathLike) -> LDS | PLG | Switching:
+def load(path: str | os.PathLike) -> Storable:
     """Read a model that `save` wrote. It has every digit of the file.
 
     Args:
@@ -271,9 +273,33 @@ def _build_switching(header: dict[str, Any], arrays: Arrays) -> Switching:
     return Switching(models, arrays["transition"], arrays.get("initial_probability"))
 
 
+def _describe_density(model: DensityModel) -> tuple[dict[str, Any], Arrays]:
+    linear, arrays = _describe_lds(model.linear)
+    arrays |= (own := {name: getattr(model.density, name) for name in model.density.positive_fields})
+    ranks = model._function_ranks[len(model._function_ranks) - len(own) :] or [a.ndim for a in own.values()]
+    header = {"model": "DensityModel", "arrays": list(arrays), "linear": linear}
+    return header | {"density": type(model.density).__name__, "ranks": ranks}, arrays
+
+
+def _build_density(header: dict[str, Any], arrays: Arrays) -> DensityModel:
+    linear = _build_lds(header["linear"], {name: arrays[name] for name in header["linear"]["arrays"]})
+    kind, ranks = READY_MADE[header["density"]], header["ranks"]
+    own = {name: arrays[name] for name in kind.positive_fields}
+    # The checks see the first of a batch, and then the range of every entry.
+    with_density(linear, kind(*(a[(0,) * (a.ndim - rank)] for a, rank in zip(own.values(), ranks, strict=True))))
+    return of_linear(linear, replaced(kind(*map(np.ravel, own.values())), **to_jax(own)), ranks)
+
+
+_DESCRIBERS: list[tuple[type, Callable[..., Any]]] = [
+    (LDS, _describe_lds),
+    (PLG, _describe_plg),
+    (Switching, _describe_switching),
+    (DensityModel, _describe_density),
+]
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "LDS": _build_lds,
     "RegressionLDS": _build_lds,
     "PLG": _build_plg,
     "Switching": _build_switching,
+    "DensityModel": _build_density,
 }

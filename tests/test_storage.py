@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import pickle
 import tracemalloc
 import zipfile
@@ -15,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from plg_reference import parameters, random_system
 
 import jplg
+from jplg.structural import Level, Noise, Regression
 
 FILES = Path(__file__).parent / "files"
 OVEN = dict(
@@ -26,6 +28,11 @@ OVEN |= dict(observation_offset=[20, 21])
 def seasonal(start):
     A, R = jplg.PerStep([np.diag([1, 0.5]), np.diag([1, 0.25])]), jplg.PerStep([1, 2])
     return jplg.LDS(A=A, H=[[1, 1]], Q=np.eye(2), R=R, B=[[1], [0]], initial_mean=[3, 4], initial_cov=start)
+
+
+def signal(k):
+    arrays = {"A": k, "H": [[k + 1], [k + 2]], "observation_offset": [k + 3, k + 4], "Q": k + 5}
+    return jplg.LDS(**arrays, R=np.zeros((2, 2)), initial_mean=k + 6, initial_cov=k + 7)
 
 
 def assert_same(found, expected):
@@ -43,6 +50,14 @@ MODELS = {
     "diffuse": lambda: seasonal(jplg.Diffuse()),
     "partly diffuse": lambda: seasonal(jplg.Diffuse([0], 2.0)),
     "diffuse and stationary": lambda: seasonal(jplg.Diffuse([0], jplg.Stationary())),
+    "counts": lambda: jplg.with_density(signal(0.5), jplg.Poisson()),
+    "outliers": lambda: jplg.with_density(signal(0.5), jplg.StudentT(4, [1, 2])),
+    "stacked counts": lambda: jplg.stack(
+        [jplg.with_density(signal(k), jplg.NegativeBinomial(k)) for k in (0.25, 0.5)]
+    ),
+    "binary regression": lambda: jplg.with_density(
+        (Level(0.1) + Regression() + Noise(0)).model(inputs=1), jplg.Bernoulli()
+    ),
     "plg": lambda: jplg.PLG.from_lds(jplg.LDS(**random_system(0))),
     "adjusted plg": lambda: jplg.load(FILES / "oven-version-1.jplg"),
 }
@@ -92,7 +107,7 @@ def edited(**changes):
     [
         (lambda: pickle.dumps([1]), "not a jplg model file"),
         (lambda: edited(format="other"), "not a jplg model file"),
-        (lambda: edited(version=3), "version 3, which is newer"),
+        (lambda: edited(version=4), "version 4, which is newer"),
         (lambda: edited(skyline=[[1, 0], [2, 0]]), "does not hold a valid model"),
         (lambda: edited(model="GP"), "does not hold a valid model"),
     ],
@@ -193,3 +208,12 @@ def test_leaves_that_version_0_1_wrote_open_into_a_rounded_template(float32):
         return jax.tree.map(lambda a: jnp.asarray(a) if eqx.is_array(a) else a, both)
 
     assert eqx.tree_equal(eqx.tree_deserialise_leaves(FILES / "nonlinear-0.1.0.eqx", build(0.0)), build(0.25))
+
+
+def test_the_manuals_recipe_opens_the_leaves_of_a_count_model_that_version_0_1_wrote():
+    page = (Path(__file__).parents[1] / "docs" / "file-format.md").read_text()
+    recipe = {"eqx": eqx, "jax": jax, "np": np}
+    exec(re.search(r"^def linear_part.*?^```", page, re.DOTALL | re.MULTILINE)[0].strip("`"), recipe)
+    for name, variance in (("counts", True), ("outliers", False)):
+        found = recipe["linear_part"](FILES / f"{name}-0.1.0.eqx", signal(0.0), variance)
+        jax.tree.map(assert_array_equal, found, signal(0.25))

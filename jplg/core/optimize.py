@@ -4,6 +4,7 @@ Arrays have a row for each problem. In NumPy a problem that has finished leaves 
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -232,7 +233,10 @@ def optax_update(
     """A step, with every extra argument that one of optax's optimisers asks for."""
     extra = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
     extra["grad_fn"] = lambda params, _: jax.grad(loss)(params)
-    return optax.with_extra_args_support(optimizer).update(gradient, state, params, **extra)
+    update = optax.with_extra_args_support(optimizer).update
+    if inspect.getfullargspec(update).varkw is None:
+        extra = {name: extra[name] for name in extra.keys() & inspect.signature(update).parameters}
+    return update(gradient, state, params, **extra)
 
 
 def _plain(state: Any) -> list[AnyArray]:

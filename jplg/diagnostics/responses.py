@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
-from jplg.core.backend import namespace, to_jax
+from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import ArrayInput, as_float, check_count, check_finite, full_precision, readable
 from jplg.core.precision import public
 from jplg.models.lds import LDS
@@ -31,7 +31,7 @@ def poles(model: LinearModel) -> Complex[Array, "... n"]:
         >>> print(jplg.poles(lag))
         [0.5+0.j]
     """
-    A = _constant(as_lds(model), "A")
+    A = constant(as_lds(model), "A")
     values = _on_host(A)[0] if readable(A) else _eigenvalues(A)
     xp = namespace(values)
     return to_jax(xp.take_along_axis(values, xp.argsort(-xp.abs(values), -1, stable=True), -1))
@@ -84,7 +84,7 @@ def impulse_response(model: LinearModel, steps: int) -> Float[Array, "... steps 
         >>> print(jplg.impulse_response(lag, 3)[:, 0, 0])
         [0.  1.  0.5]
     """
-    return _impulse(*_system(model), check_count("steps", steps))
+    return _impulse(*matrices(model), check_count("steps", steps))
 
 
 @public
@@ -128,7 +128,7 @@ def frequency_response(model: LinearModel, frequencies: ArrayInput) -> Complex[A
     if frequencies.ndim != 1:
         raise ValueError(f"frequencies must be a 1-D array; got shape {frequencies.shape}.")
     check_finite("frequencies", frequencies)
-    return _gain(*_system(model), frequencies)
+    return _gain(*matrices(model), frequencies)
 
 
 def as_lds(model: Any) -> Any:
@@ -138,16 +138,18 @@ def as_lds(model: Any) -> Any:
     return model.to_lds()
 
 
-def _constant(lds: LDS, name: str) -> Any:
+def constant(lds: LDS, name: str) -> Any:
+    """A field that must not vary in time."""
     value = getattr(lds, name)
     if isinstance(value, PerStep):
         raise ValueError(f"model must be constant in time, but its {name} is a PerStep array.")
     return value
 
 
-def _system(model: Any) -> tuple[Array, Array, Array, Array]:
+def matrices(model: Any) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
+    """A, B, H and D, with zeros for either of B and D that is absent."""
     lds = as_lds(model)
-    A, B, H, D = (_constant(lds, name) for name in "ABHD")
+    A, B, H, D = (constant(lds, name) for name in "ABHD")
     if B is None and D is None:
         raise ValueError("model has no inputs, so it has no response to them.")
     inputs = (D if B is None else B).shape[-1]

@@ -115,7 +115,7 @@ def _collapsing(run: Callable[[Arrays], T], arrays: Arrays) -> tuple[T, Array]:
         return run(arrays), jnp.zeros((), y.dtype)
     H, seen = arrays["H"], ~jnp.isnan(y)
     weight, read = jnp.where(seen, 1 / arrays["R_variances"][..., 0], 0), seen.any(-1)
-    error = jnp.where(seen, y - signal_of(arrays, jnp.zeros(n, y.dtype)), 0)
+    error = jnp.where(seen, y - signal_of(arrays, jnp.zeros((1, n), y.dtype)), 0)
     information = jnp.einsum("...m,...mij->...ij", weight, H[..., None] * H[..., None, :])
     information = lanes.to_lanes(jnp.where(read[..., None, None], information, np.eye(n, dtype=y.dtype)), 2)
     root, inverse = _cholesky(information)

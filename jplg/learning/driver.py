@@ -31,6 +31,7 @@ FIRST_ROUND, LONGEST_ROUND = 20, 200  # Rounds double in length between these.
 _LARGE_GAIN = 0.05
 _TRIALS = 3.0  # A round ends early if its steps take more evaluations than this, on average...
 _SLOW_GAIN = 0.1  # ...and so does the search, if the round gained fewer nats than this.
+_TRAILING = 10  # A start is dropped if it trails the best by this many times its last four steps' gain.
 _OFF_SADDLE = 0.3  # The length of the step that leaves one.
 _MOST_AT_ONCE = 2**24  # Numbers in the optimiser's memory.
 
@@ -132,11 +133,11 @@ class Objectives(abc.ABC):
         """The points at these positions, and their penalties."""
 
     def starts(self, which: Rows, survey: Survey) -> Starts | None:
-        """The first is the origin. The others lie about it, at three distances, by a fixed seed."""
+        """The first is the origin. The others lie about it, near and far, by a fixed seed."""
         if self.copies == 1:
             return None
         steps = np.random.default_rng(0).normal(size=(self.copies, size := survey.origin.shape[1]))
-        steps *= np.r_[0, np.resize([0.5, 1, 2], self.copies - 1)][:, None] / max(size / 4, 1) ** 0.5
+        steps *= np.r_[0, np.resize([1, 0.5, 2, 4, 8], self.copies - 1)][:, None] / max(size / 4, 1) ** 0.5
         return Starts(
             survey.origin[:, None] + steps.astype(survey.origin.dtype)[None],
             np.full(survey.origin.shape, -np.inf),
@@ -280,6 +281,7 @@ class _Search:
             best = values.min(1)[own]
             dropped = (near & (values[own] < value[:, None])).any(1) | (-best > ceiling[own])
             dropped |= (state.steps > size) & (value - best > starts.patience * promised)
+            dropped |= value - best > _TRAILING * (state.recent[:, 4] - state.recent[:, 0]).clip(0)
             before, finished[:] = finished.sum(), True
             finished[own[~(dropped | state.done)]] = False
             self.bar.update(1 if len(self.readings) == 1 else int(finished.sum() - before))
@@ -294,7 +296,7 @@ class _Search:
         found = self._descend(
             which[owner], Survey(take(survey.chart, owner), flat[lanes]), limits, steps, watch
         )
-        order = xp.lexsort((found.value, owner))
+        order = namespace(found).lexsort((found.value, owner))
         return take(found, order[np.searchsorted(owner, np.arange(count))])
 
     def _conclude(self, which: Rows, state: _Progress, found: Minima, length: Any) -> _Progress:

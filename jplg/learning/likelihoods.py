@@ -193,7 +193,8 @@ def traced_batch(
     if groups is not None:
         labels, parts = by_group(y, u, groups)
         results = [fit(*part) for part in parts]
-        joined = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+        leaves = zip(*map(jax.tree.leaves, results), strict=True)
+        joined = jax.tree.structure(results[0]).unflatten(map(jnp.stack, leaves))
         return replaced(joined, model=stack([result.model for result in results]), groups=labels)
     y, u = (None if series is None else read_series("y or u", series)[0] for series in (y, u))
     batch = np.broadcast_shapes(y.shape[:-2], () if u is None else u.shape[:-2])

@@ -19,6 +19,7 @@ from jplg.learning.masks import Layout, Mask, distinct_entries
 from jplg.learning.problems import Problems
 from jplg.models import Model
 from jplg.models.plg import PLG
+from jplg.models.with_density import PATHS
 
 _MOST_ROWS = 20  # Of estimates in a summary.
 
@@ -234,7 +235,8 @@ def earlier_rows(earlier: Refined, tree: PyTree, problems: Problems) -> PyTree:
 
 
 def path_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+    text = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+    return next((text.replace(own, name) for name, own in PATHS.items() if text.startswith(own)), text)
 
 
 def entry_name(name: str, index: np.ndarray, shape: tuple[int, ...]) -> str:

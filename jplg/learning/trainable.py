@@ -48,7 +48,8 @@ class Trainable(eqx.Module):
     Args:
         model: Any model.
         trainable: What may change, as in `refine`. The default includes the initial mean and covariance.
-        fixed: What must not change. It is no leaf, so weight decay leaves it alone too.
+        fixed: What must not change. It is no leaf, so weight decay leaves it alone too. Only if
+            `model` is traced does it stay among the leaves, with a gradient of zero.
 
     Example:
         >>> free = jplg.Trainable(jplg.LDS(A=0.9, H=1, Q=1, R=2, initial_mean=0, initial_cov=1), fixed="A")

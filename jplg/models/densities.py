@@ -23,7 +23,7 @@ from jplg.core.precision import as_parameter, public
 from jplg.core.random import drawn_dtype, normal
 from jplg.models.markers import huge_variance
 
-Values = Float[Array, "..."]
+Values = Float[AnyArray, "..."]
 Moments = tuple[Float[Array, " m"], Float[Array, "m m"]]
 
 _LOG_TWO_PI = math.log(2 * math.pi)
@@ -249,7 +249,8 @@ class StudentT(Density):
 
     def draw(self, key: PRNGKeyArray, signal: Values) -> Values:
         df, scale = self._value("df", signal), self._value("scale", signal)
-        return signal + scale * jax.random.t(key, df, signal.shape, drawn_dtype(df.dtype)).astype(df.dtype)
+        dtype = drawn_dtype(df.dtype)
+        return signal + scale * jax.random.t(key, df.astype(dtype), signal.shape, dtype).astype(df.dtype)
 
     def _link(self, y: AnyArray, pad: float = 0.5) -> AnyArray:
         return y

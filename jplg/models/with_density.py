@@ -1,6 +1,7 @@
 """Linear dynamics under readings that are not Gaussian."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jplg.core.backend import to_jax
 from jplg.core.checks import ArrayInput, full_precision, readable
 from jplg.core.precision import public_builder
 from jplg.core.pytrees import assembled
@@ -77,19 +79,19 @@ def check_density(density: Any, channels: int, complete: bool) -> None:
             raise ValueError(f"{name} must be a number or have shape ({channels},); got {value.shape}.")
 
 
-def of_linear(model: LDS, density: Any, density_rank: int | None = None) -> "DensityModel":
+def of_linear(model: LDS, density: Any, density_ranks: list[int] | None = None) -> "DensityModel":
     """Nothing is checked, and a stationary start becomes an array. Axes beyond a rank are batch axes."""
     start: Any = model.initial_cov
     if model.starts_stationary:
         finite = model._finite_start[0]
         plain = {name: getattr(model, name) for name in ("A", "H", "Q", "R", "initial_mean", "initial_cov")}
-        space = unchecked_lds(plain).state_space()
+        space = unchecked_lds(to_jax(plain)).state_space()
         cov = jnp.where(space.status[..., None, None] == 0, space.initial.cov, np.nan)  # type: ignore[index]
         cov = cov[..., finite[:, None], finite]
         start = Diffuse(start.states, cov) if isinstance(start, Diffuse) else cov
     move = Affine(model.A, model.B, model.state_offset)
     signal = Affine(model.H, model.D, model.observation_offset, getattr(model, "coefficients", ()))
-    ranks = [*move.ranks, *signal.ranks, *(density_rank or a.ndim for a in jax.tree.leaves(density))]
+    ranks = [*move.ranks, *signal.ranks, *(density_ranks or map(np.ndim, jax.tree.leaves(density)))]
     batched = any(
         a.ndim != rank for a, rank in zip(jax.tree.leaves((move, signal, density)), ranks, strict=True)
     )
@@ -147,20 +149,15 @@ class Sensor(eqx.Module):
         return self.density(y, self.signal(x, u))
 
 
-def _array(function: str, name: str) -> Any:
-    return property(lambda model: getattr(model._f if function == "f" else model._h.signal, name))
+# Where the model keeps the arrays that have these names in an `LDS`.
+PATHS = {"A": "_f.matrix", "B": "_f.drive", "state_offset": "_f.offset", "density": "_h.density"}
+PATHS |= {"H": "_h.signal.matrix", "D": "_h.signal.drive", "observation_offset": "_h.signal.offset"}
 
 
 class DensityModel(Nonlinear):
     """What `with_density` gives. It holds each array once, under its name in the `LDS`, and has no `R`."""
 
-    A, B, state_offset = (_array("f", name) for name in ("matrix", "drive", "offset"))
-    H, D, observation_offset = (_array("h", name) for name in ("matrix", "drive", "offset"))
-
-    @property
-    def density(self) -> Any:
-        """The distribution of a reading given its signal."""
-        return self._h.density
+    A, B, state_offset, density, H, D, observation_offset = map(property, map(attrgetter, PATHS.values()))
 
     @property
     def linear(self) -> LDS:

@@ -290,7 +290,7 @@ class Assembly:
             values[name] = parameter.from_public(value, name)
         return values
 
-    def model(self, params: Mapping[str, ArrayInput]) -> LDS:
+    def model(self, params: Mapping[str, ArrayInput]) -> Any:
         values = self.values(params)
         traced = [value for value in values.values() if isinstance(value, jax.Array)]
         dtype = common_dtype(*(traced or params.values()))
@@ -305,7 +305,7 @@ class Assembly:
             name: values[f"density.{name}"] + _LEAST * (name == "dispersion")
             for name in self.density.positive_fields
         }
-        return to_jax(of_linear(linear, replaced(self.density, **own), density_rank=1))
+        return to_jax(of_linear(linear, replaced(self.density, **own), [1] * len(own)))
 
     def starts(self, summary: Summary) -> dict[str, Start]:
         return {
