@@ -44,6 +44,7 @@ nav:
       - structural.md
       - learning.md
       - refinement.md
+      - inside-jax.md
       - diagnostics.md
       - tables.md
   - Control:

@@ -6,7 +6,10 @@
 The score is the mean one-step log density of a held-out reading, in nats, with every column standardised by
 its training mean and deviation. Every fourth episode is held out, or the last 30% of a single record. A set
 with inputs has two rows: with `feedthrough` off and on. The baselines see the current input
-in the second only. The autoregression is least squares with the lags that BIC prefers.
+in the second only. The autoregression (ARX) is least squares with the lags that BIC prefers.
+
+The free run predicts all the held-out readings from the inputs alone, given the training part of the record,
+or the first 20 steps of an episode. Its fit is the channels' mean of `100 (1 - |error| / |y - mean|)`.
 
 The storms come with jplg. The others are read from FOLDER, or $JPLG_REFERENCE_DATA, as SET.csv with these
 columns and the rows in order of time. A set that is not there is left out.
@@ -25,6 +28,7 @@ cascaded_tanks  pump, level
 """
 
 import argparse
+import functools
 import os
 import time
 import warnings
@@ -65,6 +69,17 @@ class Split(NamedTuple):
         steps = np.asarray(jplg.filter(model, *self.arguments(self.test)).step_log_likelihood, float)
         return steps[:, self.first :].sum() / self.readings
 
+    def free_run(self, predict):
+        """`predict(episode, first)` gives the readings from step `first` on."""
+        first = self.first or MOST_LAGS
+        y = np.vstack([episode[first:, : self.channels] for episode in self.test])
+        errors = y - np.vstack([predict(episode, first) for episode in self.test])
+        return 100 * (1 - np.linalg.norm(errors, axis=0) / np.linalg.norm(y - y.mean(0), axis=0))
+
+    def forecast(self, model, episode, first):
+        y, u = np.hsplit(episode, [self.channels])
+        return jplg.forecast(model, y[:first], u, steps=len(y) - first).mean
+
     @property
     def readings(self):
         return self.channels * sum(len(episode) - self.first for episode in self.test)
@@ -88,7 +103,7 @@ def split(episodes, channels):
 
 
 def autoregression(data, feedthrough):
-    """An episode's first steps have regressions of their own, or shorter ones if episodes are few."""
+    """Its score and free run. An episode's first steps have their own regressions, or shorter ones."""
     m = data.channels
 
     def rows(episodes, lags, steps):
@@ -118,7 +133,15 @@ def autoregression(data, feedthrough):
     total = log_density(lags, slice(lags, None), slice(max(lags, data.first), None))
     for t in range(data.first, lags):
         total += log_density(t, slice(t, t + 1 if many else None), slice(t, t + 1))
-    return total / data.readings
+    coefficients = regress(lags, slice(lags, None))[0]
+
+    def predict(episode, first):
+        episode = episode.copy()
+        for t in range(first, len(episode)):
+            episode[t, :m] = rows([episode], lags, slice(t, t + 1))[0][0] @ coefficients
+        return episode[first:, :m]
+
+    return total / data.readings, predict
 
 
 def n4sid(data, states):
@@ -141,7 +164,19 @@ def main():
     parser.add_argument("sets", nargs="*")
     arguments = parser.parse_args()
     present = [name for name in SETS if name == "storms" or (arguments.folder / f"{name}.csv").exists()]
-    print("| set | `feedthrough` | `fit` | autoregression | N4SID | model | seconds |\n" + "|---" * 7 + "|")
+    titles = [
+        "set",
+        "`feedthrough`",
+        "`fit`",
+        "ARX",
+        "N4SID",
+        "free run: `fit`",
+        "ARX",
+        "largest pole",
+        "model",
+        "seconds",
+    ]
+    print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
     for name in arguments.sets or present:
         inputs, outputs, states = SETS[name]
         data = split(read(name, arguments.folder), len(outputs))
@@ -150,13 +185,16 @@ def main():
                 start = time.perf_counter()
                 result = jplg.fit(*data.arguments(data.train), feedthrough=feedthrough, progress=False)
                 seconds = time.perf_counter() - start
-            winner = result.orders[0]
+            winner, (score, predict) = result.orders[0], autoregression(data, feedthrough)
+            runs = functools.partial(data.forecast, result.model), predict
             row = (
                 name,
                 "on" if feedthrough else "off",
                 f"{data.score(result.model):.3f}",
-                f"{autoregression(data, feedthrough):.3f}",
+                f"{score:.3f}",
                 f"{n4sid(data, states):.3f}" if states and feedthrough else "",
+                *(f"{data.free_run(run).mean():.3g}%" if inputs else "" for run in runs),
+                f"{abs(np.asarray(jplg.poles(result.model))[0]):.4f}",
                 f"{winner.method}{', refined' * winner.refined}, n = {winner.dim}",
                 f"{seconds:.1f}",
             )

@@ -23,8 +23,9 @@ from jplg.diagnostics.residuals import Residuals, check_residuals
 from jplg.diagnostics.responses import frequency_response, impulse_response, poles, step_response
 from jplg.gp.model import GP
 from jplg.identify.ce import ce
-from jplg.identify.fit import Fitted, Trial, fit
+from jplg.identify.fit import fit
 from jplg.identify.iv import Order, choose_order, iv
+from jplg.identify.result import Fitted, Trial
 from jplg.identify.structural.components import Component, components
 from jplg.identify.structural.result import StructuralFit
 from jplg.inference.backends.choose import using

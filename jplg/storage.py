@@ -286,7 +286,9 @@ def _build_density(header: dict[str, Any], arrays: Arrays) -> DensityModel:
     kind, ranks = READY_MADE[header["density"]], header["ranks"]
     own = {name: arrays[name] for name in kind.positive_fields}
     # The checks see the first of a batch, and then the range of every entry.
-    with_density(linear, kind(*(a[(0,) * (a.ndim - rank)] for a, rank in zip(own.values(), ranks, strict=True))))
+    with_density(
+        linear, kind(*(a[(0,) * (a.ndim - rank)] for a, rank in zip(own.values(), ranks, strict=True)))
+    )
     return of_linear(linear, replaced(kind(*map(np.ravel, own.values())), **to_jax(own)), ranks)
 
 

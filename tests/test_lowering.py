@@ -16,7 +16,8 @@ from jplg import control, structural
 pytestmark = pytest.mark.usefixtures("float32")
 Y, U = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3, 1), np.ones((3, 1), np.float32)
 EYE = np.eye(2, dtype=np.float32)
-UNTRACEABLE = "backtest by_step components ce choose_order fit iv load policy_search save using which_path"
+UNTRACEABLE = """backtest by_step components ce choose_order fit iv load policy_search save to_system using
+    which_path"""
 ITERATIVE = "Laplace PLG em ilqr lqr maximize_likelihood mpc refine solve_lyapunov solve_riccati steady_state"
 """These iterate until they converge, so the host must read a flag at each turn."""
 
@@ -116,6 +117,11 @@ DIFFERENTIABLE = {
     "Ensemble": lambda s: scored(bent(s), jplg.Ensemble(4, key())),
     "Laplace": lambda s: scored(jplg.with_density(lds(s, R=0), lambda y, z: y * z - z**4), jplg.Laplace()),
     "Switching": lambda s: scored(jplg.Switching([lds(s), lds(s / 2)], s * EYE + (1 - s) / 2)),
+    "Laplace, counts": lambda s: jplg.log_likelihood(
+        jplg.with_density(lds(s, R=0), jplg.Poisson()), Y // 1 % 2, U
+    ),
+    "stack": lambda s: jplg.stack([lds(s), lds(s / 2)])[1].A,
+    "Trainable": lambda s: jax.tree.map(lambda leaf: s * leaf, jplg.Trainable(lds(0.5))).model.Q,
     "with_density": lambda s: jplg.with_density(lds(s, R=0), jnp.multiply).f(s * EYE[0], s[None]),
     "moments": lambda s: jplg.moments(jnp.sin, s * EYE[0], s * EYE, method=jplg.GaussHermite(2)),
     "propagate, expected_utility": lambda s: jplg.expected_utility(bent(s), jnp.sum, 3, U),

@@ -116,6 +116,9 @@ CALLS = {
     ),
     "with_density": lambda own: jplg.with_density(lds(own, R=0), lambda y, signal: -((y - signal) ** 2)),
     "components": lambda own: jplg.components(levels(own), own(Y)),
+    "stack": lambda own: jplg.stack([lds(own), lds(own)]),
+    "Trainable": lambda own: jplg.Trainable(lds(own), fixed="A"),
+    "to_system": lambda own: jplg.to_system(lds(own)).system[:4],
     "poles": lambda own: jplg.poles(lds(own)),
     "iv": lambda own: jplg.iv(own(np.cumsum(Y, 0) + U), dim=1),
 }

@@ -95,7 +95,7 @@ def descend(
     if not concrete(tried, limits):
         return _descend_traced(evaluate, propose, to_jax(state), limits, capacity)
     history = np.full((len(active), capacity + 1), np.inf, positions.dtype)
-    found = Minima(*map(np.copy, (*state.best[:2], state.converged, state.steps)), history)
+    found = Minima._make([*map(np.copy, (*state.best[:2], state.converged, state.steps)), history])
     while True:
         with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
             state = lbfgs.advance(state, tried, limits, propose)
@@ -107,10 +107,15 @@ def descend(
                 entries = np.minimum(np.arange(capacity + 1), found.steps[:, None])
                 return found._replace(history=np.take_along_axis(history, entries, 1))
             active, state = take((active, state), ~done)
-            limits = Limits._make(limit[~done] if np.ndim(limit) else limit for limit in limits)
+            limits = jax.tree.map(lambda limit, kept=~done: limit[kept] if np.ndim(limit) else limit, limits)
             evaluate, propose = objective(active), proposer and proposer.steps(active)
         with np.errstate(all="ignore"):
-            tried = Point(position := lbfgs.trial(state), *evaluate(position))
+            tried = _tried(evaluate, state)
+
+
+def _tried(evaluate: Evaluate, state: Descent) -> Point:
+    position = lbfgs.trial(state)
+    return Point(position, *evaluate(position))
 
 
 def _descend_traced(
@@ -118,9 +123,7 @@ def _descend_traced(
 ) -> Minima:
     def turn(carry: tuple[Descent, AnyArray]) -> tuple[Descent, AnyArray]:
         state, history = carry
-        new = lbfgs.advance(
-            state, Point(position := lbfgs.trial(state), *evaluate(position)), limits, propose
-        )
+        new = lbfgs.advance(state, _tried(evaluate, state), limits, propose)
         later = np.arange(capacity + 1, dtype=np.int32)[None] >= new.steps[:, None]
         return lbfgs.select(state.done, carry, (new, jnp.where(later, new.current.value[:, None], history)))
 
@@ -222,7 +225,7 @@ def next_step(
         jax.random.wrap_key_data(a) if _is_key(like) else a for a, like in zip(memory, first, strict=True)
     )
     updates, state = optax_update(
-        optimizer, value_of, params, point.value, gradient, structure.unflatten(leaves)
+        optimizer, value_of, params, point.value, gradient, jax.tree.unflatten(structure, leaves)
     )
     return ravel(updates).astype(point.position.dtype), _plain(state)
 

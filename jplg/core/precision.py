@@ -325,7 +325,7 @@ def like_before(model: T, before: PyTree) -> T:
         return jax.device_put(_as_float32(new)[0]) if rounds else new
 
     leaves, structure = jax.tree.flatten(model)
-    return structure.unflatten(map(restored, leaves, jax.tree.leaves(before)))
+    return jax.tree.unflatten(structure, map(restored, leaves, jax.tree.leaves(before)))
 
 
 def rounded_mean(

@@ -1,4 +1,4 @@
-"""`fit(dim=, density=)`: a subspace estimate from the readings' rough signals, refined by Laplace's method."""
+"""`fit(dim=, density=)`: a subspace estimate from rough signals, refined by Laplace's method."""
 
 from typing import Any
 
@@ -28,21 +28,19 @@ def fit_counts(
     feedthrough: bool,
     density: Any,
     groups: ArrayInput | None,
-    earlier: Any,
+    model: Any,
     progress: bool,
 ) -> Refined:
-    """Every group begins at the estimate from all the data."""
+    """Every group begins at `model`, or if that is None at the estimate from all the data."""
     episodes, dtype = read_unchecked(*in_pieces(y, u))
     if density is not None:
         check_density(density, episodes.channels, complete=False)
-    if earlier is None:
+    if model is None:
         density.check_readings(episodes.y)
         with host_float64():
             model = in_precision(_start(episodes, check_count("dim", dim), feedthrough, density), dtype)
-    elif earlier.groups and groups is None:
-        raise ValueError(f"start has the groups {earlier.groups}, but this fit has none.")
-    else:
-        model = earlier.model
+    elif density is not None and type(density) is not type(model.density):
+        raise ValueError(f"start has {type(model.density).__name__} readings, so leave out density.")
     fixed = [name for name in getattr(density, "positive_fields", ()) if getattr(density, name) is not None]
     return refine(model, y, u, fixed=fixed, tolerance=_TOLERANCE, groups=groups, progress=progress)
 
@@ -53,38 +51,22 @@ def _start(episodes: Episodes, dim: int, feedthrough: bool, density: Density) ->
         raise ValueError(f"Channel {np.isnan(rows).all(0).argmax()} of y is missing at every step. Drop it.")
     # Outliers are cut off, and a little noise gives a silent channel a variance.
     signal = density._link(np.clip(episodes.y, *np.nanquantile(rows, [0.001, 0.999], axis=0)))
-    signal = signal + 0.01 * (
-        np.nanstd(signal, (0, 1)) + (density.largest is not None)
-    ) * np.random.default_rng(0).normal(size=signal.shape)
+    noise = np.random.default_rng(0).normal(size=signal.shape)
+    signal = signal + 0.01 * (np.nanstd(signal, (0, 1)) + (discrete := density.largest is not None)) * noise
     units = Units.of(rough := Episodes(signal, episodes.u))
     filled = fill_gaps(units.standardise(rough).sample(_SEARCHED_STEPS, _SEARCHED_STEPS), feedthrough)
     lags = max(min(most_lags(filled), 10), least := -(-dim // m))
-    if (
-        len(filled.window_starts(lags + 1)[0]) < 2 * (least + 1) * (m + episodes.inputs)
-        or not units.y_scale.all()
-    ):
+    needed = 2 * (least + 1) * (m + episodes.inputs)
+    if len(filled.window_starts(lags + 1)[0]) < needed or not units.y_scale.all():
         raise ValueError(f"y has too little data, or a constant channel, for {m} channels and {dim} states.")
     system = units.restore(compressor(autoregression(filled, lags, feedthrough), filled, feedthrough)(dim))
-    # The states have unit variance, which the noise keeps up. The link of a mean is not the mean of the links.
     A = system.A * min(0.98 / np.abs(np.linalg.eigvals(system.A)).max(), 1)
-    level = (
-        0 if density.largest is None else density._link(np.nanmean(rows, 0), 0.5 / len(rows)) - units.y_mean
-    )
-    arrays = {
-        "B": system.B if episodes.inputs else None,
-        "D": system.D if feedthrough and episodes.inputs else None,
-    }
-    linear = LDS(
-        A=A,
-        H=system.H,
-        Q=system.Q + 0.01 * np.eye(dim),
-        R=np.zeros((m, m)),
-        initial_mean=system.initial_mean,
-        initial_cov=system.initial_cov,
-        state_offset=system.state_offset if episodes.inputs else None,
-        observation_offset=system.observation_offset + np.minimum(level, 0),
-        **arrays,
-    )
+    # Where counts are few, the mean of their links is well above the link of their mean.
+    level = density._link(np.nanmean(rows, 0), 0.5 / len(rows)) - units.y_mean if discrete else 0
+    arrays = system._asdict() | {"A": A, "Q": system.Q + 0.01 * np.eye(dim), "R": np.zeros((m, m))}
+    arrays["observation_offset"] += np.minimum(level, 0)
+    absent = ["cross_cov", *["D"] * (not feedthrough), *["B", "D", "state_offset"] * (not episodes.inputs)]
+    linear = LDS(**arrays | dict.fromkeys(absent))
     guesses = {"dispersion": np.full(m, 0.1), "df": np.array(5.0), "scale": np.sqrt(np.diag(system.R)) / 2}
     own = {name: guesses[name] for name in density.positive_fields if getattr(density, name) is None}
     return with_density(linear, replaced(density, **own))

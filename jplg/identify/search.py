@@ -1,5 +1,6 @@
 """The search behind `fit`: score many cheap estimates, then refine the few that might win."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from jplg.identify.candidates import Candidate, Proposals, best
 from jplg.identify.episodes import Episodes
 from jplg.identify.kalman_numpy import System, log_likelihood, misfit_ahead, step_scores, with_broad_start
-from jplg.identify.stability import radius, stabilised
+from jplg.identify.stability import free_run_misfit, radius, stabilised
 from jplg.learning.driver import Stop
 from jplg.learning.likelihoods import Options
 from jplg.learning.problems import pose
@@ -37,8 +38,9 @@ _LEADERS, _AHEAD = 3, 10
 _AS_GOOD = 0.3  # Those errors overlap, and overfit. So only the part of a gap above this share counts.
 # A stable model is preferred unless it loses this many nats, which chance seldom gives a unit root.
 _CHANCE = 4.0
-# A record cannot tell a mode that is slower than itself from a drift. So it may lose these nats a reading too.
+# A record cannot tell a mode slower than itself from a drift. So it may lose these nats a reading too.
 _DRIFT = 0.01
+_DECAYS = (0.1, 3, 10, 30)  # The time constants that are tried are the length of a record over these.
 
 
 class Outcome(NamedTuple):
@@ -100,19 +102,17 @@ def ranked(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
 
 
 def judged(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
-    """The ranked models again, with the leaders stable unless the data deny it, and judged several steps ahead.
+    """The ranked models, with the leaders stable unless the data deny it, and judged several steps ahead.
 
     Those predictions count as if every tenth reading had been scored so.
     """
     leaders = [safe(outcome, proposals) for outcome in tried[:_LEADERS]]
     sample, skip = proposals.filled.sample(2_000, 2_000), proposals.criterion.burn_in
+    misfit = functools.partial(
+        misfit_ahead, filled=sample, ahead=min(_AHEAD, sample.y.shape[1] // 2), skip=skip
+    )
     with np.errstate(all="ignore"):
-        misfits = np.array(
-            [
-                misfit_ahead(a.candidate.system, sample, _AHEAD, skip) if a.score > -np.inf else np.nan
-                for a in leaders
-            ]
-        )
+        misfits = np.array([misfit(a.candidate.system) if a.score > -np.inf else np.nan for a in leaders])
     behind = np.nan_to_num(misfits - np.fmin.reduce(misfits) - _AS_GOOD).clip(0) / _AHEAD
     leaders = [a.scoring(a.score - lag) for a, lag in zip(leaders, behind, strict=True)]
     # The others were not examined, so they cannot pass the best of those that were, unless they are stable.
@@ -125,19 +125,24 @@ def judged(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
 
 
 def safe(outcome: Outcome, proposals: Proposals) -> Outcome:
-    """The most damped form that costs no more than the data allow. If none does, a score less that allowance."""
+    """Of the stable forms that the data allow, that which runs free best. If there is none, a lower score."""
     system, episodes, skip = outcome.candidate.system, proposals.episodes, proposals.criterion.burn_in
     length, size = max(episodes.y.shape[1], 20), radius(system)
     if outcome.score == -np.inf or size < (1 - 1 / length if episodes.inputs else 1):
         return outcome
-    value = log_likelihood(system, episodes, skip)
-    allowance = _CHANCE + _DRIFT * episodes.readings * (size < 1 + 2 / length)
-    for limit, most in ((1 - 3 / length, _CHANCE / 2), (1 - 0.1 / length, allowance))[size < 1 :]:
-        for other in stabilised(system, proposals.filled, limit, 3 * length // 2):
-            if (loss := value - log_likelihood(other, episodes, skip)) <= most:
-                changed = outcome._replace(candidate=outcome.candidate._replace(system=other))
-                return changed.scoring(outcome.score - max(loss, 0) / episodes.readings)
-    return outcome.scoring(outcome.score - (size >= 1) * allowance / episodes.readings)
+    value, readings = log_likelihood(system, episodes, skip), episodes.readings
+    allowance = _CHANCE + _DRIFT * readings * (size < 1 + 2 / length)
+    limits, forms = [1 - decay / length for decay in _DECAYS if decay < length / 2], []
+    for form, moving in stabilised(system, proposals.filled, limits, 3 * length // 2):
+        forms.append((max(value - log_likelihood(form, episodes, skip), 0), form, moving))
+        if forms[-1][0] > 10 * (allowance + _DRIFT * readings):
+            break
+    if (least := min((loss for loss, *_ in forms), default=np.inf)) > allowance:
+        return outcome.scoring(outcome.score - (size >= 1) * allowance / readings)
+    forms = [form for form in forms if form[0] <= least + max(_CHANCE / 2, _DRIFT * readings / 2)]
+    loss, system, _ = min(forms, key=lambda form: (form[2], free_run_misfit(form[1], proposals.filled, skip)))
+    changed = outcome._replace(candidate=outcome.candidate._replace(system=system))
+    return changed.scoring(outcome.score - loss / readings)
 
 
 def search_orders(proposals: Proposals, progress: bool) -> list[Outcome]:
@@ -198,7 +203,7 @@ def improve(
         system = system if learn_start else own.criterion.start(with_broad_start(system, own.episodes))
         score = own.criterion.score(system, own.parameters(dim))
         candidate = Candidate(start.method, system, own.parameters(dim), score, model.skyline)
-        outcomes.append(Outcome(candidate, history[k], int(np.ravel(result._stop)[k])))
+        outcomes.append(Outcome(candidate, history[k], int(np.asarray(result._stop).flat[k])))
     return outcomes
 
 

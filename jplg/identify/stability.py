@@ -4,10 +4,12 @@ Feeding the readings into the state moves the poles, and leaves the filter's cov
 predictions are linear in that feedback, so the cost of a change is a quadratic.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jplg.identify.episodes import Episodes
-from jplg.identify.kalman_numpy import System, steady_gains
+from jplg.identify.kalman_numpy import System, steady_gains, steps
 
 _MOST_STEPS = 5_000
 _WORK = 2e10  # Multiplications for the quadratic.
@@ -19,16 +21,19 @@ def radius(model: System) -> float:
     return float(np.abs(np.linalg.eigvals(model.A)).max())
 
 
-def stabilised(model: System, filled: Episodes, limit: float, horizon: int) -> list[System]:
-    """The nearest model whose poles are within `limit`, if one is found. `filled` has no gaps.
+def stabilised(
+    model: System, filled: Episodes, limits: list[float], horizon: int
+) -> Iterator[tuple[System, bool]]:
+    """The nearest model whose poles are within each of the falling `limits`. `filled` has no gaps.
 
-    If its step response has not settled after `horizon` steps, the nearest that has comes before it.
+    Each comes with whether its step response still moves after `horizon` steps, so that the data say little
+    of its static gain. The nearest model that has settled by then follows such a one.
     """
     gains, (m, n) = steady_gains(model), model.H.shape
     # With fewer states than channels, a PLG learns only from the part of an innovation that H explains.
     heard = np.eye(m) if n >= m else model.H.T @ gains.precision[0]
-    size = n * (len(heard) + filled.inputs + 1)
-    sample = filled.sample(steps := int(np.clip(_WORK / m / size**2, 100, _MOST_STEPS)), steps)
+    size = n * ((k := len(heard)) + (l := filled.inputs) + 1)
+    sample = filled.sample(most := int(np.clip(_WORK / m / size**2, 100, _MOST_STEPS)), most)
     signal = np.nan_to_num(sample.y - sample.u @ model.D.T - model.observation_offset) @ heard.T
     known = np.concatenate([signal, sample.u, np.ones_like(signal[..., :1])], -1)
     closed, shown = model.A - gains.gain[0] @ model.H, np.linalg.cholesky(gains.precision[0]).T @ model.H
@@ -39,31 +44,45 @@ def stabilised(model: System, filled: Episodes, limit: float, horizon: int) -> l
     cost = (table := np.vstack(rows)).T @ table
     cost += 1e-10 * np.diag(np.diag(cost) + 1e-6 * np.diag(cost).mean())
     yielding, change = np.linalg.inv(cost), np.zeros((known.shape[-1], n))
-    for _ in range(_PROJECTIONS):
-        poles, right = np.linalg.eig(A := model.A + (feedback := change[: len(heard)].T @ heard) @ model.H)
-        if (size := np.abs(poles)).max() <= limit:
-            break
-        # Poles near the limit are held too, or moving one would push another out.
-        near = (size > 1 - 3 * (1 - limit)) & (poles.imag >= 0)
-        turned = np.linalg.pinv(right)[near] * (size / poles)[near, None]
-        slopes = ((heard @ model.H @ right[:, near]).T[..., None] * turned[:, None]).real
-        excess = (size[near] - limit + (1 - limit) / 10).clip(0, 0.03)
-        change -= _cheapest(yielding, np.pad(slopes, [(0, 0), (0, filled.inputs + 1), (0, 0)]), excess)
-    else:
-        return []
-    cross = model.cross_cov + feedback @ model.R
-    Q = model.Q + feedback @ model.cross_cov.T + cross @ feedback.T
-    B, offset = model.B + change[len(heard) : -1].T, model.state_offset + change[-1]
-    stable = model._replace(A=A, B=B, state_offset=offset, cross_cov=cross, Q=(Q + Q.T) / 2)
-    total = np.linalg.solve(np.eye(n) - A.T, model.H.T).T
-    later = total @ np.linalg.matrix_power(A, horizon)
-    if np.linalg.norm(later @ B) <= _SETTLED * np.linalg.norm((total - later) @ B):
-        return [stable]
-    slopes = np.einsum("in,jk->ijkn", later, np.eye(filled.inputs, filled.inputs + 1)).reshape(
-        -1, filled.inputs + 1, n
-    )
-    change = _cheapest(np.linalg.inv(cost[len(heard) * n :, len(heard) * n :]), slopes, (later @ B).ravel())
-    return [stable._replace(B=B - change[:-1].T, state_offset=offset - change[-1]), stable]
+    for limit in limits:
+        for _ in range(_PROJECTIONS):
+            poles, right = np.linalg.eig(A := model.A + (feedback := change[:k].T @ heard) @ model.H)
+            if (size := np.abs(poles)).max() <= limit:
+                break
+            # Poles near the limit are held too, or moving one would push another out.
+            near = (size > 1 - 3 * (1 - limit)) & (poles.imag >= 0)
+            turned = np.linalg.pinv(right)[near] * (size / poles)[near, None]
+            slopes = ((heard @ model.H @ right[:, near]).T[..., None] * turned[:, None]).real
+            excess = (size[near] - limit + (1 - limit) / 10).clip(0, 0.03)
+            change -= _cheapest(yielding, np.pad(slopes, [(0, 0), (0, l + 1), (0, 0)]), excess)
+        else:
+            return
+        cross = model.cross_cov + feedback @ model.R
+        Q = model.Q + feedback @ model.cross_cov.T + cross @ feedback.T
+        B, offset = model.B + change[k:-1].T, model.state_offset + change[-1]
+        stable = model._replace(A=A, B=B, state_offset=offset, cross_cov=cross, Q=(Q + Q.T) / 2)
+        total = np.linalg.solve(np.eye(n) - A.T, model.H.T).T
+        later = total @ np.linalg.matrix_power(A, horizon)
+        yield (
+            stable,
+            (moving := bool(np.linalg.norm(later @ B) > _SETTLED * np.linalg.norm((total - later) @ B))),
+        )
+        if moving:
+            slopes = np.einsum("in,jk->ijkn", later, np.eye(l, l + 1)).reshape(-1, l + 1, n)
+            more = _cheapest(np.linalg.inv(cost[k * n :, k * n :]), slopes, (later @ B).ravel())
+            yield stable._replace(B=B - more[:-1].T, state_offset=offset - more[-1]), False
+
+
+def free_run_misfit(model: System, filled: Episodes, skip: int) -> float:
+    """The log spread of the errors of a run on the inputs alone, given each episode's first steps."""
+    *_, last = steps(model, filled.head(skip + 1))
+    drive, means = filled.u @ model.B.T + model.state_offset, [last.mean]
+    for t in range(skip, filled.y.shape[1] - 1):
+        means.append(means[-1] @ model.A.T + drive[:, t])
+    errors = (filled.y - filled.u @ model.D.T - model.observation_offset)[:, skip:] - np.stack(
+        means, 1
+    ) @ model.H.T
+    return float(np.log((errors[filled.running[:, skip:]] ** 2).mean(0)).mean() / 2)
 
 
 def _cheapest(yielding: np.ndarray, slopes: np.ndarray, amounts: np.ndarray) -> np.ndarray:

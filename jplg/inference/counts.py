@@ -49,7 +49,7 @@ def run(verb: str, model: Any, data: Data, method: Laplace, covariances: Any) ->
     if verb == "log_likelihood":
         return found
     steps, n, missing = data.y.shape[-2], model.dim, jnp.isnan(arrays["y"][..., 0])
-    covs = {"cov": (steps, n, n), "lag_one_cov": (steps - 1, n, n)}
+    covs: dict[str, tuple[int, ...]] = {"cov": (steps, n, n), "lag_one_cov": (steps - 1, n, n)}
     found = _collapsing(functools.partial(_smoothed, covs), arrays)[0] | found | {"last_move": last_move}
     cov = jnp.einsum("...in,...nk,...jk->...ij", arrays["H"], found["cov"], arrays["H"])
     mean, cov = jnp.vectorize(model.density._moments, signature="(m),(m,m)->(m),(m,m)")(
@@ -87,7 +87,7 @@ def signal_of(arrays: Arrays, states: Float[Array, "... T n"]) -> Signal:
         terms.append(jnp.einsum("...ml,...l->...m", arrays["D"], arrays["u"][..., 0]))
     if "observation_offset" in arrays:
         terms.append(arrays["observation_offset"][..., 0])
-    return sum(jnp.broadcast_arrays(*terms))
+    return functools.reduce(jnp.add, jnp.broadcast_arrays(*terms))
 
 
 def _likelihood(arrays: Arrays) -> Array:
@@ -209,8 +209,8 @@ def _mode(iterations: int, arrays: Arrays, density: LogConcave) -> tuple[Signal,
         return count + 1, *kept
 
     endless = jnp.full(y.shape[:-2], np.inf, y.dtype)
-    guess = jnp.where(seen & jnp.isfinite(y) & (y >= 0), density._link(jnp.minimum(y, density.largest)), 0)
-    start = jnp.int32(0), guess, endless, endless, jnp.zeros(y.shape[:-2], np.int32)
+    guess = jnp.where(seen & jnp.isfinite(y) & (y >= 0), density._link(y.clip(max=density.largest)), 0)
+    start: Any = jnp.int32(0), guess, endless, endless, jnp.zeros(y.shape[:-2], np.int32)
     _, signal, length, before, status = lax.while_loop(
         lambda carry: running(carry).any(), step, varying_alike(start, arrays, density)
     )
@@ -227,7 +227,8 @@ def _mode_jvp(iterations: int, primals: tuple[Any, ...], tangents: tuple[Any, ..
     moving = {k: a for k, a in enumerate(jax.tree.leaves(tangents)) if not isinstance(a, SymbolicZero)}
 
     def stepped(own: dict[int, Array]) -> Signal:
-        return _newton(*structure.unflatten(own.get(k, a) for k, a in enumerate(leaves)), signal)[0]
+        arrays, density = jax.tree.unflatten(structure, [own.get(k, a) for k, a in enumerate(leaves)])
+        return _newton(arrays, density, signal)[0]
 
     change = jax.jvp(stepped, ({k: leaves[k] for k in moving},), (moving,))[1]
     still = np.zeros(status.shape, jax.dtypes.float0), jnp.zeros_like(last_move)

@@ -1,4 +1,4 @@
-"""The coordinates in which a model's own arrays move: scaled by the data for `refine`, and plain for `Trainable`."""
+"""Coordinates for a model's own arrays: scaled by the data for `refine`, and plain for `Trainable`."""
 
 import abc
 from collections.abc import Callable
@@ -200,7 +200,7 @@ def _nudged(root: AnyArray, nudge: Any) -> AnyArray:
 def scaled(model: Any, start: Any, free: tuple[Mask, ...], sample: Block, method: Any) -> Moves:
     """Coordinates about a model, from one run of the filter. `start` is where the search began."""
     if gaussian := ready_made(model):
-        filtered_model, sample, method = *_approximating(model, sample), None
+        (filtered_model, sample), method = _approximating(model, sample), None
     else:  # A PLG's filter reports the predictive state, but its leaves are those of its realisation.
         filtered_model = model.to_lds() if isinstance(model, PLG) else model
     run = Run.of(sample, sample.run("filter", filtered_model, method))
@@ -216,7 +216,9 @@ def scaled(model: Any, start: Any, free: tuple[Mask, ...], sample: Block, method
         if gaussian:  # The least precise pseudo-readings would dominate any mean of their variances.
             xp, m = namespace(run), len(H)
             weights = sample.weights[..., None, None] * ~xp.isnan(run.y)
-            variances = 1 / _nonzero(average(1 / regime.R.variances.array, to_host(weights), 0, keep=1))
+            variances = 1 / _nonzero(
+                average(1 / filtered_model.R.variances.array, to_host(weights), 0, keep=1)
+            )
             noise = xp.pad(noise[m:, m:], (m, 0)) + xp.diag(xp.pad(variances, (0, len(A))))
             run = run._replace(innovation=np.nan * run.innovation)
         _plan_linear(plan, model, (A, H, noise), run)

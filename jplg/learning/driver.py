@@ -88,7 +88,7 @@ class Starts(NamedTuple):
         positions: A row of NaN is no start.
         mirror: `(K, P)`: where each coordinate's sign has no effect, the position of its zero; or `-inf`.
         radius: Two searches this close in every coordinate will end at one maximum.
-        patience: A search is dropped if it trails the best by this many times the gain that its step predicts.
+        patience: A search is dropped if it trails the best by this many times its next step's promise.
     """
 
     positions: Float[AnyArray, "K starts P"]
@@ -133,15 +133,13 @@ class Objectives(abc.ABC):
         """The points at these positions, and their penalties."""
 
     def starts(self, which: Rows, survey: Survey) -> Starts | None:
-        """The first is the origin. The others lie about it, near and far, by a fixed seed."""
+        """The first is the origin. The others lie in pairs about it, near and far, by a fixed seed."""
         if self.copies == 1:
             return None
-        steps = np.random.default_rng(0).normal(size=(self.copies, size := survey.origin.shape[1]))
-        steps *= np.r_[0, np.resize([1, 0.5, 2, 4, 8], self.copies - 1)][:, None] / max(size / 4, 1) ** 0.5
-        return Starts(
-            survey.origin[:, None] + steps.astype(survey.origin.dtype)[None],
-            np.full(survey.origin.shape, -np.inf),
-        )
+        steps = np.random.default_rng(0).normal(size=(self.copies // 2, size := survey.origin.shape[1]))
+        steps *= np.resize([1, 4, 0.5, 8, 2], (1, len(steps))).T / max(size / 4, 1) ** 0.5
+        steps = np.vstack([0 * steps[:1], steps, -steps])[None, : self.copies].astype(survey.origin.dtype)
+        return Starts(survey.origin[:, None] + steps, np.full(survey.origin.shape, -np.inf))
 
     def proposer(self, which: Rows, survey: Survey) -> Proposer | None:
         """What steps in the place of L-BFGS."""
@@ -149,7 +147,7 @@ class Objectives(abc.ABC):
 
 
 class Curvature(NamedTuple):
-    """The loss's gradient; and the principal directions and values of its Hessian, scaled to a unit diagonal."""
+    """The loss's gradient; and the eigenvectors and eigenvalues of its Hessian, scaled to a unit diagonal."""
 
     gradient: Positions
     directions: Float[AnyArray, "K P P"]
@@ -349,7 +347,7 @@ class _Search:
             Stop.STALLED: stalled | self.settings.one_round,
         }
         stop = xp.select(list(reasons.values()), list(map(int, reasons)), -1).astype(np.int32)
-        maxima = Maxima(*best[:2], stop, steps, history, curvature)
+        maxima = Maxima(best[0], best[1], stop, steps, history, curvature)
         score = xp.where(finite, score, state.score)
         return _Progress(maxima, survey, score, best[2], settled, state.rounds + 1, stop >= 0)
 
@@ -370,7 +368,7 @@ def _whitened(chart: Any, curvature: Curvature, readings: AnyArray) -> tuple[Sur
 
 
 def curvature_at(objectives: Objectives, which: Rows, survey: Survey, central: bool = False) -> Curvature:
-    """At the chart's own point, by differences of the gradient. No value is nearer zero than their rounding."""
+    """At the chart's point, by differences of the gradient. No value is nearer zero than their rounding."""
     chart, size, dtype = survey.chart, survey.origin.shape[1], survey.origin.dtype
     step, axes = difference_step(dtype), np.eye(size, dtype=dtype)[None].repeat(len(which), 0)
     slopes = gradients(

@@ -101,7 +101,7 @@ def em(
     scored = take(to_host(count_scored(model, pool)), None)
     status = screen(problems, free_noise(model, free, m), scored, 0)
     lowest = np.full((), -np.inf, problems.dtype)
-    start = model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), np.int32(0), np.False_
+    start: Any = model, model, lowest, np.full(max_steps + 1, lowest), np.int32(-1), np.int32(0), np.False_
 
     def step(_: Any, state: _State) -> _State:
         bar.update()
@@ -118,14 +118,12 @@ def em(
             "channel, or hold its noise fixed.",
             stacklevel=3,
         )
+    unbounded = state.log_likelihood > ceilings(problems, scored)[0]
+    stop = namespace(unbounded).where(unbounded, np.int32(Stop.UNBOUNDED), state.stop)
     maxima = take(
-        Maxima(None, state.log_likelihood, state.stop, state.steps, trimmed(state.history, state.steps)), None
+        Maxima(None, state.log_likelihood, stop, state.steps, trimmed(state.history, state.steps)), None
     )
-    unbounded = maxima.log_likelihood > ceilings(problems, scored)
-    maxima = maxima._replace(
-        stop=namespace(unbounded).where(unbounded, np.int32(Stop.UNBOUNDED), maxima.stop)
-    )
-    fields = fields_of(problems, maxima, scored, status) | {"status": None}
+    fields: Any = fields_of(problems, maxima, scored, status) | {"status": None}
     return Refined(to_jax(state.best), **fields, parameter_count=count_parameters(model, free, m), _free=free)
 
 

@@ -126,10 +126,8 @@ class Likelihoods(Objectives):
                 "The starting model's log-likelihood, its gradient or the penalty is not finite. "
                 "jplg.filter(model, y, u).status says which trajectories fail, and why."
             )
-        fields = fields_of(problems, maxima, scored, status)
-        return maxima.point, fields | {"parameter_count": count} | (
-            {} if problems.shape else {"status": None}
-        )
+        fields = fields_of(problems, maxima, scored, status) | {"parameter_count": count}
+        return maxima.point, fields if problems.shape else fields | {"status": None}
 
 
 def loss(
@@ -194,7 +192,7 @@ def traced_batch(
         labels, parts = by_group(y, u, groups)
         results = [fit(*part) for part in parts]
         leaves = zip(*map(jax.tree.leaves, results), strict=True)
-        joined = jax.tree.structure(results[0]).unflatten(map(jnp.stack, leaves))
+        joined = jax.tree.unflatten(jax.tree.structure(results[0]), map(jnp.stack, leaves))
         return replaced(joined, model=stack([result.model for result in results]), groups=labels)
     y, u = (None if series is None else read_series("y or u", series)[0] for series in (y, u))
     batch = np.broadcast_shapes(y.shape[:-2], () if u is None else u.shape[:-2])

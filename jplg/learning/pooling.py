@@ -50,7 +50,7 @@ class Block(eqx.Module):
         return Block(dataclasses.replace(self.data, y=y, u=u, ends=ends), self.weights[index])
 
     def dealt(self, shape: tuple[int, ...], size: int, rows: int = 0) -> "Block":
-        """The episodes, of this `shape` after `rows` axes, dealt like cards into mini-batches of up to `size`."""
+        """The episodes, of this `shape` after `rows` axes, put in turn into mini-batches of up to `size`."""
         xp, lead, batches = namespace(self), self.weights.shape[:rows], math.ceil(math.prod(shape) / size)
 
         def deal(array: AnyArray, core: tuple[int, ...], mode: str) -> AnyArray:

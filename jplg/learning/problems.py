@@ -93,7 +93,9 @@ class Problems:
         """
         if not concrete(self.tables, own):
             return prepare(self.tables[0].pool, *own)
-        if len(self) == 1 and (len(which) == self.tables[0].width if fill else len(which) <= self.tables[0].most):
+        if len(self) == 1 and (
+            len(which) == self.tables[0].width if fill else len(which) <= self.tables[0].most
+        ):
             whole = prepare(self.tables[0].pool, *own)
             return (lambda *more: to_host(whole(*more))) if fill else whole
         calls, (table, row) = [], self.places[which].T
@@ -131,7 +133,7 @@ class Problems:
         return jax.device_put(tree, jax.P("series")) if self.devices else tree
 
     def _mesh(self) -> Any:
-        """Sharded data are gathered, since the problems still running change; each chunk is sharded afresh."""
+        """Sharded data are gathered, since the running problems change; each chunk is sharded afresh."""
         mesh = jax.sharding.Mesh(np.array(self.devices), ("series",)) if self.devices else None
         return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 

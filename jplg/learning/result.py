@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import equinox as eqx
@@ -42,7 +43,7 @@ class FitStatus(enum.IntEnum):
 _REASONS = {
     Stop.CONVERGED: "converged",
     Stop.OUT_OF_STEPS: "out of steps: start another fit from this one",
-    Stop.STALLED: "stalled where the likelihood is not smooth: at a kink or a jump, or beside models that fail",
+    Stop.STALLED: "stalled at a kink or a jump of the likelihood, or beside models that fail",
     Stop.UNBOUNDED: "no maximum: a noise shrank to the rounding of the readings",
     Stop.NOT_STARTED: "not fitted",
 }
@@ -90,7 +91,7 @@ class Refined(eqx.Module):
     _constraints: PyTree = None
     _point: Array | None = eqx.field(default=None, kw_only=True)
     _stop: Array | None = eqx.field(default=None, kw_only=True)
-    groups: tuple[Any, ...] | None = eqx.field(static=True, default=None, kw_only=True)
+    groups: tuple[Hashable, ...] | None = eqx.field(static=True, default=None, kw_only=True)
     _limits: tuple[tuple[float, ...], ...] = eqx.field(static=True, default=(), kw_only=True)
     _cov: Array | None = eqx.field(default=None, kw_only=True)
     status: Array | None = eqx.field(default=None, kw_only=True)
@@ -225,8 +226,8 @@ def earlier_rows(earlier: Refined, tree: PyTree, problems: Problems) -> PyTree:
     batch = np.shape(earlier.steps)
     if batch not in ((), problems.shape) or (batch and earlier.groups != problems.labels):
         raise ValueError(
-            f"The earlier fit must hold one model, or one for each of {problems.labels or problems.shape}; it "
-            f"holds {earlier.groups or batch}."
+            f"The earlier fit must hold one model, or one for each of {problems.labels or problems.shape}; "
+            f"it holds {earlier.groups or batch}."
         )
     rows = np.arange(len(problems)) * bool(batch)
     return jax.tree.map(

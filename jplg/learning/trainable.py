@@ -96,9 +96,8 @@ def _model(moves: Moves, coordinates: list[Array]) -> Any:
 
     def cut(share: Array) -> Any:
         pairs = enumerate(zip(layout.leaves, leaves, strict=True))
-        return structure.unflatten(
-            a + share.astype(a.dtype) * (b - a) if k in risky else b for k, (a, b) in pairs
-        )
+        moved = (a + share.astype(a.dtype) * (b - a) if k in risky else b for k, (a, b) in pairs)
+        return jax.tree.unflatten(structure, moved)
 
     def bisect(turn: Array, ends: Array) -> Array:
         middle = jnp.where(turn == 0, 1, ends.mean())

@@ -189,7 +189,7 @@ def covariance(
 ) -> tuple[Float[AnyArray, "K E E"], Float[AnyArray, " K"]]:
     """By the delta method: NaN for an estimate on its bound, and infinite for one that is not determined.
 
-    The Hessian is measured twice, the second time in coordinates that the first has whitened. Only a direction
+    The Hessian is measured twice, the second time in coordinates whitened by the first. Only a direction
     in which the two agree counts as determined: rounding, or a curved ridge, cannot pass for a peak.
 
     Args:
@@ -336,10 +336,8 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
             (a.lower, a.upper) if isinstance(a, Bounded) else getattr(a, "limits", Constraint.limits)
             for a in nodes
         ]
-    lower, upper = [], []
-    for place, (leaf, ends) in enumerate(
-        zip(jax.tree.leaves(entries.estimate), to_host(limits), strict=True)
-    ):
+    lower, upper, leaves = list[Any](), list[Any](), jax.tree.leaves(entries.estimate)
+    for place, (leaf, ends) in enumerate(zip(leaves, to_host(limits), strict=True)):
         least = np.where(np.eye(leaf.shape[-1]), 0, -np.inf) if place in entries.symmetric else ends[0]
         for side, end in ((lower, least), (upper, ends[1])):
             side.append(namespace(end).broadcast_to(end, leaf.shape).astype(jnp.result_type(leaf, 1.0)))

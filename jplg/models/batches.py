@@ -89,7 +89,7 @@ def _joined(nodes: list[Any], name: str) -> Any:
             _require_equal(field.name if field.name != "rest" else name, [vars(a)[field.name] for a in nodes])
     children = [_children(node) for node in nodes]
     parts = [_joined([own[k][1] for own in children], key or name) for k, (key, _) in enumerate(children[0])]
-    return jax.tree.structure(nodes[0], lambda child: child is not nodes[0]).unflatten(parts)
+    return jax.tree.unflatten(jax.tree.structure(nodes[0], lambda child: child is not nodes[0]), parts)
 
 
 def _require_equal(name: str, values: list[Any]) -> None:
@@ -161,7 +161,7 @@ def _children(node: Any) -> list[tuple[str, Any]]:
 
 def _mapped(function: Callable[[AnyArray, int | None], AnyArray], model: M) -> M:
     leaves, structure = jax.tree.flatten(model)
-    return structure.unflatten(map(function, leaves, core_ranks(model)))
+    return jax.tree.unflatten(structure, map(function, leaves, core_ranks(model)))
 
 
 def _on_host(leaf: AnyArray) -> AnyArray:

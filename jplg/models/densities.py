@@ -64,7 +64,7 @@ class Density(eqx.Module):
 
     @abc.abstractmethod
     def _link(self, y: AnyArray, pad: float = 0.5) -> AnyArray:
-        """A finite signal that suits a reading, or the mean of several. A count is moved by `pad` off its limits."""
+        """A finite signal that suits a reading, or a mean. A count is moved by `pad` off its limits."""
 
     @abc.abstractmethod
     def _moments(self, mean: Float[Array, " m"], cov: Float[Array, "m m"]) -> Moments:
@@ -207,7 +207,9 @@ class Bernoulli(LogConcave):
         nodes = np.linspace(-6, 6, 241)
         weights = np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum()
         nodes, weights = (a.astype(mean.dtype) for a in (nodes, weights))
-        points = mean[:, None] + jnp.outer(jnp.sqrt(jnp.diag(cov) + np.finfo(cov.dtype).tiny), nodes)
+        points = mean[:, None] + jnp.outer(
+            jnp.sqrt(jnp.diag(cov) + np.finfo(cov.dtype).tiny), jnp.asarray(nodes)
+        )
         chance, slope = self.mean(points) @ weights, self.variance(points) @ weights
         own = chance * (self.mean(-points) @ weights)
         return chance, jnp.where(np.eye(len(mean), dtype=bool), jnp.diag(own), jnp.outer(slope, slope) * cov)

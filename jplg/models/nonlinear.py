@@ -73,10 +73,10 @@ class Nonlinear(Indexable):
     state_rotations: tuple[int, ...] = eqx.field(static=True)
     dt: Float[AnyArray, "..."] | PerStep | None
     substeps: int | None = eqx.field(static=True)
-    # Within one online step: the factors of Q and R, by name, if they were known before it was traced.
-    _factors: dict[str, Any] | None = None
     # If the arrays inside the functions may have batch axes, how many other axes each has.
     _function_ranks: tuple[int, ...] = eqx.field(static=True)
+    # Within one online step: the factors of Q and R, by name, if they were known before it was traced.
+    _factors: dict[str, Any] | None = None
 
     core_axes: ClassVar[dict[str, str]] = _AXES
     fixed_fields: ClassVar[tuple[str, ...]] = ("dt",)

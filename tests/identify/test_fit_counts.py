@@ -58,7 +58,9 @@ def test_a_fleet_of_counts_is_fitted_forecast_split_and_saved(tmp_path):
     rng = np.random.default_rng(0)
     rate = np.log([21, 3])[:, None] + np.tile([0.3, 0, -0.3, 0], 20) + rng.normal(0, 0.02, (2, 80)).cumsum(1)
     y = np.vstack([rng.negative_binomial(20, 1 / (1 + np.exp(rate) / 20)), np.zeros(80)])[..., None]
-    each = jplg.fit(y, structure=Level() + Season(4, variance=0), density=jplg.NegativeBinomial(), pooled=False)
+    each = jplg.fit(
+        y, structure=Level() + Season(4, variance=0), density=jplg.NegativeBinomial(), pooled=False
+    )
     assert each.status[:2].tolist() == [0, 0] and each.status[2] >= jplg.FitStatus.CONSTANT
     assert_allclose(jplg.log_likelihood(each.model, y)[:2], each.log_likelihood[:2], atol=1e-6)
     jplg.save(tmp_path / "fleet", each.model)

@@ -40,7 +40,10 @@ def dense(model, y):
 
 @pytest.mark.parametrize(
     ("name", "channels"),
-    [("poisson", 6), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("binary", 2), ("spread", 6)])],
+    [
+        ("poisson", 6),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("binary", 2), ("spread", 6)]),
+    ],
 )
 def test_it_is_the_dense_approximation(name, channels):
     model, y = case(name, channels)
@@ -65,7 +68,7 @@ def test_the_gradient_is_that_of_differences_and_the_value_that_of_the_general_s
 
 @pytest.mark.slow
 def test_a_second_derivative_is_that_of_differences():
-    model, y = case("poisson", 2)
+    y = case("poisson", 2)[1]
 
     def score(q):
         return jplg.log_likelihood(case("poisson", 2, Q=q * jnp.eye(2))[0], y)

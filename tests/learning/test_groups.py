@@ -81,7 +81,9 @@ def test_a_structure_and_a_function_of_your_own_agree():
     own = jplg.maximize_likelihood(level, START, RIVERS, groups=groups)
     assert named.groups == own.groups == (2, 7)
     assert_allclose(named.log_likelihood, own.log_likelihood, atol=1e-4)
-    assert_allclose(named.log_likelihood[1], jplg.fit(RIVERS[::2], structure=Level()).log_likelihood, atol=1e-4)
+    assert_allclose(
+        named.log_likelihood[1], jplg.fit(RIVERS[::2], structure=Level()).log_likelihood, atol=1e-4
+    )
 
 
 @pytest.mark.slow

@@ -21,7 +21,9 @@ def test_an_arima_with_several_maxima():
     result = jplg.fit(AIR, structure=ARIMA((2, 1, 2)))
     assert result.converged and result.log_likelihood > 144.97  # One search from zero ends at 128.89.
     values = np.r_[*(result.params[f"arima.{name}"] for name in ("ar", "ma", "variance"))]
-    assert_allclose(Reference(np.diff(AIR[:, 0]), order=(2, 0, 2), trend="n").loglike(values), result.log_likelihood)
+    assert_allclose(
+        Reference(np.diff(AIR[:, 0]), order=(2, 0, 2), trend="n").loglike(values), result.log_likelihood
+    )
 
 
 def test_an_autoregression_with_only_some_lags():
@@ -38,11 +40,15 @@ def test_an_autoregression_with_only_some_lags():
 @settings(max_examples=10)
 def test_the_origin_and_scale_of_a_regressor_change_nothing(origin, scale, correlated):
     time, noise = np.arange(144) / 12, ARIMA((1, 0, 0)) if correlated else jplg.structural.Noise()
-    plain, moved = (jplg.fit(AIR, u, structure=Regression() + noise) for u in (time, (origin / 1e3 + time) * scale))
+    plain, moved = (
+        jplg.fit(AIR, u, structure=Regression() + noise) for u in (time, (origin / 1e3 + time) * scale)
+    )
     assert moved.converged
     assert_allclose(moved.log_likelihood, plain.log_likelihood, atol=1e-4)
     for found, expected in ((moved.params, plain.params), (moved.errors, plain.errors)):
-        assert_allclose(found["regression.coefficients"] * scale, expected["regression.coefficients"], rtol=2e-3)
+        assert_allclose(
+            found["regression.coefficients"] * scale, expected["regression.coefficients"], rtol=2e-3
+        )
     if not correlated:
         assert_allclose(plain.log_likelihood, sm.OLS(AIR[:, 0], sm.add_constant(time)).fit().llf, atol=1e-5)
 
@@ -52,7 +58,9 @@ def test_the_origin_and_scale_of_a_regressor_change_nothing(origin, scale, corre
 def test_the_model_scores_what_the_fit_says(seed, order, dtype):
     y = np.random.default_rng(seed).normal(size=80).cumsum().astype(dtype)
     result = jplg.fit(y, structure=ARIMA(order))
-    assert_allclose(jplg.log_likelihood(result.model, y), result.log_likelihood, atol=0.02 if dtype == "f" else 1e-6)
+    assert_allclose(
+        jplg.log_likelihood(result.model, y), result.log_likelihood, atol=0.02 if dtype == "f" else 1e-6
+    )
 
 
 def test_a_structure_starts_from_an_earlier_fit():
@@ -84,7 +92,9 @@ def test_a_search_that_ran_out_of_steps_says_so_and_can_go_on():
     assert not earlier.converged and "out of steps" in earlier.reason and earlier.reason in str(earlier)
     result = jplg.maximize_likelihood(level, earlier, NILE)
     assert result.reason == "converged"
-    assert_allclose([result.history[0], result.log_likelihood], [earlier.log_likelihood, -632.5456], atol=1e-4)
+    assert_allclose(
+        [result.history[0], result.log_likelihood], [earlier.log_likelihood, -632.5456], atol=1e-4
+    )
 
 
 def test_several_starts_leave_a_poor_maximum():

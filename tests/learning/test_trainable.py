@@ -92,8 +92,9 @@ def test_what_is_held_stays_even_under_weight_decay():
     assert len(jax.tree.leaves(jplg.Trainable(lds(), trainable=("Q", "B")))) == 2
 
 
+@pytest.mark.slow
 def test_adam_in_the_users_own_loop_reaches_the_maximum(float32):
-    y, u, optimizer = Y.astype("f"), U.astype("f"), optax.adam(optax.cosine_decay_schedule(0.1, 600))
+    y, u, optimizer = Y.astype("f"), U.astype("f"), optax.adam(optax.cosine_decay_schedule(0.1, 2000))
     start = jplg.LDS(**perturbed(SYSTEM))
 
     @jax.jit
@@ -105,7 +106,7 @@ def test_adam_in_the_users_own_loop_reaches_the_maximum(float32):
             updates, state = optimizer.update(gradient, state)
             return (optax.apply_updates(free, updates), state), loss
 
-        return jax.lax.scan(step, (free, optimizer.init(free)), length=600)
+        return jax.lax.scan(step, (free, optimizer.init(free)), length=2000)
 
     (free, _), losses = train(jplg.Trainable(start))
     assert np.isfinite(losses).all()

@@ -42,7 +42,9 @@ def test_values_and_moments(name):
         signal = (rng := np.random.default_rng(seed)).uniform(-6, 9, 50)
         y = reference(signal + rng.normal(size=50)).rvs(random_state=rng).astype(float)
         assert_allclose(density(y, signal), logarithm(reference(signal), y), rtol=1e-8, atol=1e-10)
-        assert_allclose([density.mean(signal), density.variance(signal)], reference(signal).stats(), rtol=1e-8)
+        assert_allclose(
+            [density.mean(signal), density.variance(signal)], reference(signal).stats(), rtol=1e-8
+        )
 
     check()
 
@@ -78,13 +80,18 @@ def test_a_forecast_has_the_moments_of_the_mixture(name):
     def expected(order):
         return integrate.quad(lambda s: PAIRS[name][1](s).moment(order) * signal.pdf(s), -4, 6)[0]
 
-    assert_allclose([found.mean[0, 0], found.cov[0, 0, 0]], [expected(1), expected(2) - expected(1) ** 2], rtol=1e-5)
+    assert_allclose(
+        [found.mean[0, 0], found.cov[0, 0, 0]], [expected(1), expected(2) - expected(1) ** 2], rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: jplg.log_likelihood(wandering("poisson"), [[1, -2]]), r"whole numbers.*-2 at index \(0, 1\)"),
+        (
+            lambda: jplg.log_likelihood(wandering("poisson"), [[1, -2]]),
+            r"whole numbers.*-2 at index \(0, 1\)",
+        ),
         (lambda: jplg.smooth(wandering("poisson"), [[1.5, 2]]), "whole numbers"),
         (lambda: jplg.filter(wandering("bernoulli"), [[1, 2]]), "0 or 1"),
         (lambda: jplg.NegativeBinomial(0), "above zero"),

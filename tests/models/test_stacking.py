@@ -66,7 +66,9 @@ def test_one_call_scores_everything_under_each(kind):
 
 @given(st.sampled_from([0, -1, np.s_[1:], np.s_[:, 1], np.s_[..., None], np.s_[[1, 0], 2], [True, False]]))
 def test_batch_axes_are_indexed_as_an_arrays_are(index):
-    batch = lds(0, Q=np.arange(1.0, 3).reshape(2, 1, 1, 1) * np.eye(2), R=np.arange(1.0, 4)[:, None, None] * np.eye(2))
+    batch = lds(
+        0, Q=np.arange(1.0, 3).reshape(2, 1, 1, 1) * np.eye(2), R=np.arange(1.0, 4)[:, None, None] * np.eye(2)
+    )
     expected = np.asarray(jplg.log_likelihood(batch, Y[0], U[0]))[index]
     assert_allclose(jplg.log_likelihood(batch[index], Y[0], U[0]), expected, strict=True)
 

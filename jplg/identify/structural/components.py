@@ -35,6 +35,8 @@ class Component(Estimates):
 def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None) -> dict[str, Component]:
     """Split the readings into the parts of a fitted structure. Gaps are filled.
 
+    With a density the parts are those of the signal, such as the logarithm of a rate, and there is no noise.
+
     Args:
         result: From `fit(structure=)`.
         y: Readings, `(..., T, m)` or a ragged list. Append rows of NaN to see the parts' forecasts.
@@ -68,6 +70,8 @@ def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None
         return Component(placed[0], placed[1], smoothed.status, smoothed.lengths, placed[2], placed[3])
 
     parts, first, blocks = {}, 0, assembly.blocks(assembly.values(jax.tree.map(np.asarray, result.params)))
+    if assembly.density:
+        del blocks["density"]
     for name, block in blocks.items():
         states = slice(first, first := first + len(block.diffuse) - block.idiosyncratic)
         own = (H[..., states] @ mean[..., states, None])[..., 0]

@@ -123,7 +123,7 @@ def _begin(likelihoods: StructuralLikelihoods, summary: Summary) -> tuple[Beginn
     else:
         scored, squares = likelihoods.residuals(starts.usual, starts.unit)
         total, ratio = scored.sum(1), np.sqrt(squares / scored)
-        # What the model predicts to within rounding, such as a straight line under a trend, has no noise to fit.
+        # What is predicted to within rounding, such as a straight line under a trend, has no noise to fit.
         rounding = np.maximum(np.finfo(problems.dtype).eps, 1e-13) * np.maximum(-least, most)
         constant |= ratio * summary.deviation <= rounding
         summary.deviation = summary.deviation * np.where(
@@ -141,11 +141,11 @@ def _begin(likelihoods: StructuralLikelihoods, summary: Summary) -> tuple[Beginn
 def _points(
     likelihoods: StructuralLikelihoods, starts: Beginnings, scored: np.ndarray, earlier: Any
 ) -> np.ndarray:
-    """The corners; and if other parameters have several starts, the usual one, the scattered and the best others."""
+    """The best corners, scattered starts and others; and the usual start, unless corners are all there is."""
     space, problems = likelihoods.space, likelihoods.problems
 
     def best(points: np.ndarray, count: int, rescale: bool) -> np.ndarray:
-        """The most likely of them. With `rescale`, each first gets the best common factor on its variances."""
+        """The most likely. With `rescale`, each first gets the best common factor on its variances."""
         if not points.size or (points.shape[1] <= count and not rescale):
             return points
         rows = np.arange(len(points)).repeat(points.shape[1])
@@ -231,9 +231,9 @@ def _refuse(status: np.ndarray, likelihoods: StructuralLikelihoods, scored: np.n
         )
     if status[0] == FitStatus.TOO_SHORT and (scored[0] or problems.readings[0] <= space.example.dim):
         raise ValueError(
-            f"y has too little data: of its {problems.readings[0]:.0f} readings, {scored[0]:.0f} are left after "
-            f"the diffuse start, for {space.size} parameters; and every channel needs some. Record more, or "
-            "use fewer parts."
+            f"y has too little data: of its {problems.readings[0]:.0f} readings, {scored[0]:.0f} are left "
+            f"after the diffuse start, for {space.size} parameters; and every channel needs some. Record "
+            "more, or use fewer parts."
         )
     raise ValueError(
         "The filter fails on these data from every start. Check that the given parameters leave some noise "

@@ -115,7 +115,8 @@ def _residuals(space: Space, pool: Pool, free: AnyArray, unit: AnyArray) -> tupl
         scored = ~xp.isnan(residual)
         terms = xp.stack([scored.sum(-2).astype(free.dtype), (xp.where(scored, residual, 0) ** 2).sum(-2)])
         totals.append((terms * xp.broadcast_to(block.weights[..., None], terms.shape)).sum(-2))
-    return sum(totals)[0], sum(totals)[1]
+    count, squares = sum(totals[1:], totals[0])
+    return count, squares
 
 
 _compiled_residuals = quick_jit(full_precision(_residuals))

@@ -67,7 +67,9 @@ class Space:
         values = dict(self.given)
         for name, given in self.given.items():
             if len(self.places[name]):
-                value = self.assembly.parameters[name].domain.value(self.spread(name, free), self.spread(name, unit))
+                value = self.assembly.parameters[name].domain.value(
+                    self.spread(name, free), self.spread(name, unit)
+                )
                 whole = len(self.places[name]) == given.size
                 given = given.reshape((1,) * (free.ndim - 1) + given.shape)
                 values[name] = value if whole else namespace(free).where(np.isnan(given), value, given)
@@ -77,7 +79,9 @@ class Space:
         """A parameter's entries of a vector, in its shape. Those that were given repeat a neighbour."""
         given, places = self.given[name], self.places[name]
         own = vector[..., places[0] : places[-1] + 1]
-        own = own if len(places) == given.size else own[..., np.maximum(np.cumsum(~np.isfinite(given)) - 1, 0)]
+        own = (
+            own if len(places) == given.size else own[..., np.maximum(np.cumsum(~np.isfinite(given)) - 1, 0)]
+        )
         return own.reshape(vector.shape[:-1] + given.shape)
 
     def gather(self, values: dict[str, Any], batch: tuple[int, ...]) -> np.ndarray:

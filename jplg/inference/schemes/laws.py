@@ -83,7 +83,7 @@ def laws_of(
         return Laws([Batched(a, 3) for a in noises] + lengths, None), none[1]
     transition, moving = _transition(model, window, rule, keys) if window.advances else none
     sensor, sensing = _sensor(model, window, rule, keys, density) if window.senses else none
-    if draws and window.senses and getattr(model, "log_density", None) is not None:
+    if draws and sensor is not None and getattr(model, "log_density", None) is not None:
         sensor = dataclasses.replace(sensor, sampler=shared(_trace_sampler(model, sensor)))
     return Laws(transition, sensor), first(moving, sensing)
 

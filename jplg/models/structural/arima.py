@@ -145,7 +145,7 @@ class ARIMA(Part):
                 starts["ar"] = starts["ar"]._replace(
                     scattered=-np.einsum("kmol,solp->skmp", nested, matrices[..., 1:])
                 )
-                starts["ma"] = Start(starts["ma"].values[:1], scattered=ma)
+                starts["ma"] = Start(starts["ma"].values[:1], scattered=list(ma))
         variance = Start([deviation**2], 0.1 * deviation)
         if setting.unobserved:
             variance = variance_start(deviation, 0.5, 0.1, (0.5, 0, 1))
@@ -168,7 +168,7 @@ class ARIMA(Part):
 
 @functools.cache
 def _scattered(p: int, q: int) -> tuple[np.ndarray, np.ndarray]:
-    """Many ARMAs: the matrices that make their AR polynomials from the fitted ones of each order; and their MAs.
+    """Many ARMAs: matrices that make their AR polynomials from fitted ones of each order; and their MAs.
 
     The highest maximum is often a smaller model times a pair of AR and MA roots that nearly cancel, and so
     make one narrow peak or notch in the spectrum. There is a start for each frequency. Others are random.

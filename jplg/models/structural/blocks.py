@@ -72,7 +72,7 @@ def placed(array: AnyArray, shape: Sequence[int], *corner: int) -> AnyArray:
         return array
     if isinstance(array, np.ndarray):  # NumPy's pad takes ten times as long.
         found = np.zeros((*array.shape[: array.ndim - len(shape)], *shape), array.dtype)
-        found[(..., *(slice(start, start + size) for start, size in zip(corner, core, strict=True)))] = array
+        found[..., *(slice(start, start + size) for start, size in zip(corner, core, strict=True))] = array  # type: ignore[index]
         return found
     widths = [(start, whole - size - start) for start, whole, size in zip(corner, shape, core, strict=True)]
     return jax.numpy.pad(array, [(0, 0)] * (array.ndim - len(shape)) + widths)

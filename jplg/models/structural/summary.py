@@ -56,7 +56,7 @@ class Summary:
         found = np.zeros((*self.mean.shape, count + 1, count + 1))
         found[..., 0] = 1
         for index in np.ndindex(self.mean.shape) if count else ():
-            forward = backward = self._differenced(*index, differences)
+            forward = backward = self._differenced(index[0], index[1], differences)
             for order, (lower, higher) in enumerate(itertools.pairwise(found[index]), 1):
                 forward, backward = forward[1:], backward[:-1]
                 size = np.nansum(forward**2 + backward**2)
@@ -71,7 +71,7 @@ class Summary:
             np.broadcast_to(given, (*self.mean.shape, count := np.atleast_1d(given).shape[-1])), float
         )
         for index in np.ndindex(self.mean.shape):
-            column = np.pad(self._differenced(*index, differences), count, constant_values=np.nan)
+            column = np.pad(self._differenced(index[0], index[1], differences), count, constant_values=np.nan)
             own = found[index]
             free = np.isnan(found[index])
             rows = np.lib.stride_tricks.sliding_window_view(column, count + 1)
