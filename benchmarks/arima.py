@@ -127,11 +127,7 @@ def main():
         seconds[row, k] = time.perf_counter() - start
         values[row, k] = score()
     print(describe_device())
-    print(
-        f"| method | within {CLOSE} nats | higher by more | mean, ms | median, ms |\n"
-        + "|---" * 5
-        + "|"
-    )
+    print(f"| method | within {CLOSE} nats | higher by more | mean, ms | median, ms |\n" + "|---" * 5 + "|")
     for name, lead, times in zip(methods, values - best, 1e3 * seconds, strict=True):
         shares = f"{np.mean(lead > -CLOSE):.1%} | {np.mean(lead > CLOSE):.1%}"
         print(f"| {name} | {shares} | {times.mean():.0f} | {np.median(times):.0f} |")

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
     steps: Any
     tolerance: Any
     magnitude: Any  # The size of the objective's terms, which sets its rounding error where they cancel.
-    window: int = WINDOW
+    window: int = WINDOW  # With none, the gain that the next step promises decides alone.
     trials: float = np.inf  # The most evaluations that a step may take on average. A kink needs many.
 
 
@@ -120,6 +120,7 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
     tolerance = xp.maximum(limits.tolerance, _rounding(state.current, limits))
     promised = xp.abs(_dot(gradient, direction if propose is None else gradient))
     stalled = accepted & (xp.ptp(state.recent[..., : limits.window + 1], -1) <= tolerance)
+    stalled &= (limits.window > 0) | (promised <= tolerance)
     stuck = lost & (first | state.restarted | (propose is not None))
     exact = accepted & (promised <= np.finfo(promised.dtype).eps * tolerance)
     converged = (stalled | stuck | exact) & (promised <= 100 * tolerance) & xp.isfinite(state.current.value)

@@ -165,12 +165,14 @@ def of_records(
     copies: int = 1,
     length: int = 0,
     batch_size: int | None = None,
+    widest: int | None = None,
 ) -> Problems:
     """Series of like length share a block, and problems whose blocks are of like size share a table.
 
     Args:
         copies: How often one problem may come in a call.
         length: That of every block, if the model needs one. Otherwise lengths are rounded up.
+        widest: The most problems in a chunk, in place of the default.
     """
     count, lengths = owner.max() + 1, np.maximum(records.ends, 16)
     seen = np.add.reduceat(~np.isnan(records.y), records.firsts, dtype=float)
@@ -198,7 +200,9 @@ def of_records(
         if split := batch_size is not None and episodes > batch_size:
             blocks = [block.dealt(block.weights.shape[1:], batch_size, rows=1) for block in blocks]  # type: ignore[arg-type]
         pool = Pool(tuple(blocks), extent.count[members].sum(1).clip(1).astype(dtype), split)
-        width = _width(rounded_up(copies * len(members)), steps, batch_size and batch_size // episodes)
+        width = _width(
+            rounded_up(copies * len(members)), steps, batch_size // episodes if batch_size else widest
+        )
         tables.append(Table(pool, width + -width % max(len(records.devices) * (count > 1), 1)))
     return Problems(
         shape=(),

@@ -15,6 +15,7 @@ from jplg.identify.episodes import USE_FLOAT64
 from jplg.identify.structural.likelihoods import StructuralLikelihoods
 from jplg.identify.structural.result import StructuralFit
 from jplg.identify.structural.space import Beginnings, Space
+from jplg.inference.backends.choose import is_direct
 from jplg.learning.driver import Maxima, Settings, Stop, maximize
 from jplg.learning.likelihoods import Goal, scored_readings
 from jplg.learning.pooling import Pool
@@ -33,7 +34,8 @@ from jplg.models.structural.structure import Assembly, Setting, Structure
 from jplg.models.structural.summary import Summary
 from jplg.models.with_density import check_density
 
-_TOLERANCE = 1e-6  # Nats.
+_TOLERANCE = 1e-5  # Nats.
+_WIDEST_ON_KERNEL = 512  # Problems in a chunk. There the rows that only fill one up cost nothing.
 _MOST_OTHERS = 3  # Of the starts that change one parameter.
 _MOST_SCATTERED = 32
 
@@ -69,9 +71,9 @@ def estimate(
         if density := space.assembly.density:
             density.check_readings(records.y)
             series = [density._link(record) for record in series]
-        problems = dataclasses.replace(
-            of_records(records, owner, np.float64, copies=4), shape=shape, labels=labels
-        )
+        widest = _WIDEST_ON_KERNEL if not density and is_direct(space.example) else None
+        problems = of_records(records, owner, np.float64, copies=4, widest=widest)
+        problems = dataclasses.replace(problems, shape=shape, labels=labels)
         likelihoods, summary = StructuralLikelihoods(space, problems), Summary(series, inputs)
         starts, scored, status = _begin(likelihoods, summary)
         _refuse(status, likelihoods, scored)
@@ -197,9 +199,10 @@ def _search(
     readings = likelihoods.problems.readings.clip(1)
     size = likelihoods.size
     if size:
-        settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=1)
+        settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=0)
         return maximize(likelihoods, point, status == 0, ceiling, settings)
-    value = -readings * likelihoods.begin(np.arange(len(status)), point)[1]
+    chart, origin = likelihoods.survey(everyone := np.arange(len(status)), point)
+    value = -readings * likelihoods.losses(everyone, chart)(origin)[0]
     stop = np.where(np.isfinite(value), Stop.CONVERGED, Stop.NOT_STARTED).astype(np.int32)
     return Maxima(point, value, stop, 0 * stop, value[:, None].copy())
 

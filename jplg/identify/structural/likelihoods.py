@@ -90,6 +90,10 @@ class StructuralLikelihoods(Likelihoods):
     def survey(self, which: Rows, point: PyTree) -> Survey:
         return Survey(_WithUnits(point[0], self.basis[which], point[1]), 0 * point[0])
 
+    def begin(self, which: Rows, point: PyTree) -> tuple[Survey, Float[AnyArray, " K"]]:
+        """The point only places the coordinates, so it needs no score."""
+        return self.survey(which, point), np.full(len(which), np.inf)
+
     def moved(self, which: Rows, chart: Chart, position: Positions) -> tuple[PyTree, Float[AnyArray, " K"]]:
         return chart(position), np.zeros(len(which))
 

@@ -34,7 +34,7 @@ class Space:
 
     def __init__(self, assembly: Assembly):
         self.assembly, self.given, self.places = assembly, {}, {}
-        self.size = 0
+        self.size, self._sources = 0, {}
         for name, parameter in assembly.parameters.items():
             given = np.nan if parameter.given is None else parameter.given
             given = parameter.from_public(np.asarray(given), name)
@@ -44,6 +44,7 @@ class Space:
                 )
             free = np.isnan(given)
             self.given[name], self.places[name] = given, self.size + np.arange(free.sum())
+            self._sources[name] = self.size + np.maximum(np.cumsum(free) - 1, 0).reshape(free.shape)
             self.size += int(free.sum())
         self._key = repr(assembly.structure), assembly.setting
 
@@ -77,12 +78,7 @@ class Space:
 
     def spread(self, name: str, vector: AnyArray) -> AnyArray:
         """A parameter's entries of a vector, in its shape. Those that were given repeat a neighbour."""
-        given, places = self.given[name], self.places[name]
-        own = vector[..., places[0] : places[-1] + 1]
-        own = (
-            own if len(places) == given.size else own[..., np.maximum(np.cumsum(~np.isfinite(given)) - 1, 0)]
-        )
-        return own.reshape(vector.shape[:-1] + given.shape)
+        return vector[..., self._sources[name]]
 
     def gather(self, values: dict[str, Any], batch: tuple[int, ...]) -> np.ndarray:
         """The free entries of the parameters, as a vector."""
