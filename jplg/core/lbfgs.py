@@ -27,8 +27,9 @@ class Limits(NamedTuple):
     steps: Any
     tolerance: Any
     magnitude: Any  # The size of the objective's terms, which sets its rounding error where they cancel.
-    window: int = WINDOW  # With none, the gain that the next step promises decides alone.
+    window: int = WINDOW
     trials: float = np.inf  # The most evaluations that a step may take on average. A kink needs many.
+    dense: bool = True  # Whether a small problem keeps a matrix. Pairs adapt faster to a changing curvature.
 
 
 class Point(NamedTuple):
@@ -73,13 +74,13 @@ Proposer = Callable[[Point, Any], tuple[AnyArray, Any]]
 """Another optimiser: from a point and its memory to a step and the new memory."""
 
 
-def begin(position: AnyArray, memory: Any = None) -> Descent:
+def begin(position: AnyArray, memory: Any = None, dense: bool = True) -> Descent:
     """The state before any evaluation. `memory` is a proposer's."""
     xp, (*batch, size), dtype = namespace(position), position.shape, position.dtype
     point = Point(position, xp.full(batch, np.inf, dtype), xp.zeros_like(position))
     if memory is None:
-        rows = xp.zeros((*batch, size if size <= MOST_DENSE else MEMORY, size), dtype)
-        memory = rows if size <= MOST_DENSE else _Pairs(rows, rows, rows[..., 0])
+        rows = xp.zeros((*batch, size if (dense := dense and size <= MOST_DENSE) else MEMORY, size), dtype)
+        memory = rows if dense else _Pairs(rows, rows, rows[..., 0])
     recent, zero = xp.full((*batch, WINDOW + 1), np.inf, dtype), xp.zeros(batch, np.int32)
     line, no = _new_line(point.gradient), zero > 0
     return Descent(point, point, line, memory, recent, point.value, zero - 1, zero, no, no, no)
@@ -120,7 +121,6 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
     tolerance = xp.maximum(limits.tolerance, _rounding(state.current, limits))
     promised = xp.abs(_dot(gradient, direction if propose is None else gradient))
     stalled = accepted & (xp.ptp(state.recent[..., : limits.window + 1], -1) <= tolerance)
-    stalled &= (limits.window > 0) | (promised <= tolerance)
     stuck = lost & (first | state.restarted | (propose is not None))
     exact = accepted & (promised <= np.finfo(promised.dtype).eps * tolerance)
     converged = (stalled | stuck | exact) & (promised <= 100 * tolerance) & xp.isfinite(state.current.value)

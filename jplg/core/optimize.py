@@ -89,7 +89,7 @@ def descend(
     """
     active = np.arange(len(positions))
     evaluate, propose = objective(active), proposer and proposer.steps(active)
-    state = lbfgs.begin(positions, proposer and proposer.memory)
+    state = lbfgs.begin(positions, proposer and proposer.memory, limits.dense)
     tried = Point(positions, *evaluate(positions))
     # Only an evaluation shows whether the objective closes over traced values.
     if not concrete(tried, limits):

@@ -106,6 +106,7 @@ class Settings(NamedTuple):
     label: str
     one_round: bool = False
     window: int = WINDOW
+    dense: bool = True
 
 
 class Objectives(abc.ABC):
@@ -136,8 +137,8 @@ class Objectives(abc.ABC):
         """The first is the origin. The others lie in pairs about it, near and far, by a fixed seed."""
         if self.copies == 1:
             return None
-        steps = np.random.default_rng(0).normal(size=(self.copies // 2, size := survey.origin.shape[1]))
-        steps *= np.resize([1, 4, 0.5, 8, 2], (1, len(steps))).T / max(size / 4, 1) ** 0.5
+        steps = np.random.default_rng(0).normal(size=(self.copies // 2, survey.origin.shape[1]))
+        steps *= (np.geomspace(1, 10, len(steps)) / np.linalg.norm(steps, axis=1))[:, None]
         steps = np.vstack([0 * steps[:1], steps, -steps])[None, : self.copies].astype(survey.origin.dtype)
         return Starts(survey.origin[:, None] + steps, np.full(survey.origin.shape, -np.inf))
 
@@ -235,7 +236,9 @@ class _Search:
             self.settings.tolerance, len(self.readings)
         )
         trials = np.inf if self.settings.one_round else _TRIALS
-        return Limits(steps, tolerance[which].astype(np.float32), np.float32(1), window, trials)
+        return Limits(
+            steps, tolerance[which].astype(np.float32), np.float32(1), window, trials, self.settings.dense
+        )
 
     def _descend(self, which: Rows, survey: Survey, limits: Limits, capacity: int, watch: Callable) -> Minima:
         def losses(rows: Rows) -> Evaluate:

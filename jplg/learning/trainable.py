@@ -35,6 +35,9 @@ class _Constant:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    def __repr__(self) -> str:
+        return f"<the rest of the {type(self.moves.model).__name__}>"
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Constant) and self.key == other.key
 

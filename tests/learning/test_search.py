@@ -142,3 +142,14 @@ def test_an_optimiser_that_diverges_gives_the_best_model_and_no_claim():
 def test_several_starts_under_jit():
     found = jax.jit(lambda y: jplg.maximize_likelihood(level, START, y, starts=4).log_likelihood)(NILE)
     assert_allclose(found, -632.5456, atol=1e-3)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_structure_with_nothing_to_estimate_is_scored(pooled):
+    structure, y = Level(1469.0) + jplg.structural.Noise(15099.0), NILE.reshape(2, 50, 1)
+    result, expected = (
+        jplg.fit(y, structure=structure, pooled=pooled),
+        jplg.log_likelihood(structure.model(), y),
+    )
+    assert result.converged.all() and result.parameter_count == 0
+    assert_allclose(result.log_likelihood, expected.sum() if pooled else expected)

@@ -34,7 +34,7 @@ from jplg.models.structural.structure import Assembly, Setting, Structure
 from jplg.models.structural.summary import Summary
 from jplg.models.with_density import check_density
 
-_TOLERANCE = 1e-5  # Nats.
+_TOLERANCE = 1e-6  # Nats.
 _WIDEST_ON_KERNEL = 512  # Problems in a chunk. There the rows that only fill one up cost nothing.
 _MOST_OTHERS = 3  # Of the starts that change one parameter.
 _MOST_SCATTERED = 32
@@ -199,7 +199,8 @@ def _search(
     readings = likelihoods.problems.readings.clip(1)
     size = likelihoods.size
     if size:
-        settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=0)
+        dense = not likelihoods.space.variances.all()
+        settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=1, dense=dense)
         return maximize(likelihoods, point, status == 0, ceiling, settings)
     chart, origin = likelihoods.survey(everyone := np.arange(len(status)), point)
     value = -readings * likelihoods.losses(everyone, chart)(origin)[0]

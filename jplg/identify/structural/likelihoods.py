@@ -120,7 +120,8 @@ def _residuals(space: Space, pool: Pool, free: AnyArray, unit: AnyArray) -> tupl
         terms = xp.stack([scored.sum(-2).astype(free.dtype), (xp.where(scored, residual, 0) ** 2).sum(-2)])
         totals.append((terms * xp.broadcast_to(block.weights[..., None], terms.shape)).sum(-2))
     count, squares = sum(totals[1:], totals[0])
-    return count, squares
+    shape = len(free), count.shape[-1]
+    return xp.broadcast_to(count, shape), xp.broadcast_to(squares, shape)
 
 
 _compiled_residuals = quick_jit(full_precision(_residuals))
@@ -158,7 +159,7 @@ def score(
         arrays = fixed | {name: fixed[name] + array for name, array in own.items()} | start
         arrays |= {"dynamics": arrays["A"]} if "dynamics" in fixed else {}
         found = linear_pass("scores" if wanted else "log_likelihood", arrays, wanted)
-        value = value + np.where(weights > 0, found["log_likelihood"], 0).sum(1)
+        value = value + np.where(weights > 0, found["log_likelihood"], 0).sum(-1)
         weights = weights[..., None, None, None]
         scores = {
             name: total + (weights * found[name]).sum(1, keepdims=True) for name, total in scores.items()
