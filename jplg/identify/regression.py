@@ -145,18 +145,22 @@ Projector = Callable[[int], Projection | None]
 """The projection for a lead, or None if the data do not reach that far."""
 
 
-def grow_skyline(project: Projector, channels: int, dim: int | None, bar: float = 1.0) -> Skyline:
+def grow_skyline(
+    project: Projector, channels: int, dim: int | None, bar: float = 1.0, known: dict | None = None
+) -> Skyline:
     """Stacks the channels, the most informative first. One that fails the bar rises no further.
 
-    If every stack stops short of `dim`, the lowest of them are raised until they reach it.
+    If every stack stops short of `dim`, the lowest of them are raised until they reach it. `known` keeps the
+    evidence for another call on the same data.
     """
     kept: list[tuple[int, int]] = []
-    rising, lead = list(range(channels)), 1
+    rising, lead, known = list(range(channels)), 1, {} if known is None else known
     while rising and len(kept) != dim and (projection := project(lead)) is not None:
         waiting, rising = rising, []
         while waiting and len(kept) != dim:
-            scores = [evidence(projection, kept, (lead, channel)) for channel in waiting]
-            if kept and max(scores) <= bar:
+            if (key := (lead, *kept, *waiting)) not in known:
+                known[key] = [evidence(projection, kept, (lead, channel)) for channel in waiting]
+            if max(scores := known[key]) <= bar and kept:
                 break
             rising.append(waiting.pop(int(np.argmax(scores))))
             kept.append((lead, rising[-1]))
@@ -170,4 +174,5 @@ def grow_skyline(project: Projector, channels: int, dim: int | None, bar: float 
 
 def skylines_of(dim: int, project: Projector, channels: int) -> list[Skyline]:
     """The even skyline, which suits almost every system, and the one that the data suggest if it differs."""
-    return list(dict.fromkeys(grow_skyline(project, channels, dim, bar) for bar in (-np.inf, 1.0)))
+    known: dict = {}
+    return list(dict.fromkeys(grow_skyline(project, channels, dim, bar, known) for bar in (-np.inf, 1.0)))

@@ -275,6 +275,8 @@ def _as_given(
     models = _model_batch(model)
     shape = np.broadcast_shapes(models, y.shape[:-2], () if u is None else u.shape[:-2])
     (values,), episodes, axes = on_host(y), math.prod(shape), tuple(range(y.ndim - 1))
+    if isinstance(values, np.ndarray):  # NumPy reduces far faster if each channel is contiguous.
+        values = np.asfortranarray(values)
     xp, seen = namespace(values), ~namespace(values).isnan(values)
     least, most = xp.where(seen, values, np.inf).min(axes), xp.where(seen, values, -np.inf).max(axes)
     extent = to_host(

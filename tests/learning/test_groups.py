@@ -54,6 +54,7 @@ def test_fit_classifies_and_each_model_scores_what_it_says(dim, tmp_path):
     assert (again.log_likelihood > result.log_likelihood - 0.5).all()
 
 
+@pytest.mark.slow
 def test_refine_finds_each_groups_own_maximum_from_ragged_data():
     start, kept = jplg.LDS(**perturbed(arrays(0))), np.arange(180) % 7 + 6
     y, u = ([row[:count] for row, count in zip(part, kept, strict=True)] for part in (Y, U))
@@ -75,6 +76,7 @@ RIVERS = jplg.datasets.nile().y.reshape(4, 25, 1)
 START = {"Q": jplg.Positive(1e3), "R": jplg.Positive(1e4)}
 
 
+@pytest.mark.slow
 def test_a_structure_and_a_function_of_your_own_agree():
     groups = [7, 2, 7, 2]
     named = jplg.fit(RIVERS, structure=Level(), groups=groups)

@@ -55,6 +55,7 @@ def test_the_origin_and_scale_of_a_regressor_change_nothing(origin, scale, corre
 
 @given(st.integers(0, 300), st.sampled_from([(2, 0, 2), (1, 1, 1), (3, 0, 1)]), st.sampled_from("fd"))
 @settings(max_examples=12)
+@pytest.mark.slow
 def test_the_model_scores_what_the_fit_says(seed, order, dtype):
     y = np.random.default_rng(seed).normal(size=80).cumsum().astype(dtype)
     result = jplg.fit(y, structure=ARIMA(order))

@@ -99,7 +99,7 @@ def find_factors(recursion: Recursion, eps: Float[AnyArray, ""], tightly: bool =
 
     def attempt(search: tuple[AnyArray, AnyArray, Factors]) -> tuple[AnyArray, AnyArray, Factors]:
         count, size, earlier = search
-        found = _attempt(recursion, size, allowance(count))
+        found = _attempt(recursion, size, allowance(count), nothing if xp is np and not count else None)
         measured = xp.sqrt(xp.abs(xp.diag(found.limit.X)))
         size = xp.where((count == 0) & (measured > 0) & xp.isfinite(measured), measured, size)
         noise_valid = found.noise_valid | (earlier.noise_valid & (count > 1))
@@ -119,13 +119,18 @@ def find_factors(recursion: Recursion, eps: Float[AnyArray, ""], tightly: bool =
     return while_loop(unfinished, attempt, (np.int32(0), size, nothing))[2]
 
 
-def _attempt(recursion: Recursion, size: Float[AnyArray, " n"], allowance: Float[AnyArray, ""]) -> Factors:
+def _attempt(
+    recursion: Recursion, size: Float[AnyArray, " n"], allowance: Float[AnyArray, ""], blank: Factors | None
+) -> Factors:
+    """With `blank` factors, only their limit is found."""
     xp = namespace(recursion)
     G, J, Sigma_eta, _, Sigma0, Sigma_adj = map(xp.abs, recursion)
     variance = xp.concatenate(
         [xp.diag(Sigma_adj) + (J @ size) ** 2, xp.diag(Sigma_eta) + size**2 + (G @ size) ** 2]
     )
     limit = steady_limit(recursion, allowance * variance)
+    if blank is not None:
+        return blank._replace(limit=limit)
     inverse_root = eliminate(limit.far, xp.eye(len(G), dtype=G.dtype))
     Deltas = limit.X - xp.asarray(DEPTHS, G.dtype)[:, None, None] * (inverse_root.T @ inverse_root)
 
@@ -209,11 +214,11 @@ def uncertain_root(
     size = xp.sqrt(xp.where(variance > 0, variance, 1))
 
     def peel(rest: AnyArray, _: Any) -> tuple[AnyArray, AnyArray]:
-        best = xp.argmax(xp.diag(rest))
-        column = xp.where(rest[best, best] > allowance, rest[best] / xp.sqrt(rest[best, best]), 0)
+        best = (left := rest.diagonal()).argmax()
+        column = xp.where(left[best] > allowance, rest[best] / xp.sqrt(left[best]), 0)
         # An entry beyond its row's remaining deviation is rounding divided by a small pivot.
-        bound = xp.sqrt(xp.maximum(xp.diag(rest), 0) + 4 * len(matrix) * allowance)
-        column = xp.clip(column, -bound, bound)
+        bound = xp.sqrt(xp.maximum(left, 0) + 4 * len(matrix) * allowance)
+        column = xp.minimum(xp.maximum(column, -bound), bound)
         return rest - outer(column, column), column
 
     rest, columns = scan(peel, matrix / outer(size, size), len(matrix))
