@@ -46,7 +46,7 @@ class Trainable(eqx.Module):
     """A model for your own optimiser or sampler. Its leaves are unconstrained: any values give a valid model.
 
     A covariance is held as a root and the logarithms of its deviations, positive numbers by their logarithms,
-    and probabilities by their roots. Each keeps its rank and its zeros. Other arrays are leaves as they are.
+    and probabilities by their roots. A variance of zero stays so. Other arrays are leaves as they are.
 
     Args:
         model: Any model.
