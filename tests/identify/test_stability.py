@@ -30,6 +30,7 @@ def test_a_slow_plant_is_stable_from_every_short_record():
 
 
 @pytest.mark.parametrize("pole", [1.02, 1.2])
+@pytest.mark.slow
 def test_a_plant_that_only_feedback_holds_stays_unstable(pole):
     model = jplg.fit(*record(pole, 0, 1000, gain=0.8), dim=1, feedthrough=False).model
     assert_allclose(radius(model), pole, atol=0.015)
@@ -57,6 +58,7 @@ def test_a_heater_has_the_static_gains_of_its_step_test(reference_data):
 
 
 @pytest.mark.parametrize("steps", [3, 8])
+@pytest.mark.slow
 def test_episodes_shorter_than_the_judged_horizon(steps):
     rng = np.random.default_rng(0)
     y = rng.normal(size=(400, 1, 1)) * 0.8 ** np.arange(steps)[:, None] + 0.05 * rng.normal(

@@ -65,7 +65,7 @@ each_case = pytest.mark.parametrize(
 @each_case
 def test_online_steps_and_a_closed_loop_follow_the_filter(name):
     model, method = CASES[name]()
-    plant = model.models[0] if name == "Switching" else model
+    plant = {"Switching": linear, "Laplace": curved}.get(name, lambda: model)()
     run = jplg.closed_loop(
         plant, lambda belief: -0.3 * belief.mean[:1], KEY, 5, model=model, method=method, dropout=0.3
     )

@@ -111,6 +111,7 @@ def test_forward_mode_in_float32(verb, prior, tolerance, float32):
 
 
 @needs_kernel
+@pytest.mark.slow
 def test_a_hessian_in_float32(float32):
     """Against differences of the kernel's float64 gradient. The second trajectory fails only in float32."""
     arrays, y = posed(1e7)[:2]

@@ -24,6 +24,7 @@ def assert_near(found, wanted, *fields):
         np.testing.assert_allclose(a, b, rtol=0, atol=0.05 * np.nanmax(np.abs(b)), err_msg=field)
 
 
+@pytest.mark.slow
 def test_filter_is_near_the_kalman_filter():
     found = jplg.filter(LDS, Y, U, method=MANY)
     fields = (

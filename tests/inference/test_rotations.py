@@ -113,6 +113,7 @@ def test_steps_are_scipys(seed, size):
     np.testing.assert_allclose(geometry.transport(jnp.array(v), jnp.eye(3)), slope, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_extended_is_the_multiplicative_filter():
     found, (points, covs, total) = jplg.filter(body(), Y, U, method=jplg.Extended()), multiplicative_filter()
     np.testing.assert_allclose(distances(found.mean, points), 0, atol=1e-8)

@@ -276,6 +276,7 @@ def test_operating_a_belief():
         jplg.initial_belief(model, lag=2)
 
 
+@pytest.mark.slow
 def test_moving_one_track_leaves_the_others():
     rest = {"A": [[1, 1], [0, 1]], "H": [[1, 0]], "R": 1, "initial_mean": [0, 1], "initial_cov": np.eye(2)}
     model = jplg.Switching(

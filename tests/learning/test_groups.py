@@ -39,7 +39,8 @@ def test_ce_gives_each_class_its_own_estimate_on_one_skyline():
     assert accuracy(models) > 0.9
 
 
-@pytest.mark.parametrize("dim", [2, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dim", [2, None])
+@pytest.mark.slow
 def test_fit_classifies_and_each_model_scores_what_it_says(dim, tmp_path):
     result = jplg.fit(Y, U, dim=dim, groups=list(LABELS))
     assert result.groups == ("run", "sit", "walk") and result.model.dim == 2

@@ -57,6 +57,7 @@ def total(model, y):
     return float(jplg.log_likelihood(model, y[:-1]).sum() + jplg.log_likelihood(model, y[-1]))
 
 
+@pytest.mark.slow
 def test_one_long_record_does_not_pad_the_rest():
     y = lopsided(10_000, 20_000)
     problems = pose(LEVEL, y, None)[1]

@@ -88,6 +88,7 @@ def level(p):
 START = {"Q": jplg.Positive(1.0), "R": jplg.Positive(1.0)}
 
 
+@pytest.mark.slow
 def test_a_search_that_ran_out_of_steps_says_so_and_can_go_on():
     earlier = jplg.maximize_likelihood(level, START, NILE, max_steps=3)
     assert not earlier.converged and "out of steps" in earlier.reason and earlier.reason in str(earlier)
@@ -98,6 +99,7 @@ def test_a_search_that_ran_out_of_steps_says_so_and_can_go_on():
     )
 
 
+@pytest.mark.slow
 def test_several_starts_leave_a_poor_maximum():
     def build(p):
         offset = 400 * jnp.sin(p) + 100 * p
@@ -108,6 +110,7 @@ def test_several_starts_leave_a_poor_maximum():
     assert_allclose(many.model.observation_offset, NILE.mean(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_jump_stalls_the_search_soon_and_it_says_why():
     def build(p):
         return level({"Q": 1e3, "R": jnp.where(p < 5e3, p, p / 100)})
@@ -132,6 +135,7 @@ def test_optimisers_that_need_more_than_a_gradient(name):
     assert result.log_likelihood > -632.56 > jplg.log_likelihood(start, NILE)
 
 
+@pytest.mark.slow
 def test_an_optimiser_that_diverges_gives_the_best_model_and_no_claim():
     start = level({"Q": 3e3, "R": 1e4})
     result = jplg.refine(start, NILE, trainable=("Q", "R"), optimizer=optax.sgd(1e3), max_steps=30)

@@ -60,7 +60,9 @@ def covariances(model):
                 yield np.diag(leaf) if isinstance(cov, jplg.Diagonal) else leaf
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(a, marks=[pytest.mark.slow] * (k > 1)) for k, a in enumerate(CASES)]
+)
 def test_it_starts_at_the_model_and_any_step_leaves_that_valid(case):
     model = CASES[case][0]()
     free = jplg.Trainable(model, **CASES[case][1])
@@ -113,6 +115,7 @@ def test_adam_in_the_users_own_loop_reaches_the_maximum(float32):
     assert jplg.log_likelihood(free.model, Y, U).sum() > jplg.refine(start, Y, U).log_likelihood - 0.5
 
 
+@pytest.mark.slow
 def test_it_can_be_built_under_a_trace_and_stored(tmp_path):
     def variance(scale):
         free = jplg.Trainable(lds(Q=scale * SYSTEM["Q"]), trainable="Q")
@@ -123,6 +126,7 @@ def test_it_can_be_built_under_a_trace_and_stored(tmp_path):
     assert eqx.tree_equal(eqx.tree_deserialise_leaves(tmp_path / "free", jplg.Trainable(lds())), trained)
 
 
+@pytest.mark.slow
 def test_a_gp_keeps_its_data():
     x = np.linspace(-1, 1, 5)[:, None]
     gp = jplg.GP(x, np.sin(x), lengthscales=1.0, signal_variance=1.0, noise_variance=0.1)
@@ -153,6 +157,7 @@ def test_refine_takes_regimes():
     assert_allclose(errors[:, 0], counted, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_refine_takes_a_regression():
     flow, dam = jplg.datasets.nile().y, np.arange(1871, 1971) >= 1899
     expected = jplg.fit(flow, dam, structure=Level(500.0) + Regression(diffuse=True))

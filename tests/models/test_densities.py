@@ -33,6 +33,7 @@ def wandering(name, **changes):
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.slow
 def test_values_and_moments(name):
     density, reference = PAIRS[name][0](), PAIRS[name][1]
 

@@ -54,7 +54,11 @@ def test_indexing_gives_each_model_back(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (place > 2)) for place, kind in enumerate(KINDS)]
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.slow] * (place > 2 or kind == "markers"))
+        for place, kind in enumerate(KINDS)
+    ],
 )
 def test_one_call_scores_everything_under_each(kind):
     models, y = [KINDS[kind](k) for k in range(3)], np.abs(Y).round()
