@@ -150,8 +150,22 @@ def misfit_ahead(model: System, filled: Episodes, ahead: int, skip: int) -> floa
     means, drive = means[:, :count], filled.u @ model.B.T + model.state_offset
     for lead in range(ahead - 1):
         means = means @ model.A.T + drive[:, lead : lead + count]
-    errors = (filled.y - filled.u @ model.D.T - model.observation_offset)[:, ahead - 1 :] - means @ model.H.T
-    errors = errors[:, skip:][filled.running[:, ahead - 1 + skip :]]
+    return _misfit(model, filled, means[:, skip:], ahead - 1 + skip)
+
+
+def free_run_misfit(model: System, filled: Episodes, skip: int) -> float:
+    """Likewise, for a run on the inputs alone, given each episode's first steps."""
+    *_, last = steps(model, filled.head(skip + 1))
+    drive, means = filled.u @ model.B.T + model.state_offset, [last.mean]
+    for t in range(skip, filled.y.shape[1] - 1):
+        means.append(means[-1] @ model.A.T + drive[:, t])
+    return _misfit(model, filled, np.stack(means, 1), skip)
+
+
+def _misfit(model: System, filled: Episodes, means: np.ndarray, first: int) -> float:
+    """`means` are the states predicted for the steps from `first` on."""
+    errors = (filled.y - filled.u @ model.D.T - model.observation_offset)[:, first:] - means @ model.H.T
+    errors = errors[filled.running[:, first:]]
     return float(np.log((errors**2).mean(0)).mean() / 2) if len(errors) else 0.0
 
 

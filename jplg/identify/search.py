@@ -7,8 +7,15 @@ import numpy as np
 
 from jplg.identify.candidates import Candidate, Proposals, best
 from jplg.identify.episodes import Episodes
-from jplg.identify.kalman_numpy import System, log_likelihood, misfit_ahead, step_scores, with_broad_start
-from jplg.identify.stability import free_run_misfit, radius, stabilised
+from jplg.identify.kalman_numpy import (
+    System,
+    free_run_misfit,
+    log_likelihood,
+    misfit_ahead,
+    step_scores,
+    with_broad_start,
+)
+from jplg.identify.stability import radius, stabilised
 from jplg.learning.driver import Stop
 from jplg.learning.likelihoods import Options
 from jplg.learning.problems import pose

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jplg.identify.episodes import Episodes
-from jplg.identify.kalman_numpy import System, steady_gains, steps
+from jplg.identify.kalman_numpy import System, steady_gains
 
 _MOST_STEPS = 5_000
 _WORK = 2e10  # Multiplications for the quadratic.
@@ -63,26 +63,12 @@ def stabilised(
         stable = model._replace(A=A, B=B, state_offset=offset, cross_cov=cross, Q=(Q + Q.T) / 2)
         total = np.linalg.solve(np.eye(n) - A.T, model.H.T).T
         later = total @ np.linalg.matrix_power(A, horizon)
-        yield (
-            stable,
-            (moving := bool(np.linalg.norm(later @ B) > _SETTLED * np.linalg.norm((total - later) @ B))),
-        )
+        moving = bool(np.linalg.norm(later @ B) > _SETTLED * np.linalg.norm((total - later) @ B))
+        yield stable, moving
         if moving:
             slopes = np.einsum("in,jk->ijkn", later, np.eye(l, l + 1)).reshape(-1, l + 1, n)
             more = _cheapest(np.linalg.inv(cost[k * n :, k * n :]), slopes, (later @ B).ravel())
             yield stable._replace(B=B - more[:-1].T, state_offset=offset - more[-1]), False
-
-
-def free_run_misfit(model: System, filled: Episodes, skip: int) -> float:
-    """The log spread of the errors of a run on the inputs alone, given each episode's first steps."""
-    *_, last = steps(model, filled.head(skip + 1))
-    drive, means = filled.u @ model.B.T + model.state_offset, [last.mean]
-    for t in range(skip, filled.y.shape[1] - 1):
-        means.append(means[-1] @ model.A.T + drive[:, t])
-    errors = (filled.y - filled.u @ model.D.T - model.observation_offset)[:, skip:] - np.stack(
-        means, 1
-    ) @ model.H.T
-    return float(np.log((errors[filled.running[:, skip:]] ** 2).mean(0)).mean() / 2)
 
 
 def _cheapest(yielding: np.ndarray, slopes: np.ndarray, amounts: np.ndarray) -> np.ndarray:
