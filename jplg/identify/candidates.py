@@ -150,9 +150,8 @@ class Proposals:
             found = self.scored(method, as_system(arguments, self.episodes), parameters, skyline)
             if found.score > to_beat or to_beat == -np.inf:
                 with contextlib.suppress(ValueError):
-                    valid = System.from_plg(
-                        best_repair(arguments, self.episodes).model(), self.episodes.inputs
-                    )
+                    model = best_repair(arguments, self.episodes).model()
+                    valid = System.from_plg(model, self.episodes.inputs)
                     candidates.append(self.scored(method, valid, parameters, skyline))
             else:
                 candidates.append(found)

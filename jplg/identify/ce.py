@@ -73,7 +73,7 @@ def ce(
         >>> print(f"{jplg.ce(y, dim=1).G[0, 0]:.2f}")
         0.80
     """
-    episodes, dtype = read_episodes(y, u)
+    episodes, dtype = read_episodes(y, u, cut=False)
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     if dim is None:
         raise TypeError("ce needs dim or skyline, got neither. jplg.fit and jplg.choose_order choose them.")
@@ -83,7 +83,7 @@ def ce(
         labels, parts = by_group(y, u, groups)
 
         def read(y: Any, u: Any) -> tuple[Any, ...]:
-            return (own := read_episodes(y, u)[0]), *without_feedthrough(own, D is not None)
+            return (own := read_episodes(y, u, cut=False)[0]), *without_feedthrough(own, D is not None)
 
         each = for_each_group(labels, read, parts)
         skylines[1:] = [a for a in skylines[1:] if not any(_obstacle(own, a) for *_, own in each)]
@@ -95,9 +95,8 @@ def ce(
     found = for_each_group(labels, estimates, each)
     chosen = max(zip(*found, strict=True), key=lambda column: sum(repair.score for repair, _ in column))
     models = for_each_group(labels, Repair.model, [(repair,) for repair, _ in chosen])
-    for message in dict.fromkeys(
-        text for repair, doubt in chosen for text in (doubt, repair.notice("CE's")) if text
-    ):
+    messages = (text for repair, doubt in chosen for text in (doubt, repair.notice("CE's")) if text)
+    for message in dict.fromkeys(messages):
         warnings.warn(message, stacklevel=2)
     with host_float64():
         return in_precision(models[0] if labels is None else stack(models), dtype)
@@ -112,10 +111,8 @@ def estimate_by_means(episodes: Episodes, skyline: Skyline) -> tuple[dict[str, A
     projection = project(windows, by_time=True, intercept=spare > 0)
     state = projection.readings(skyline)
     # The largest singular value of pure noise exceeds this bound with a probability of about 1%.
-    if (
-        _strengths(projection, state)[0]
-        < (1 + (len(state) ** 0.5 + 3) / len(projection.explained) ** 0.5) ** 2
-    ):
+    bound = (1 + (len(state) ** 0.5 + 3) / len(projection.explained) ** 0.5) ** 2
+    if _strengths(projection, state)[0] < bound:
         raise ValueError(
             "The means of y over the episodes do not move in time by more than chance, and CE learns from "
             "nothing else. Start the episodes away from equilibrium, or give them actions whose mean varies. "

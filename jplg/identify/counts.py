@@ -8,14 +8,14 @@ from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput, check_count
 from jplg.core.pytrees import replaced
 from jplg.identify.autoregression import autoregression, fill_gaps, most_lags
-from jplg.identify.episodes import Episodes, in_pieces, in_precision, read_unchecked
+from jplg.identify.episodes import Episodes, in_precision, read_unchecked
 from jplg.identify.subspace import compressor
 from jplg.identify.units import Units
 from jplg.learning.refine import refine
 from jplg.learning.result import Refined
 from jplg.models.densities import Density
 from jplg.models.lds import LDS
-from jplg.models.with_density import DensityModel, check_density, with_density
+from jplg.models.with_density import DensityModel, check_density, of_linear, with_density
 
 _SEARCHED_STEPS = 20_000
 _TOLERANCE = 1e-6  # Nats a reading.
@@ -28,21 +28,39 @@ def fit_counts(
     feedthrough: bool,
     density: Any,
     groups: ArrayInput | None,
-    model: Any,
+    earlier: Refined | None,
     progress: bool,
 ) -> Refined:
-    """Every group begins at `model`, or if that is None at the estimate from all the data."""
-    episodes, dtype = read_unchecked(*in_pieces(y, u))
+    """Every group begins at the `earlier` fit, or if that is None at the estimate from all the data."""
+    episodes, dtype = read_unchecked(y, u)
     if density is not None:
         check_density(density, episodes.channels, complete=False)
-    if model is None:
+    if earlier is None:
         density.check_readings(episodes.y)
         with host_float64():
             model = in_precision(_start(episodes, check_count("dim", dim), feedthrough, density), dtype)
-    elif density is not None and type(density) is not type(model.density):
+    else:
+        model, density = _again(earlier, density)
+    return refine(model, y, u, fixed=_given(density), tolerance=_TOLERANCE, groups=groups, progress=progress)
+
+
+def _given(density: Density) -> list[str]:
+    return [name for name in density.positive_fields if getattr(density, name) is not None]
+
+
+def _again(earlier: Refined, density: Density | None) -> tuple[DensityModel, Density]:
+    """An earlier fit's model with the density's given parameters, which by default are those that it held."""
+    model: Any = earlier.model
+    if density is None:
+        estimated = {name.split("[")[0] for name in earlier.estimates()}
+        free = [name for name in model.density.positive_fields if f"density.{name}" in estimated]
+        return model, replaced(model.density, **dict.fromkeys(free))
+    if type(density) is not type(model.density):
         raise ValueError(f"start has {type(model.density).__name__} readings, so leave out density.")
-    fixed = [name for name in getattr(density, "positive_fields", ()) if getattr(density, name) is not None]
-    return refine(model, y, u, fixed=fixed, tolerance=_TOLERANCE, groups=groups, progress=progress)
+    given = {name: getattr(density, name) for name in _given(density)}
+    both, batch = replaced(model.density, **given), np.ndim(earlier.steps)
+    ranks = [getattr(both, name).ndim - batch * (name not in given) for name in both.positive_fields]
+    return of_linear(model.linear, both, ranks), density
 
 
 def _start(episodes: Episodes, dim: int, feedthrough: bool, density: Density) -> DensityModel:

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jplg.core.backend import host_float64
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.inference.data import read_data
-from jplg.learning.records import mostly_padding
+from jplg.learning.records import mostly_padding, with_one_batch
+from jplg.learning.screening import constant_channel, first_dependent, refuse_copies
 from jplg.models.plg.skyline import Skyline, as_skyline
 
 USE_FLOAT64 = ", or pass the data as float64 NumPy arrays"
@@ -114,41 +115,29 @@ def least_squares(regressors: np.ndarray, targets: np.ndarray) -> np.ndarray:
 # Reading data for the eager estimators, and refusing what no Gaussian model can be learned from.
 
 
-def read_episodes(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dtype]:
-    episodes, dtype = read_unchecked(y, u)
+def read_episodes(y: ArrayInput, u: ArrayInput | None, cut: bool = True) -> tuple[Episodes, np.dtype]:
+    episodes, dtype = read_unchecked(y, u, cut)
     _check_channels(episodes, dtype)
     return _without_idle_inputs(episodes, dtype), dtype
 
 
-def read_unchecked(y: ArrayInput, u: ArrayInput | None) -> tuple[Episodes, np.dtype]:
-    """The data in float64, unrounded, and the precision in which the caller works."""
+def read_unchecked(y: Any, u: Any, cut: bool = True) -> tuple[Episodes, np.dtype]:
+    """The data in float64, and the caller's precision. Long records are `cut`, if they would pad the rest."""
     if not concrete(y, u):
         raise TypeError(
             "y and u must be concrete, got traced values: this estimator chooses shapes from the data. "
             "Call it outside jit, vmap and grad; jplg.refine can be traced."
         )
+    if cut and mostly_padding(y, u):
+        rows = 4 * sum(map(len, y)) // len(y)
+        lists = (list(map(np.asarray, series or ())) for series in (y, u))
+        y, u = ([a[i : i + rows] for a in own for i in range(0, len(a), rows)] or None for own in lists)
     with host_float64():
         data = read_data(y, u, on_host=True)
-    readings = np.asarray(data.y, float)
-    inputs = np.zeros((*readings.shape[:-1], 0)) if data.u is None else np.asarray(data.u, float)
-    batch = np.broadcast_shapes(readings.shape[:-2], inputs.shape[:-2])
-    readings, inputs = (
-        np.broadcast_to(array, batch + array.shape[-2:]).reshape(int(np.prod(batch)), *array.shape[-2:])
-        for array in (readings, inputs)
-    )
+    readings, inputs = with_one_batch(data.y, data.u)
+    readings = np.asarray(readings, float).reshape(-1, *readings.shape[-2:])
+    inputs = readings[..., :0] if u is None else np.asarray(inputs, float).reshape(*readings.shape[:2], -1)
     return Episodes(readings, inputs).trimmed(), jax.dtypes.canonicalize_dtype(data.y.dtype)
-
-
-def in_pieces(y: Any, u: Any) -> tuple[Any, Any]:
-    """The data, with any few long records among many short ones cut so that they do not pad the rest."""
-    if not mostly_padding(y, u):
-        return y, u
-    rows = 4 * sum(map(len, y)) // len(y)
-
-    def cut(series: Any) -> Any:
-        return series and [np.asarray(a)[i : i + rows] for a in series for i in range(0, len(a), rows)]
-
-    return cut(y), cut(u)
 
 
 def for_each_group(labels: Any, function: Callable[..., Any], arguments: list[tuple[Any, ...]]) -> list[Any]:
@@ -184,17 +173,6 @@ def resolution(table: np.ndarray, dtype: np.dtype) -> Any:
     return np.maximum(np.finfo(dtype).eps * size, 1e-7 * np.nanstd(table, axis=0))
 
 
-def first_dependent(table: np.ndarray, floor: np.ndarray) -> int | None:
-    """The first column that those before it, and a constant, determine to within its floor."""
-    table = table - table.mean(axis=0)
-    triangle = compress(table)
-    for column, target in enumerate(triangle.T):
-        rest = target - triangle[:, :column] @ least_squares(triangle[:, :column], target)
-        if np.linalg.norm(rest) <= floor[column] * len(table) ** 0.5:
-            return column
-    return None
-
-
 def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
     rows = episodes.y[episodes.running]
     if len(rows) < 3:
@@ -204,18 +182,8 @@ def _check_channels(episodes: Episodes, dtype: np.dtype) -> None:
             raise ValueError(f"Channel {channel} of y is missing at every step. Drop that channel.")
         _check_range(f"Channel {channel} of y", column[~np.isnan(column)], dtype)
         if np.nanstd(column) <= resolution(column, dtype):
-            raise ValueError(
-                f"Channel {channel} of y is constant in {dtype}, at {np.nanmean(column):.6g}, so it has no "
-                "variance to model. Drop that channel, or subtract its offset if it does vary."
-            )
-    complete = rows[np.isfinite(rows).all(axis=1)]
-    if len(complete) > 2 * episodes.channels + 10:
-        copy = first_dependent(complete, resolution(rows, dtype))
-        if copy is not None:
-            raise ValueError(
-                f"Channel {copy} of y duplicates an earlier channel, or is a linear combination of them, "
-                "so the likelihood has no maximum. Drop that channel."
-            )
+            raise constant_channel(channel, np.nanmean(column), dtype)
+    refuse_copies(rows, resolution(rows, dtype))
 
 
 def _check_range(name: str, values: np.ndarray, dtype: np.dtype) -> None:
@@ -238,9 +206,8 @@ def _check_range(name: str, values: np.ndarray, dtype: np.dtype) -> None:
 def _without_idle_inputs(episodes: Episodes, dtype: np.dtype) -> Episodes:
     """Zeroes the inputs whose effect cannot be told from an offset or from that of the other inputs."""
     rows, active = episodes.u[episodes.running], list(range(episodes.inputs))
-    while (
-        active and (idle := first_dependent(rows[:, active], resolution(rows[:, active], dtype))) is not None
-    ):
+    floor = resolution(rows, dtype)
+    while active and (idle := first_dependent(rows[:, active], floor[active])) is not None:
         warnings.warn(
             f"Input {active.pop(idle)} of u excites nothing: it is constant, or a linear combination of "
             "earlier inputs. The model ignores it. Vary it independently to learn its effect.",

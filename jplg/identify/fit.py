@@ -11,7 +11,7 @@ from jplg.identify.fit_plg import fit_plg
 from jplg.identify.structural.estimate import estimate
 from jplg.identify.structural.result import StructuralFit
 from jplg.learning.records import read_groups
-from jplg.learning.result import Refined
+from jplg.learning.result import Refined, check_earlier
 from jplg.models.densities import Density
 from jplg.models.plg import PLG
 from jplg.models.plg.skyline import SkylineInput
@@ -90,14 +90,11 @@ def fit(
     ):
         kind = f"{type(earlier).__name__} of dimension {earlier.dim}"
         raise ValueError(f"start must be a fit of this kind and dimension; got a {kind}.")
-    if start and np.ndim(start.steps):
-        labels = None if groups is None else read_groups(groups, np.shape(groups))[0]
-        if start.groups is None or start.groups != labels:
-            raise ValueError(
-                f"start holds a model for each of {start.groups}; this fit's groups are {labels}."
-            )
+    if start:
+        labels = () if groups is None else read_groups(groups, np.shape(groups))[0]
+        check_earlier(start, (len(labels),) if labels else (), labels or None)
     if not counts:
         return fit_plg(y, u, dim, skyline, feedthrough, groups, earlier, progress)
     if skyline is not None or (dim is None and start is None):
         raise ValueError("density needs dim or a structure, and takes no skyline.")
-    return fit_counts(y, u, dim, bool(feedthrough), density, groups, earlier, progress)
+    return fit_counts(y, u, dim, bool(feedthrough), density, groups, start, progress)

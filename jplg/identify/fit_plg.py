@@ -12,7 +12,6 @@ from jplg.identify.episodes import (
     USE_FLOAT64,
     Episodes,
     for_each_group,
-    in_pieces,
     read_episodes,
     read_shape,
     resolution,
@@ -50,13 +49,13 @@ def fit_plg(
     if earlier is not None:
         skyline, feedthrough = earlier.skyline, earlier.realisation.D is not None
     labels, parts = (None, [(y, u)]) if groups is None else by_group(y, u, groups)
-    episodes, dtype = read_episodes(*in_pieces(y, u))
+    episodes, dtype = read_episodes(y, u)
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     _check_amount(episodes, bool(feedthrough))
     feedthrough = read_feedthrough(feedthrough, episodes)
 
     def standard(*part: Any) -> _Standard:
-        return _Standard(read_episodes(*in_pieces(*part))[0] if labels else episodes, feedthrough, dtype)
+        return _Standard(read_episodes(*part)[0] if labels else episodes, feedthrough, dtype)
 
     with host_float64():
         data = for_each_group(labels, standard, parts)
@@ -73,12 +72,9 @@ def fit_plg(
     if labels:
         rows = to_jax(rows | {"status": stop.clip(max=1)})
         return Refined(stack(winners), **rows, parameter_count=count, groups=labels)
-    orders = tuple(
-        Trial(a.candidate.method, a.candidate.dim, a.history is not None, a.score) for a in tried[0]
-    )
-    return Fitted(
-        winners[0], **to_jax(take(rows, 0)), parameter_count=count, orders=orders, _models=models[0]
-    )
+    orders = tuple(Trial(a.method, a.dim, history is not None, a.score) for a, history, _ in tried[0])
+    rows = to_jax(take(rows, 0))
+    return Fitted(winners[0], **rows, parameter_count=count, orders=orders, _models=models[0])
 
 
 class _Standard:
@@ -163,8 +159,7 @@ def _check_amount(episodes: Episodes, feedthrough: bool) -> None:
 
 
 def _check_noise(noise: np.ndarray, episodes: Episodes, dtype: np.dtype) -> None:
-    exact = noise <= resolution(episodes.y[episodes.running], dtype)
-    rows = episodes.y[episodes.running]
+    exact = noise <= resolution(rows := episodes.y[episodes.running], dtype)
     level, spread = np.nanmean(rows, axis=0), np.nanstd(rows, axis=0)
     if (coarse := exact & (np.abs(level) > 1e3 * spread)).any():
         channel = coarse.argmax()

@@ -9,15 +9,7 @@ import numpy as np
 from jplg.core.checks import ArrayInput
 from jplg.core.precision import public_builder
 from jplg.identify.autoregression import autoregression, choose_lags, fill_gaps
-from jplg.identify.episodes import (
-    Episodes,
-    covariance,
-    flatten,
-    in_pieces,
-    in_precision,
-    read_episodes,
-    read_shape,
-)
+from jplg.identify.episodes import Episodes, covariance, flatten, in_precision, read_episodes, read_shape
 from jplg.identify.excitation import read_feedthrough
 from jplg.identify.kalman_numpy import shrunk_start
 from jplg.identify.regression import Projection, Projector, estimate, grow_skyline, project, skylines_of
@@ -77,7 +69,7 @@ def iv(
         >>> print(f"{jplg.iv(y).G[0, 0]:.1f}")
         0.8
     """
-    episodes, dtype = read_episodes(*in_pieces(y, u))
+    episodes, dtype = read_episodes(y, u)
     dim, skyline = read_shape(dim, skyline, episodes.channels)
     D, delayed = without_feedthrough(episodes, feedthrough)
     if dim is None:
@@ -114,7 +106,7 @@ def choose_order(y: ArrayInput, u: ArrayInput | None = None, *, feedthrough: boo
         >>> jplg.choose_order(jplg.sample(truth, jax.random.key(0), 5000).observations)
         Order(dim=1, skyline=((1, 0),))
     """
-    _, episodes = without_feedthrough(read_episodes(*in_pieces(y, u))[0], feedthrough)
+    _, episodes = without_feedthrough(read_episodes(y, u)[0], feedthrough)
     if _project(episodes, 1) is None:
         raise _too_little(episodes, 1)
     skyline = grow_skyline(_on_past(episodes), episodes.channels, None)
@@ -149,9 +141,8 @@ def _project(
     steps = np.nan_to_num(steps - np.nanmean(steps[episodes.running], axis=0))
     steps = np.pad(steps, [(0, 0), (lags, 0), (0, 0)])
     past = steps[windows.episode[:, None], windows.time[:, None] + np.arange(lags)]
-    return project(
-        windows, by_time=by_time, instruments=np.hstack([flatten(past), flatten(windows.u[:, :-1])])
-    )
+    instruments = np.hstack([flatten(past), flatten(windows.u[:, :-1])])
+    return project(windows, by_time=by_time, instruments=instruments)
 
 
 def _windows_needed(episodes: Episodes, width: int) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 
 from jplg.core.backend import matvec
 from jplg.identify.episodes import Episodes, covariance
-from jplg.inference import engine
-from jplg.inference.backends.choose import is_direct
+from jplg.inference import posing
+from jplg.inference.backends.choose import is_direct, linear_pass
 from jplg.inference.data import Data
 from jplg.models.lds import LDS, unchecked_lds
 from jplg.models.plg import PLG
@@ -87,11 +87,9 @@ def _gains(model: System, cov: np.ndarray, seen: np.ndarray) -> Gains:
 
 def steady_gains(model: System) -> Gains:
     """Those after enough complete steps to settle, or nearly."""
-    gains, seen = None, np.ones((1, len(model.H)), bool)
-    for _ in range(model.dim + 300):
-        gains = _gains(model, model.initial_cov[None] if gains is None else gains.next_cov, seen)
-    assert gains is not None
-    return gains
+    shape = 1, model.dim + 300
+    *_, last = steps(model, Episodes(np.zeros((*shape, len(model.H))), np.zeros((*shape, model.B.shape[1]))))
+    return last.gains
 
 
 def steps(model: System, episodes: Episodes) -> Iterator[Step]:
@@ -132,9 +130,10 @@ def step_scores(model: System, episodes: Episodes) -> np.ndarray:
     data = Data(y, episodes.u if episodes.inputs else None, running.sum(1, np.int32))
     lds = unchecked_lds({name: array for name, array in model._asdict().items() if array.size})
     if is_direct(lds, data):
-        filtered = engine.run("filter", lds, data, None, None, False)
-        if not np.any(np.asarray(filtered.status)):
-            return np.where(running, filtered.step_log_likelihood, 0)
+        arrays = posing.posed(posing.of_model(lds), data, None)
+        found = linear_pass("filter", arrays, {"step_log_likelihood": running.shape[1:]})
+        if not found["status"].any():
+            return np.where(running, found["step_log_likelihood"], 0)
     try:
         with np.errstate(over="raise", invalid="raise"):
             misfits = [(s.innovation * s.weighted).sum(1) + s.gains.log_det for s in steps(model, episodes)]
@@ -198,9 +197,8 @@ def shrunk_start(starts: np.ndarray, uncertainty: np.ndarray, broad: Gaussian) -
         means, covs = _mix(starts[folds != fold], uncertainty, broad, shares)
         errors = starts[folds == fold] - means
         scatter = errors.mT @ errors + errors.shape[1] * uncertainty
-        losses += (
-            np.linalg.trace(np.linalg.solve(covs, scatter)) + errors.shape[1] * np.linalg.slogdet(covs)[1]
-        )
+        losses += np.linalg.trace(np.linalg.solve(covs, scatter))
+        losses += errors.shape[1] * np.linalg.slogdet(covs)[1]
     means, covs = _mix(starts, uncertainty, broad, shares)
     return means[losses.argmin(), 0], covs[losses.argmin()]
 

@@ -126,10 +126,8 @@ def evidence(projection: Projection, kept: Sequence[tuple[int, int]], pair: tupl
 
     It is divided by its degrees of freedom and by half the log of the sample size, so 1 is the bar.
     """
-    (target,), columns = (
-        projection.readings([pair]),
-        projection.readings(kept) + projection.actions(pair[0] - 1),
-    )
+    (target,), columns = projection.readings([pair]), projection.readings(kept)
+    columns += projection.actions(pair[0] - 1)
     weights = np.zeros(projection.table.shape[1])
     weights[target], weights[columns] = 1, -projection.regress(target, columns)[0]
     count, freedom = len(projection.table), len(projection.explained) - 1 - len(columns)

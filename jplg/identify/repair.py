@@ -14,19 +14,18 @@ from jplg.models.plg.validity import InvalidPLG
 
 
 class Repair(NamedTuple):
-    """The arguments of a PLG, what makes them valid if anything must, and the log-likelihood after that."""
+    """The mended arguments of a PLG, what was done to them if anything, and their log-likelihood."""
 
     arguments: dict[str, Any]
     variance: np.ndarray
     remedy: str | None
     score: float
-    changes: dict[str, Any] | None = None
 
     def model(self) -> PLG:
         """In float64. Only the best estimate is built, since that takes longer than all the rest."""
         try:
             with host_float64():
-                model = repair(self.variance, self.changes, **self.arguments)
+                model = repair(self.variance, **self.arguments)
         except ValueError:
             raise ValueError(
                 "The estimate is not a valid PLG and could not be repaired: the data hardly determine a "
@@ -57,8 +56,8 @@ def best_repair(arguments: dict[str, Any], episodes: Episodes) -> Repair:
             changes = mending(variance, own["skyline"], own)
             score = log_likelihood(as_system(own | changes, episodes), episodes)
             if own is arguments and not changes and score > -np.inf:
-                return Repair(own, variance, None, score, changes)
-            found.append(Repair(own, variance, remedy, score, changes))
+                return Repair(own, variance, None, score)
+            found.append(Repair(own | changes, variance, remedy, score))
     return max(found, key=lambda repair: repair.score)
 
 

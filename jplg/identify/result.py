@@ -8,9 +8,7 @@ import numpy as np
 from jplg.core.backend import host_float64
 from jplg.core.precision import public_builder
 from jplg.identify.candidates import Candidate
-from jplg.identify.episodes import (
-    in_precision,
-)
+from jplg.identify.episodes import in_precision
 from jplg.identify.units import Units
 from jplg.learning.result import Refined
 from jplg.models.plg import PLG

@@ -1,6 +1,5 @@
 """The search behind `fit`: score many cheap estimates, then refine the few that might win."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -99,10 +98,8 @@ def ranked(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
     def discounted(outcome: Outcome) -> Outcome:
         leads = (step_scores(outcome.candidate.system, episodes) - reference)[scored]
         leads = np.sort([stretch.mean() for stretch in np.array_split(leads, _STRETCHES)])
-        optimism = (
-            max(leads.mean() - leads[1:-1].mean(), 0) * scored.sum() / np.isfinite(episodes.y[scored]).sum()
-        )
-        return outcome.scoring(outcome.score - optimism)
+        optimism = max(leads.mean() - leads[1:-1].mean(), 0) * scored.sum()
+        return outcome.scoring(outcome.score - optimism / np.isfinite(episodes.y[scored]).sum())
 
     tried = [discounted(outcome) if outcome.score > plain[0].score else outcome for outcome in tried]
     return sorted(tried, key=lambda outcome: -outcome.score)
@@ -115,11 +112,10 @@ def judged(tried: list[Outcome], proposals: Proposals) -> list[Outcome]:
     """
     leaders = [safe(outcome, proposals) for outcome in tried[:_LEADERS]]
     sample, skip = proposals.filled.sample(2_000, 2_000), proposals.criterion.burn_in
-    misfit = functools.partial(
-        misfit_ahead, filled=sample, ahead=min(_AHEAD, sample.y.shape[1] // 2), skip=skip
-    )
+    ahead, misfits = min(_AHEAD, sample.y.shape[1] // 2), np.full(len(leaders), np.nan)
     with np.errstate(all="ignore"):
-        misfits = np.array([misfit(a.candidate.system) if a.score > -np.inf else np.nan for a in leaders])
+        for k in np.flatnonzero([a.score > -np.inf for a in leaders]):
+            misfits[k] = misfit_ahead(leaders[k].candidate.system, sample, ahead, skip)
     behind = np.nan_to_num(misfits - np.fmin.reduce(misfits) - _AS_GOOD).clip(0) / _AHEAD
     leaders = [a.scoring(a.score - lag) for a, lag in zip(leaders, behind, strict=True)]
     # The others were not examined, so they cannot pass the best of those that were, unless they are stable.
@@ -182,9 +178,8 @@ def improve(
     """Refines a candidate of each group at once, on the proposals' own data unless others are given."""
     data, dim = data or [own.episodes for own in proposals], starts[0].dim
     # The likelihood of a few episodes grows without bound as their initial covariance shrinks.
-    learn_start = all(
-        not own.criterion.burn_in and len(a.y) >= 10 * dim for own, a in zip(proposals, data, strict=True)
-    )
+    learn_start = all(len(a.y) >= 10 * dim for a in data) and not any(a.criterion.burn_in for a in proposals)
+    fixed = () if learn_start else ("mu0", "Sigma0")
     models = [start.system.to_plg(proposals[0].feedthrough, start.skyline) for start in starts]
     y, u, groups = *data[0], None
     if len(data) > 1:
@@ -197,9 +192,7 @@ def improve(
     options = Options(max_steps=steps, tolerance=_NEGLIGIBLE / readings, progress=progress)
     shrinkage, history = [_TRUST_IN_START * own.running.sum() for own in data], np.zeros((len(data), 0))
     for _ in range(1 if steps < _STEPS_TO_SPARE else _MOST_ROUNDS):
-        result = refine_all(
-            model, problems, None, () if learn_start else ("mu0", "Sigma0"), options, shrinkage
-        )
+        result = refine_all(model, problems, None, fixed, options, shrinkage)
         model, climb = result.model, np.atleast_2d(result.history)
         history = np.hstack([history[:, :-1], climb])
         if (climb[:, -1] - climb[:, 0] < _LARGE_GAIN * readings).all():

@@ -1,13 +1,10 @@
 """Coordinates for a model's own arrays: scaled by the data for `refine`, and plain for `Trainable`."""
 
-import abc
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from jplg._jax.compiling import quick_jit
 from jplg.core.backend import AnyArray, namespace, outer, to_jax
@@ -16,20 +13,11 @@ from jplg.core.optimize import to_host
 from jplg.core.pytrees import replaced
 from jplg.inference import counts
 from jplg.inference.data import Data
-from jplg.learning.driver import Chart
+from jplg.learning import moves, scaling
 from jplg.learning.masks import COVARIANCES, Layout, Mask, as_array
+from jplg.learning.moves import Move, Moves, deviations, nonzero
 from jplg.learning.pooling import Block, on_host
-from jplg.learning.scaling import (
-    Run,
-    Sensitivity,
-    average,
-    episode_length,
-    exact_root,
-    ridge,
-    row_weights,
-    sensitivity,
-    whiten,
-)
+from jplg.learning.scaling import Run, Sensitivity, average, exact_root, ridge, whiten
 from jplg.methods.laplace import Laplace
 from jplg.models.densities import LogConcave
 from jplg.models.lds import LDS
@@ -41,160 +29,6 @@ from jplg.models.switching import regimes_of
 from jplg.models.with_density import ready_made
 
 FAR = 3  # An offset this many standard deviations from the readings' mean is tried there instead.
-_MOST_STRETCH = 30  # Of a variance's logarithm, so that no step overflows float32.
-
-
-class Move(eqx.Module):
-    """New values for the leaves at `places`, from one array of coordinates."""
-
-    places: tuple[int, ...] = eqx.field(static=True)
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        """The coordinates that leave the leaves as they are."""
-        return namespace(leaves).zeros_like(leaves[0])
-
-    @abc.abstractmethod
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]: ...
-
-
-class Shift(Move):
-    """Each entry moves on its own, in units of `scale`."""
-
-    scale: AnyArray
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return [leaves[0] + self.scale * step]
-
-
-class Stretch(Move):
-    """Each entry moves by its logarithm, and so stays positive."""
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return [leaves[0] * namespace(step).exp(step.clip(-_MOST_STRETCH, _MOST_STRETCH))]
-
-
-class Replace(Move):
-    """The coordinates are the leaf."""
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        return leaves[0]
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return [step]
-
-
-class Probabilities(Move):
-    """Each moves by its root, and the `free` ones of a row keep their sum. A zero stays."""
-
-    free: AnyArray
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        xp, old = namespace(leaves, step), leaves[0] * self.free.astype(step.dtype)
-        new = xp.where(old > 0, (old**0.5 + step) ** 2 + np.finfo(step.dtype).eps * old, 0)
-        return [new * old.sum(-1, keepdims=True) / _nonzero(new.sum(-1, keepdims=True))]
-
-
-class Regression(Move):
-    """The matrices and the offset of one equation, side by side, move by `left @ step @ right`."""
-
-    left: AnyArray
-    right: AnyArray
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        return namespace(leaves).zeros((len(self.left), len(self.right)), leaves[0].dtype)
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        edges = np.cumsum([leaf.size // len(self.left) for leaf in leaves])[:-1]
-        parts = namespace(step).split(self.left @ step @ self.right, edges, axis=1)
-        return [leaf + part.reshape(leaf.shape) for leaf, part in zip(leaves, parts, strict=True)]
-
-
-class Root(Move):
-    """A leaf that is the root of a covariance moves by `left @ step`."""
-
-    left: AnyArray
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        return _nudged(leaves[0], nudge)
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return [leaves[0] + self.left @ step]
-
-
-class Covariance(Move):
-    """A covariance whose `root` moves by `left @ step`. Three places are the blocks R, cross_cov and Q."""
-
-    left: AnyArray
-    root: AnyArray
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        return _nudged(self.root, nudge)
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return _blocks(self.root + self.left @ step, leaves)
-
-
-class Correlations(Move):
-    """Likewise, for a root whose rows each move in their own units, and stretch by the step's last column."""
-
-    root: AnyArray
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        xp = namespace(self)
-        return xp.concatenate(
-            [self.root / _nonzero(_sizes(self.root))[..., None], 0 * self.root[..., :1]], -1
-        )
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        stretch = namespace(step).exp(step[..., -1:].clip(-_MOST_STRETCH / 2, _MOST_STRETCH / 2))
-        return _blocks(_sizes(self.root)[..., None] * stretch * step[..., :-1], leaves)
-
-
-def _blocks(root: AnyArray, leaves: list[AnyArray]) -> list[AnyArray]:
-    cov, m = root @ root.mT, leaves[0].shape[-1]
-    cov = (cov + cov.mT) / 2
-    return [cov] if len(leaves) == 1 else [cov[:m, :m], cov[m:, :m], cov[m:, m:]]
-
-
-class Variances(Move):
-    """Each variance moves by its root, in units of `scale`."""
-
-    scale: AnyArray
-
-    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        return namespace(leaves, nudge).full(leaves[0].shape, nudge, leaves[0].dtype)
-
-    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        return [(leaves[0] ** 0.5 + namespace(step).broadcast_to(self.scale, step.shape) * step) ** 2]
-
-
-class Moves(Chart):
-    """Coordinates about `model`, with one array for each move. Entries that are not free stay."""
-
-    model: Any
-    moves: list[Move]
-    free: tuple[Mask, ...] = eqx.field(static=True)
-
-    def origin(self, nudge: Any) -> PyTree:
-        leaves = jax.tree.leaves(self.model)
-        return [move.origin([leaves[place] for place in move.places], nudge) for move in self.moves]
-
-    def __call__(self, coordinates: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(self.model)
-        for move, step in zip(self.moves, coordinates, strict=True):
-            moved = move([leaves[place] for place in move.places], step)
-            for place, new in zip(move.places, moved, strict=True):
-                old, mask = leaves[place], self.free[place]
-                new = new.astype(old.dtype)
-                leaves[place] = (
-                    new if mask is True else namespace(new).where(as_array(mask, old.shape), new, old)
-                )
-        return jax.tree.unflatten(structure, leaves)
-
-
-def _nudged(root: AnyArray, nudge: Any) -> AnyArray:
-    xp = namespace(root, nudge)
-    return xp.broadcast_to(nudge * xp.eye(root.shape[-2], root.shape[-1]), root.shape).astype(root.dtype)
 
 
 def scaled(model: Any, start: Any, free: tuple[Mask, ...], sample: Block, method: Any) -> Moves:
@@ -216,14 +50,14 @@ def scaled(model: Any, start: Any, free: tuple[Mask, ...], sample: Block, method
         if gaussian:  # The least precise pseudo-readings would dominate any mean of their variances.
             xp, m = namespace(run), len(H)
             weights = sample.weights[..., None, None] * ~xp.isnan(run.y)
-            variances = 1 / _nonzero(
-                average(1 / filtered_model.R.variances.array, to_host(weights), 0, keep=1)
-            )
-            noise = xp.pad(noise[m:, m:], (m, 0)) + xp.diag(xp.pad(variances, (0, len(A))))
+            precisions = average(1 / filtered_model.R.variances.array, to_host(weights), 0, keep=1)
+            noise = xp.pad(noise[m:, m:], (m, 0)) + xp.diag(xp.pad(1 / nonzero(precisions), (0, len(A))))
             run = run._replace(innovation=np.nan * run.innovation)
         _plan_linear(plan, model, (A, H, noise), run)
     plan.owners = [plan.parts]
-    return plan.finished(lambda place: Shift((place,), _nonzero((before.leaves[place] ** 2).mean() ** 0.5)))
+    return plan.finished(
+        lambda place: moves.Shift((place,), nonzero((before.leaves[place] ** 2).mean() ** 0.5))
+    )
 
 
 @quick_jit
@@ -236,9 +70,8 @@ def _approximating(model: Any, sample: Block) -> tuple[LDS, Block]:
         y, variances = arrays["y"][..., 0], arrays["R_variances"][..., 0]
     else:
         variances = xp.broadcast_to(model.density.scale**2, y.shape)
-    return replaced(model.linear, R=Diagonal(PerStep(variances))), Block(
-        Data(y, sample.data.u), sample.weights
-    )
+    linear = replaced(model.linear, R=Diagonal(PerStep(variances)))
+    return linear, Block(Data(y, sample.data.u), sample.weights)
 
 
 def unconstrained(model: Any, free: tuple[Mask, ...]) -> Moves:
@@ -246,16 +79,16 @@ def unconstrained(model: Any, free: tuple[Mask, ...]) -> Moves:
     plan = _Plan(model, free)
     for part, regime in zip(regimes_of(plan.parts), regimes_of(model), strict=True):
         plan.owners = [part]
-        if all(plan.plain(name, 2) for name in ("R", "cross_cov", "Q")) and not plan.variances():
+        if joint := plan.joint_noise():
             root = exact_root(_typical(regime._joint_noise(namespace(regime))))
-            plan.moves.append(Correlations(tuple(plan.named("R", "cross_cov", "Q")), root))
+            plan.moves.append(moves.Correlations(joint, root))
         for place in plan.waiting(*COVARIANCES):
             if place in plan.covariances():
-                plan.moves.append(Correlations((place,), exact_root(plan.leaves[place])))
+                plan.moves.append(moves.Correlations((place,), exact_root(plan.leaves[place])))
             elif place in plan.variances():
-                plan.moves.append(Stretch((place,)))
+                plan.moves.append(moves.Stretch((place,)))
     plan.owners = [plan.parts]
-    return plan.finished(lambda place: Replace((place,)))
+    return plan.finished(lambda place: moves.Replace((place,)))
 
 
 def recentred(model: Any, free: tuple[Mask, ...], sample: Block) -> Any:
@@ -287,11 +120,10 @@ class _Plan(Layout):
         positive = self.declared("positive_fields")
         for place in self.waiting():
             if place in self.probabilities():
-                self.moves.append(
-                    Probabilities((place,), as_array(self.free[place], self.leaves[place].shape))
-                )
+                mask = as_array(self.free[place], self.leaves[place].shape)
+                self.moves.append(moves.Probabilities((place,), mask))
             else:
-                self.moves.append(Stretch((place,)) if place in positive else other(place))
+                self.moves.append(moves.Stretch((place,)) if place in positive else other(place))
         return Moves(self.model, self.moves, self.free)
 
     def waiting(self, *names: str) -> list[int]:
@@ -304,28 +136,33 @@ class _Plan(Layout):
         """Whether an array is wholly free, with neither batch axes nor time."""
         return any(self.free[p] is True and self.leaves[p].ndim == ndim for p in self.waiting(name))
 
+    def joint_noise(self) -> tuple[int, ...]:
+        """The places of R, cross_cov and Q, if they can move as one matrix."""
+        whole = all(self.plain(name, 2) for name in ("R", "cross_cov", "Q")) and not self.variances()
+        return tuple(self.named("R", "cross_cov", "Q")) if whole else ()
+
     def covariance(self, name: str, left: AnyArray) -> None:
         for place in self.waiting(name):
             leaf = self.leaves[place]
             if place in self.variances(name):
-                self.moves.append(Variances((place,), _sizes(left)))
+                self.moves.append(moves.Variances((place,), deviations(left)))
                 continue
             if leaf.shape[-2:] != left.shape:  # The part of a start that is not diffuse.
                 left = whiten(_typical(leaf))[0]
             # Rows that move together suit a mask badly.
-            step = left if self.free[place] is True else namespace(left).diag(_sizes(left))
-            self.moves.append(Covariance((place,), step, exact_root(leaf)))
+            step = left if self.free[place] is True else namespace(left).diag(deviations(left))
+            self.moves.append(moves.Covariance((place,), step, exact_root(leaf)))
 
     def vector(self, name: str, left: AnyArray) -> None:
         if self.plain(name, 1):
-            self.moves.append(Regression(tuple(self.named(name)), left, np.ones((1, 1), left.dtype)))
-        self.shift(name, _sizes(left))
+            self.moves.append(moves.Regression(tuple(self.named(name)), left, np.ones((1, 1), left.dtype)))
+        self.shift(name, deviations(left))
 
     def shift(self, name: str, scale: AnyArray) -> None:
-        self.moves += [Shift((place,), scale) for place in self.waiting(name)]
+        self.moves += [moves.Shift((place,), scale) for place in self.waiting(name)]
 
     def root(self, name: str, left: AnyArray) -> None:
-        self.moves += [Root((place,), left) for place in self.waiting(name)]
+        self.moves += [moves.Covariance((place,), left) for place in self.waiting(name)]
 
     def equation(self, names: tuple[str, str, str], left: AnyArray, felt: Sensitivity) -> None:
         """Move the coefficients of x, u and 1 along whitened regressors, about their mean if 1 is free."""
@@ -342,28 +179,28 @@ class _Plan(Layout):
                 together.append(offset)
             else:
                 right = whiten(cov + outer(mean, mean))[1]
-            self.moves.append(Regression(tuple(self.named(*together)), left, right))
-        extent = _nonzero(xp.sqrt(xp.diag(felt.cov) + felt.mean**2))
+            self.moves.append(moves.Regression(tuple(self.named(*together)), left, right))
+        extent = nonzero(xp.sqrt(xp.diag(felt.cov) + felt.mean**2))
         for name in matrices:
-            self.shift(name, _sizes(left)[:, None] / extent[columns[name]])
+            self.shift(name, deviations(left)[:, None] / extent[columns[name]])
         self.vector(offset, left)
 
 
 def _plan_linear(plan: _Plan, model: Any, matrices: tuple[AnyArray, ...], run: Run) -> None:
     A, H, noise = matrices
-    felt = sensitivity(A, H, noise, run)
+    felt = scaling.sensitivity(A, H, noise, run)
     plan.equation(("A", "B", "state_offset"), felt.state, felt)
     plan.vector("initial_mean", felt.start)
     if isinstance(model, PLG):
         return _plan_plg(plan, model, felt)
     plan.equation(("H", "D", "observation_offset"), felt.reading, felt)
     plan.covariance("initial_cov", felt.start)
-    if all(plan.plain(name, 2) for name in ("R", "cross_cov", "Q")) and not plan.variances():
+    if joint := plan.joint_noise():
         left = _noise_step(felt.reading, felt.gain, felt.state)
-        plan.moves.append(Covariance(tuple(plan.named("R", "cross_cov", "Q")), left, exact_root(noise)))
+        plan.moves.append(moves.Covariance(joint, left, exact_root(noise)))
     plan.covariance("R", felt.reading)
     plan.covariance("Q", felt.state)
-    plan.shift("cross_cov", outer(_sizes(felt.state), _sizes(felt.reading)))
+    plan.shift("cross_cov", outer(deviations(felt.state), deviations(felt.reading)))
 
 
 def _plan_plg(plan: _Plan, model: PLG, felt: Sensitivity) -> None:
@@ -375,8 +212,8 @@ def _plan_plg(plan: _Plan, model: PLG, felt: Sensitivity) -> None:
         H, mixing = _typical(model.realisation.H), _typical(model.realisation.mixing)
         reading = whiten(felt.reading[inside] @ felt.reading[inside].T)[0]
         gain = gain[:, inside] + gain[:, outside] @ mixing
-        extent = xp.diag(H @ felt.cov[:n, :n] @ H.T) + (H @ felt.mean[:n]) ** 2 + _sizes(reading) ** 2
-        plan.shift("mixing", _sizes(felt.reading)[outside, None] / xp.sqrt(extent))
+        extent = xp.diag(H @ felt.cov[:n, :n] @ H.T) + (H @ felt.mean[:n]) ** 2 + deviations(reading) ** 2
+        plan.shift("mixing", deviations(felt.reading)[outside, None] / xp.sqrt(extent))
         plan.root("extra_root", felt.reading)
         plan.equation(("H", "", ""), reading, felt)
     plan.equation(("H", "D", "observation_offset"), felt.reading, felt)
@@ -386,8 +223,8 @@ def _plan_plg(plan: _Plan, model: PLG, felt: Sensitivity) -> None:
 
 def _plan_nonlinear(plan: _Plan, start: Layout, run: Run) -> None:
     """Without a linear form, steps are in proportion to the covariances themselves."""
-    rows, settled = row_weights(run, run.mean.shape[-1])
-    state, length = average(run.cov, settled, 2), episode_length(rows)
+    rows, settled = scaling.row_weights(run, run.mean.shape[-1])
+    state, length = average(run.cov, settled, 2), scaling.episode_length(rows)
     for name in ("Q", "R", "initial_cov"):
         for place in set(plan.waiting(name)) & set(plan.covariances(name)):
             # A share of the starting value lets a variance that has shrunk too far grow again.
@@ -397,7 +234,7 @@ def _plan_nonlinear(plan: _Plan, start: Layout, run: Run) -> None:
             plan.covariance(name, left)
         for place in set(plan.waiting(name)) & set(plan.variances(name)):
             size = plan.leaves[place] + start.leaves[place] / 100
-            plan.moves.append(Variances((place,), _nonzero(size**0.5)))
+            plan.moves.append(moves.Variances((place,), nonzero(size**0.5)))
     initial = sum(_typical(plan.leaves[place]) for place in plan.covariances("initial_cov"))
     plan.vector("initial_mean", whiten(length * (initial + state))[0])
 
@@ -420,11 +257,3 @@ def _typical(matrices: Any) -> AnyArray:
     """The mean over time and batch."""
     (array,) = jax.tree.leaves(matrices)
     return array.mean(tuple(range(array.ndim - 2)))
-
-
-def _sizes(root: AnyArray) -> AnyArray:
-    return (root**2).sum(-1) ** 0.5
-
-
-def _nonzero(size: AnyArray) -> AnyArray:
-    return namespace(size).where(size > 0, size, 1)

@@ -202,7 +202,8 @@ def maximize(
 class _Search:
     def __init__(self, objectives: Objectives, ceiling: AnyArray, settings: Settings, bar: tqdm):
         self.objectives, self.ceiling, self.settings, self.bar = objectives, ceiling, settings, bar
-        self.readings = objectives.problems.readings.clip(1)
+        self.readings, xp = objectives.problems.readings.clip(1), namespace(settings.tolerance)
+        self.tolerance = xp.broadcast_to(settings.tolerance, len(self.readings)).astype(np.float32)
 
     def run(self, which: Rows, start: PyTree, usable: AnyArray) -> Maxima:
         survey, loss = self.objectives.begin(which, start)
@@ -214,11 +215,8 @@ class _Search:
         stop = xp.where(score > -np.inf, int(Stop.OUT_OF_STEPS), int(Stop.NOT_STARTED)).astype(np.int32)
         history = xp.repeat(score[:, None], self.settings.max_steps + 1, 1)
         maxima = Maxima(start, xp.where(score > -np.inf, value, score), stop, zero, history)
-        if (
-            isinstance(chart := survey.chart, Affine)
-            and chart.matrix.ndim == 3
-            and not self.settings.one_round
-        ):
+        chart = survey.chart
+        if isinstance(chart, Affine) and chart.matrix.ndim == 3 and not self.settings.one_round:
             maxima = maxima._replace(curvature=Curvature(0 * chart.point, 0 * chart.matrix, 0 * chart.point))
         done = hopeless | (self.settings.max_steps == 0)
         state = _Progress(maxima, survey, score, score, zero > 0, zero, done)
@@ -232,21 +230,15 @@ class _Search:
         return iterate(lambda rows, state: self._round(which[rows], state), state).maxima
 
     def _limits(self, which: Rows, steps: Any, window: int) -> Limits:
-        tolerance = namespace(self.settings.tolerance).broadcast_to(
-            self.settings.tolerance, len(self.readings)
-        )
-        trials = np.inf if self.settings.one_round else _TRIALS
-        return Limits(
-            steps, tolerance[which].astype(np.float32), np.float32(1), window, trials, self.settings.dense
-        )
+        tolerance, trials = self.tolerance[which], np.inf if self.settings.one_round else _TRIALS
+        return Limits(steps, tolerance, np.float32(1), window, trials, self.settings.dense)
 
     def _descend(self, which: Rows, survey: Survey, limits: Limits, capacity: int, watch: Callable) -> Minima:
         def losses(rows: Rows) -> Evaluate:
             return self.objectives.losses(which[rows], take(survey.chart, rows))
 
-        return descend(
-            losses, survey.origin, limits, capacity, watch, self.objectives.proposer(which, survey)
-        )
+        proposer = self.objectives.proposer(which, survey)
+        return descend(losses, survey.origin, limits, capacity, watch, proposer)
 
     def _round(self, which: Rows, state: _Progress) -> _Progress:
         xp, most = namespace(state), self.settings.max_steps
@@ -261,9 +253,8 @@ class _Search:
                 self.bar.update(int((descent.done & (state.rounds[rows] == 0)).sum()))
 
         limits = self._limits(which, length, max(self.settings.window, WINDOW // 2))
-        return self._conclude(
-            which, state, self._descend(which, state.survey, limits, capacity, watch), length
-        )
+        found = self._descend(which, state.survey, limits, capacity, watch)
+        return self._conclude(which, state, found, length)
 
     def _best_of(self, which: Rows, survey: Survey, starts: Starts) -> Minima:
         """One round from every start. A search that follows a better one, or cannot catch it, is dropped."""
@@ -288,15 +279,10 @@ class _Search:
             self.bar.update(1 if len(self.readings) == 1 else int(finished.sum() - before))
             return dropped
 
-        steps = (
-            self.settings.max_steps
-            if self.settings.one_round
-            else min(self.settings.max_steps, 200 + 10 * size)
-        )
+        steps, survey = self.settings.max_steps, Survey(take(survey.chart, owner), flat[lanes])
+        steps = steps if self.settings.one_round else min(steps, 200 + 10 * size)
         limits = self._limits(which[owner], steps, self.settings.window)
-        found = self._descend(
-            which[owner], Survey(take(survey.chart, owner), flat[lanes]), limits, steps, watch
-        )
+        found = self._descend(which[owner], survey, limits, steps, watch)
         order = namespace(found).lexsort((found.value, owner))
         return take(found, order[np.searchsorted(owner, np.arange(count))])
 
@@ -308,23 +294,21 @@ class _Search:
         score = -readings * found.value
         # A gain within rounding could be a loss by another order of summation.
         rounding = 4 * np.finfo(score.dtype).eps * xp.maximum(xp.abs(score), readings)
-        noticeable = xp.maximum(self._limits(which, 0, 0).tolerance * readings, rounding)
+        noticeable = xp.maximum(self.tolerance[which] * readings, rounding)
         finite, gain = xp.isfinite(score), score - state.score
         better = finite & (score > xp.maximum(state.best_score - rounding, old.history[:, 0] + rounding))
-        best = select(
-            better, (point, score + penalty, score), (old.point, old.log_likelihood, state.best_score)
-        )
+        before = old.point, old.log_likelihood, state.best_score
+        best_point, best_value, best_score = select(better, (point, score + penalty, score), before)
 
         since = np.arange(old.history.shape[1], dtype=np.int32)[None] - old.steps[:, None]
         climb = xp.maximum.accumulate(-readings[:, None] * found.history, axis=1)
         climb = xp.take_along_axis(climb, xp.clip(since, 0, climb.shape[1] - 1), 1)
-        history = xp.where(
-            (since > 0) | (old.history == -np.inf), xp.maximum(old.history, climb), old.history
-        )
+        later = (since > 0) | (old.history == -np.inf)
+        history = xp.where(later, xp.maximum(old.history, climb), old.history)
         steps = old.steps + found.steps
 
         # A stationary point below the best so far says nothing about the best.
-        on_top = finite & (score >= best[2] - 100 * noticeable)
+        on_top = finite & (score >= best_score - 100 * noticeable)
         idle = ~first & ~(score > state.best_score + noticeable)
         settled = xp.where(on_top, found.converged | (idle & state.settled), state.settled)
         survey, curvature, confirmed = state.survey, old.curvature, gain < _LARGE_GAIN * readings
@@ -343,16 +327,16 @@ class _Search:
         # Rounding stalls a search somewhat before a noise has shrunk to it.
         margin = xp.where(stalled, -0.4 * np.log(np.finfo(self.objectives.problems.dtype).eps) * readings, 0)
         reasons = {
-            Stop.NOT_STARTED: best[2] == -np.inf,
-            Stop.UNBOUNDED: best[1] + margin > self.ceiling[which],
+            Stop.NOT_STARTED: best_score == -np.inf,
+            Stop.UNBOUNDED: best_value + margin > self.ceiling[which],
             Stop.CONVERGED: converged,
             Stop.OUT_OF_STEPS: steps >= self.settings.max_steps,
             Stop.STALLED: stalled | self.settings.one_round,
         }
         stop = xp.select(list(reasons.values()), list(map(int, reasons)), -1).astype(np.int32)
-        maxima = Maxima(best[0], best[1], stop, steps, history, curvature)
+        maxima = Maxima(best_point, best_value, stop, steps, history, curvature)
         score = xp.where(finite, score, state.score)
-        return _Progress(maxima, survey, score, best[2], settled, state.rounds + 1, stop >= 0)
+        return _Progress(maxima, survey, score, best_score, settled, state.rounds + 1, stop >= 0)
 
 
 def _whitened(chart: Any, curvature: Curvature, readings: AnyArray) -> tuple[Survey, AnyArray]:
@@ -361,9 +345,8 @@ def _whitened(chart: Any, curvature: Curvature, readings: AnyArray) -> tuple[Sur
     scale, length = abs(values) ** -0.5, xp.sqrt((directions[..., 0] ** 2).sum(-1))
     slopes = (gradient[:, None] @ directions)[:, 0] * scale
     # L-BFGS can come to rest on a saddle, such as a variance of zero that should grow.
-    saddle = values[:, 0] < -xp.maximum(
-        1e-3 * length**2 / readings, max(1e-3, 4 * difference_step(scale.dtype))
-    )
+    resolved = max(1e-3, 4 * difference_step(scale.dtype))
+    saddle = values[:, 0] < -xp.maximum(1e-3 * length**2 / readings, resolved)
     push = xp.where(saddle, xp.where(slopes[:, 0] > 0, -1, 1) * _OFF_SADDLE / length / scale[:, 0], 0)
     origin = xp.pad(push[:, None].astype(scale.dtype), [(0, 0), (0, scale.shape[1] - 1)])
     survey = Survey(replaced(chart, matrix=chart.matrix @ directions * scale[:, None]), origin)
@@ -374,9 +357,8 @@ def curvature_at(objectives: Objectives, which: Rows, survey: Survey, central: b
     """At the chart's point, by differences of the gradient. No value is nearer zero than their rounding."""
     chart, size, dtype = survey.chart, survey.origin.shape[1], survey.origin.dtype
     step, axes = difference_step(dtype), np.eye(size, dtype=dtype)[None].repeat(len(which), 0)
-    slopes = gradients(
-        objectives, which, chart, step * np.hstack([0 * axes[:, :1], axes, *[-axes] * central])
-    )
+    steps = step * np.hstack([0 * axes[:, :1], axes, *[-axes] * central])
+    slopes = gradients(objectives, which, chart, steps)
     xp, gradient, ahead = namespace(slopes), slopes[:, 0], slopes[:, 1 : size + 1]
     hessian = (ahead - slopes[:, size + 1 :]) / (2 * step) if central else (ahead - slopes[:, :1]) / step
     hessian = xp.nan_to_num(hessian + hessian.mT, posinf=0, neginf=0) / 2
@@ -396,9 +378,8 @@ def gradients(
     def at(first: int) -> AnyArray:
         part = positions[:, first : first + most]
         rows = np.arange(count).repeat(part.shape[1])
-        return objectives.losses(which[rows], take(chart, rows))(part.reshape(-1, size))[1].reshape(
-            part.shape
-        )
+        losses = objectives.losses(which[rows], take(chart, rows))
+        return losses(part.reshape(-1, size))[1].reshape(part.shape)
 
     parts = list(map(at, range(0, each, most)))
     return namespace(parts).concatenate(parts, 1)

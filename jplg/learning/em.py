@@ -120,9 +120,8 @@ def em(
         )
     unbounded = state.log_likelihood > ceilings(problems, scored)[0]
     stop = namespace(unbounded).where(unbounded, np.int32(Stop.UNBOUNDED), state.stop)
-    maxima = take(
-        Maxima(None, state.log_likelihood, stop, state.steps, trimmed(state.history, state.steps)), None
-    )
+    history = trimmed(state.history, state.steps)
+    maxima = take(Maxima(None, state.log_likelihood, stop, state.steps, history), None)
     fields: Any = fields_of(problems, maxima, scored, status) | {"status": None}
     return Refined(to_jax(state.best), **fields, parameter_count=count_parameters(model, free, m), _free=free)
 
@@ -134,9 +133,8 @@ def _step(row: _State, pool: Pool, free: tuple[Mask, ...], tolerance: Any) -> _S
     for block in pool.blocks:
         smoothed, n = block.run("smooth", enlarged), state.model.dim
         # Rows after an episode's last reading say nothing, and would only slow the steps.
-        live = jax.lax.cummax(
-            (~jnp.isnan(block.data.y)).any(-1).astype(int), block.data.y.ndim - 2, reverse=True
-        )
+        read = (~jnp.isnan(block.data.y)).any(-1).astype(int)
+        live = jax.lax.cummax(read, read.ndim - 1, reverse=True)
         weights = jnp.broadcast_to(live * block.weights[..., None], smoothed.mean.shape[:-1])
         first_mean, first_cov = smoothed.mean[..., 0, :n], smoothed.cov[..., 0, :n, :n]
         totals.append(block.total(smoothed.log_likelihood))
@@ -210,15 +208,12 @@ def _maximised(lds: Any, free: tuple[Mask, ...], steps: _Moments, starts: _Momen
         index = np.concatenate([np.arange(0), *(columns[name] for name in chosen)])
         target, level = rows[own], bias[own]
         if lds.cross_cov is not None:  # Given the other equation, only the part it does not explain is noise.
-            cross, spread = (
-                (lds.cross_cov.T, lds.Q) if offset == "observation_offset" else (lds.cross_cov, dense(lds.R))
-            )
-            inverse = whiten(spread)[1]
-            share = cross @ inverse.T @ inverse
+            of_readings = offset == "observation_offset"
+            inverse = whiten(lds.Q if of_readings else dense(lds.R))[1]
+            share = (lds.cross_cov.T if of_readings else lds.cross_cov) @ inverse.T @ inverse
             target, level = target - share @ rows[other], level - share @ bias[other]
-        slope, constant = _regress(
-            target @ cov[:, index], level, mean[index], cov[np.ix_(index, index)], is_free(offset)
-        )
+        cross, spread = target @ cov[:, index], cov[np.ix_(index, index)]
+        slope, constant = _regress(cross, level, mean[index], spread, is_free(offset))
         rows = rows.at[np.ix_(own, index)].add(-slope)
         bias = bias.at[own].add(-slope @ mean[index] - constant)
         for name in chosen:
@@ -233,17 +228,14 @@ def _maximised(lds: Any, free: tuple[Mask, ...], steps: _Moments, starts: _Momen
     mean, cov, _ = starts
     miss = 0 * mean if is_free("initial_mean") else mean - lds.initial_mean
     rest = np.array(lds.initial_cov.split(n)[1] if isinstance(lds.initial_cov, Diffuse) else range(n), int)
-    new |= {
-        "initial_mean": mean,
-        "initial_cov": ((cov + cov.T) / 2 + jnp.outer(miss, miss))[np.ix_(rest, rest)],
-    }
+    cov = (cov + cov.T) / 2 + jnp.outer(miss, miss)
+    new |= {"initial_mean": mean, "initial_cov": cov[np.ix_(rest, rest)]}
 
     leaves, structure = jax.tree.flatten(lds)
     for name, value in new.items():
         for place in layout.named(name):
-            leaves[place] = jnp.where(
-                as_array(free[place], value.shape), value.astype(lds.A.dtype), leaves[place]
-            )
+            mask = as_array(free[place], value.shape)
+            leaves[place] = jnp.where(mask, value.astype(lds.A.dtype), leaves[place])
     return jax.tree.unflatten(structure, leaves)
 
 

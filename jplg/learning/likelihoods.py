@@ -17,11 +17,10 @@ from jplg.core.checks import ArrayInput, cheap_to_read, check_count, concrete
 from jplg.core.lbfgs import Point
 from jplg.core.optimize import Evaluate, Flat, Proposer, Rows, layout_of, ravel, take, to_host, unravel
 from jplg.core.pytrees import replaced
-from jplg.inference.data import read_series
 from jplg.learning.driver import Chart, Objectives, Positions, Settings, Survey, maximize
 from jplg.learning.pooling import Pool, by_epochs
-from jplg.learning.problems import Problems
-from jplg.learning.records import by_group
+from jplg.learning.problems import Problems, pose
+from jplg.learning.records import by_group, with_one_batch
 from jplg.learning.result import Refined, fields_of
 from jplg.learning.screening import ceilings, count_scored, screen
 from jplg.models.batches import stack
@@ -38,6 +37,10 @@ class Options(NamedTuple):
     starts: int = 1
     batch_size: int | None = None
     progress: bool = False
+
+    def pose(self, model: Any, y: Any, u: Any, pooled: bool, groups: Any) -> tuple[Any, Problems]:
+        options: Any = {"copies": self.starts, "reduce": None in (self.optimizer, self.batch_size)}
+        return pose(model, y, u, self.method, self.batch_size, pooled=pooled, groups=groups, **options)
 
 
 class Family(eqx.Module):
@@ -134,10 +137,8 @@ def loss(
     goal: Goal, pool: Pool, chart: Chart, shrinkage: Any, coordinates: PyTree, batch: Any = None
 ) -> Array:
     """Nats per reading, on all the data or estimated from one mini-batch."""
-    model = goal.family.model(point := chart(coordinates))
-    value = (
-        pool.log_likelihood(model, goal.method) if batch is None else pool.estimate(model, goal.method, batch)
-    )
+    model, method = goal.family.model(point := chart(coordinates)), goal.method
+    value = pool.log_likelihood(model, method) if batch is None else pool.estimate(model, method, batch)
     return (_penalty(goal, point) + shrinkage * (ravel(coordinates) ** 2).sum() / 2 - value) / pool.readings
 
 
@@ -194,8 +195,7 @@ def traced_batch(
         leaves = zip(*map(jax.tree.leaves, results), strict=True)
         joined = jax.tree.unflatten(jax.tree.structure(results[0]), map(jnp.stack, leaves))
         return replaced(joined, model=stack([result.model for result in results]), groups=labels)
-    y, u = (None if series is None else read_series("y or u", series)[0] for series in (y, u))
-    batch = np.broadcast_shapes(y.shape[:-2], () if u is None else u.shape[:-2])
-    for _ in batch:
+    y, u = with_one_batch(y, u)
+    for _ in y.shape[:-2]:
         fit = eqx.filter_vmap(fit)
-    return fit(*jax.tree.map(lambda array: jnp.broadcast_to(array, batch + array.shape[-2:]), (y, u)))
+    return fit(y, u)

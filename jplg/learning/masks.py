@@ -136,24 +136,16 @@ def as_array(mask: Mask, shape: tuple[int, ...]) -> np.ndarray:
     return np.full(shape, mask) if isinstance(mask, bool) else np.reshape(mask, shape)
 
 
-def distinct_entries(layout: Layout, free: tuple[Mask, ...]) -> list[np.ndarray]:
-    """The free entries of each leaf, with only the lower triangle of a covariance or of its root."""
-    masks = [as_array(mask, np.shape(leaf)) for mask, leaf in zip(free, layout.leaves, strict=True)]
-    for place in layout.covariances(*COVARIANCES, "initial_root", "noise_root", "extra_root"):
-        masks[place] = np.tril(masks[place])
-    return masks
-
-
 def count_parameters(model: Any, free: tuple[Mask, ...], channels: int) -> int:
     """The free entries, but no more than the data's distribution can depend on."""
     layout = Layout(model)
-    counts = [int(mask.sum()) for mask in distinct_entries(layout, free)]
+    masks = [as_array(mask, np.shape(leaf)) for mask, leaf in zip(free, layout.leaves, strict=True)]
+    triangles = layout.covariances(*COVARIANCES, "initial_root", "noise_root", "extra_root")
+    counts = [int((np.tril(a) if place in triangles else a).sum()) for place, a in enumerate(masks)]
     core = layout.named("A", "H", "Q", "R", "cross_cov", "noise_root", "mixing", "extra_root")
     for place in layout.probabilities():  # Each row sums to one.
-        counts[place] -= int(as_array(free[place], layout.leaves[place].shape).any(-1).sum())
-    if not isinstance(model, LinearModel | DensityModel) or any(
-        layout.leaves[place].ndim != 2 for place in core
-    ):
+        counts[place] -= int(masks[place].any(-1).sum())
+    if not isinstance(model, LinearModel | DensityModel) or any(masks[place].ndim != 2 for place in core):
         return sum(counts)
 
     def wholly_free(*names: str) -> bool:

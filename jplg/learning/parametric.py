@@ -18,7 +18,7 @@ from jplg.learning.constraints import Bounded, Constraint
 from jplg.learning.driver import Affine, Survey
 from jplg.learning.likelihoods import Family, Goal, Likelihoods, Options, traced_batch
 from jplg.learning.pooling import Pool
-from jplg.learning.problems import Problems, pose
+from jplg.learning.problems import Problems
 from jplg.learning.result import Refined, earlier_rows, shaped
 from jplg.methods.base import Method
 from jplg.models import Model
@@ -84,12 +84,9 @@ def maximize_likelihood(
         raise TypeError(f"build must be a function from parameters to a model; got {type(build).__name__}.")
     if earlier := params if isinstance(params, Refined) else None:
         if earlier._point is None:
-            raise TypeError(
-                "params may be a result of maximize_likelihood only. Pass others' .model to refine."
-            )
-        constraints, start = take(
-            (earlier._constraints, earlier._point), (0,) * np.ndim(earlier.steps) or ...
-        )
+            raise TypeError("params may be a result of maximize_likelihood only. Pass a .model to refine.")
+        first = earlier.series((0,) * np.ndim(earlier.steps)) if np.ndim(earlier.steps) else earlier
+        constraints, start = first._constraints, first._point
     family = Parametric(build, constraints if earlier else jax.tree.map(_read, params, is_leaf=_is_parameter))
     if not any(leaf.size for leaf in jax.tree.leaves(family.start)):
         raise ValueError(f"params must hold at least one number; got {params!r}.")
@@ -99,20 +96,13 @@ def maximize_likelihood(
 
     options = Options(method, penalty, optimizer, max_steps, tolerance, starts, batch_size, progress)
     if (not pooled or groups is not None) and not concrete(model, y, u):
-        return traced_batch(
-            functools.partial(maximize_likelihood, build, params, **options._asdict()), y, u, groups
-        )
-    reduce = None in (optimizer, batch_size)
-    problems = pose(
-        model, y, u, method, batch_size, pooled=pooled, groups=groups, copies=starts, reduce=reduce
-    )[1]
+        alone = functools.partial(maximize_likelihood, build, params, **options._asdict())
+        return traced_batch(alone, y, u, groups)
+    problems = options.pose(model, y, u, pooled, groups)[1]
     everyone, likelihoods = np.arange(len(problems)), Parameters(family, problems, options)
     points = earlier_rows(earlier, earlier._point, problems) if earlier else start[None][0 * everyone]
-    noisy = (
-        np.eye(problems.channels, dtype=bool)
-        & bool(problems.shape)
-        & (getattr(model, "log_density", None) is None)
-    )
+    gaussian = getattr(model, "log_density", None) is None
+    noisy = np.eye(problems.channels, dtype=bool) & bool(problems.shape) & gaussian
     point, fields = likelihoods.solve(points, start.size, noisy, "fit")
     rows = *likelihoods.run(_built_for_a_batch if problems.shape else _built, everyone, point), point
     found = shaped(problems, (*rows, take(take(to_host(family.start), None), 0 * everyone)))
@@ -164,10 +154,9 @@ class Parameters(Likelihoods):
         self.group = np.arange(self.size) if self.size <= MAX_PROBED else np.repeat(range(len(sizes)), sizes)
 
     def chart(self, point: AnyArray, scale: AnyArray) -> Affine:
-        return Affine(
-            point,
-            scale if self.size > MAX_PROBED else scale[:, None] * np.eye(self.size, dtype=scale.dtype)[None],
-        )
+        if self.size > MAX_PROBED:
+            return Affine(point, scale)
+        return Affine(point, scale[:, None] * np.eye(self.size, dtype=scale.dtype)[None])
 
     def survey(self, which: Rows, point: AnyArray) -> Survey:
         """Find each parameter's scale by trial, since its size says little: it may well start at zero.
@@ -184,19 +173,16 @@ class Parameters(Likelihoods):
 
         def attempt(rows: Rows, probe: _Probe) -> _Probe:
             both, steps = np.tile(owner[rows], 2), probe.step[:, None] * member[index[rows]]
-            changes = (
-                self.losses(which[both], take(unscaled, both))(xp.vstack([steps, -steps]))[0] - centre[both]
-            )
+            losses = self.losses(which[both], take(unscaled, both))(xp.vstack([steps, -steps]))[0]
             # A very poor start has large rounding errors.
-            effect = abs(changes / xp.maximum(1, abs(centre[both]) / 30)).reshape(2, -1).sum(0)
-            effect = xp.where(xp.isnan(effect), np.inf, effect)
+            effect = abs(losses - centre[both]) / xp.maximum(1, abs(centre[both]) / 30)
+            effect = xp.where(xp.isnan(effect), np.inf, effect).reshape(2, -1).sum(0)
             step = xp.minimum(probe.step * xp.clip(xp.sqrt(FELT / effect), 1 / 30, 30), cap[rows])
             unsettled = (effect > 4 * FELT) | ((effect < FELT / 4) & (step < cap[rows]))
             return _Probe(step, effect, probe.count + 1, ~unsettled | (probe.count + 1 >= PROBES))
 
-        step, effect, *_ = iterate(
-            attempt, _Probe(guess, np.inf * guess, 0 * index, ~xp.isfinite(centre)[owner])
-        )
+        first = _Probe(guess, np.inf * guess, 0 * index, ~xp.isfinite(centre)[owner])
+        step, effect, *_ = iterate(attempt, first)
         # A parameter that the likelihood hardly depends on must not be given an enormous scale.
         step = xp.where((effect < FELT / 4) & (step < cap), xp.minimum(guess, step), step)
         return Survey(self.chart(point, step.reshape(-1, groups)[:, self.group] / FELT**0.5), 0 * point)

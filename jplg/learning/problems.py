@@ -93,10 +93,9 @@ class Problems:
         """
         if not concrete(self.tables, own):
             return prepare(self.tables[0].pool, *own)
-        if len(self) == 1 and (
-            len(which) == self.tables[0].width if fill else len(which) <= self.tables[0].most
-        ):
-            whole = prepare(self.tables[0].pool, *own)
+        first = self.tables[0]
+        if len(self) == 1 and (len(which) == first.width if fill else len(which) <= first.most):
+            whole = prepare(first.pool, *own)
             return (lambda *more: to_host(whole(*more))) if fill else whole
         calls, (table, row) = [], self.places[which].T
 
@@ -195,14 +194,13 @@ def of_records(
             series = order[firsts[members, kind, None] + np.minimum(np.arange(own.max()), own - 1)]
             data = records.padded(series, length or rounded_up(int(lengths[series].max())), dtype)
             blocks.append(Block(data, (np.arange(own.max()) < own).astype(dtype)))
-        blocks.sort(key=lambda block: -block.data.ends.sum())  # type: ignore[union-attr]
+        blocks.sort(key=lambda block: -np.asarray(block.data.ends).sum())
         episodes, steps = (sum(math.prod(a.data.y.shape[1:axes]) for a in blocks) for axes in (2, 3))
-        if split := batch_size is not None and episodes > batch_size:
-            blocks = [block.dealt(block.weights.shape[1:], batch_size, rows=1) for block in blocks]  # type: ignore[arg-type]
+        if split := episodes > (size := batch_size or episodes):
+            blocks = [block.dealt(block.weights.shape[1:], size, rows=1) for block in blocks]
         pool = Pool(tuple(blocks), extent.count[members].sum(1).clip(1).astype(dtype), split)
-        width = _width(
-            rounded_up(copies * len(members)), steps, batch_size // episodes if batch_size else widest
-        )
+        most = batch_size // episodes if batch_size else widest
+        width = _width(rounded_up(copies * len(members)), steps, most)
         tables.append(Table(pool, width + -width % max(len(records.devices) * (count > 1), 1)))
     return Problems(
         shape=(),
@@ -254,9 +252,8 @@ def pose(
         density.check_readings(records.y)
     owner, shape, labels = owners(records, pooled, groups)
     model = in_precision(model, records.dtype)
-    problems = of_records(
-        records, owner, records.dtype, copies, int(records.lengths.max()) * timed, batch_size
-    )
+    length = int(records.lengths.max()) * timed
+    problems = of_records(records, owner, records.dtype, copies, length, batch_size)
     if len(problems) == 1:
         pool, width = problems.tables[0]
         blocks = (_reduced(a.data, a.weights.shape) if reduce and not pool.split else a for a in pool.blocks)
@@ -279,9 +276,8 @@ def _as_given(
         values = np.asfortranarray(values)
     xp, seen = namespace(values), ~namespace(values).isnan(values)
     least, most = xp.where(seen, values, np.inf).min(axes), xp.where(seen, values, -np.inf).max(axes)
-    extent = to_host(
-        Extent(least, most, seen.sum(axes).astype(y.dtype) * (episodes // math.prod(y.shape[:-2])))
-    )
+    count = seen.sum(axes).astype(y.dtype) * (episodes // math.prod(y.shape[:-2]))
+    extent = to_host(Extent(least, most, count))
 
     block = Block(dataclasses.replace(data, u=u, lengths=None, status=None), to_jax(np.ones((), y.dtype)))
     if reduce and shape and not models and cheap_to_read(y) and cheap_to_read(u):

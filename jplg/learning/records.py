@@ -129,19 +129,24 @@ def read_groups(groups: ArrayInput, shape: tuple[int, ...]) -> tuple[tuple[Any, 
     return tuple(found if found.dtype.kind in "mM" else found.tolist()), owner
 
 
+def with_one_batch(y: ArrayInput, u: ArrayInput | None, batch: tuple[int, ...] = ()) -> tuple[Any, Any]:
+    """Readings and inputs, traced or not, as arrays that have the same batch axes, and at least these."""
+    given = [None if a is None else read_series(name, a)[0] for name, a in (("y", y), ("u", u))]
+    shapes = {name: a.shape[:-2] for name, a in zip("yu", given, strict=True) if a is not None}
+    batch, xp = np.broadcast_shapes(batch, broadcast_batches(shapes)), np if concrete(given) else jax.numpy
+    return tuple(jax.tree.map(lambda array: xp.broadcast_to(array, batch + array.shape[-2:]), given))
+
+
 def by_group(y: Any, u: Any, groups: ArrayInput) -> tuple[tuple[Any, ...], list[tuple[Any, Any]]]:
-    """The sorted labels, and each one's readings and inputs as they were given."""
-    y, u = (a if a is None or is_ragged(a) else read_series(name, a)[0] for name, a in (("y", y), ("u", u)))
-    shapes = {
-        name: (len(a),) if is_ragged(a) else a.shape[:-2] for name, a in (("y", y), ("u", u)) if a is not None
-    }
-    labels, owner = read_groups(groups, shape := broadcast_batches(shapes))
+    """The sorted labels, and each one's readings and inputs. Ragged lists stay so."""
+    ragged = is_ragged(y) and (u is None or (is_ragged(u) and len(u) == len(y)))
+    y, u = (y, u) if ragged else with_one_batch(y, u)
+    labels, owner = read_groups(groups, (len(y),) if ragged else y.shape[:-2])
 
     def chosen(series: Any, members: np.ndarray) -> Any:
-        if series is None or is_ragged(series):
-            return series and [series[k % len(series)] for k in members]
-        core, xp = series.shape[-2:], np if concrete(series) else jax.numpy
-        return xp.broadcast_to(series, shape + core).reshape(-1, *core)[members]
+        if series is None or ragged:
+            return series and [series[k] for k in members]
+        return series.reshape(-1, *series.shape[-2:])[members]
 
     members = (np.flatnonzero(owner == group) for group in range(len(labels)))
     return labels, [(chosen(y, own), chosen(u, own)) for own in members]

@@ -22,7 +22,7 @@ from jplg.learning.driver import Survey
 from jplg.learning.likelihoods import Family, Goal, Likelihoods, Options, traced_batch
 from jplg.learning.masks import Mask, Selection, count_parameters, free_entries
 from jplg.learning.pooling import Pool
-from jplg.learning.problems import Problems, pose
+from jplg.learning.problems import Problems
 from jplg.learning.result import Refined, shaped
 from jplg.learning.screening import free_noise
 from jplg.methods.base import Method
@@ -41,11 +41,9 @@ def _with_types_of_start(fit: Callable[P, Refined]) -> Callable[P, Refined]:
     @functools.wraps(fit)
     def call(*args: P.args, **kwargs: P.kwargs) -> Refined:
         result, start = fit(*args, **kwargs), args[0] if args else kwargs["model"]
-        return (
-            replaced(result, model=like_before(result.model, start))
-            if isinstance(start, Nonlinear)
-            else result
-        )
+        if not isinstance(start, Nonlinear):
+            return result
+        return replaced(result, model=like_before(result.model, start))
 
     return call
 
@@ -120,10 +118,7 @@ def refine(
     if (not pooled or groups is not None) and not concrete(model, y, u):
         alone = functools.partial(refine, model, trainable=trainable, fixed=fixed, shrinkage=shrinkage)
         return traced_batch(functools.partial(alone, **options._asdict()), y, u, groups)
-    reduce = None in (optimizer, batch_size)
-    model, problems = pose(
-        model, y, u, method, batch_size, pooled=pooled, groups=groups, copies=starts, reduce=reduce
-    )
+    model, problems = options.pose(model, y, u, pooled, groups)
     return refine_all(model, problems, trainable, fixed, options, shrinkage)
 
 
@@ -147,10 +142,8 @@ def one_each(model: Any, problems: Problems) -> Any:
         return take(to_host(model), None)
     try:
         batched = with_batch(model, shape)
-    except ValueError:
-        raise ValueError(
-            f"The model has batch axes {batch_shape(model)}, but the fits have {shape}."
-        ) from None
+    except ValueError as error:
+        raise ValueError(f"The model has batch axes {batch_shape(model)}; the fits have {shape}.") from error
     return jax.tree.map(lambda leaf: leaf.reshape(len(problems), *leaf.shape[len(shape) :]), batched)
 
 

@@ -16,11 +16,11 @@ from jplg.core.optimize import to_host
 from jplg.core.precision import public, public_builder
 from jplg.core.pytrees import replaced
 from jplg.learning.driver import Maxima, Stop
-from jplg.learning.masks import Layout, Mask, distinct_entries
+from jplg.learning.entries import Entries, lines
+from jplg.learning.masks import Layout, Mask
 from jplg.learning.problems import Problems
 from jplg.models import Model
 from jplg.models.plg import PLG
-from jplg.models.with_density import PATHS
 
 _MOST_ROWS = 20  # Of estimates in a summary.
 
@@ -115,9 +115,8 @@ class Refined(eqx.Module):
         """Schwarz's criterion, `k log(scored_readings) - 2 log_likelihood`. Lower is better."""
         count = self.readings if self.scored_readings is None else self.scored_readings
         count, value = to_host((count, self.log_likelihood))
-        return to_jax(
-            self.parameter_count * namespace(count, value).log(count.astype(value.dtype).clip(1)) - 2 * value
-        )
+        logarithm = namespace(count, value).log(count.astype(value.dtype).clip(1))
+        return to_jax(self.parameter_count * logarithm - 2 * value)
 
     @public_builder
     def series(self, index: int | slice | tuple[int, ...]) -> "Refined":
@@ -137,18 +136,12 @@ class Refined(eqx.Module):
 
     def estimates(self) -> dict[str, np.ndarray]:
         """Each estimated number by name, with the batch axes. A PLG's are not identified, so it has none."""
-        batch, tree = np.ndim(self.steps), self.model if self.params is None else self.params
-        if isinstance(tree, PLG):
+        if self.params is not None:
+            return Entries(self.params, np.ndim(self.steps)).by_name(self.params)
+        if isinstance(self.model, PLG):
             return {}
-        paths, leaves = zip(*jax.tree.leaves_with_path(tree), strict=True)
-        masks = [np.ones(np.shape(leaf)[batch:], bool) for leaf in leaves]
-        if self.params is None:
-            masks = distinct_entries(Layout(jax.tree.unflatten(jax.tree.structure(tree), masks)), self._free)
-        return {
-            entry_name(path_name(path), index, mask.shape): np.asarray(leaf)[(..., *index)]
-            for path, leaf, mask in zip(paths, leaves, masks, strict=True)
-            for index in np.argwhere(mask)
-        }
+        covariances = Layout(self.model).covariances()
+        return Entries(self.model, np.ndim(self.steps), self._free, covariances).by_name(self.model)
 
     def table(self) -> dict[str, np.ndarray]:
         """Columns with an entry for each series: its status, scores and estimates, NaN if it has none."""
@@ -169,16 +162,13 @@ class Refined(eqx.Module):
             f"{count} {FitStatus(code).name.lower().replace('ok', 'converged').replace('_', ' ')}"
             for code, count in zip(*np.unique(status, return_counts=True), strict=True)
         )
-        lines = [f"{status.size} {type(self.model).__name__} models of dimension {self.model.dim}: {counts}"]
-        if (fitted := status < FitStatus.CONSTANT).any():
-            rows: dict[str, Any] = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
-            rows |= dict(list(self.estimates().items())[:_MOST_ROWS])
-            width = max(map(len, rows))
-            lines.append(f"{'':{width}} {'10%':>12} {'median':>12} {'90%':>12}")
-            for name, values in rows.items():
-                quantiles = np.quantile(np.asarray(values)[fitted], [0.1, 0.5, 0.9], method="nearest")
-                lines.append(f"{name:{width}} " + " ".join(f"{value:12.5g}" for value in quantiles))
-        return "\n".join(lines)
+        title = f"{status.size} {type(self.model).__name__} models of dimension {self.model.dim}: {counts}"
+        if not (fitted := status < FitStatus.CONSTANT).any():
+            return title
+        rows: dict[str, Any] = {"log-likelihood": self.log_likelihood, "AIC": self.aic, "BIC": self.bic}
+        for name, values in [*rows.items(), *list(self.estimates().items())[:_MOST_ROWS]]:
+            rows[name] = np.quantile(np.asarray(values)[fitted], [0.1, 0.5, 0.9], method="nearest")
+        return "\n".join([title, *lines({"": ("10%", "median", "90%"), **rows})])
 
     def __repr__(self) -> str:
         if not (eqx.is_array(self.steps) and concrete(self.log_likelihood)):
@@ -195,19 +185,14 @@ class Refined(eqx.Module):
         return "\n".join([scores, *why, *self._estimate_lines()])
 
     def _estimate_lines(self) -> list[str]:
-        if self.params is None or self.parameter_count > _MOST_ROWS:
-            return []
-        estimates = self.estimates()
-        width = max(map(len, estimates), default=0)
-        return [f"{name:{width}} {value:12.6g}" for name, value in estimates.items()]
+        shown = self.params is not None and self.parameter_count <= _MOST_ROWS
+        return lines({name: [value] for name, value in self.estimates().items()}) if shown else []
 
 
 def fields_of(problems: Problems, maxima: Maxima, scored: AnyArray, status: AnyArray) -> dict[str, Any]:
     """Those that every result has, but for the model. `status` is that before the search."""
     xp = namespace(maxima, status)
-    ended = xp.select(
-        [maxima.stop == Stop.CONVERGED, maxima.stop == Stop.NOT_STARTED], [0, int(FitStatus.FAILED)], 1
-    )
+    ended = xp.where(maxima.stop == Stop.NOT_STARTED, int(FitStatus.FAILED), maxima.stop.clip(max=1))
     numbers = {"log_likelihood": maxima.log_likelihood, "history": maxima.history}
     numbers |= {"readings": problems.readings, "scored_readings": scored}
     arrays = {name: array.astype(problems.dtype) for name, array in numbers.items()}
@@ -221,24 +206,18 @@ def shaped(problems: Problems, rows: PyTree) -> PyTree:
     return to_jax(jax.tree.map(lambda array: array.reshape(problems.shape + array.shape[1:]), rows))
 
 
+def check_earlier(earlier: Refined, shape: tuple[int, ...], labels: Any) -> None:
+    """Refuse a start that is neither one fit nor one for each of these."""
+    if (batch := np.shape(earlier.steps)) and (batch, earlier.groups) != (shape, labels):
+        raise ValueError(
+            f"The earlier fit holds a model for each of {earlier.groups or batch}, but this fit is of "
+            f"{labels or shape or 'all the data together'}. Start from one model, or from one for each."
+        )
+
+
 def earlier_rows(earlier: Refined, tree: PyTree, problems: Problems) -> PyTree:
     """Some arrays of an earlier fit, with a row for each problem of a new one."""
-    batch = np.shape(earlier.steps)
-    if batch not in ((), problems.shape) or (batch and earlier.groups != problems.labels):
-        raise ValueError(
-            f"The earlier fit must hold one model, or one for each of {problems.labels or problems.shape}; "
-            f"it holds {earlier.groups or batch}."
-        )
-    rows = np.arange(len(problems)) * bool(batch)
-    return jax.tree.map(
-        lambda a: a.reshape(max(len(rows) * bool(batch), 1), *a.shape[len(batch) :])[rows], to_host(tree)
-    )
-
-
-def path_name(path: Any) -> str:
-    text = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
-    return next((text.replace(own, name) for name, own in PATHS.items() if text.startswith(own)), text)
-
-
-def entry_name(name: str, index: np.ndarray, shape: tuple[int, ...]) -> str:
-    return name + (str(index.tolist()) if np.prod(shape) > 1 else "")
+    check_earlier(earlier, problems.shape, problems.labels)
+    count, batch = np.size(earlier.steps), np.ndim(earlier.steps)
+    rows = np.arange(len(problems)) % count
+    return jax.tree.map(lambda array: array.reshape(count, *array.shape[batch:])[rows], to_host(tree))

@@ -35,10 +35,8 @@ class Run(NamedTuple):
 
     @classmethod
     def of(cls, block: Block, filtered: Filtered) -> "Run":
-        covs: Any = filtered._cov, filtered._predicted_cov
-        return cls(
-            block.data.y, block.data.u, block.weights, filtered.mean, covs[0], covs[1], filtered.innovation
-        )
+        found: Any = filtered.mean, filtered._cov, filtered._predicted_cov, filtered.innovation
+        return cls(block.data.y, block.data.u, block.weights, *found)
 
 
 class Sensitivity(NamedTuple):

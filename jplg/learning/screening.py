@@ -37,29 +37,42 @@ def screen(
         if not seen.any():
             raise ValueError("y has no readings: every entry is NaN. There is nothing to fit.")
         if constant.any():
-            raise ValueError(
-                f"Channel {constant.argmax()} of y is constant in {problems.dtype}, at "
-                f"{most[constant][0]:.6g}, so it has no variance to model. Drop that channel, hold its noise "
-                "fixed, or subtract its offset if it does vary."
-            )
+            remedy = "hold its noise fixed, "
+            raise constant_channel(constant.argmax(), most[constant][0], problems.dtype, remedy)
         if noisy.all() and cheap_to_read(y := problems.tables[0].pool.blocks[0].data.y):
-            _refuse_copies(np.asarray(y, float).reshape(-1, len(noisy)), eps * np.fmax(-least, most)[0])
+            rounding = eps * np.fmax(-least, most)[0]
+            # Only well above rounding can a channel be told to follow from the others.
+            floor = np.where((most - least)[0] > 4e3 * rounding, rounding, -1)
+            refuse_copies(np.asarray(y, float).reshape(-1, len(noisy)), floor, ", or hold R fixed")
     short = xp.minimum(scored, problems.readings) <= (count if problems.shape else -1)
+    return first_fault(problems, short, constant.any(1))
+
+
+def first_fault(problems: Problems, short: AnyArray, constant: AnyArray) -> Int[AnyArray, " K"]:
     codes = FitStatus.FAILED, FitStatus.TOO_SHORT, FitStatus.CONSTANT
-    return xp.select([problems.invalid, short, constant.any(1)], list(map(int, codes)), 0)
+    return namespace(short, constant).select([problems.invalid, short, constant], list(map(int, codes)), 0)
 
 
-def _refuse_copies(rows: Float[np.ndarray, "N m"], rounding: Float[np.ndarray, " m"]) -> None:
+def constant_channel(channel: Any, value: Any, dtype: np.dtype, remedy: str = "") -> ValueError:
+    return ValueError(
+        f"Channel {channel} of y is constant in {dtype}, at {value:.6g}, so it has no variance to model. "
+        f"Drop that channel, {remedy}or subtract its offset if it does vary."
+    )
+
+
+def refuse_copies(rows: Float[np.ndarray, "N m"], floor: Float[np.ndarray, " m"], remedy: str = "") -> None:
     complete = rows[~np.isnan(rows).any(1)]
-    if len(complete) > 2 * len(rounding) + 10:
-        triangle = np.linalg.qr(complete - complete.mean(0), mode="r")
-        unexplained = np.abs(np.diag(triangle)) / len(complete) ** 0.5
-        # Only well above rounding can a channel be told to follow from the others.
-        if (copies := (unexplained <= rounding) & (complete.std(0) > 1e3 * rounding)).any():
-            raise ValueError(
-                f"Channel {copies.argmax()} of y duplicates an earlier channel, or is a linear combination "
-                "of them, so the likelihood has no maximum. Drop that channel, or hold R fixed."
-            )
+    if len(complete) > 2 * len(floor) + 10 and (copy := first_dependent(complete, floor)) is not None:
+        raise ValueError(
+            f"Channel {copy} of y duplicates an earlier channel, or is a linear combination of them, so the "
+            f"likelihood has no maximum. Drop that channel{remedy}."
+        )
+
+
+def first_dependent(table: Float[np.ndarray, "N k"], floor: Float[np.ndarray, " k"]) -> int | None:
+    """The first column that those before it, and a constant, determine to within its floor."""
+    left = np.abs(np.diag(np.linalg.qr(table - table.mean(0), mode="r"))) / len(table) ** 0.5
+    return next((k for k, least in enumerate(floor) if k == len(left) or left[k] <= least), None)
 
 
 def ceilings(problems: Problems, scored: AnyArray) -> Float[AnyArray, " K"]:
@@ -80,9 +93,8 @@ def count_scored(model: Any, pool: Pool, method: Any = None) -> AnyArray:
         filtered = block.run("filter", model, method)
         residual, status, y = on_host(filtered.standardized_residual, filtered.status, block.data.y)
         xp = namespace(residual)
-        return block.total(
-            xp.where(status == 0, (xp.isnan(residual) & ~xp.isnan(y)).sum((-2, -1)), 0).astype(y.dtype)
-        )
+        count = (xp.isnan(residual) & ~xp.isnan(y)).sum((-2, -1))
+        return block.total(xp.where(status == 0, count, 0).astype(y.dtype))
 
     readings, skipped = on_host(pool.readings, pool.sum(unscored))
     return readings - namespace(skipped).round(skipped)

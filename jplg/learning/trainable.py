@@ -1,6 +1,7 @@
 """A model whose leaves may take any values, for an optimiser of the user's own."""
 
 import hashlib
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -15,9 +16,11 @@ from jplg.core.checks import concrete, full_precision
 from jplg.core.factored import factor_frozen
 from jplg.core.lyapunov import is_stable
 from jplg.core.optimize import to_host
+from jplg.core.pytrees import replaced
 from jplg.inference.arguments import check_model, in_precision
-from jplg.learning.coordinates import Moves, unconstrained
+from jplg.learning.coordinates import unconstrained
 from jplg.learning.masks import Layout, Selection, free_entries
+from jplg.learning.moves import Moves
 from jplg.models import Model
 from jplg.models.lds import LDS
 
@@ -25,12 +28,15 @@ _BISECTIONS = 16
 
 
 class _Constant:
-    """Arrays that are not leaves, so that no optimiser sees them. Equal ones share a compilation."""
+    """Arrays that are not leaves, so that no optimiser sees them. Equal ones share a compilation.
+
+    Traced ones are closed over, and so last only as long as their trace.
+    """
 
     def __init__(self, moves: Moves):
         self.moves, (leaves, structure) = moves, jax.tree.flatten(moves)
-        digests = tuple((a.shape, a.dtype, hashlib.sha256(a.tobytes()).digest()) for a in leaves)
-        self.key = structure, digests
+        digests = (hashlib.sha256(a.tobytes()).digest() if concrete(a) else id(a) for a in leaves)
+        self.key = structure, tuple(digests), tuple((a.shape, a.dtype) for a in leaves)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -51,8 +57,7 @@ class Trainable(eqx.Module):
     Args:
         model: Any model.
         trainable: What may change, as in `refine`. The default includes the initial mean and covariance.
-        fixed: What must not change. It is no leaf, so weight decay leaves it alone too. Only if
-            `model` is traced does it stay among the leaves, with a gradient of zero.
+        fixed: What must not change. It is no leaf, so weight decay leaves it alone too.
 
     Example:
         >>> free = jplg.Trainable(jplg.LDS(A=0.9, H=1, Q=1, R=2, initial_mean=0, initial_cov=1), fixed="A")
@@ -62,23 +67,32 @@ class Trainable(eqx.Module):
     """
 
     coordinates: list[Array]
-    _constant: _Constant | None = eqx.field(static=True)
-    _traced: Moves | None  # A traced model cannot be static.
+    _constant: _Constant = eqx.field(static=True)
+    _scales: Moves | None  # Those of free arrays that were traced. They have no gradient.
 
     def __init__(self, model: Model, trainable: Selection = None, fixed: Selection = None):
         check_model(model)
         model = in_precision(model, jnp.result_type(*filter(eqx.is_inexact_array, jax.tree.leaves(model))))
-        moves = to_host(
-            unconstrained(to_host(model), free_entries(model, trainable, fixed, learn_start=True))
-        )
-        self.coordinates = to_jax(moves.origin(0))
-        self._constant, self._traced = (_Constant(moves), None) if concrete(moves) else (None, moves)
+        free = free_entries(model, trainable, fixed, learn_start=True)
+        moves = unconstrained(to_host(model), free)
+        self.coordinates, moves = to_jax(moves.origin(0)), jax.tree.map(to_host, moves)
+        traced = jax.tree.map(lambda array: not concrete(array), moves)
+        wholly_free = jax.tree.unflatten(jax.tree.structure(model), [mask is True for mask in free])
+        scales = replaced(traced, model=jax.tree.map(operator.and_, traced.model, wholly_free))
+        self._scales = None if concrete(moves) else eqx.filter(moves, scales)
+        self._constant = _Constant(eqx.filter(moves, scales, inverse=True))
 
     @property
     def model(self) -> Model:
         """The model at these leaves."""
-        moves = lax.stop_gradient(self._traced) if self._constant is None else self._constant.moves
-        return _model(moves, self.coordinates)
+        moves = eqx.combine(lax.stop_gradient(self._scales), self._constant.moves)
+        try:
+            return _model(moves, self.coordinates)
+        except jax.errors.UnexpectedTracerError as error:
+            raise ValueError(
+                "This Trainable holds arrays fixed that were traced, and it has left their jit or vmap. "
+                "Build it outside, from a model with batch axes if there are several, or return its .model."
+            ) from error
 
 
 @jax.jit

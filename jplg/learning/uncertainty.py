@@ -16,24 +16,18 @@ from jplg.core.checks import ArrayInput, concrete
 from jplg.core.optimize import Rows, put, take, to_host
 from jplg.core.precision import public
 from jplg.core.pytrees import assembled, replaced
-from jplg.inference.data import read_series
+from jplg.learning import driver
 from jplg.learning.constraints import Bounded, Constraint, Positive, PositiveDefinite, Stochastic
-from jplg.learning.driver import (
-    Chart,
-    Curvature,
-    Objectives,
-    Survey,
-    curvature_at,
-    difference_step,
-    gradients,
-)
+from jplg.learning.driver import Chart, Curvature, Objectives, Survey, difference_step
+from jplg.learning.entries import Entries, lines_with_errors
 from jplg.learning.likelihoods import Goal, Likelihoods, Options, at
-from jplg.learning.masks import Layout, Mask, as_array
+from jplg.learning.masks import Layout
 from jplg.learning.parametric import Parameters, Parametric
 from jplg.learning.pooling import Block, Pool
 from jplg.learning.problems import pose
+from jplg.learning.records import with_one_batch
 from jplg.learning.refine import FreeLeaves, one_each
-from jplg.learning.result import Refined, earlier_rows, entry_name, path_name, shaped
+from jplg.learning.result import Refined, earlier_rows, shaped
 from jplg.methods.base import Method
 from jplg.models.plg import PLG
 
@@ -73,10 +67,7 @@ class StandardErrors(eqx.Module):
     def __repr__(self) -> str:
         if not (eqx.is_array(self.cov) and concrete(self.cov) and self.cov.ndim == 2):
             return eqx.tree_pformat(self)
-        width = max(map(len, self.names))
-        rows = zip(self.names, np.asarray(self._values), np.sqrt(np.diag(self.cov)), strict=True)
-        lines = [f"{name:{width}} {value:12.5g} {describe_error(error):>12}" for name, value, error in rows]
-        return "\n".join([f"{'':{width}} {'estimate':>12} {'std. error':>12}", *lines])
+        return "\n".join(lines_with_errors(self.names, np.asarray(self._values), np.sqrt(np.diag(self.cov))))
 
 
 @public
@@ -121,18 +112,14 @@ def standard_errors(
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}; got {kind!r}.")
     if not isinstance(result, Refined):
-        raise TypeError(
-            f"result must come from maximize_likelihood, refine or em; got {type(result).__name__}."
-        )
+        raise TypeError(f"result must come from maximize_likelihood or refine; got {type(result).__name__}.")
     batch = np.shape(result.steps)
     if batch and not concrete(result, y, u) and result.groups is None:
         each = eqx.filter_vmap(lambda *one: standard_errors(*one, kind=kind, method=method))
-        y, u = (None if series is None else read_series("y or u", series)[0] for series in (y, u))
-        return each(result, *jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), (y, u)))
+        return each(result, *with_one_batch(y, u, batch))
     first = result.series((0,) * len(batch)) if batch else result
     (entries, limits), estimate = _entries(first), result.model if result.params is None else result.params
-    names = entries.names()
-    values = entries.values(estimate, len(batch))
+    names, values = entries.names, entries.values(estimate)
     known = getattr(result, "errors", None)
     if result._cov is not None and kind == "hessian":  # The fit of a structure has found them already.
         return StandardErrors(estimate, known, result._cov, names, limits, to_jax(values))
@@ -148,16 +135,16 @@ def standard_errors(
     elif result._point is not None:
         likelihoods = Parameters(Parametric(result._build.func, first._constraints), problems, options)
     else:
-        bounds = assembled(
-            Bounded, value=point[0], lower=entries.values(limits[0]), upper=entries.values(limits[1])
-        )
-        likelihoods = Parameters(_Filling(result._build.func, bounds, entries), problems, options)
+        lower, upper = map(entries.values, limits)
+        bounds = assembled(Bounded, value=point[0], lower=lower, upper=upper)
+        family = _Filling(result._build.func, bounds, entries, first.params)
+        likelihoods = Parameters(family, problems, options)
         point = namespace(point).stack([replaced(bounds, value=row).unconstrain() for row in point])
     everyone = np.arange(len(problems))
     survey = likelihoods.survey(everyone, point)
 
     def entries_at(positions: AnyArray) -> AnyArray:
-        return entries.values(likelihoods.bind(_subjects, everyone, survey.chart, positions)(), 2)
+        return entries.values(likelihoods.bind(_subjects, everyone, survey.chart, positions)())
 
     outer = None if kind == "hessian" else likelihoods.bind(_outer_products, everyone, *survey)()
     cov, distance = shaped(problems, covariance(likelihoods, everyone, survey, entries_at, outer, kind))
@@ -200,7 +187,7 @@ def covariance(
     Returns:
         The covariances, and how many standard errors each point is from a stationary one.
     """
-    gradient, directions, curvatures = curvature or curvature_at(objectives, which, survey, central=True)
+    gradient, directions, curvatures = curvature or driver.curvature_at(objectives, which, survey, True)
     xp, (count, size), dtype = namespace(gradient), gradient.shape, gradient.dtype
     readings = objectives.problems.readings[which].clip(1).astype(dtype)[:, None, None]
     root, eye = directions / abs(curvatures[:, None]) ** 0.5, np.eye(size, dtype=dtype)[None]
@@ -208,7 +195,7 @@ def covariance(
     if len(again := np.flatnonzero(curvatures[:, 0] < _WELL_DETERMINED) if curvature else np.arange(count)):
         step = xp.maximum(0.01 / readings[again] ** 0.5, difference_step(dtype))
         steps = xp.hstack([root.mT, -root.mT])[again] * step
-        slopes = gradients(objectives, which[again], take(survey.chart, again), steps)
+        slopes = driver.gradients(objectives, which[again], take(survey.chart, again), steps)
         second = (slopes[:, :size] - slopes[:, size:]) @ root[again] / (2 * step)
         hessian = put(hessian, again, second) if curvature else second
     flat = ~(abs(hessian.diagonal(0, 1, 2) - 1.25) < 0.75)
@@ -254,10 +241,6 @@ def _outer_products(goal: Goal, pool: Pool, chart: Chart, origin: Array) -> Arra
     return pool.sum(of_block)
 
 
-def describe_error(error: Any) -> str:
-    return "on its bound" if np.isnan(error) else "undetermined" if np.isinf(error) else f"{error:.4g}"
-
-
 def normal_quantile(level: float) -> float:
     """How many standard deviations either side of the mean hold the share `level` of a normal."""
     if not 0 < level < 1:
@@ -265,55 +248,17 @@ def normal_quantile(level: float) -> float:
     return statistics.NormalDist().inv_cdf((1 + level) / 2)
 
 
-class _Entries(eqx.Module):
-    """The free entries of a pytree, as one vector."""
-
-    estimate: PyTree
-    free: tuple[Mask, ...] = eqx.field(static=True)
-    symmetric: tuple[int, ...] = eqx.field(static=True)
-
-    def masks(self) -> list[np.ndarray]:
-        leaves = jax.tree.leaves(self.estimate)
-        masks = [as_array(mask, leaf.shape) for mask, leaf in zip(self.free, leaves, strict=True)]
-        return [np.tril(mask) if place in self.symmetric else mask for place, mask in enumerate(masks)]
-
-    def values(self, tree: PyTree, batch: int = 0) -> AnyArray:
-        """Those of a tree like the estimate, with this many batch axes."""
-        pairs = zip(to_host(jax.tree.leaves(tree)), self.masks(), strict=True)
-        parts = [
-            leaf.reshape(*leaf.shape[:batch], mask.size)[..., np.flatnonzero(mask)] for leaf, mask in pairs
-        ]
-        return namespace(parts).concatenate([part for part in parts if part.size] or parts, -1)
-
-    def fill(self, tree: PyTree, vector: AnyArray) -> PyTree:
-        leaves, structure = jax.tree.flatten(to_host(tree))
-        for place, mask in enumerate(self.masks()):
-            if mask.any():
-                index = np.where(mask, np.cumsum(mask).reshape(mask.shape), 0)
-                index = np.maximum(index, index.mT) if place in self.symmetric else index
-                part, vector = vector[..., index - 1].astype(leaves[place].dtype), vector[..., mask.sum() :]
-                leaves[place] = namespace(part, leaves).where(
-                    np.broadcast_to(index > 0, part.shape), part, leaves[place]
-                )
-        return jax.tree.unflatten(structure, leaves)
-
-    def names(self) -> tuple[str, ...]:
-        pairs = zip(jax.tree.leaves_with_path(self.estimate), self.masks(), strict=True)
-        return tuple(
-            entry_name(path_name(a[0]), at, mask.shape) for a, mask in pairs for at in np.argwhere(mask)
-        )
-
-
 class _Filling(Parametric):
     """The parameters are a vector, which fills the free entries of the others."""
 
-    entries: _Entries
+    entries: Entries = eqx.field(static=True)
+    others: PyTree
 
     def subject(self, point: PyTree) -> PyTree:
-        return to_jax(self.entries.fill(self.entries.estimate, super().subject(point)))
+        return to_jax(self.entries.fill(self.others, super().subject(point)))
 
 
-def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]]:
+def _entries(result: Refined) -> tuple[Entries, tuple[list[Array], list[Array]]]:
     """The parameters of one fit, and the least and the most that each leaf may be."""
     if isinstance(result.model, PLG) and result.params is None:
         raise ValueError(
@@ -321,22 +266,23 @@ def _entries(result: Refined) -> tuple[_Entries, tuple[list[Array], list[Array]]
             "your own parameters with jplg.maximize_likelihood."
         )
     if result._limits:
-        entries, limits = _Entries(result.params, result._free, ()), list(result._limits)
+        entries, limits = Entries(result.params, 0, result._free), list(result._limits)
     elif result._build is None:
         layout = Layout(result.model)
-        entries = _Entries(result.model, result._free, tuple(layout.covariances()))
+        entries = Entries(result.model, 0, result._free, layout.covariances())
         known = dict.fromkeys(layout.variances() + layout.declared("positive_fields"), Positive.limits)
         known |= dict.fromkeys(layout.probabilities(), Stochastic.limits)
         limits = [known.get(place, Constraint.limits) for place in range(len(layout.leaves))]
     else:
         nodes = jax.tree.leaves(result._constraints, is_leaf=lambda node: isinstance(node, Constraint))
         symmetric = tuple(place for place, node in enumerate(nodes) if isinstance(node, PositiveDefinite))
-        entries = _Entries(result.params, (True,) * len(nodes), symmetric)
+        entries = Entries(result.params, 0, symmetric=symmetric)
         limits = [
             (a.lower, a.upper) if isinstance(a, Bounded) else getattr(a, "limits", Constraint.limits)
             for a in nodes
         ]
-    lower, upper, leaves = list[Any](), list[Any](), jax.tree.leaves(entries.estimate)
+    lower, upper = list[Any](), list[Any]()
+    leaves = jax.tree.leaves(result.model if result.params is None else result.params)
     for place, (leaf, ends) in enumerate(zip(leaves, to_host(limits), strict=True)):
         least = np.where(np.eye(leaf.shape[-1]), 0, -np.inf) if place in entries.symmetric else ends[0]
         for side, end in ((lower, least), (upper, ends[1])):

@@ -42,6 +42,16 @@ def test_it_finds_its_own_start_and_the_dynamics(true, given, float32):
         assert jplg.fit(y, start=result).steps < result.steps
 
 
+@pytest.mark.parametrize("shape", [{"dim": 1}, {"structure": Level()}], ids=["dim", "structure"])
+def test_going_on_from_a_fit_holds_what_was_given(shape):
+    y = population(jplg.NegativeBinomial(0.3))[1][:8, :, :2]
+    earlier = jplg.fit(y, density=jplg.NegativeBinomial(0.7), **shape)
+    for density, held in ((None, 0.7), (jplg.NegativeBinomial(0.2), 0.2)):
+        assert_allclose(jplg.fit(y, start=earlier, density=density).model.density.dispersion, held, rtol=1e-5)
+    freed = jplg.fit(y, start=earlier, density=jplg.NegativeBinomial())
+    assert freed.parameter_count > earlier.parameter_count and freed.log_likelihood > earlier.log_likelihood
+
+
 def test_a_static_structure_is_a_poisson_regression():
     rng = np.random.default_rng(0)
     year = 1990 + np.arange(120) / 12

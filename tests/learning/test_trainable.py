@@ -127,6 +127,31 @@ def test_it_can_be_built_under_a_trace_and_stored(tmp_path):
 
 
 @pytest.mark.slow
+def test_traced_arrays_are_held_under_weight_decay_too():
+    optimizer = optax.adamw(0.1, weight_decay=1.0)
+
+    @jax.jit
+    @jax.numpy_dtype_promotion("standard")
+    def step(free, state):
+        updates, state = optimizer.update(jax.grad(lambda a: a.model.Q.sum())(free), state, free)
+        return optax.apply_updates(free, updates), state
+
+    def train(model):
+        free = jplg.Trainable(model, fixed={"A": True, "R": OFF_DIAGONAL})
+        return jax.lax.fori_loop(0, 5, lambda _, carry: step(*carry), (free, optimizer.init(free)))[0].model
+
+    models = jplg.stack([lds(), lds(A=SYSTEM["A"] / 2)])
+    for transform in (jax.jit, jax.vmap):
+        found = transform(train)(models)
+        assert_array_equal(found.A, models.A)
+        assert_array_equal(found.R[:, OFF_DIAGONAL], models.R[:, OFF_DIAGONAL])
+        assert (found.Q[:, 0, 0] < models.Q[:, 0, 0]).all()
+        assert_allclose(transform(jplg.Trainable)(models).model.Q, models.Q)
+        with pytest.raises(ValueError, match="left their jit or vmap"):
+            _ = transform(lambda model: jplg.Trainable(model, fixed="A"))(models).model
+
+
+@pytest.mark.slow
 def test_a_gp_keeps_its_data():
     x = np.linspace(-1, 1, 5)[:, None]
     gp = jplg.GP(x, np.sin(x), lengthscales=1.0, signal_variance=1.0, noise_variance=0.1)

@@ -1,17 +1,20 @@
 """Each part's share of the readings."""
 
-import jax
+from typing import Any
+
 import numpy as np
 from jaxtyping import Array, Float
 
-from jplg.core.backend import to_jax
+from jplg.core.backend import matvec, to_jax
 from jplg.core.checks import ArrayInput, concrete
+from jplg.core.optimize import to_host
 from jplg.core.precision import public
 from jplg.identify.structural.result import StructuralFit
 from jplg.inference.arguments import prepare
 from jplg.inference.results import Estimates
 from jplg.inference.verbs import smooth
 from jplg.models.markers import with_time
+from jplg.models.structural.readings import Readings
 
 
 class Component(Estimates):
@@ -58,33 +61,27 @@ def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None
         raise TypeError("components cannot be traced. Use jplg.smooth on result.model.")
     smoothed, assembly = smooth(result.model, y, u), result._space.assembly
     model, data, _ = prepare(result.model, y, u)
-    H, mean, cov, y, u = jax.tree.map(
-        np.asarray, (with_time(model.H, 2), smoothed.mean, smoothed.cov, data.y, data.u)
-    )
-    channels = y.shape[-1]
+    H, mean, cov, y, u = to_host((with_time(model.H, 2), smoothed.mean, smoothed.cov, data.y, data.u))
 
     def component(own: np.ndarray, own_cov: np.ndarray, states: slice) -> Component:
-        own, own_cov = (np.asarray(array, mean.dtype) for array in (own, own_cov))
         arrays = own, own_cov, mean[..., states], cov[..., states, states]
-        placed = to_jax(arrays)
+        placed = to_jax([np.asarray(array, mean.dtype) for array in arrays])
         return Component(placed[0], placed[1], smoothed.status, smoothed.lengths, placed[2], placed[3])
 
-    parts, first, blocks = {}, 0, assembly.blocks(assembly.values(jax.tree.map(np.asarray, result.params)))
-    if assembly.density:
-        del blocks["density"]
+    def of_states(states: slice, known: Any = 0) -> Component:
+        own = matvec(H[..., states], mean[..., states]) + known
+        return component(own, _spread(H[..., states], cov[..., states, states]), states)
+
+    parts, first, blocks = {}, 0, assembly.blocks(assembly.values(to_host(result.params)))
     for name, block in blocks.items():
+        known = 0 if block.D is None else u @ block.D.mT
+        known = known + (0 if block.observation_offset is None else block.observation_offset[..., None, :])
         states = slice(first, first := first + len(block.diffuse) - block.idiosyncratic)
-        own = (H[..., states] @ mean[..., states, None])[..., 0]
-        if block.D is not None:
-            own = own + u @ block.D.mT
-        if block.observation_offset is not None:
-            own = own + block.observation_offset[..., None, :]
-        parts[name] = component(own, _spread(H[..., states], cov[..., states, states]), states)
+        if not isinstance(assembly.parts[name], Readings):
+            parts[name] = of_states(states, known)
         if block.idiosyncratic:
-            states = slice(first, first := first + block.idiosyncratic)
-            own = (H[..., states] @ mean[..., states, None])[..., 0]
             label = "idiosyncratic" if name == "factors" else f"{name}_idiosyncratic"
-            parts[label] = component(own, _spread(H[..., states], cov[..., states, states]), states)
+            parts[label] = of_states(slice(first, first := first + block.idiosyncratic))
 
     # The noise is what the other parts leave of a reading. In a gap the readings say nothing of it.
     seen, noises = ~np.isnan(y), {name: block.R for name, block in blocks.items() if block.R is not None}
@@ -94,10 +91,9 @@ def components(result: StructuralFit, y: ArrayInput, u: ArrayInput | None = None
     for name, R in noises.items():
         variance = np.diagonal(R, axis1=-2, axis2=-1)
         share = np.divide(variance, total, np.zeros(np.shape(total)), where=total > 0)[..., None, :]
-        unknown = (variance[..., None, :] * (1 - share * seen))[..., None] * np.eye(channels)
-        parts[name] = component(
-            share * left, share[..., None] * left_cov * share[..., None, :] + unknown, slice(0)
-        )
+        unknown = (variance[..., None, :] * (1 - share * seen))[..., None] * np.eye(y.shape[-1])
+        own_cov = share[..., None] * left_cov * share[..., None, :] + unknown
+        parts[name] = component(share * left, own_cov, slice(0))
     return parts
 
 

@@ -22,7 +22,7 @@ from jplg.learning.pooling import Pool
 from jplg.learning.problems import of_records, owners
 from jplg.learning.records import Records
 from jplg.learning.result import FitStatus, earlier_rows, fields_of, shaped
-from jplg.learning.screening import ceilings
+from jplg.learning.screening import ceilings, first_fault
 from jplg.learning.uncertainty import covariance
 from jplg.models.batches import with_batch
 from jplg.models.regression import RegressionLDS
@@ -30,7 +30,7 @@ from jplg.models.structural.blocks import model_of
 from jplg.models.structural.parameters import Domain
 from jplg.models.structural.readings import Readings
 from jplg.models.structural.regression import Regression
-from jplg.models.structural.structure import Assembly, Setting, Structure
+from jplg.models.structural.structure import Assembly, Setting, Structure, Sum
 from jplg.models.structural.summary import Summary
 from jplg.models.with_density import check_density
 
@@ -64,7 +64,8 @@ def estimate(
         )
     if density is not None and isinstance(structure, Structure):
         check_density(density, records.channels, complete=False)
-        structure += Readings(to_host(density))
+        parts = (part for part in structure.parts if not isinstance(part, Readings))  # An earlier fit's.
+        structure = Sum((*parts, Readings(to_host(density))))
     with host_float64(), np.errstate(all="ignore"):
         setting = Setting(records.channels, records.inputs, bool(owner.max() + 1 < len(records)))
         space, (series, inputs) = Space(Assembly(structure, setting)), records.joined(owner)
@@ -98,20 +99,16 @@ def estimate(
     with np.errstate(over="ignore", under="ignore"):
         params, errors, cov = (jax.tree.map(lambda a: a.astype(records.dtype), part) for part in estimates)
     model = space.assembly.model({name: a.reshape(shape + a.shape[1:]) for name, a in params.items()})
-    names, parameters = sorted(params), space.assembly.parameters
+    names, given, parameters = sorted(params), space.given, space.assembly.parameters
+    coefficients = records.channels * records.inputs * isinstance(space.example, RegressionLDS)
     return StructuralFit(
         to_jax(with_batch(model, shape)) if shape else model,
         **fields_of(problems, maxima, scored, status),
         **shaped(problems, {"params": params, "errors": errors, "_cov": cov}),
-        parameter_count=space.size
-        + records.channels * records.inputs * isinstance(space.example, RegressionLDS),
+        parameter_count=space.size + coefficients,
         _space=space,
-        _free=tuple(
-            name in space.given and tuple(np.isnan(space.given[name]).ravel().tolist()) for name in names
-        ),
-        _limits=tuple(
-            (parameters[name].domain if name in space.given else Domain()).limits for name in names
-        ),
+        _free=tuple(name in given and tuple(np.isnan(given[name]).ravel().tolist()) for name in names),
+        _limits=tuple((parameters[name].domain if name in given else Domain()).limits for name in names),
         _build=functools.partial(space.assembly.model),
     )
 
@@ -128,16 +125,11 @@ def _begin(likelihoods: StructuralLikelihoods, summary: Summary) -> tuple[Beginn
         # What is predicted to within rounding, such as a straight line under a trend, has no noise to fit.
         rounding = np.maximum(np.finfo(problems.dtype).eps, 1e-13) * np.maximum(-least, most)
         constant |= ratio * summary.deviation <= rounding
-        summary.deviation = summary.deviation * np.where(
-            (ratio > 0) & np.isfinite(ratio) & ~constant, ratio, 1
-        )
+        usable = (ratio > 0) & np.isfinite(ratio) & ~constant
+        summary.deviation = summary.deviation * np.where(usable, ratio, 1)
         starts = space.starts(summary)
-    faults = (
-        problems.invalid,
-        (total <= space.size) | (scored.min(1) == 0),
-        constant.any(1) & space.variances.any(),
-    )
-    return starts, total, np.select(faults, [FitStatus.FAILED, FitStatus.TOO_SHORT, FitStatus.CONSTANT], 0)
+    short, noiseless = (total <= space.size) | (scored.min(1) == 0), constant.any(1) & space.variances.any()
+    return starts, total, first_fault(problems, short, noiseless)
 
 
 def _points(
@@ -155,10 +147,9 @@ def _points(
         loss, gradient = likelihoods.losses(rows, chart)(origin)
         # The slope by that factor tells the residuals' mean square.
         share = (scored / problems.readings)[rows]
-        square = 1 - (gradient * np.tanh(chart.point) * space.variances).sum(-1) / share  # type: ignore[attr-defined]
-        square = np.where((square > 0) & np.isfinite(square) & rescale, square, 1).reshape(
-            *points.shape[:2], 1
-        )
+        slope = (gradient * np.tanh(points.reshape(len(rows), -1)) * space.variances).sum(-1)
+        square = (1 - slope / share).reshape(*points.shape[:2], 1)
+        square = np.where((square > 0) & np.isfinite(square) & rescale, square, 1)
         points = np.where(space.variances, np.arcsinh(np.sinh(points) * square**0.5), points)
         loss = loss + share * (np.log(square) + 1 - square).ravel() / 2
         return np.take_along_axis(points, np.argsort(loss.reshape(square.shape), 1)[:, :count], 1)
@@ -170,17 +161,11 @@ def _points(
     points = np.hstack([*usual, others, best(starts.corners, 3, gaussian), scattered])
     if earlier is None:
         return points
-    shapes = [
-        {name: a.shape for name, a in own.given.items()} for own in (space, getattr(earlier, "_space", space))
-    ]
-    if not isinstance(earlier, StructuralFit) or shapes[0] != shapes[1]:
+    if not (isinstance(earlier, StructuralFit) and earlier._space.shapes == space.shapes):
         raise ValueError(f"start must be an earlier result of fit, with the parameters {list(space.given)}.")
     params, status = earlier_rows(earlier, (earlier.params, earlier.status), problems)
-    values = {
-        name: own.from_public(params[name].astype(float), name)
-        for name, own in space.assembly.parameters.items()
-    }
-    warm = space.free(values, starts.unit)
+    parameters = space.assembly.parameters.items()
+    warm = space.free({k: own.from_public(params[k].astype(float), k) for k, own in parameters}, starts.unit)
     # A series that had no estimate is searched from the usual starts.
     usable = (status < FitStatus.CONSTANT) & np.isfinite(warm).all(1)
     points[usable] = np.nan
@@ -195,10 +180,8 @@ def _search(
     ceiling: np.ndarray,
     progress: bool,
 ) -> Maxima:
-    point = (starts.usual, starts.unit)
-    readings = likelihoods.problems.readings.clip(1)
-    size = likelihoods.size
-    if size:
+    point, readings = (starts.usual, starts.unit), likelihoods.problems.readings.clip(1)
+    if size := likelihoods.size:
         dense = not likelihoods.space.variances.all()
         settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=1, dense=dense)
         return maximize(likelihoods, point, status == 0, ceiling, settings)
@@ -257,9 +240,8 @@ def _estimates(
         if len(which):
             survey = likelihoods.survey(which, take(maxima.point, which))
             entries = functools.partial(_entries_at, space, take(survey.chart, np.s_[:, None]))
-            found, distance = covariance(
-                likelihoods, which, survey, entries, curvature=take(maxima.curvature, which)
-            )
+            curvature = take(maxima.curvature, which)
+            found, distance = covariance(likelihoods, which, survey, entries, curvature=curvature)
             cov[which] = np.where(distance[:, None, None] > 0.25, np.inf, found)
     # With no noise at all, the model of a series that was not fitted fails in the verbs too, and says so.
     values = space.values(*(np.where(unfitted[:, None], k, a) for k, a in enumerate(maxima.point)))
@@ -267,10 +249,8 @@ def _estimates(
     for name, parameter in space.assembly.parameters.items():
         free = np.isnan(space.given[name])
         error = np.where(free, space.spread(name, deviations), 0) if free.any() else np.zeros(free.shape)
-        params[name], errors[name] = (
-            parameter.to_public(np.broadcast_to(a, (len(everyone), *free.shape)))
-            for a in (values[name], error)
-        )
+        both = (np.broadcast_to(array, (len(everyone), *free.shape)) for array in (values[name], error))
+        params[name], errors[name] = map(parameter.to_public, both)
 
     if isinstance(model := space.example, RegressionLDS) and not space.assembly.setting.pooled:
         name = next(name for name, part in space.assembly.parts.items() if isinstance(part, Regression))

@@ -161,15 +161,13 @@ def score(
         found = linear_pass("scores" if wanted else "log_likelihood", arrays, wanted)
         value = value + np.where(weights > 0, found["log_likelihood"], 0).sum(-1)
         weights = weights[..., None, None, None]
-        scores = {
-            name: total + (weights * found[name]).sum(1, keepdims=True) for name, total in scores.items()
-        }
+        for name in wanted:
+            scores[name] = scores[name] + (weights * found[name]).sum(1, keepdims=True)
     if start:  # A and Q also act by way of `P = A P Aᵀ + Q`, whose adjoint is a Lyapunov equation too.
         adjoint = refined_sum(A[block].mT, scores["by_initial_cov"][block])
-        for name in own.keys() & {"A", "Q"}:
-            scores[f"by_{name}"][block] += (
-                adjoint if name == "Q" else 2 * adjoint @ A[block] @ cov.root @ cov.root.mT
-            )
+        through = {"Q": adjoint, "A": 2 * adjoint @ A[block] @ cov.root @ cov.root.mT}
+        for name in own.keys() & through:
+            scores[f"by_{name}"][block] += through[name]
     gradient = np.zeros(free.shape)
     for name, array in moving.items():
         gradient += (array.imag.reshape(count, size, -1) @ scores[f"by_{name}"].reshape(count, -1, 1))[..., 0]

@@ -1,5 +1,6 @@
 """The result of fitting a structure."""
 
+import collections
 from typing import Any
 
 import equinox as eqx
@@ -7,8 +8,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jplg.core.checks import concrete
-from jplg.learning.result import Refined, entry_name
-from jplg.learning.uncertainty import describe_error
+from jplg.learning.entries import Entries, lines_with_errors
+from jplg.learning.result import Refined
 from jplg.models.structural.structure import Structure
 
 
@@ -45,13 +46,10 @@ class StructuralFit(Refined):
         return super().table() | {f"{name}_std": error for name, error in self._entries(self.errors).items()}
 
     def _entries(self, tree: dict[str, Array]) -> dict[str, np.ndarray]:
-        batch, given, entries = np.ndim(self.steps), self._space.given, {}
-        for name in [*given, *(name for name in tree if name not in given)]:
-            array = np.asarray(tree[name])
-            core = array.shape[batch:]
-            for index in np.argwhere(np.isnan(given[name]).reshape(core) if name in given else np.ones(core)):
-                entries[entry_name(name, index, core)] = array[(..., *index)]
-        return entries
+        given = self._space.given
+        tree = collections.OrderedDict((name, tree[name]) for name in given | tree)
+        free = [tuple(np.isnan(given[name]).flat) if name in given else True for name in tree]
+        return Entries(tree, np.ndim(self.steps), free).by_name(tree)
 
     def __repr__(self) -> str:
         if not (eqx.is_array(self.steps) and concrete(self.log_likelihood)):
@@ -59,10 +57,5 @@ class StructuralFit(Refined):
         return f"{self.structure!r}\n{super().__repr__()}"
 
     def _estimate_lines(self) -> list[str]:
-        if not (estimates := self.estimates()):
-            return []
-        width, errors = max(map(len, estimates)), self._entries(self.errors)
-        lines = [f"{'':{width}} {'estimate':>12} {'std. error':>14}"]
-        for name, value in estimates.items():
-            lines.append(f"{name:{width}} {value:12.6g} {describe_error(errors[name]):>14}")
-        return lines
+        estimates = self.estimates()
+        return lines_with_errors(list(estimates), estimates.values(), self._entries(self.errors).values())

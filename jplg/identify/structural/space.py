@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from jplg.core.backend import AnyArray, namespace
 from jplg.learning.scaling import whiten
 from jplg.models.lds import LDS
 from jplg.models.structural.blocks import model_of
-from jplg.models.structural.parameters import Variance
+from jplg.models.structural.parameters import Start, Variance
 from jplg.models.structural.regression import Regression
 from jplg.models.structural.structure import Assembly, Constant
 from jplg.models.structural.summary import Summary
@@ -36,16 +37,18 @@ class Space:
         self.assembly, self.given, self.places = assembly, {}, {}
         self.size, self._sources = 0, {}
         for name, parameter in assembly.parameters.items():
-            given = np.nan if parameter.given is None else parameter.given
-            given = parameter.from_public(np.asarray(given), name)
-            if given.shape != parameter.shape:
-                raise ValueError(
-                    f"{name} must have shape {parameter.public_shape}; got {parameter.given.shape}."
-                )
+            given = np.asarray(np.nan if parameter.given is None else parameter.given)
+            if (given := parameter.from_public(given, name)).shape != parameter.shape:
+                wanted = parameter.public_shape
+                raise ValueError(f"{name} must have shape {wanted}; got {parameter.given.shape}.")
             free = np.isnan(given)
             self.given[name], self.places[name] = given, self.size + np.arange(free.sum())
             self._sources[name] = self.size + np.maximum(np.cumsum(free) - 1, 0).reshape(free.shape)
             self.size += int(free.sum())
+        self.shapes = {name: given.shape for name, given in self.given.items()}
+        self.estimated = [name for name, places in self.places.items() if len(places)]
+        domains = (a.domain for name, a in assembly.parameters.items() for _ in self.places[name])
+        self.variances = np.array([isinstance(domain, Variance) for domain in domains], bool)
         self._key = repr(assembly.structure), assembly.setting
 
     def __hash__(self) -> int:
@@ -54,26 +57,14 @@ class Space:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._key == other._key
 
-    @property
-    def variances(self) -> np.ndarray:
-        """`(size,)`: which free numbers are variances."""
-        kinds = [
-            (isinstance(p.domain, Variance), self.places[name])
-            for name, p in self.assembly.parameters.items()
-        ]
-        return np.array([kind for kind, places in kinds for _ in places], bool)
-
     def values(self, free: AnyArray, unit: AnyArray) -> dict[str, AnyArray]:
         """Every parameter in its full shape. One that is wholly given has no batch axes."""
         values = dict(self.given)
-        for name, given in self.given.items():
-            if len(self.places[name]):
-                value = self.assembly.parameters[name].domain.value(
-                    self.spread(name, free), self.spread(name, unit)
-                )
-                whole = len(self.places[name]) == given.size
-                given = given.reshape((1,) * (free.ndim - 1) + given.shape)
-                values[name] = value if whole else namespace(free).where(np.isnan(given), value, given)
+        for name in self.estimated:
+            domain, given = self.assembly.parameters[name].domain, self.given[name][(None,) * (free.ndim - 1)]
+            value = domain.value(self.spread(name, free), self.spread(name, unit))
+            whole = len(self.places[name]) == given.size
+            values[name] = value if whole else namespace(free).where(np.isnan(given), value, given)
         return values
 
     def spread(self, name: str, vector: AnyArray) -> AnyArray:
@@ -82,53 +73,38 @@ class Space:
 
     def gather(self, values: dict[str, Any], batch: tuple[int, ...]) -> np.ndarray:
         """The free entries of the parameters, as a vector."""
-        parts = [
-            np.broadcast_to(values[name], batch + given.shape)[..., np.isnan(given)]
-            for name, given in self.given.items()
-            if len(self.places[name])
-        ]
+        whole = {name: np.broadcast_to(values[name], batch + self.shapes[name]) for name in self.estimated}
+        parts = (array[..., np.isnan(self.given[name])] for name, array in whole.items())
         return np.concatenate([np.zeros((*batch, 0)), *parts], -1)
 
     def free(self, values: dict[str, Any], unit: np.ndarray) -> np.ndarray:
         """The free numbers of these values. Their batch axes are those of `unit`."""
-        batch, parameters = unit.shape[:-1], self.assembly.parameters
-        whole = {
-            name: np.broadcast_to(a, batch + self.given[name].shape)
-            for name, a in values.items()
-            if len(self.places[name])
-        }
-        return self.gather(
-            {name: parameters[name].domain.free(a, self.spread(name, unit)) for name, a in whole.items()},
-            batch,
-        )
+        batch, found = unit.shape[:-1], {}
+        for name in self.estimated:
+            value = np.broadcast_to(values[name], batch + self.shapes[name])
+            found[name] = self.assembly.parameters[name].domain.free(value, self.spread(name, unit))
+        return self.gather(found, batch)
 
     def starts(self, summary: Summary) -> Beginnings:
         starts, count = self.assembly.starts(summary), len(summary.y)
-        starts = {name: starts[name] for name in self.given if len(self.places[name])}
+        starts = {name: starts[name] for name in self.estimated}
         unit = self.gather({name: start.unit for name, start in starts.items()}, (count,))
 
-        def points(changes: dict[str, dict[int, Any]]) -> np.ndarray:
-            """For each parameter, the points at which it leaves its usual value."""
-            size = max((k + 1 for own in changes.values() for k in own), default=0)
-            values = {name: np.empty((size, count, *self.given[name].shape)) for name in starts}
+        def points(changes: Callable[[Start], Iterable[tuple[int, Any]]]) -> np.ndarray:
+            """`changes` numbers the points at which a parameter leaves its usual value."""
+            own = {name: dict(changes(start)) for name, start in starts.items()}
+            size = max((k + 1 for values in own.values() for k in values), default=0)
+            values = {name: np.empty((size, count, *self.shapes[name])) for name in starts}
             for name, rows in values.items():
                 rows[...] = starts[name].values[0]
-                for k, value in changes[name].items():
+                for k, value in own[name].items():
                     rows[k] = value
             return self.free(values, np.broadcast_to(unit, (size, *unit.shape))).swapaxes(0, 1)
 
-        places = itertools.count(1)
-        singly = points(
-            {
-                name: {0: a.values[0]} | {next(places): value for value in a.values[1:]}
-                for name, a in starts.items()
-            }
-        )
-        corners, scattered = (
-            points({name: dict(enumerate(getattr(a, kind))) for name, a in starts.items()})
-            for kind in ("corners", "scattered")
-        )
-        return Beginnings(singly[:, 0] if starts else unit, corners, singly[:, 1:], scattered, unit)
+        usual, places = self.free({name: a.values[0] for name, a in starts.items()}, unit), itertools.count()
+        others = points(lambda start: ((next(places), value) for value in start.values[1:]))
+        corners, scattered = points(lambda a: enumerate(a.corners)), points(lambda a: enumerate(a.scattered))
+        return Beginnings(usual, corners, others, scattered, unit)
 
     def basis(self, summary: Summary) -> np.ndarray:
         """`(K, size, size)`: steps that move a regression along whitened inputs, and about their mean.
@@ -140,23 +116,17 @@ class Space:
         slopes, level = f"{names.get(Regression)}.coefficients", f"{names.get(Constant)}.value"
         if summary.u is None or slopes not in self.given:
             return basis
-        wanders = any(
-            0 in part.frequencies(frozenset()) for part in parts.values() if type(part) is not Constant
-        )
-        for channel, free in enumerate(np.isnan(self.given[slopes])):
-            own = self.spread(slopes, np.arange(self.size))[channel, free] if free.any() else []
+        wanders = any(0 in a.frequencies(frozenset()) for a in parts.values() if type(a) is not Constant)
+        for channel in np.flatnonzero(np.isnan(self.given[slopes]).any(1)):
+            own = self._sources[slopes][channel, free := np.isnan(self.given[slopes][channel])]
             centred = level in self.given and np.isnan(self.given[level][channel])
-            for matrix, u, deviation in (
-                zip(basis, summary.u, summary.deviation[:, channel], strict=True) if len(own) else ()
-            ):
+            for matrix, u, deviation in zip(basis, summary.u, summary.deviation[:, channel], strict=True):
                 # Taking out the mean first keeps the digits of a regressor that is far from zero.
                 mean = u[:, free].mean(0) * centred
                 table = np.diff(u[:, free], axis=0, prepend=u[:1, free]) if wanders else u[:, free] - mean
                 matrix[np.ix_(own, own)] = steps = deviation * whiten(table.T @ table / len(table))[1].T
                 if centred:
-                    matrix[self.spread(level, np.arange(self.size))[channel], own] = (
-                        -mean @ steps / (2 * deviation)
-                    )
+                    matrix[self._sources[level][channel], own] = -mean @ steps / (2 * deviation)
         return basis
 
     @functools.cached_property

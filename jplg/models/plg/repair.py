@@ -24,23 +24,20 @@ _FREQUENCIES = 32
 _FURTHER_NOISE = (0.0, 1e-6, 1e-4, 1e-2, 1.0, 100.0)
 
 
-def repair(
-    variance: ArrayInput, known: dict[str, Any] | None = None, *, skyline: Any, **arguments: Any
-) -> PLG:
+def repair(variance: ArrayInput, *, skyline: Any, **arguments: Any) -> PLG:
     """A valid PLG with the same G, J, L, mu0 and offsets. It takes one model, concrete and in float64.
 
     Args:
         variance: The variance of each channel of the data, `(m,)`, which shapes the added noise.
-        known: What `mending` gives with no further noise, if the caller has that already.
         skyline: As for `PLG`.
-        **arguments: The other arguments of `PLG`.
+        **arguments: The other arguments of `PLG`. They stay as they are if they are valid.
 
     Raises:
         InvalidPLG: If no amount of sensor noise helps.
     """
-    for further in _FURTHER_NOISE:
+    for further in (None, *_FURTHER_NOISE):
         with contextlib.suppress(InvalidPLG):
-            changes = mending(variance, skyline, arguments, further) if further or known is None else known
+            changes = {} if further is None else mending(variance, skyline, arguments, further)
             model = PLG(skyline=skyline, **arguments | changes)
             # The added noise belongs to the observations, so the predictive state must count it.
             return PLG._of(model.skyline, model.realisation, offsets_apart=model._offsets_apart)
