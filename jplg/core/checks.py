@@ -107,7 +107,7 @@ def cast(array: Any, dtype: Any) -> Any:
 def broadcast_batches(shapes: dict[str, tuple[Any, ...]], advice: str | None = None) -> tuple[Any, ...]:
     """The batch shape of some named arrays."""
     try:
-        return jnp.broadcast_shapes(*shapes.values())
+        return jax.lax.broadcast_shapes((), *shapes.values())
     except ValueError:
         found = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
         advice = advice or (

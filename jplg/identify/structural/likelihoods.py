@@ -144,31 +144,30 @@ def score(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The log-likelihood of the `posed` blocks at each row of `(K, size)` free numbers, and its gradient."""
     (count, size), steps = free.shape, 1j * _IMAGINARY_STEP * np.eye(max(space.size, 1), space.size)
-    moving, start, states = _moving(space.fields(free[:, None] + steps, unit[:, None])), {}, space.stationary
+    moving, start, block = _moving(space.fields(free[:, None] + steps, unit[:, None])), {}, space.stationary
     own = {name: posing.shaped(array[:, :1].real, len(AXES[name])) for name, array in moving.items()}
-    if len(states) and own.keys() & {"A", "Q"}:
-        A, Q = np.broadcast_arrays(*(blocks[0][0][name] + own.get(name, 0) for name in "AQ"))
-        root, block = np.zeros(A.shape), (..., states[:, None], states)
-        cov, status = stationary(A[block], Q[block])
-        root[block] = cov.root
-        start = {"initial_root": root, "initial_status": status[..., None, None]}
     wanted = {f"by_{name}": array.shape[2:] for name, array in own.items()}
-    wanted |= {"by_initial_cov": root.shape[2:]} if start else {}
-    value, scores = np.zeros(count), dict.fromkeys(wanted, np.zeros(()))
+    if block and own.keys() & {"A", "Q"}:
+        root = np.zeros((count, 1, 1, *blocks[0][0]["A"].shape[-2:]))
+        A, Q = ((blocks[0][0][name] + own.get(name, root))[block] for name in "AQ")
+        cov, status = stationary(A, Q)
+        root[block], wanted["by_initial_cov"] = cov.root, root.shape[2:]
+        start = {"initial_root": root, "initial_status": status[..., None, None]}
+    value, scores = np.zeros(count), dict[str, np.ndarray]()
     for fixed, weights in blocks:
         arrays = fixed | {name: fixed[name] + array for name, array in own.items()} | start
         arrays |= {"dynamics": arrays["A"]} if "dynamics" in fixed else {}
         found = linear_pass("scores" if wanted else "log_likelihood", arrays, wanted)
-        value = value + np.where(weights > 0, found["log_likelihood"], 0).sum(-1)
-        weights = weights[..., None, None, None]
+        value += np.where(weights > 0, found["log_likelihood"], 0).sum(-1)
         for name in wanted:
-            scores[name] = scores[name] + (weights * found[name]).sum(1, keepdims=True)
+            total = weights[..., None, :] @ found[name].reshape(count, weights.shape[-1], -1)
+            scores[name] = total + scores[name] if name in scores else total
     if start:  # A and Q also act by way of `P = A P Aᵀ + Q`, whose adjoint is a Lyapunov equation too.
-        adjoint = refined_sum(A[block].mT, scores["by_initial_cov"][block])
-        through = {"Q": adjoint, "A": 2 * adjoint @ A[block] @ cov.root @ cov.root.mT}
-        for name in own.keys() & through:
-            scores[f"by_{name}"][block] += through[name]
+        adjoint = refined_sum(A.mT, scores["by_initial_cov"].reshape(root.shape)[block])
+        for name in own.keys() & {"A", "Q"}:
+            through = adjoint if name == "Q" else 2 * adjoint @ A @ cov.root @ cov.root.mT
+            scores[f"by_{name}"].reshape(root.shape)[block] += through
     gradient = np.zeros(free.shape)
     for name, array in moving.items():
-        gradient += (array.imag.reshape(count, size, -1) @ scores[f"by_{name}"].reshape(count, -1, 1))[..., 0]
+        gradient += np.vecdot(array.imag.reshape(count, size, -1), scores[f"by_{name}"])
     return value, gradient / _IMAGINARY_STEP

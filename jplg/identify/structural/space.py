@@ -61,10 +61,11 @@ class Space:
         """Every parameter in its full shape. One that is wholly given has no batch axes."""
         values = dict(self.given)
         for name in self.estimated:
-            domain, given = self.assembly.parameters[name].domain, self.given[name][(None,) * (free.ndim - 1)]
-            value = domain.value(self.spread(name, free), self.spread(name, unit))
-            whole = len(self.places[name]) == given.size
-            values[name] = value if whole else namespace(free).where(np.isnan(given), value, given)
+            domain = self.assembly.parameters[name].domain
+            values[name] = domain.value(self.spread(name, free), self.spread(name, unit))
+            if len(self.places[name]) < self.given[name].size:
+                given = self.given[name][(None,) * (free.ndim - 1)]
+                values[name] = namespace(free).where(np.isnan(given), values[name], given)
         return values
 
     def spread(self, name: str, vector: AnyArray) -> AnyArray:
@@ -135,9 +136,12 @@ class Space:
         return self.linear(np.ones(self.size), np.ones(self.size))
 
     @functools.cached_property
-    def stationary(self) -> np.ndarray:
-        """The states that start from their stationary covariance."""
-        return self.example._finite_start[0]
+    def stationary(self) -> tuple[Any, ...]:
+        """The index of the states that start from their stationary covariance, in a matrix; if any do."""
+        if not len(states := self.example._finite_start[0]):
+            return ()
+        together = slice(states[0], states[-1] + 1)  # A slice is far quicker than an array.
+        return (..., together, together) if np.ptp(states) < len(states) else (..., states[:, None], states)
 
     def fields(self, free: AnyArray, unit: AnyArray) -> dict[str, Any]:
         """Those of the linear model. Only the arrays that depend on the point have its batch axes."""
