@@ -48,7 +48,7 @@ class StructuralFit(Refined):
     def _entries(self, tree: dict[str, Array]) -> dict[str, np.ndarray]:
         given = self._space.given
         tree = collections.OrderedDict((name, tree[name]) for name in given | tree)
-        free = [tuple(np.isnan(given[name]).flat) if name in given else True for name in tree]
+        free = [tuple(np.isnan(given[name]).ravel().tolist()) if name in given else True for name in tree]
         return Entries(tree, np.ndim(self.steps), free).by_name(tree)
 
     def __repr__(self) -> str:
