@@ -162,7 +162,7 @@ class _Plan(Layout):
         self.moves += [moves.Shift((place,), scale) for place in self.waiting(name)]
 
     def root(self, name: str, left: AnyArray) -> None:
-        self.moves += [moves.Covariance((place,), left) for place in self.waiting(name)]
+        self.moves += [moves.Root((place,), left) for place in self.waiting(name)]
 
     def equation(self, names: tuple[str, str, str], left: AnyArray, felt: Sensitivity) -> None:
         """Move the coefficients of x, u and 1 along whitened regressors, about their mean if 1 is free."""

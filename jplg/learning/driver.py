@@ -202,7 +202,8 @@ def maximize(
 class _Search:
     def __init__(self, objectives: Objectives, ceiling: AnyArray, settings: Settings, bar: tqdm):
         self.objectives, self.ceiling, self.settings, self.bar = objectives, ceiling, settings, bar
-        self.readings, xp = objectives.problems.readings.clip(1), namespace(settings.tolerance)
+        self.readings = objectives.problems.readings.clip(1)
+        xp = namespace(settings.tolerance)
         self.tolerance = xp.broadcast_to(settings.tolerance, len(self.readings)).astype(np.float32)
 
     def run(self, which: Rows, start: PyTree, usable: AnyArray) -> Maxima:

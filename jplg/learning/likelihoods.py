@@ -39,8 +39,18 @@ class Options(NamedTuple):
     progress: bool = False
 
     def pose(self, model: Any, y: Any, u: Any, pooled: bool, groups: Any) -> tuple[Any, Problems]:
-        options: Any = {"copies": self.starts, "reduce": None in (self.optimizer, self.batch_size)}
-        return pose(model, y, u, self.method, self.batch_size, pooled=pooled, groups=groups, **options)
+        reduce = None in (self.optimizer, self.batch_size)
+        return pose(
+            model,
+            y,
+            u,
+            self.method,
+            self.batch_size,
+            pooled=pooled,
+            groups=groups,
+            copies=self.starts,
+            reduce=reduce,
+        )
 
 
 class Family(eqx.Module):

@@ -80,23 +80,29 @@ class Regression(Move):
         return [leaf + part.reshape(leaf.shape) for leaf, part in zip(leaves, parts, strict=True)]
 
 
-class Covariance(Move):
-    """A covariance whose `root` moves by `left @ step`. Three places are the blocks R, cross_cov and Q.
-
-    With no `root`, the leaf is that root itself.
-    """
+class Root(Move):
+    """A leaf that is the root of a covariance moves by `left @ step`."""
 
     left: AnyArray
-    root: AnyArray | None = None
 
     def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
-        root = leaves[0] if self.root is None else self.root
-        xp = namespace(root, nudge)
-        return xp.broadcast_to(nudge * xp.eye(*root.shape[-2:]), root.shape).astype(root.dtype)
+        return _nudged(leaves[0], nudge)
 
     def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
-        change = self.left @ step
-        return [leaves[0] + change] if self.root is None else _blocks(self.root + change, leaves)
+        return [leaves[0] + self.left @ step]
+
+
+class Covariance(Move):
+    """A covariance whose `root` moves by `left @ step`. Three places are the blocks R, cross_cov and Q."""
+
+    left: AnyArray
+    root: AnyArray
+
+    def origin(self, leaves: list[AnyArray], nudge: Any) -> AnyArray:
+        return _nudged(self.root, nudge)
+
+    def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
+        return _blocks(self.root + self.left @ step, leaves)
 
 
 class Correlations(Move):
@@ -111,6 +117,11 @@ class Correlations(Move):
     def __call__(self, leaves: list[AnyArray], step: AnyArray) -> list[AnyArray]:
         stretch = namespace(step).exp(step[..., -1:].clip(-_MOST_STRETCH / 2, _MOST_STRETCH / 2))
         return _blocks(deviations(self.root)[..., None] * stretch * step[..., :-1], leaves)
+
+
+def _nudged(root: AnyArray, nudge: Any) -> AnyArray:
+    xp = namespace(root, nudge)
+    return xp.broadcast_to(nudge * xp.eye(*root.shape[-2:]), root.shape).astype(root.dtype)
 
 
 def _blocks(root: AnyArray, leaves: list[AnyArray]) -> list[AnyArray]:

@@ -112,7 +112,9 @@ def standard_errors(
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}; got {kind!r}.")
     if not isinstance(result, Refined):
-        raise TypeError(f"result must come from maximize_likelihood or refine; got {type(result).__name__}.")
+        raise TypeError(
+            f"result must come from maximize_likelihood, refine or em; got {type(result).__name__}."
+        )
     batch = np.shape(result.steps)
     if batch and not concrete(result, y, u) and result.groups is None:
         each = eqx.filter_vmap(lambda *one: standard_errors(*one, kind=kind, method=method))
