@@ -1,4 +1,4 @@
-// The library's entry points: a whole verb for XLA or for a direct call, and a small operation for XLA.
+// The library's entry points: a whole verb for XLA or for a direct call, a small operation for XLA, and L-BFGS.
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "call.h"
+#include "lbfgs.h"
 #include "validate.h"
 #include "widened.h"
 #include "xla/ffi/api/ffi.h"
@@ -213,6 +214,16 @@ JPLG_EXPORT int jplg_direct(const std::int64_t* table, std::int64_t size,
   const Outcome outcome = run(call, table[1] != 0);
   for (std::thread& thread : threads) thread.join();
   return outcome;
+}
+
+// `table` holds the `lbfgs::Sizes`, and then the addresses of the `lbfgs::Arrays`. Returns an `Outcome`.
+JPLG_EXPORT int jplg_lbfgs(const std::int64_t* table, bool wide) {
+  try {
+    (wide ? lbfgs::advance<double> : lbfgs::advance<float>)(table + 4, {table[0], table[1], table[2], table[3]});
+  } catch (const std::exception&) {
+    return kOutOfMemory;
+  }
+  return kDone;
 }
 
 JPLG_EXPORT int jplg_interface_version() { return kInterfaceVersion; }

@@ -7,14 +7,14 @@ import importlib.util
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
-VERSION = 6
+VERSION = 7
 """That of the interface, which native/call.h states."""
 
 VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth", "stationary")
@@ -57,6 +57,7 @@ def _open() -> ctypes.CDLL | str:
     except (OSError, RuntimeError) as error:
         return str(error)
     library.jplg_direct.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+    library.jplg_lbfgs.argtypes = (ctypes.c_void_p, ctypes.c_bool)
     library.jplg_calls.restype = ctypes.c_int64
     library.jplg_slot_names.restype = ctypes.c_char_p
     return library
@@ -124,12 +125,12 @@ def _directly(
     for name, argument in zip(arguments, held, strict=True):
         if argument.ndim > rank:
             _raise_for(3)
-        table += (slot[name], argument.ctypes.data, _XLA_TYPES.get(argument.dtype, 0))
+        table += (slot[name], _address(argument), _XLA_TYPES.get(argument.dtype, 0))
         table += (*(1,) * (rank - argument.ndim), *argument.shape)
     found = {}
     for name, shape in results.items():
         memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+        address = _address(memory)
         skip = -address % _ALIGNMENT
         found[name] = np.ndarray(shape, np.int32 if name == "status" else dtype, memory, skip)
         table += (slot[name], address + skip, _XLA_TYPES.get(found[name].dtype, 0), *shape)
@@ -140,6 +141,19 @@ def _directly(
     is_long = math.prod(results["status"]) * steps * (n + m) * (n + 4) ** 2 > _LONG_CALL
     _raise_for(_interruptibly(run) if is_long else run(None))
     return found
+
+
+def bind_lbfgs(arrays: Sequence[np.ndarray], pairs: int, recent: int) -> Callable[[], None]:
+    """A function that makes one turn, in place. native/lbfgs.h lists the arrays, which must be contiguous."""
+    table = array.array("q", [*arrays[0].shape, pairs, recent, *map(_address, arrays)])
+    return lambda: _raise_for(_loaded().jplg_lbfgs(table.buffer_info()[0], arrays[0].itemsize == 8))
+
+
+def _address(memory: np.ndarray) -> int:
+    try:  # This takes a third of the time.
+        return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is read-only, or empty.
+        return memory.ctypes.data
 
 
 def _raise_for(outcome: int) -> None:

@@ -3,6 +3,7 @@
 The objective stays outside, so a traced loop holds one copy of it, and a loop in NumPy compiles nothing
 else. Leading axes of the state are independent problems, each at its own stage of its own line search.
 A small problem keeps the whole inverse Hessian, which takes fewer operations than the pairs behind it.
+native/lbfgs.h repeats `advance`, and must change with it.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jplg._jax.deferred import path_on
+from jplg._native import library
 from jplg.core.backend import AnyArray, namespace
 
 MEMORY = 40  # Curvature pairs cost little beside a pass over the data.
@@ -130,6 +133,37 @@ def advance(state: Descent, tried: Point, limits: Limits, propose: Proposer | No
     done = converged | stuck | laboured | (state.steps >= limits.steps)
     restarted = lost | (state.restarted & ~accepted)
     return state._replace(line=line, memory=memory, restarted=restarted, converged=converged, done=done)
+
+
+def stepper(state: Descent, limits: Limits, propose: Proposer | None) -> Callable[[Point], Descent]:
+    """A function that advances a batch of known problems by each trial point in turn.
+
+    The kernel takes NumPy's float32 and float64. It writes each state over the one before.
+    """
+    start = state.current.position
+    native = type(start) is np.ndarray and start.dtype.char in "fd" and path_on("cpu") == "native"
+
+    def by_definition(tried: Point) -> Descent:
+        nonlocal state
+        state = advance(state, tried, limits, propose)
+        return state
+
+    if propose is not None or not native:
+        return by_definition
+    state, latest = jax.tree.map(np.ndarray.copy, (state, state.current))
+    table = np.empty((len(start), 5))
+    table[:, 0], table[:, 1], table[:, 2], table[:, 3], table[:, 4] = limits[:5]
+    pairs = MEMORY * isinstance(state.memory, _Pairs)
+    memory = state.memory if pairs else [state.memory] * 3
+    arrays = *state.current, *state.best, *state.line, *memory, *state[4:], *latest, table
+    run = library.bind_lbfgs(arrays, pairs, WINDOW + 1)
+
+    def on_kernel(tried: Point) -> Descent:
+        latest.position[...], latest.value[...], latest.gradient[...] = tried
+        run()
+        return state
+
+    return on_kernel
 
 
 def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:

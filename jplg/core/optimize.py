@@ -96,20 +96,22 @@ def descend(
         return _descend_traced(evaluate, propose, to_jax(state), limits, capacity)
     history = np.full((len(active), capacity + 1), np.inf, positions.dtype)
     found = Minima._make([*map(np.copy, (*state.best[:2], state.converged, state.steps)), history])
-    while True:
-        with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
-            state = lbfgs.advance(state, tried, limits, propose)
+    advance = lbfgs.stepper(state, limits, propose)
+    with np.errstate(all="ignore"):  # A failed trial shows as NaN, which the steps test for.
+        while True:
+            state = advance(tried)
+            history[active, state.steps] = state.current.value
             abandoned = None if watch is None else watch(active, state)
-        history[active, state.steps] = state.current.value
-        if (done := state.done if abandoned is None else state.done | abandoned).any():
-            put(found[:4], active[done], take((*state.best[:2], state.converged, state.steps), done))
-            if done.all():
-                entries = np.minimum(np.arange(capacity + 1), found.steps[:, None])
-                return found._replace(history=np.take_along_axis(history, entries, 1))
-            active, state = take((active, state), ~done)
-            limits = jax.tree.map(lambda limit, kept=~done: limit[kept] if np.ndim(limit) else limit, limits)
-            evaluate, propose = objective(active), proposer and proposer.steps(active)
-        with np.errstate(all="ignore"):
+            if np.count_nonzero(done := state.done if abandoned is None else state.done | abandoned):
+                for whole, part in zip(found, (*state.best[:2], state.converged, state.steps), strict=False):
+                    whole[active] = part
+                if not len(kept := np.flatnonzero(~done)):
+                    entries = np.minimum(np.arange(capacity + 1), found.steps[:, None])
+                    return found._replace(history=np.take_along_axis(history, entries, 1))
+                active, state = take((active, state), kept)
+                limits = Limits._make(a[kept] if getattr(a, "ndim", 0) else a for a in limits)
+                evaluate = objective(active)
+                advance = lbfgs.stepper(state, limits, proposer and proposer.steps(active))
             tried = _tried(evaluate, state)
 
 
