@@ -32,6 +32,7 @@ _LARGE_GAIN = 0.05
 _TRIALS = 3.0  # A round ends early if its steps take more evaluations than this, on average...
 _SLOW_GAIN = 0.1  # ...and so does the search, if the round gained fewer nats than this.
 _TRAILING = 10  # A start is dropped if it trails the best by this many times its last four steps' gain.
+_MARGIN = 0.01  # Nats. A start that could pass the best by no more than this is not waited for.
 _OFF_SADDLE = 0.3  # The length of the step that leaves one.
 _MOST_AT_ONCE = 2**24  # Numbers in the optimiser's memory.
 
@@ -264,6 +265,7 @@ class _Search:
         lanes = np.flatnonzero(np.isfinite(flat).all(1)) if xp is np else np.arange(len(flat))
         owner, values, places = lanes // each, np.full((count, each), np.inf), np.zeros((count, each, size))
         ceiling, finished = self.ceiling[which] / self.readings[which], np.zeros(count, bool)
+        margin = _MARGIN / self.readings[which]
 
         def watch(rows: Rows, state: Descent) -> np.ndarray:
             value, own = state.best.value, owner[rows]
@@ -273,8 +275,9 @@ class _Search:
             promised = np.abs((state.current.gradient * state.line.direction).sum(-1))
             best = values.min(1)[own]
             dropped = (near & (values[own] < value[:, None])).any(1) | (-best > ceiling[own])
-            dropped |= (state.steps > size) & (value - best > starts.patience * promised)
-            dropped |= value - best > _TRAILING * (state.recent[:, 4] - state.recent[:, 0]).clip(0)
+            gap = value - best + (value > best) * margin[own]
+            dropped |= (state.steps > size) & (gap > starts.patience * promised)
+            dropped |= gap > _TRAILING * np.maximum(state.recent[:, 4] - state.recent[:, 0], 0)
             before, finished[:] = finished.sum(), True
             finished[own[~(dropped | state.done)]] = False
             self.bar.update(1 if len(self.readings) == 1 else int(finished.sum() - before))
