@@ -125,7 +125,7 @@ def _directly(
     for name, argument in zip(arguments, held, strict=True):
         if argument.ndim > rank:
             _raise_for(3)
-        table += (slot[name], _address(argument), _XLA_TYPES.get(argument.dtype, 0))
+        table += (slot[name], argument.ctypes.data, _XLA_TYPES.get(argument.dtype, 0))
         table += (*(1,) * (rank - argument.ndim), *argument.shape)
     found = {}
     for name, shape in results.items():
@@ -150,10 +150,8 @@ def bind_lbfgs(arrays: Sequence[np.ndarray], pairs: int, recent: int) -> Callabl
 
 
 def _address(memory: np.ndarray) -> int:
-    try:  # This takes a third of the time.
-        return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # It is read-only, or empty.
-        return memory.ctypes.data
+    """That of a writable array, in a third of the time of `ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # type: ignore[arg-type]
 
 
 def _raise_for(outcome: int) -> None:

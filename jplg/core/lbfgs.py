@@ -141,14 +141,14 @@ def stepper(state: Descent, limits: Limits, propose: Proposer | None) -> Callabl
     The kernel takes NumPy's float32 and float64. It writes each state over the one before.
     """
     start = state.current.position
-    native = type(start) is np.ndarray and start.dtype.char in "fd" and path_on("cpu") == "native"
+    suits = type(start) is np.ndarray and start.dtype.char in "fd" and start.size and propose is None
 
     def by_definition(tried: Point) -> Descent:
         nonlocal state
         state = advance(state, tried, limits, propose)
         return state
 
-    if propose is not None or not native:
+    if not suits or path_on("cpu") != "native":
         return by_definition
     state, latest = jax.tree.map(np.ndarray.copy, (state, state.current))
     table = np.empty((len(start), 5))

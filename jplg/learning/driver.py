@@ -263,24 +263,25 @@ class _Search:
         count, each, size = starts.positions.shape
         xp, flat = namespace(starts), starts.positions.reshape(-1, size)
         lanes = np.flatnonzero(np.isfinite(flat).all(1)) if xp is np else np.arange(len(flat))
-        owner, values, places = lanes // each, np.full((count, each), np.inf), np.zeros((count, each, size))
-        ceiling, finished = self.ceiling[which] / self.readings[which], np.zeros(count, bool)
-        margin = _MARGIN / self.readings[which]
+        owner, values, places = lanes // each, np.full((count, each), np.inf), np.zeros((size, count, each))
+        floor, margin = -self.ceiling[which] / self.readings[which], _MARGIN / self.readings[which]
+        radius, finished = np.reshape(starts.radius, (-1, 1, 1)), np.zeros(count, bool)
 
-        def watch(rows: Rows, state: Descent) -> np.ndarray:
-            value, own = state.best.value, owner[rows]
-            place = np.maximum(state.best.position, 2 * starts.mirror[own] - state.best.position)
-            values.flat[lanes[rows]], places.reshape(-1, size)[lanes[rows]] = value, place
-            near = (np.abs(places[own] - place[:, None]) < starts.radius).all(-1)
-            promised = np.abs((state.current.gradient * state.line.direction).sum(-1))
-            best = values.min(1)[own]
-            dropped = (near & (values[own] < value[:, None])).any(1) | (-best > ceiling[own])
+        def watch(rows: Rows, state: Descent) -> np.ndarray | None:
+            value, lane, own = state.best.value, lanes[rows], owner[rows]
+            place = np.maximum(state.best.position, 2 * starts.mirror[own] - state.best.position).T
+            values.flat[lane], places.reshape(size, -1)[:, lane] = value, place
+            if state.evaluations[0] % 2:  # Comparing and dropping cost a fifth of a small model's evaluation.
+                return None
+            near, rivals = (np.abs(places.take(own, 1) - place[..., None]) < radius).all(0), values[own]
+            promised, best = np.abs(np.vecdot(state.current.gradient, state.line.direction)), rivals.min(1)
+            dropped = (near & (rivals < value[:, None])).any(1) | (best < floor[own])
             gap = value - best + (value > best) * margin[own]
             dropped |= (state.steps > size) & (gap > starts.patience * promised)
             dropped |= gap > _TRAILING * np.maximum(state.recent[:, 4] - state.recent[:, 0], 0)
-            before, finished[:] = finished.sum(), True
+            before, finished[:] = np.count_nonzero(finished), True
             finished[own[~(dropped | state.done)]] = False
-            self.bar.update(1 if len(self.readings) == 1 else int(finished.sum() - before))
+            self.bar.update(2 if len(self.readings) == 1 else np.count_nonzero(finished) - before)
             return dropped
 
         steps, survey = self.settings.max_steps, Survey(take(survey.chart, owner), flat[lanes])

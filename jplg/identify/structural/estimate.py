@@ -37,7 +37,7 @@ from jplg.models.with_density import check_density
 _TOLERANCE = 1e-6  # Nats.
 _WIDEST_ON_KERNEL = 512  # Problems in a chunk. There the rows that only fill one up cost nothing.
 _MOST_OTHERS = 3  # Of the starts that change one parameter.
-_MOST_SCATTERED = 32
+_MOST_SCATTERED = 23  # With the usual start, they fill three registers.
 
 
 def estimate(

@@ -70,7 +70,7 @@ class Space:
 
     def spread(self, name: str, vector: AnyArray) -> AnyArray:
         """A parameter's entries of a vector, in its shape. Those that were given repeat a neighbour."""
-        return vector[..., self._sources[name]]
+        return vector.take(self._sources[name], -1, mode="clip")
 
     def gather(self, values: dict[str, Any], batch: tuple[int, ...]) -> np.ndarray:
         """The free entries of the parameters, as a vector."""

@@ -43,7 +43,7 @@ class Block(NamedTuple):
     def channelwise(cls, channels: int, A: Any, H: Any, Q: Any, diffuse: Any, **others: Any) -> "Block":
         """Each channel gets its own copy of the states. A and Q are `(..., m, n, n)`; H is `(..., m, n)`."""
         A, Q, H = (_diagonal(array, channels) for array in (A, Q, H[..., None, :]))
-        return cls(A, H, Q, np.tile(diffuse, A.shape[-1] // np.size(diffuse)), **others)
+        return cls(A, H, Q, np.full((channels, A.shape[-1] // channels), diffuse).ravel(), **others)
 
 
 def scaled(value: AnyArray, pattern: np.ndarray) -> AnyArray:
