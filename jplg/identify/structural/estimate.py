@@ -37,7 +37,7 @@ from jplg.models.with_density import check_density
 _TOLERANCE = 1e-6  # Nats.
 _WIDEST_ON_KERNEL = 512  # Problems in a chunk. There the rows that only fill one up cost nothing.
 _MOST_OTHERS = 3  # Of the starts that change one parameter.
-_MOST_SCATTERED = 23  # With the usual start, they fill three registers.
+_SCATTERED = 19, 0.5  # The best so many are kept, or this share if that is more.
 
 
 def estimate(
@@ -157,7 +157,8 @@ def _points(
     gaussian = space.assembly.density is None
     usual = [starts.usual[:, None]] if starts.others.size or not starts.corners.size else []
     others = best(starts.others, _MOST_OTHERS, False)
-    scattered = best(starts.scattered, _MOST_SCATTERED, gaussian)
+    count = max(_SCATTERED[0], int(_SCATTERED[1] * starts.scattered.shape[1]))
+    scattered = best(starts.scattered, count, gaussian)
     points = np.hstack([*usual, others, best(starts.corners, 3, gaussian), scattered])
     if earlier is None:
         return points
