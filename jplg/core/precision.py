@@ -211,7 +211,9 @@ def _is_model(node: Any) -> bool:
 
 def _on_host(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return np.asarray(leaf)
+        # Counts and flags would only come back to where they are.
+        stays = leaf.dtype in (np.int32, np.bool_) and has_one_device() and not leaf.committed
+        return leaf if stays else np.asarray(leaf)
     return leaf.copy() if can_change(leaf) else leaf
 
 

@@ -261,14 +261,15 @@ def test_the_gradient_that_compiles_nothing_is_that_of_the_likelihood(structure,
     np.testing.assert_allclose(spared[::2], gradient[::2])
 
 
-def test_the_airline_model_compiles_nothing():
+def test_the_airline_model_compiles_nothing_however_often_it_is_fitted(float32):
     y, compiled = np.log(jplg.datasets.air().y[:131]), []
 
     def listen(event, *_, **__):
         compiled.extend([event] * event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    result = jplg.fit(y, structure=ARIMA((0, 1, 1), seasonal=(0, 1, 1, 12)))
+    for _ in range(6):
+        result = jplg.fit(y, structure=ARIMA((0, 1, 1), seasonal=(0, 1, 1, 12)))
     jplg.forecast(result.model, y, steps=24)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert not compiled
