@@ -109,7 +109,7 @@ def descend(
                     entries = np.minimum(np.arange(capacity + 1), found.steps[:, None])
                     return found._replace(history=np.take_along_axis(history, entries, 1))
                 active, state = take((active, state), kept)
-                limits = Limits._make(a[kept] if getattr(a, "ndim", 0) else a for a in limits)
+                limits = Limits._make(a[kept] if getattr(a, "ndim", 0) else a for a in list[Any](limits))
                 evaluate = objective(active)
                 advance = lbfgs.stepper(state, limits, proposer and proposer.steps(active))
             tried = _tried(evaluate, state)
