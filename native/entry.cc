@@ -217,7 +217,8 @@ JPLG_EXPORT int jplg_direct(const std::int64_t* table, std::int64_t size,
 }
 
 // `table` holds the `lbfgs::Sizes`, and then the addresses of the `lbfgs::Arrays`. Returns an `Outcome`.
-JPLG_EXPORT int jplg_lbfgs(const std::int64_t* table, bool wide) {
+JPLG_EXPORT int jplg_lbfgs(const std::int64_t* table, std::int64_t size, bool wide) {
+  if (size * sizeof *table != sizeof(lbfgs::Sizes) + sizeof(lbfgs::Arrays<double>)) return kWrongShape;
   try {
     (wide ? lbfgs::advance<double> : lbfgs::advance<float>)(table + 4, {table[0], table[1], table[2], table[3]});
   } catch (const std::exception&) {

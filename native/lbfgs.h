@@ -45,8 +45,6 @@ struct Arrays {
   const Limits* limits;
 };
 
-static_assert(sizeof(Arrays<float>) == 25 * sizeof(Index), "Python gives each address as a 64-bit integer.");
-
 template <class Real>
 class Problem {
  public:

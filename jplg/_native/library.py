@@ -57,7 +57,7 @@ def _open() -> ctypes.CDLL | str:
     except (OSError, RuntimeError) as error:
         return str(error)
     library.jplg_direct.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    library.jplg_lbfgs.argtypes = (ctypes.c_void_p, ctypes.c_bool)
+    library.jplg_lbfgs.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool)
     library.jplg_calls.restype = ctypes.c_int64
     library.jplg_slot_names.restype = ctypes.c_char_p
     return library
@@ -146,7 +146,8 @@ def _directly(
 def bind_lbfgs(arrays: Sequence[np.ndarray], pairs: int, recent: int) -> Callable[[], None]:
     """A function that makes one turn, in place. native/lbfgs.h lists the arrays, which must be contiguous."""
     table = array.array("q", [*arrays[0].shape, pairs, recent, *map(_address, arrays)])
-    return lambda: _raise_for(_loaded().jplg_lbfgs(table.buffer_info()[0], arrays[0].itemsize == 8))
+    # The function holds `arrays`, and so keeps them alive.
+    return lambda: _raise_for(_loaded().jplg_lbfgs(*table.buffer_info(), arrays[0].itemsize == 8))
 
 
 def _address(memory: np.ndarray) -> int:

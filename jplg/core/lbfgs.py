@@ -151,10 +151,10 @@ def stepper(state: Descent, limits: Limits, propose: Proposer | None) -> Callabl
     if not suits or path_on("cpu") != "native":
         return by_definition
     state, latest = jax.tree.map(np.ndarray.copy, (state, state.current))
-    table = np.empty((len(start), 5))
+    table = np.empty((len(start), 5))  # Each problem's limits.
     table[:, 0], table[:, 1], table[:, 2], table[:, 3], table[:, 4] = limits[:5]
     pairs = MEMORY * isinstance(state.memory, _Pairs)
-    memory = state.memory if pairs else [state.memory] * 3
+    memory = state.memory if pairs else [state.memory] * 3  # The kernel reads only the first.
     arrays = *state.current, *state.best, *state.line, *memory, *state[4:], *latest, table
     run = library.bind_lbfgs(arrays, pairs, WINDOW + 1)
 
