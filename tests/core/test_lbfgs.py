@@ -1,5 +1,7 @@
 """The kernel's L-BFGS against `advance`, which defines it."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -14,8 +16,8 @@ COUNT = 14
 
 
 def awkward_objectives(seed, size, dtype):
-    """Smooth bowls and hills, far and near; then a kink, a wall, a false gradient, a failure and a plain."""
-    rng = np.random.default_rng(seed)
+    """A kink, a wall, a false gradient, a failure, a constant, and a spell of NaN. The others are smooth."""
+    rng, calls = np.random.default_rng(seed), itertools.count()
     weights, centres = np.exp(rng.normal(size=(2, COUNT, size)))
     weights *= np.geomspace(1e-3, 1e2, COUNT)[rng.permutation(COUNT), None]
 
@@ -27,6 +29,7 @@ def awkward_objectives(seed, size, dtype):
         gradient[2] *= -1
         gradient[3, 0] = np.inf
         value[4], gradient[4] = 1, 0
+        value[5] = np.nan if 4 < next(calls) < 32 else value[5]
         return lbfgs.Point(position, value.astype(dtype), gradient.astype(dtype))
 
     return evaluate
