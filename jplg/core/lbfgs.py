@@ -189,8 +189,6 @@ def _search(
     level = (rise <= rounding) & (new_slope <= -0.8 * slope)
     lower = finite & (slope < 0) & ((rise <= DECREASE * line.length * slope) | level)
     acceptable = lower & ((new_slope >= CURVATURE * slope) | (line.trials >= MAX_TRIALS // 2))
-    if xp is np and acceptable.all():  # Each will begin a new line.
-        return acceptable, line
 
     short, long = xp.where(lower, line.length, line.short), xp.where(lower, line.long, line.length)
     parabola = -slope * line.length / (2 * (rise - slope * line.length))

@@ -103,13 +103,14 @@ def descend(
             history[active, state.steps] = state.current.value
             abandoned = None if watch is None else watch(active, state)
             if np.count_nonzero(done := state.done if abandoned is None else state.done | abandoned):
-                for whole, part in zip(found, (*state.best[:2], state.converged, state.steps), strict=False):
-                    whole[active] = part
+                put(found[:4], active, (*state.best[:2], state.converged, state.steps))
                 if not len(kept := np.flatnonzero(~done)):
                     entries = np.minimum(np.arange(capacity + 1), found.steps[:, None])
                     return found._replace(history=np.take_along_axis(history, entries, 1))
                 active, state = take((active, state), kept)
-                limits = Limits._make(a[kept] if getattr(a, "ndim", 0) else a for a in list[Any](limits))
+                limits = jax.tree.map(
+                    lambda limit, kept=kept: limit[kept] if np.ndim(limit) else limit, limits
+                )
                 evaluate = objective(active)
                 advance = lbfgs.stepper(state, limits, proposer and proposer.steps(active))
             tried = _tried(evaluate, state)

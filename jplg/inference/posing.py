@@ -4,6 +4,7 @@ The names are those of native/call.h. Where a root is given, the covariance besi
 carries derivatives. The functions work in NumPy for a direct call of the kernel, and in JAX under a trace.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -210,6 +211,8 @@ def batch_of(arrays: Arrays) -> tuple[Any, ...]:
     shapes = {array.shape[:-3] for array in arrays.values()} - {()}
     if len(shapes) < 2:
         return next(iter(shapes), ())
+    with contextlib.suppress(ValueError):  # Only the error needs the names.
+        return jax.lax.broadcast_shapes(*shapes)
     labels = {"y": "y", "u": "u"}
     return broadcast_batches(
         {labels.get(name, f"the model's {name}"): array.shape[:-3] for name, array in arrays.items()}

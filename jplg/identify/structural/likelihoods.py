@@ -18,7 +18,6 @@ from jplg.core.lyapunov import refined_sum, stationary
 from jplg.core.optimize import Evaluate, Rows
 from jplg.identify.structural.space import Space
 from jplg.inference import posing
-from jplg.inference.backends import kernel
 from jplg.inference.backends.choose import is_direct, linear_pass
 from jplg.learning.driver import Affine, Chart, Positions, Starts, Survey
 from jplg.learning.likelihoods import Family, Likelihoods, Options
@@ -28,7 +27,6 @@ from jplg.models.lds import AXES
 from jplg.models.regression import given_inputs
 from jplg.models.structural.blocks import model_of
 
-_ALWAYS = {"log_likelihood": (), "status": ()}
 _IMAGINARY_STEP = 1e-30
 # With more derivatives of the models' entries than this, it pays to compile the chain rule.
 _MOST_SLOPES = 2**17
@@ -159,12 +157,10 @@ def score(
     for fixed, weights in blocks:
         arrays = fixed | {name: fixed[name] + array for name, array in own.items()} | start
         arrays |= {"dynamics": arrays["A"]} if "dynamics" in fixed else {}
-        batch = count, weights.shape[-1]
-        shapes = {name: batch + shape for name, shape in (wanted | _ALWAYS).items()}
-        found = kernel.run("scores" if wanted else "log_likelihood", arrays, shapes)
+        found = linear_pass("scores" if wanted else "log_likelihood", arrays, wanted)
         value += np.where(weights > 0, found["log_likelihood"], 0).sum(-1)
         for name in wanted:
-            total = weights[..., None, :] @ found[name].reshape(*batch, -1)
+            total = weights[..., None, :] @ found[name].reshape(count, weights.shape[-1], -1)
             scores[name] = total + scores[name] if name in scores else total
     if start:  # A and Q also act by way of `P = A P Aᵀ + Q`, whose adjoint is a Lyapunov equation too.
         adjoint = refined_sum(A.mT, scores["by_initial_cov"].reshape(root.shape)[block])

@@ -71,7 +71,8 @@ def linear_pass(
     """Run a posed problem. Besides what is asked for, it gives the `log_likelihood` and the `status`.
 
     Args:
-        verb: "log_likelihood", "filter", "forecast" or "smooth".
+        verb: "log_likelihood", "filter", "forecast" or "smooth". In NumPy also "scores": the first, with
+            each trajectory's derivatives, which are named as `by_A` is.
         arrays: The problem. If it is in NumPy, so are the results.
         own: The results that each trajectory has its own of.
         covs: The covariances, which are stored once for trajectories that share them.
