@@ -10,7 +10,8 @@ from jplg.control.closed_loop import Rollout, closed_loop
 from jplg.control.expected_cost import expected_cost
 from jplg.control.linearize import linearize
 from jplg.control.lqr import Regulator, lqr
-from jplg.control.planning import MPC, MPCState, Plan, ilqr, mpc
+from jplg.control.planner import MPC, MPCState, Plan
+from jplg.control.planning import ilqr, mpc
 from jplg.core.lyapunov import solve_lyapunov
 from jplg.core.moments import Moments
 from jplg.core.riccati import solve_riccati

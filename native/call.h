@@ -13,7 +13,7 @@
 namespace jplg {
 
 // Raised whenever the slots or their meaning change, so that a stale build is refused.
-constexpr int kInterfaceVersion = 7;
+constexpr int kInterfaceVersion = 8;
 
 // In the order of `VERBS` in jplg/_native/library.py. `kScores` is the log-likelihood with its gradient.
 enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth, kStationary };
@@ -121,7 +121,7 @@ struct Call {
 };
 
 // The small operations, in the order of `OPERATIONS` in jplg/_native/lanes.py.
-enum class Operation : std::uint8_t { kFactor, kTriangle, kStep, kStepAdjoint, kCholeskyAdjoint };
+enum class Operation : std::uint8_t { kFactor, kTriangle, kStep, kStepAdjoint, kCholeskyAdjoint, kInteriorPoint };
 
 enum Option : std::uint8_t {
   kSlope = 1,       // The joint root comes as a matrix and the root that it maps.
@@ -143,7 +143,8 @@ struct LaneCall {
   Operation operation;
   int options;
   std::int64_t lanes;
-  std::array<LaneArray, 16> arrays;  // the arguments, and then the results
+  std::array<LaneArray, 17> arrays;  // the arguments, and then the results
+  Helpers helpers;
 };
 
 // One build of run.cc and operations.cc for each instruction set and precision.

@@ -104,6 +104,11 @@ void ask_for_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
 #endif
 }
 
+Helpers helpers_of(ffi::ThreadPool& pool) {
+  return {static_cast<int>(pool.num_threads()) - 1,
+          [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+}
+
 // `slots` has the slot of each argument and then of each result. `rank` is the batch's, before any `vmap`.
 ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                        std::int32_t verb, std::int32_t rank, ffi::Span<const std::int32_t> slots) {
@@ -127,14 +132,14 @@ ffi::Error run_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::
     if (next++ >= arguments.size()) ask_for_huge_pages(buffer);
     call.arrays[slot] = array_of(buffer.untyped_data(), buffer.dimensions().begin(), call.batch_rank);
   }
-  call.helpers = {static_cast<int>(pool.num_threads()) - 1,
-                  [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+  call.helpers = helpers_of(pool);
   return as_error(run(call, wide));
 }
 
-ffi::Error operate_for_xla(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::int32_t operation,
-                           std::int32_t options) {
-  LaneCall call{static_cast<Operation>(operation), options, 0, {}};
+ffi::Error operate_for_xla(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                           std::int32_t operation, std::int32_t options) {
+  LaneCall call{static_cast<Operation>(operation), options, 0, {}, {}};
+  if (call.operation == Operation::kInteriorPoint) call.helpers = helpers_of(pool);
   if (arguments.size() == 0 || arguments.size() + results.size() > call.arrays.size()) return as_error(kWrongShape);
   const bool wide = arguments.get<ffi::AnyBuffer>(0).value().element_type() == ffi::F64;
   for (std::size_t i = 0; i < arguments.size() + results.size(); ++i) {
@@ -181,6 +186,7 @@ JPLG_EXPORT XLA_FFI_Error* jplg_xla(XLA_FFI_CallFrame* frame) {
 
 JPLG_EXPORT XLA_FFI_Error* jplg_xla_lanes(XLA_FFI_CallFrame* frame) {
   static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
                                    .RemainingArgs()
                                    .RemainingRets()
                                    .Attr<std::int32_t>("operation")

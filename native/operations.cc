@@ -1,6 +1,8 @@
 // Small operations that a scan in XLA calls at each step, on arrays whose batch axis comes last. This file is
 // built once for each instruction set and precision.
 #include "halves.h"
+#include "interior.h"
+#include "threads.h"
 
 namespace jplg::JPLG_BUILD {
 namespace {
@@ -301,6 +303,23 @@ void cholesky_adjoint(Cursor<V>& io) {
   io.write(with_by_factor(by_slack, apart, root, inverse, arena));
 }
 
+// (the arrays of `Program`, with a row for each step) -> the fields of `Minimum` in jplg/control/ddp/interior.py
+template <class V>
+void interior_point(Cursor<V>& io) {
+  const auto next = [&] {
+    const Steps<V> out(io.peek().rows, io.peek().cols, io.arena);
+    for (int t = 0; t < out.steps; ++t) {
+      const Scope scope(io.arena);
+      const Matrix<V> row = io.read_part(1, out.size);
+      for (int j = 0; j < out.size; ++j) out[t][j] = row(0, j);
+    }
+    io.end_parts();
+    return out;
+  };
+  const Program<V> program{next(), next(), next(), next(), next(), next(), next(), next(), next(), next()};
+  InteriorPoint<V>(program, io.arena).minimise([&](const Matrix<V>& result) { io.write(result); });
+}
+
 template <class V>
 void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
   const Scope scope(arena);
@@ -316,12 +335,33 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
       return step_adjoint(io);
     case Operation::kCholeskyAdjoint:
       return cholesky_adjoint(io);
+    case Operation::kInteriorPoint:
+      return interior_point(io);
   }
 }
+
+// A group of quadratic programs takes long enough to be worth a thread.
+template <class V>
+class Programs {
+ public:
+  explicit Programs(const LaneCall& call) : call_(call) {}
+  void run(std::int64_t group) { operate_on<V>(call_, group * kWidth<V>, arena_); }
+
+  static void run_all(const LaneCall& call) {
+    const std::int64_t groups = (call.lanes + kWidth<V> - 1) / kWidth<V>;
+    run_tasks<Programs>(call, groups, call.helpers, static_cast<int>(std::min<std::int64_t>(groups - 1, 256)));
+  }
+
+ private:
+  const LaneCall& call_;
+  Arena arena_;
+};
 
 }  // namespace
 
 void operate(const LaneCall& call) {
+  if (call.operation == Operation::kInteriorPoint)
+    return call.lanes > 1 ? Programs<Lanes>::run_all(call) : Programs<Real>::run_all(call);
   // Allocating would take longer than a small call does, so each thread keeps the memory of those.
   thread_local const auto kept = std::make_unique<Arena>();
   Arena own;

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jplg._native.library import LANES_TARGET
 
-OPERATIONS = ("factor", "triangle", "step", "step adjoint", "cholesky adjoint")
+OPERATIONS = ("factor", "triangle", "step", "step adjoint", "cholesky adjoint", "interior point")
 SLOPE, CONDITIONS, TRIANGULAR = 1, 2, 4
 
 Result = tuple[tuple[int, ...], Any]

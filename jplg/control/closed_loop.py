@@ -17,9 +17,9 @@ from jplg._jax.lanewise import call_in_lanes
 from jplg._jax.tracing import pruned, trace
 from jplg._jax.vanishing import change
 from jplg.control.estimator import Approximate, Exact
-from jplg.control.planning import MPC
+from jplg.control.planner import MPC
 from jplg.control.plant import LinearPlant, NonlinearPlant
-from jplg.control.signals import act, price, read_data, rows_of
+from jplg.control.signals import act, asked_for, price, read_data, rows_of
 from jplg.core import random
 from jplg.core.checks import (
     ArrayInput,
@@ -105,6 +105,7 @@ class _Row(NamedTuple):
     t: Any = None
     draws: PyTree = None
     lost: Any = None
+    keys: Any = None
 
 
 @public
@@ -130,7 +131,8 @@ def closed_loop(
     Of a long run, a gradient holds the state at about `2 sqrt(steps)` steps, and recomputes the others.
 
     A policy or a cost with an argument named `t` is given the step, and one named `data` that step's row of
-    `data`. A cost with an argument named `belief` is given the belief on which the policy acted.
+    `data`. A cost with an argument named `belief` is given the belief on which the policy acted. A policy
+    with one named `key` is given a random key, which differs between steps and between runs.
 
     Args:
         plant: An `LDS`, a `PLG` or a `Nonlinear`, without feed-through: `h` is called with `u=None`.
@@ -261,6 +263,7 @@ def _run(
     covariances: bool | None,
 ) -> Rollout:
     prior: Any
+    key = random.typed(key)
     method, prior = approximation(model, method), initial_belief(model, method=method)
     plant_status, dtype = initial_belief(plant).status, common_dtype(*jax.tree.leaves(plant))
     shapes = {"shape": shape, "plant": plant_status.shape, "model": prior.status.shape}
@@ -271,7 +274,7 @@ def _run(
     if inputs is None:
         one = jax.tree.map(lambda a: a[(0,) * prior.status.ndim], prior)
         decide = functools.partial(act, policy, inputs=None)
-        inputs = jax.eval_shape(decide, one, memory, t=jnp.int32(0), data=first_row)[0].shape[-1]
+        inputs = jax.eval_shape(decide, one, memory, t=jnp.int32(0), data=first_row, key=key)[0].shape[-1]
     system: Any = (
         NonlinearPlant(plant, key, batch, steps, inputs)
         if isinstance(plant, Nonlinear)
@@ -286,7 +289,8 @@ def _run(
         Batched(system.start, 1), estimator.start, jax.tree.map(lambda a: Batched(a, a.ndim), memory), failure
     )
     laws = _Row(system.laws, estimator.laws, None, None, jax.tree.map(lambda a: Batched(a, a.ndim), data))
-    laws = _with_functions(laws, start, system, estimator, policy, cost, inputs)
+    draws = "key" in asked_for(policy, 1 + (memory is not None))
+    laws = _with_functions(laws, start, system, estimator, policy, cost, inputs, key if draws else None)
     length = steps if steps <= _SHORT and steps * size <= _FEW_NUMBERS else math.isqrt(steps - 1) + 1
     step = functools.partial(_step, system, estimator, keeps_cov)
 
@@ -303,6 +307,7 @@ def _run(
         rows = jax.tree.map(lambda a: Batched(_at(a, times), a.core), laws)._replace(
             t=Batched(times, 1),
             draws=system.draws(times),
+            keys=Batched(_policy_keys(key, batch, times), 2) if draws else None,
             lost=None
             if dropout is None
             else Batched(_lost(key, dropout.astype(dtype), (*batch, system.channels), times), 2),
@@ -332,7 +337,7 @@ def _step(system: Any, estimator: Any, keeps_cov: bool, now: _State, row: _Row) 
     seen = y if row.lost is None else jnp.where(row.lost, jnp.nan, y)
     belief, more = estimator.update(row.model, now.belief, seen)
     offered = (belief, more, row.t), row.data
-    u, memory = call_in_lanes(row.act, 1, *offered, now.memory)
+    u, memory = call_in_lanes(row.act, 1, *offered, now.memory, row.keys)
     x, moving = system.move(row.plant, row.draws, now.x, u)
     shown, after = system.shown(row.plant, row.draws, now.x, x), estimator.predict(row.model, belief, u)
     spent = None if row.price is None else call_in_lanes(row.price, 1, *offered, shown, y, u)
@@ -350,6 +355,7 @@ def _with_functions(
     policy: Callable,
     cost: Any,
     inputs: int,
+    key: PRNGKeyArray | None,
 ) -> _Row:
     """With the policy and the cost traced for one run, so that the arrays in them are laws too."""
 
@@ -362,8 +368,13 @@ def _with_functions(
         found = jax.eval_shape(function, *jax.tree.map(lambda a: a.update(shape=(*a.shape, 1)), arguments))
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-1], a.dtype), found)
 
-    def decide(belief: Any, data: PyTree, memory: PyTree) -> tuple[Array, PyTree]:
-        return act(policy, estimator.belief(*belief), memory, inputs, t=belief[-1], data=data)
+    def decide(belief: Any, data: PyTree, memory: PyTree, bits: Array | None) -> tuple[Array, PyTree]:
+        own = (
+            None
+            if key is None or bits is None
+            else jax.random.wrap_key_data(bits, impl=jax.random.key_impl(key))
+        )
+        return act(policy, estimator.belief(*belief), memory, inputs, t=belief[-1], data=data, key=own)
 
     def spend(belief: Any, data: PyTree, *row: Array) -> Array:
         return price("cost", cost, *row, belief=estimator.belief(*belief), t=belief[-1], data=data)
@@ -374,9 +385,8 @@ def _with_functions(
         *in_one_lane(estimator.update, one(laws.model, 1), one(start.belief), y),
         jax.ShapeDtypeStruct((), jnp.int32),
     )
-    laws = laws._replace(
-        act=shared(pruned(trace("policy", decide, belief, one(laws.data, 1), one(start.memory))))
-    )
+    given = belief, one(laws.data, 1), one(start.memory), jax.tree.map(jax.random.key_data, key)
+    laws = laws._replace(act=shared(pruned(trace("policy", decide, *given))))
     if cost is None:
         return laws
     shown = x.update(shape=(system.shown_size,))
@@ -393,6 +403,15 @@ def _lost(key: Array, dropout: Array, shape: tuple[int, ...], times: Int[Array, 
         return random.uniform(jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), t), shape, dropout.dtype)
 
     return jax.vmap(uniform, out_axes=-2)(times) < _at(Batched(dropout, 2), times)
+
+
+def _policy_keys(key: PRNGKeyArray, batch: tuple[int, ...], times: Int[Array, " T"]) -> Array:
+    def at(t: Array) -> Array:
+        return jax.random.key_data(
+            jax.random.split(jax.random.fold_in(jax.random.fold_in(key, 2**31 - 2), t), batch)
+        )
+
+    return jax.vmap(at, out_axes=-2)(times)
 
 
 def _joined(time: int, steps: int, stretches: Array) -> Array:

@@ -20,7 +20,7 @@ from jplg.core.checks import (
 from jplg.core.elimination import solve
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
-from jplg.core.matrices import require, symmetrize
+from jplg.core.matrices import read_arrays, require, symmetrize
 from jplg.core.precision import public
 from jplg.core.printing import Printable
 from jplg.core.riccati import Riccati, riccati
@@ -56,26 +56,46 @@ class Regulator(Printable):
     # At each step, the action as an affine function of the state and of the expected process noise.
     _law: Float[Array, "..."]
     feedforward: Float[Array, "..."]
-    # At each step, a column with the set-point of each state.
+    # At each step, a column with the set-point of each state, and then its slopes by a constant set-point.
     _setpoint: Float[Array, "..."]
+    # That constant, if there is one. The law then ends with its slopes too.
+    _designed: Float[Array, "..."] | None
 
     @public
-    def policy(self, belief: Belief) -> Float[Array, "... l"]:
+    def policy(self, belief: Belief, setpoint: ArrayInput | None = None) -> Float[Array, "... l"]:
         """The optimal action for a belief that has been through `update`. Past a horizon, its last law holds.
 
         It also uses what the reading revealed of the process noise. For an LDS without `cross_cov` it is
         `feedforward - gain @ belief.mean`. For a PLG the belief must be of that same PLG. If the belief is
         of a model with `state_angles`, each is taken within half a turn of its set-point.
+
+        A `setpoint`, which may be traced, takes the place of the constant one that `lqr` was given.
         """
-        law, state = self._law, belief.state
-        if law.shape[-1] != 2 * state.shape[-1] + 1:
-            raise ValueError(f"belief has {state.shape[-1]} states; the regulator has {law.shape[-1] // 2}.")
-        law = _at_step(law, belief.step)
+        state, n = belief.state, self._setpoint.shape[-2]
+        if state.shape[-1] != n:
+            raise ValueError(f"belief has {state.shape[-1]} states; the regulator has {n}.")
+        law, shift = _at_step(self._law, belief.step)[..., 0, :, :], self._shift(setpoint)
+
+        def at_setpoint(columns: Array) -> Array:
+            return columns[..., 0] if shift is None else columns[..., 0] + jnp.matvec(columns[..., 1:], shift)
+
         if angles := getattr(belief, "_angles", ()):
-            pair = jnp.broadcast_arrays(state, _at_step(self._setpoint, belief.step)[..., 0, :, 0])
+            pair = jnp.broadcast_arrays(
+                state, at_setpoint(_at_step(self._setpoint, belief.step)[..., 0, :, :])
+            )
             state = from_lanes(Geometry(angles).nearest(*(to_lanes(a, 1) for a in pair)), 1)
         known = jnp.concatenate([state, belief.process_noise], axis=-1)
-        return jnp.matvec(law[..., 0, :, :-1], known) + law[..., 0, :, -1]
+        return jnp.matvec(law[..., : 2 * n], known) + at_setpoint(law[..., 2 * n :])
+
+    def _shift(self, setpoint: ArrayInput | None) -> Float[Array, "... z"] | None:
+        if setpoint is None:
+            return None
+        if self._designed is None:
+            raise ValueError(
+                "To take a live setpoint, the regulator needs a constant one: lqr(..., setpoint=)."
+            )
+        given = read_arrays({"z": self._designed.shape[-1]}, setpoint=(setpoint, "z"))["setpoint"]
+        return given.astype(self._designed.dtype) - self._designed
 
 
 def _at_step(array: Array, step: Array) -> Array:
@@ -88,7 +108,10 @@ def _at_step(array: Array, step: Array) -> Array:
 
 
 class Stage(NamedTuple):
-    """x' = A x + B u + b at the cost x'Qx + 2 q'x + (u - r)'R(u - r). The vectors are columns."""
+    """x' = A x + B u + b at the cost x'Qx + 2 q'x + (u - r)'R(u - r).
+
+    The vectors are columns. With a constant set-point, their slopes by it follow in further columns.
+    """
 
     A: Array
     B: Array
@@ -208,7 +231,7 @@ def _lqr(model: LinearModel, costs: dict[str, Any], horizon: int | None) -> Regu
         law = _finite(stages, final, horizon)
         solved = jnp.isfinite(law).all(axis=(-3, -2, -1))
     status = first(jnp.asarray(space.status), flag(~solved, Status.NO_STEADY_STATE))
-    gain, ahead = -law[..., : model.dim], law[..., -1:]
+    gain, ahead = -law[..., : model.dim], law[..., 2 * model.dim, None]
     if space.readout is not None:
         gain = solve(with_time(space.readout.matrix, 2).mT, gain.mT).mT
         ahead += gain @ with_time(space.readout.offset, 1)[..., None]
@@ -217,7 +240,8 @@ def _lqr(model: LinearModel, costs: dict[str, Any], horizon: int | None) -> Regu
     feedforward = ahead[..., 0]
     if horizon is None:
         gain, feedforward = gain[..., 0, :, :], feedforward[..., 0, :]
-    return Regulator(gain, stages.r[..., 0, :, 0], status, law, feedforward, setpoint)
+    designed = None if setpoint.shape[-1] == 1 else costs["setpoint"].astype(law.dtype)
+    return Regulator(gain, stages.r[..., 0, :, 0], status, law, feedforward, setpoint, designed)
 
 
 def _stages(
@@ -227,8 +251,15 @@ def _stages(
     A, B = with_time(space.A, 2), with_time(space.B, 2)
     dtype = jnp.result_type(A, *jax.tree.leaves(costs))
 
-    def column(vector: Any, size: int) -> Array:
-        return jnp.zeros((1, size, 1), dtype) if vector is None else with_time(vector, 1)[..., None]
+    live = (
+        0
+        if costs["setpoint"] is None or isinstance(costs["setpoint"], PerStep)
+        else costs["setpoint"].shape[-1]
+    )
+
+    def column(vector: Any, size: int, slope: int = 0) -> Array:
+        own = jnp.zeros((1, size, 1), dtype) if vector is None else with_time(vector, 1)[..., None]
+        return join([own, slope * jnp.eye(size, live, dtype=own.dtype)], -1)
 
     if costs["state_cost"] is None:
         weight, C, offset = costs["observation_cost"], space.H, space.observation_offset
@@ -237,7 +268,7 @@ def _stages(
     else:
         weight, C, offset = costs["state_cost"], space.readout.matrix, space.readout.offset
     C = with_time(C, 2)
-    miss = column(offset, C.shape[-2]) - column(costs["setpoint"], C.shape[-2])
+    miss = column(offset, C.shape[-2]) - column(costs["setpoint"], C.shape[-2], 1)
 
     def expand(weight: Any) -> tuple[Array, Array]:
         weighted = C.mT @ symmetrize(with_time(weight, 2))
@@ -299,12 +330,13 @@ def _endless(stage: Stage, hold: bool) -> tuple[Array, Array, Array]:
         )
         k = respond(probe)[1]
         settled = k - gain @ solve(states - closed, stage.B @ k + probe.b)
-        stage = stage._replace(r=jnp.where(sound, _fixed_point(settled[..., 1:], settled[..., :1]), 0))
+        start, slope = jnp.split(settled, [stage.r.shape[-1]], -1)
+        stage = stage._replace(r=jnp.where(sound, _fixed_point(slope, start), 0))
     feedback, k = respond(stage)
     return join([-gain, -feedback, k], axis=-1), stage.r, solved
 
 
-def _fixed_point(slope: Float[Array, "... l l"], start: Float[Array, "... l 1"]) -> Float[Array, "... l 1"]:
+def _fixed_point(slope: Float[Array, "... l l"], start: Float[Array, "... l k"]) -> Float[Array, "... l k"]:
     """Solve r = start + slope r. Spare inputs leave many solutions; proximal steps find the cheapest."""
     damping = float(jnp.finfo(slope.dtype).eps) ** 0.5
     matrix = (1 + damping) * jnp.eye(slope.shape[-1], dtype=slope.dtype) - slope

@@ -39,7 +39,6 @@ class NonlinearPlant:
     """
 
     def __init__(self, plant: Nonlinear, key: Array, batch: tuple[int, ...], steps: int, inputs: int) -> None:
-        key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
         keys = jax.random.split(key, 3)
         function_keys, self._keys = jax.vmap(jax.random.split, out_axes=1)(keys[1:])
         spread, geometry = factor(values(plant.initial_cov))[0], plant.geometry

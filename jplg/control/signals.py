@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int, PyTree
 from jplg.core.checks import as_float, check_finite, common_dtype
 from jplg.models.functions import release
 
-_OFFERED = ("t", "data", "belief")
+_OFFERED = ("t", "data", "belief", "setpoint", "key")
 
 
 def asked_for(function: Any, given: int) -> list[str]:
-    """Which of `t`, `data` and `belief` a function needs by name, after `given` positional arguments."""
+    """Which of `_OFFERED` a function needs by name, after `given` positional arguments."""
     return [name for name in _needed(function, given) if name in _OFFERED]
 
 
@@ -34,7 +34,7 @@ def call(name: str, function: Callable, *arguments: Any, **offered: Any) -> Any:
     asked = {key: offered.get(key) for key in asked_for(function, len(arguments))}
     for key, value in asked.items():
         if value is None:
-            reason = "no data= was given" if key == "data" else "there is none here"
+            reason = f"no {key}= was given" if key in offered else "there is none here"
             raise TypeError(f"{name} takes an argument named {key}, but {reason}.")
     if unknown := [key for key in _needed(function, len(arguments)) if key not in _OFFERED]:
         raise TypeError(
@@ -83,6 +83,14 @@ def read_data(data: Any, steps: int) -> PyTree:
         return array
 
     return jax.tree.map(read, data, is_leaf=lambda value: isinstance(value, list))
+
+
+def read_setpoint(setpoint: Any, strict: bool = True) -> PyTree:
+    """A set-point as arrays. A list is one array; a dict, a tuple or a module holds several."""
+    arrays = jax.tree.map(lambda a: as_float("setpoint", a), setpoint, is_leaf=lambda a: isinstance(a, list))
+    for array in jax.tree.leaves(arrays) if strict else ():
+        check_finite("setpoint", array)
+    return arrays
 
 
 def rows_of(data: PyTree, t: Int[Array, "..."]) -> PyTree:

@@ -9,6 +9,11 @@ from jaxtyping import Array, Float, Int
 from jplg.core.checks import widened
 
 
+def typed(key: Any) -> Array:
+    """A key as `jax.random.key` makes it, from one of those or from `jax.random.PRNGKey`."""
+    return key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+
+
 def normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     return jax.random.normal(key, shape, drawn_dtype(dtype)).astype(dtype)
 

@@ -56,7 +56,7 @@ def sample(
     u, lengths = (None, None) if inputs is None else (inputs.u, inputs.lengths)
     if isinstance(model, Nonlinear):
         batch = batch_of_draws(model, steps, inputs, None, True, shape=Batched(jnp.zeros(shape), 0))
-        key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+        key = random.typed(key)
         states, readings, status = draw_paths(
             model, jax.random.split(key, batch), steps, inputs, batch, None, True
         )

@@ -215,3 +215,14 @@ def test_a_loop_has_side_data_time_dropouts_and_covariances():
         variance = 1.21 * variance + 0.5
     assert np.isfinite(runs.cost).all()
     assert_mean_is(runs.cost[1], jplg.expected_cost(cart, policy, cost, 6, data=data))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
+def test_a_policy_gets_a_key_for_each_run_and_step(key):
+    cart = jplg.LDS(**CART | {"A": 0, "B": 0})
+    runs = jplg.closed_loop(cart, lambda belief, key: jax.random.normal(key), key, 300, shape=(4, 5))
+    draws = np.reshape(runs.inputs, (20, 300))
+    assert len(np.unique(draws)) == draws.size and abs(draws.std() - 1) < 0.05
+    assert abs(np.corrcoef(draws.ravel(), np.ravel(runs.observations))[0, 1]) < 0.05
+    assert_allclose(runs.states, jplg.closed_loop(cart, lambda belief: 0.0, key, 300, shape=(4, 5)).states)

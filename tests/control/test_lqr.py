@@ -144,3 +144,17 @@ def test_an_angle_is_compared_with_its_set_point_the_short_way_round():
     model = jplg.Nonlinear(f=swing, h=lambda x, u: x[:1], initial_mean=[0.01 - np.pi, 0], **rest)
     regulator = jplg.lqr(jplg.linearize(model, [np.pi, 0], [0]), np.eye(2), 0.1, setpoint=[np.pi, 0])
     assert_allclose(regulator.policy(jplg.initial_belief(model)), -0.01 * regulator.gain[:, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("horizon", [None, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_live_setpoint_acts_as_if_the_regulator_had_been_made_for_it(horizon):
+    model = jplg.LDS(**{name: a for name, a in random_system(0, kind="everything").items() if name != "D"})
+    costs, wanted = (
+        dict(observation_cost=np.eye(2), input_cost=R, horizon=horizon),
+        np.array([[3.0, -1], [0, 2]]),
+    )
+    belief = jplg.update(model, jplg.initial_belief(model), [1.0, -2.0])[0]
+    found = jax.jit(jplg.Regulator.policy)(jplg.lqr(model, setpoint=[1, 1], **costs), belief, wanted)
+    assert_allclose(found[1], jplg.lqr(model, setpoint=wanted[1], **costs).policy(belief), rtol=1e-9)
+    with pytest.raises(ValueError, match="needs a constant one"):
+        jplg.lqr(model, **costs).policy(belief, wanted)

@@ -3,12 +3,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
 from numpy.testing import assert_allclose
 from plg_reference import random_system
 
 import jplg
-from jplg.control.ddp import box_minimum
+from jplg.control.ddp.box import box_minimum
 from jplg.core.checks import full_precision
 
 KEY, HORIZON = jax.random.key(0), 12
@@ -92,6 +93,21 @@ def test_a_hanging_pendulum_is_swung_up_to_a_local_minimum_in_float32(float32):
     plan = jplg.ilqr(pendulum(), upright, [[0, 0], [0.3, 0]], horizon=50, input_limits=5)
     assert plan.converged.all() and plan.inputs.dtype == np.float32 and np.abs(plan.inputs).max() == 5
     assert (np.cos(plan.states[:, 40, 0]) < -0.99).all()
+
+
+@pytest.mark.slow
+def test_a_long_horizon_costs_no_more_than_a_short_one_that_ends_upright(float32):
+    short, long = (jplg.ilqr(pendulum(), upright, [0, 0], h, input_limits=5) for h in (50, 500))
+    assert long.converged and long.cost < short.cost + 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [{}, {"rate_limits": 50}])
+def test_an_unstable_plant_whose_first_guess_overflows(float32, limits):
+    cart = jplg.LDS(**CART | {"A": 1.5})
+    plan = jplg.ilqr(cart, lambda x, u: x @ x + u @ u, 2, 600, **limits)
+    assert plan.converged
+    assert_allclose(plan.cost, 4 * scipy.linalg.solve_discrete_are(1.5, 1, 1, 1)[0, 0], rtol=1e-5)
 
 
 @pytest.mark.slow

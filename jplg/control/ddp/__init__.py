@@ -1,0 +1,1 @@
+"""Trajectory optimisation by differential dynamic programming, with limits and implicit derivatives."""
