@@ -121,7 +121,15 @@ struct Call {
 };
 
 // The small operations, in the order of `OPERATIONS` in jplg/_native/lanes.py.
-enum class Operation : std::uint8_t { kFactor, kTriangle, kStep, kStepAdjoint, kCholeskyAdjoint, kInteriorPoint };
+enum class Operation : std::uint8_t {
+  kFactor,
+  kTriangle,
+  kStep,
+  kStepAdjoint,
+  kCholeskyAdjoint,
+  kRegression,
+  kInteriorPoint
+};
 
 enum Option : std::uint8_t {
   kSlope = 1,       // The joint root comes as a matrix and the root that it maps.

@@ -303,6 +303,39 @@ void cholesky_adjoint(Cursor<V>& io) {
   io.write(with_by_factor(by_slack, apart, root, inverse, arena));
 }
 
+// (root, others, known) -> (root, others), as in jplg/core/regression.py
+template <class V>
+void regression(Cursor<V>& io) {
+  Arena& arena = io.arena;
+  const int width = io.peek().cols;
+  const Matrix<V> rows = blank<V>(io.peek().rows, width + io.peek(1).cols, arena);
+  const Matrix<V> root = rows.some_cols(0, width);
+  const Matrix<V> others = rows.some_cols(width, rows.cols - width);
+  place(root, 0, io.read());
+  place(others, 0, io.read());
+  const int count = io.peek().rows;
+  const Mask<V>* known = io.read_mask();
+  const Matrix<V> rounding = arena.zeros<V>(count, 1);
+  for (int k = 0; k < count; ++k) {
+    for (int j = 0; j < width; ++j) rounding[k] += V(256) * root(k, j) * root(k, j);
+    rounding[k] = V(16 * kEpsilon * kEpsilon) * (rounding[k] + others(k, 0) * others(k, 0));
+  }
+  const Matrix<V> pivot = arena.zeros<V>(rows.cols, 1);
+  const Matrix<V> slope = arena.zeros<V>(rows.rows, 1);
+  for (int k = 0; k < count; ++k) {
+    for (int j = 0; j < rows.cols; ++j) pivot[j] = rows(k, j);
+    multiply(slope, root, pivot.some_rows(0, width));
+    const Mask<V> usable = known[k] && slope[k] > rounding[k] + V(std::sqrt(std::numeric_limits<Real>::min()));
+    const V variance = select(usable, slope[k], V(kInfinity));
+    for (int i = 0; i < rows.rows; i += kPackRows<V>) {
+      const Pack<V> slopes = as<Pack<V>>(slope[i]) / variance;
+      for (int j = 0; j < rows.cols; ++j) as<Pack<V>>(rows(i, j)) -= slopes * pivot[j];
+    }
+  }
+  io.write(root);
+  io.write(others);
+}
+
 // (the arrays of `Program`, with a row for each step) -> the fields of `Minimum` in jplg/control/ddp/interior.py
 template <class V>
 void interior_point(Cursor<V>& io) {
@@ -335,6 +368,8 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
       return step_adjoint(io);
     case Operation::kCholeskyAdjoint:
       return cholesky_adjoint(io);
+    case Operation::kRegression:
+      return regression(io);
     case Operation::kInteriorPoint:
       return interior_point(io);
   }

@@ -12,7 +12,15 @@ from jaxtyping import Array
 
 from jplg._native.library import LANES_TARGET
 
-OPERATIONS = ("factor", "triangle", "step", "step adjoint", "cholesky adjoint", "interior point")
+OPERATIONS = (
+    "factor",
+    "triangle",
+    "step",
+    "step adjoint",
+    "cholesky adjoint",
+    "regression",
+    "interior point",
+)
 SLOPE, CONDITIONS, TRIANGULAR = 1, 2, 4
 
 Result = tuple[tuple[int, ...], Any]

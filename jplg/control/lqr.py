@@ -79,7 +79,7 @@ class Regulator(Printable):
         def at_setpoint(columns: Array) -> Array:
             return columns[..., 0] if shift is None else columns[..., 0] + jnp.matvec(columns[..., 1:], shift)
 
-        if angles := getattr(belief, "_angles", ()):
+        if isinstance(belief, Belief) and (angles := belief._geometry.angles):
             pair = jnp.broadcast_arrays(
                 state, at_setpoint(_at_step(self._setpoint, belief.step)[..., 0, :, :])
             )

@@ -117,18 +117,8 @@ def eliminate(
     Such a reading tells nothing of the finite noise. It is solved for one diffuse coordinate, which is
     then substituted in the other rows: Gaussian elimination, so the rank falls by exactly one.
     """
-    m, rows = len(innovation), len(joint.mean)
-
-    def step(
-        state: tuple[Matrix, Matrix], inputs: tuple[Array, Array]
-    ) -> tuple[tuple[Matrix, Matrix], Array]:
-        (directions, mixing), (j, present) = state, inputs
-        directions, gain, pivot, _ = _substituted(directions, j, present)
-        return (directions, mixing - gain[:, None] * mixing[j]), pivot
-
-    identity, shape = lanes.eye(rows, directions), jnp.broadcast_shapes(directions.shape[2:], seen.shape[1:])
-    start = varying_alike((lanes.spread(directions, 2, shape), lanes.spread(identity, 2, shape)), seen)
-    (directions, mixing), pivots = lax.scan(step, start, (jnp.arange(m), seen & where))
+    m, identity = len(innovation), lanes.eye(len(joint.mean), directions)
+    directions, mixing, pivots = substitute(directions, seen & where)
     shift = matvec((identity - mixing)[:, :m], jnp.where(seen, innovation, 0))
     # After the substitution the noise's root is no longer triangular, so it is counted with the state's.
     mixed = transform(
@@ -143,6 +133,35 @@ def eliminate(
         mixing[:, :m],
         jnp.log(jnp.where(pivots == 0, 1, jnp.abs(pivots))).sum(0),
     )
+
+
+def substitute(directions: Matrix, known: Mask) -> tuple[Matrix, Matrix, Vector]:
+    """Solve the known rows in turn: the directions left, what each row then holds of each, and the pivots."""
+
+    def step(
+        state: tuple[Matrix, Matrix], inputs: tuple[Array, Array]
+    ) -> tuple[tuple[Matrix, Matrix], Array]:
+        (directions, mixing), (j, present) = state, inputs
+        directions, gain, pivot, _ = _substituted(directions, j, present)
+        return (directions, mixing - gain[:, None] * mixing[j]), pivot
+
+    shape = jnp.broadcast_shapes(directions.shape[2:], known.shape[1:])
+    start = tuple(lanes.spread(a, 2, shape) for a in (directions, lanes.eye(len(directions), directions)))
+    (directions, mixing), pivots = lax.scan(
+        step, varying_alike(start, known), (jnp.arange(len(known)), known)
+    )
+    return directions, mixing, pivots
+
+
+def union(directions: Matrix, others: Matrix) -> Matrix:
+    """As many columns as `directions` has, which must be enough, that span both."""
+
+    def step(rest: Matrix, _: None) -> tuple[Matrix, Vector]:
+        row = (rest * _pivot_of(jnp.abs(rest).max(1))[:, None]).sum(0, keepdims=True)
+        rest, column, *_ = _substituted(lanes.join([row, rest], 0), jnp.int32(0), jnp.array(True))
+        return rest[1:], column[1:]
+
+    return transpose(lax.scan(step, lanes.join([directions, others], 1), length=directions.shape[1])[1])
 
 
 def _substituted(directions: Matrix, j: Array, present: Array) -> tuple[Matrix, Vector, Scalar, Vector]:

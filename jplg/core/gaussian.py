@@ -83,6 +83,16 @@ def transform(matrix: Matrix, x: Gaussian) -> Gaussian:
     return Gaussian(matvec(matrix, x.mean), matmul(matrix, x.root), of_transform(matrix, x.slack))
 
 
+def with_noise(x: Gaussian, noise: Noise) -> Gaussian:
+    """With noise on its first rows, as more columns of its root."""
+    room = (0, len(x.root) - len(noise.root))
+    return Gaussian(
+        x.mean,
+        lanes.join([x.root, lanes.pad(noise.root, room)], 1),
+        x.slack + lanes.pad(noise.slack, room, room),
+    )
+
+
 def add_noise(x: Gaussian, noise: Noise, source: Source | None = None) -> Gaussian:
     """The distribution of `x + noise`. A rotation turns `[noise.root, x.root]` into `[root, 0]`."""
     found = step(_arguments(x, noise, source))

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jplg.core import quaternions
+from jplg.core import lanes, quaternions
 
 Points = Float[Array, "..."]
 """Coordinates along the first axis, and anything after it."""
@@ -94,9 +94,12 @@ class Geometry:
             lambda x, _: x, lambda p, q: jnp.where((p * q).sum(0) < 0, -p, p), (a, 4), (reference, 4)
         )
 
-    def transport(self, step: Points, changes: Points) -> Points:
-        """Small changes of a step, one to a column, as steps from the point that it leads to."""
-        return self._by_parts(lambda _, x: x, quaternions.transport, (step[:, None], 3), (changes, 3))
+    def turn(self, step: Points, inverse: bool = False) -> Points:
+        """The matrix that takes a small change of a step to the step from the point that it leads to."""
+        transport = quaternions.transport_back if inverse else quaternions.transport
+        return self._by_parts(
+            lambda _, x: x, transport, (step[:, None], 3), (lanes.eye(len(step), step[:, None]), 3)
+        )
 
     def average(self, points: Points, weights: Points) -> Points:
         """The weighted mean over the second axis, taken about the circular mean."""

@@ -55,6 +55,18 @@ def transport(v: Rotation, change: Rotation) -> Rotation:
     return change - first * across + second * _cross(v, across)
 
 
+def transport_back(v: Rotation, w: Rotation) -> Rotation:
+    """Undo `transport`."""
+    square, near, angle = _angle(v)
+    series = 1 / 12 + square * (1 / 720 + square * (1 / 30240 + square / 1209600))
+    across = _cross(v, w)
+    return (
+        w
+        + across / 2
+        + jnp.where(near, series, (1 - angle / 2 / jnp.tan(angle / 2)) / angle**2) * _cross(v, across)
+    )
+
+
 def axes(q: Float[Array, "4"]) -> Float[Array, "4 3"]:
     """The columns q ⊗ i, q ⊗ j and q ⊗ k: twice the derivatives of `q ⊗ exp(v)` at v = 0."""
     places, signs = (

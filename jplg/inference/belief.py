@@ -25,13 +25,17 @@ from jplg.core.checks import (
 from jplg.core.diffuse import Information, with_estimate
 from jplg.core.elimination import solve
 from jplg.core.factored import SMALLEST_PIVOT, Factored, factor_frozen
-from jplg.core.gaussian import Gaussian
+from jplg.core.gaussian import Gaussian, Noise
+from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.precision import public, public_builder, rounded_mean
 from jplg.core.printing import describe, describe_status, holds_arrays
 from jplg.core.pytrees import quick_pytree
 from jplg.core.status import Status, first, flag, nan_like, nan_where, plus_nan
+from jplg.inference import history
+from jplg.inference.batch import Batched, Cost, Outcome, batched, run, widen
+from jplg.inference.history import Estimate, History, Link
 from jplg.models.state_space import Readout
 
 INFORMATION = {"information": 2, "information_slack": 2, "sums": 1, "sums_slack": 1, "volume": 0}
@@ -47,6 +51,9 @@ The root is lower triangular. A linear model's `scale` is the largest deviation 
 has had, beside which a later one may be rounding. The columns of `directions` span those of infinite
 variance. With correlated noises, `observed` is one if a reading has come since the last advance.
 """
+
+
+_FLAT = Geometry()
 
 
 class Layout(NamedTuple):
@@ -69,15 +76,6 @@ def pack(arrays: dict[str, Any], batch: tuple[Any, ...]) -> tuple[Float[AnyArray
     )
     rows = [a.reshape(*batch, math.prod(shape)) for a, shape in zip(whole, shapes.values(), strict=True)]
     return xp.concatenate(rows, -1), Layout(tuple(shapes), tuple(shapes.values()))
-
-
-class History(NamedTuple):
-    """The joint belief about the last few steps, newest first, and which of them have had a reading."""
-
-    mean: Float[Array, "... k"]
-    spread: Factored
-    diffuse: Float[Array, "... k q"] | None
-    observed: Bool[Array, "... steps"]
 
 
 class Batchable:
@@ -110,7 +108,7 @@ class Batchable:
         return belief, given.get("mean"), given.get("cov")
 
 
-@quick_pytree("_layout", "_dim", "_angles")
+@quick_pytree("_layout", "_dim", "_geometry")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Belief(Batchable):
     """A Gaussian belief about the state. Its pytree structure never changes, so it can be a `scan` carry.
@@ -139,7 +137,7 @@ class Belief(Batchable):
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
     _history: History | None = None
-    _angles: tuple[int, ...] = ()
+    _geometry: Geometry = _FLAT
 
     @property
     def _arrays(self) -> dict[str, Any]:
@@ -164,7 +162,7 @@ class Belief(Batchable):
     @property
     def lag(self) -> int:
         """How many earlier steps it remembers."""
-        return 0 if self._history is None else self._history.observed.shape[-1] - 1
+        return 0 if self._history is None else self._history.observed.shape[-1]
 
     @property
     def state(self) -> Float[AnyArray, "*batch n"]:
@@ -234,43 +232,38 @@ class Belief(Batchable):
         if self._history is None:
             belief = self.broadcast(age.shape)
             return dataclasses.replace(belief, _mean=unless_failed(belief._mean, status), status=status)
-        belief, slots = self.broadcast(age.shape), self.lag + 1
-        assert belief._history is not None
-        mean, (root, slack), directions = (
-            belief._history.mean,
-            jax.tree.leaves(belief._history.spread),
-            belief._history.diffuse,
-        )
-        age = jnp.where(before_first(age, belief.step), belief.step, age)
-
-        def rows(array: Array, count: int) -> Array:
-            index = age[..., None] * (array.shape[-2] // slots) + jnp.arange(count)
-            return jnp.take_along_axis(array, index[..., None], -2, mode="clip")
-
-        spread = Factored(rows(root, self._rows), rows(rows(slack, self._rows).mT, self._rows)).frozen()
-        room = [(0, 0)] * status.ndim + [(0, self._mean.shape[-1] - self._dim), (0, 0)]
-        then = belief._about(unless_failed(rows(mean[..., None], self._dim)[..., 0], status), spread)
-        if directions is not None:
-            then = then._with(directions=jnp.pad(rows(directions, self._dim), room))
-        return dataclasses.replace(then, step=belief.step - age, status=status)
+        return _past(self.broadcast(age.shape), age, status)
 
     def remembering(self, lag: int) -> "Belief":
-        """The same belief, which from now on remembers `lag` earlier steps."""
-        n, d, batch, arrays = self._dim, self._rows, self.status.shape, to_jax(self._arrays)
-        shared = arrays["scale"].shape[-1] if self._mean.shape[-1] > n else 0
-        root, slack = (arrays[name][..., :d, :d] for name in ("root", "slack"))
-        copies = np.tile(np.eye(d + shared, d, dtype=root.dtype), (lag + 1, 1))
-        normals = np.zeros((len(copies),) * 2, root.dtype)
-        normals[d : d + shared, d : d + shared] = np.eye(shared)
-        history = History(
-            jnp.tile(_padded(self._mean[..., :n], 1, shared), lag + 1),
-            Factored(
-                copies @ root @ np.eye(d, len(copies), dtype=root.dtype) + normals, copies @ slack @ copies.T
-            ),
-            copies @ arrays["directions"][..., :n, :] if "directions" in arrays else None,
-            jnp.zeros((*batch, lag + 1), bool),
+        """The same belief, which from now on remembers `lag` earlier steps. Until then they are the present."""
+        n, d, batch, arrays = self._dim, self._rows, self.status.shape, self._arrays
+        rows, dtype = d + (arrays["scale"].shape[-1] if self._mean.shape[-1] > n else 0), self._mean.dtype
+        noise = np.zeros((rows, rows), dtype)
+        directions = (
+            np.zeros((rows, arrays["directions"].shape[-1]), dtype) if "directions" in arrays else None
         )
-        return dataclasses.replace(self, _history=history if lag else None)
+        links = Link(
+            *to_jax((np.eye(rows, d, dtype=dtype) @ np.eye(d, d + 1, dtype=dtype), noise, noise, directions))
+        )
+        past = History(
+            jnp.repeat(self.state[..., None, :], lag + 1, -2),
+            jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, lag, *a.shape)), links),
+            jnp.ones((*batch, lag), bool),
+        )
+        return dataclasses.replace(self, _history=past if lag else None)
+
+    def _estimate(self) -> Any:
+        """The state's `Estimate`, as `Batched` arrays."""
+        whole, d = self._whole(), self._rows
+        own = whole._arrays
+        x: Any = map(
+            Batched,
+            (whole._mean[..., : self._dim], own["root"][..., :d, :], own["slack"][..., :d, :d]),
+            (1, 2, 2),
+        )
+        return Estimate(
+            Gaussian(*x), batched(own["directions"][..., :d, :] if "directions" in own else None, 2)
+        )
 
     def _whole(self) -> "Belief":
         """The belief with what is known of the diffuse directions in its mean and its root."""
@@ -312,6 +305,50 @@ def _folded(belief: Belief) -> Belief:
     return dataclasses.replace(belief, _mean=mean)
 
 
+@jax.jit
+@full_precision
+def _past(belief: Belief, age: Int[Array, "..."], status: Int[Array, "..."]) -> Belief:
+    age, geometry, d = (
+        jnp.where(before_first(age, belief.step), belief.step, age),
+        belief._geometry,
+        belief._rows,
+    )
+
+    def in_lanes(given: tuple[History, Estimate, Array, Array]) -> Outcome:
+        past, present, age, status = given
+        x, directions = history.earlier(
+            past.links, history.from_anchor(geometry, past.anchors[0], present), age
+        )
+        x = history.at_anchor(geometry, history.anchor_at(past, age), x.rows(slice(d)))
+        return widen((x._replace(mean=geometry.wrap(x.mean)), directions), given), status
+
+    assert belief._history is not None
+    given = belief._history.batched(), belief._estimate(), Batched(age, 0), Batched(status, 0)
+    (x, directions), _ = run(in_lanes, given, status.shape, Cost(1, d))
+    then = belief._about(unless_failed(x.mean, status), Factored(x.root, x.slack))
+    if directions is not None:
+        room = [(0, 0)] * status.ndim + [(0, belief._mean.shape[-1] - d), (0, 0)]
+        unread = {name: jnp.zeros_like(belief._arrays[name]) for name in INFORMATION}
+        then = then._with(directions=jnp.pad(directions[..., :d, :], room), **unread)
+    return dataclasses.replace(then, step=belief.step - age, status=status)
+
+
+def _moved_history(belief: Belief, state: Array, spread: Factored | None) -> History:
+    def in_lanes(given: tuple[History, Estimate, Array, Noise | None, Array]) -> Outcome:
+        return history.moved(belief._geometry, *given[:-1]), given[-1]
+
+    assert belief._history is not None
+    before, new = (
+        belief._estimate(),
+        None if spread is None else Noise(*(Batched(a, 2) for a in jax.tree.leaves(spread))),
+    )
+    if spread is not None:  # The columns of two Cholesky factors stand for the same correlations.
+        old = Factored(before.x.root.array, before.x.slack.array).cholesky(SMALLEST_PIVOT, order=1)
+        before = before._replace(x=before.x._replace(root=Batched(old.root, 2), slack=Batched(old.slack, 2)))
+    given = belief._history.batched(), before, Batched(state, 1), new, Batched(belief.status, 0)
+    return run(in_lanes, given, belief.status.shape, Cost(1, belief._rows))[0]
+
+
 def _read_out(belief: Belief) -> Float[AnyArray, "*batch z"]:
     readout: Any = belief._readout
     return readout.mean_of(belief.state)
@@ -351,7 +388,7 @@ def read_age(
 @full_precision
 def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Belief, Bool[Array, "..."]]:
     """`Belief.replace`, and whether the covariance was one."""
-    n, d, readout, history = belief._dim, belief._rows, belief._readout, belief._history
+    n, d, readout = belief._dim, belief._rows, belief._readout
     state = belief.state if mean is None else mean
     if mean is not None and readout is not None:
         state = solve(readout.matrix, (mean - readout.offset)[..., None])[..., 0]
@@ -361,6 +398,8 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
     if cov is not None:
         spread, valid = factor_frozen(cov) if readout is None else _before_readout(readout, cov)
         spread = spread.cholesky(SMALLEST_PIVOT, order=1)
+
+    past = belief._history and _moved_history(belief, state, None if cov is None else spread)
 
     def known(directions: Any) -> Any:
         return directions if directions is None or cov is None else directions.at[..., :n, :].set(0)
@@ -384,16 +423,9 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
         # The stored mean leaves out the estimate of the diffuse directions.
         state = state - dataclasses.replace(belief, _mean=jnp.zeros_like(belief._mean)).state
     fresh = belief._about(state, spread).remembering(belief.lag)._with(scale=no_scale)
-    if history is not None:
-        history = History(
-            history.mean.at[..., :n].set(state),
-            spliced(history.spread),
-            known(history.diffuse),
-            history.observed,
-        )
     own = spliced(own)
     kept = belief._with(root=own.root, slack=own.slack)
-    kept = dataclasses.replace(kept, _mean=belief._mean.at[..., :n].set(state), _history=history)
+    kept = dataclasses.replace(kept, _mean=belief._mean.at[..., :n].set(state), _history=past)
     usable = valid & jnp.isfinite(state).all(-1) & jnp.isfinite(spread.root).all((-2, -1))
     status = flag(~usable, Status.INVALID_MODEL)
     status = jnp.where(usable & (mean is not None), status, first(belief.status, status))

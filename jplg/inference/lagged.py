@@ -1,37 +1,32 @@
 """Online steps on a belief that remembers its last few states, so that readings may come late.
 
-The states are held jointly, newest first. A reading of any of them is then an ordinary update, and an
-advance puts a new state in front and drops the oldest. Where process and sensor noise are correlated, each
-state is followed by the standard normals that the two share in its step. A Gaussian scheme that `lags`
-supplies a `sensor_line` and a `transition_line`. Particles take their earlier states with them.
+A Gaussian belief has a `History`. Particles take their earlier states with them.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jplg.core import diffuse, lanes
 from jplg.core.checks import full_precision
-from jplg.core.cholesky import absorb
-from jplg.core.factored import Factored
-from jplg.core.gaussian import Gaussian, Noise, add_noise, transform
+from jplg.core.gaussian import Gaussian, Noise, transform, with_noise
 from jplg.core.geometry import Geometry
-from jplg.core.lanes import Mask, Matrix, Vector
+from jplg.core.lanes import Mask, Scalar, Vector
 from jplg.core.status import nan_like
-from jplg.inference import engine, passes
+from jplg.inference import engine, history, passes
 from jplg.inference.batch import Batched, Outcome, batch_of, nan_for, run, widen
-from jplg.inference.belief import Belief, History
+from jplg.inference.belief import Belief, select_beliefs
 from jplg.inference.data import Data
+from jplg.inference.history import Estimate, History, Late, Link
 from jplg.inference.problem import Series
 from jplg.inference.scan import once
 from jplg.inference.schemes import charts
-from jplg.inference.schemes.base import Report, State, lost_move, not_finite, observe, with_evidence
-from jplg.inference.schemes.conditional import no_noise, pick
+from jplg.inference.schemes.base import Report, State, not_finite, observe, with_evidence
+from jplg.inference.schemes.conditional import pick
 from jplg.inference.schemes.kalman import Kalman
 from jplg.inference.schemes.system import sighted
 from jplg.inference.weighted_beliefs import ParticleBelief
@@ -41,26 +36,30 @@ from jplg.methods.base import affine_image
 @jax.jit
 @full_precision
 def update(
-    model: Any, belief: Any, y: Array, u: Array | None, age: Int[Array, "..."], method: Any
+    model: Any, belief: Any, y: Array, u: Array | None, age: Int[Array, "..."] | None, method: Any
 ) -> tuple[Any, Float[Array, "..."]]:
-    """Condition on readings of the state `age` steps ago, which the belief remembers."""
+    """Condition on readings of the state `age` steps ago, which the belief remembers, or of the present."""
     if isinstance(belief, ParticleBelief):
-        found, score = engine.online("update", model, belief.past(age), y, u, method)
+        found, score = engine.online("update", model, belief.past(0 if age is None else age), y, u, method)
         belief = belief.broadcast(found.status.shape)
         particles = nan_like(belief.particles, found.status, found.particles)
         return dataclasses.replace(
             belief, particles=particles, log_weights=found.log_weights, status=found.status
         ), score
-    steps, then = _Steps(model, belief, method), dataclasses.replace(belief, step=belief.step - age)
-    which = jnp.arange(belief.lag + 1) == age[..., None]
-    is_first = ~(which & belief._history.observed).any(-1, keepdims=True)
-    current = steps.pose(belief, y, u, advances=False)[0].series.laws if steps.shared else None
-    more = (Batched(which[..., None, :], 2), Batched(is_first[..., None, :], 2), current)
-    (window, present, score, report), status, nan = steps.once(steps.update, then, y, u, more, advances=False)
-    observed = belief._history.observed | (which & ~jnp.isnan(y).all(-1, keepdims=True))
-    found = steps.belief(window, present, status, belief.step, observed, report)
-    spoilt = passes.with_nan({"belief": found, "log_likelihood": score}, nan)
-    return spoilt["belief"], spoilt["log_likelihood"]
+    is_late = jnp.array(False) if age is None else (age > 0) & ~jnp.isnan(y).all(-1)
+    on_time = y if age is None else jnp.where(is_late[..., None], jnp.nan, y)
+    found, score = engine.online(
+        "update", model, dataclasses.replace(belief, _history=None), on_time, u, method
+    )
+    found = dataclasses.replace(found, _history=belief.broadcast(found.status.shape)._history)
+    if age is None:
+        return found, score
+
+    def with_late() -> tuple[Belief, Array]:
+        late = _Steps(model, belief, method).late(jnp.where(is_late[..., None], y, jnp.nan), u, age)
+        return select_beliefs(jnp.broadcast_to(is_late, score.shape), late, (found, score))
+
+    return lax.cond(is_late.any(), with_late, lambda: (found, score))
 
 
 @jax.jit
@@ -68,187 +67,195 @@ def update(
 def predict(model: Any, belief: Any, u: Array | None, method: Any) -> Any:
     """Advance, and forget the oldest state."""
     steps = _Steps(model, belief, method)
-    y = jnp.zeros(1, steps.model.initial_mean.dtype)
-    if isinstance(belief, ParticleBelief):
-        assert belief._earlier is not None
-        earlier = jnp.concatenate([belief.particles[..., None, :, :], belief._earlier[..., :-1, :, :]], -3)
-        more = Batched(earlier.mT[..., None, :, :, :], 4)
-        (cloud, earlier), status, nan = steps.once(steps.resample, belief, y, u, more, senses=False)
-        found = engine.belief_of(
-            steps.scheme, steps.model, cloud._replace(status=status), belief.step + 1, False
-        )
-        return passes.with_nan({"belief": dataclasses.replace(found, _earlier=earlier.mT)}, nan)["belief"]
-    (window, present), status, nan = steps.once(steps.predict, belief, y, u, None, senses=False)
-    observed = jnp.roll(belief._history.observed, 1, -1).at[..., 0].set(False)
-    found = steps.belief(window, present, status, belief.step + 1, observed, Report())
-    return passes.with_nan({"belief": found}, nan)["belief"]
+    return steps.predict_particles(u) if isinstance(belief, ParticleBelief) else steps.predict(u)
 
 
 class _Steps:
-    """The two halves of a step on the joint state, in lanes, for any scheme's linearisation of the model."""
+    """What a scheme does to a belief's history. The private methods work in lanes."""
 
     def __init__(self, model: Any, belief: Any, method: Any) -> None:
         self.scheme: Any
+        self.given, self.belief, self.method = model, belief, method
         self.scheme, self.model = engine.scheme_of(model, method)
-        self.slots, self.linear = belief.lag + 1, isinstance(self.scheme, Kalman)
-        self.shared = self.scheme.m if self.linear and self.model.correlated else 0
-        self.single = Geometry() if self.linear else self.scheme.geometry
-        self.dim = self.model.initial_mean.shape[-1]
-        starts = self.dim * np.arange(self.slots)[:, None]
-        self.geometry = Geometry(
-            *(tuple((starts + np.array(a, int)).ravel().tolist()) for a in vars(self.single).values())
+        self.linear, self.dim = isinstance(self.scheme, Kalman), self.model.initial_mean.shape[-1]
+        self.geometry = Geometry() if self.linear else self.scheme.geometry
+        self.unread = jnp.full(self.scheme.m if self.linear else 1, jnp.nan, self.model.initial_mean.dtype)
+
+    def late(self, y: Array, u: Array | None, age: Int[Array, "..."]) -> tuple[Belief, Array]:
+        belief, past = self.belief, self.belief._history
+        which = jnp.arange(1, belief.lag + 1, dtype=jnp.int32) == age[..., None]
+        more = past.batched(), Batched(age, 0), Batched(~(which & past.observed).any(-1), 0)
+        then = dataclasses.replace(belief, step=belief.step - age)
+        (state, links, score, report), status, nan = self._once(self._late, then, y, u, more, advances=False)
+        observed = past.observed | (which & ~jnp.isnan(y).all(-1, keepdims=True))
+        now = False if belief._observed is None else belief._observed
+        found = engine.belief_of(
+            self.scheme, self.model, state._replace(status=status), belief.step, now, report
         )
+        past = belief.broadcast(status.shape)._history._replace(links=links, observed=observed)
+        arrays = {"belief": dataclasses.replace(found, _history=past), "log_likelihood": score}
+        return tuple(passes.with_nan(arrays, nan).values())
 
-    def pose(self, belief: Any, y: Array, u: Array | None, **halves: bool) -> Any:
-        data = Data(y[..., None, :], None if u is None else u[..., None, :])
-        return self.scheme.pose(self.model, data, belief, **halves)
+    def predict(self, u: Array | None) -> Belief:
+        belief = self.belief
+        observed = jnp.array(False) if belief._observed is None else belief._observed
+        more = Batched(belief._history.anchors[..., 0, :], 1), Batched(observed, 0)
+        half = self._predict_linearly if self.linear else self._predict
+        (state, *newest), status, nan = self._once(half, belief, self.unread, u, more, senses=False)
+        if self.linear:
+            found = engine.online(
+                "predict", self.given, dataclasses.replace(belief, _history=None), self.unread, u, self.method
+            )
+        else:
+            found = engine.belief_of(
+                self.scheme, self.model, state._replace(status=status), belief.step + 1, False
+            )
+            found = passes.with_nan({"belief": found}, nan)["belief"]
+        time = found.status.ndim
 
-    def once(
+        def in_front(new: Array, old: Array) -> Array:
+            new = jnp.expand_dims(jnp.broadcast_to(new, old.shape[:time] + old.shape[time + 1 :]), time)
+            return jnp.concatenate([new, lax.slice_in_dim(old, 0, -1, axis=time)], time)
+
+        past = jax.tree.map(
+            in_front, History(*newest, observed), belief.broadcast(found.status.shape)._history
+        )
+        return dataclasses.replace(found, _history=past)
+
+    def predict_particles(self, u: Array | None) -> ParticleBelief:
+        belief = self.belief
+        earlier = jnp.concatenate([belief.particles[..., None, :, :], belief._earlier[..., :-1, :, :]], -3)
+
+        def resample(cloud: Any, now: Series, earlier: Array) -> tuple[Any, Array]:
+            after, ancestors = self.scheme.advance(cloud, now.laws)
+            return after, jax.vmap(pick, (0, None))(widen(earlier, after), ancestors)
+
+        (cloud, earlier), status, nan = self._once(
+            resample, belief, self.unread, u, Batched(earlier.mT, 3), senses=False
+        )
+        found = engine.belief_of(
+            self.scheme, self.model, cloud._replace(status=status), belief.step + 1, False
+        )
+        return passes.with_nan({"belief": dataclasses.replace(found, _earlier=earlier.mT)}, nan)["belief"]
+
+    def _once(
         self, half: Any, belief: Any, y: Array, u: Array | None, more: Any, **halves: bool
     ) -> tuple[Any, Int[Array, "..."], Float[Array, "..."]]:
-        """What half a step gives, its status, and NaN where it failed."""
-        problem, _, cost = self.pose(belief, y, u, **halves)
-        start = problem.start
-        if isinstance(belief, Belief):
-            assert belief._history is not None
-            mean, spread, directions, _ = belief._history
-            joint = State(
-                Gaussian(mean, spread.root, spread.slack), directions, mean, belief.status
-            ).batched()  # type: ignore[arg-type]
-            start, cost = (
-                joint._replace(scale=start.scale, status=start.status, information=start.information),
-                cost._replace(rows=mean.shape[-1]),
-            )
+        """What `half(state, now, more)` gives, its status, and NaN where it failed."""
+        data = Data(y[..., None, :], None if u is None else u[..., None, :])
+        problem, _, cost = self.scheme.pose(self.model, data, belief, **halves)
 
         def one_row(inputs: Any) -> Outcome:
-            row = jax.tree.map(lambda a: a[0], inputs[1])
+            row = jax.tree.map(lambda a: a[0], inputs[1]), inputs[2]
             state, others = once(
-                lambda *given: ((found := half(*given))[0], found[1:]), widen(inputs[0], inputs), row
+                lambda state, row: ((found := half(state, *row))[0], found[1:]), widen(inputs[0], inputs), row
             )
             return (state, *others), state.status
 
-        inputs = (start, (problem.series, more))
-        found, status = run(one_row, inputs, batch_of({"the belief": start, "the step": inputs[1]}), cost)
+        inputs = problem.start, problem.series, more
+        found, status = run(
+            one_row, inputs, batch_of({"the belief": inputs[::2], "the step": inputs[1]}), cost
+        )
         status = passes.blame_data(status, y[..., None, :])
         return found, status, nan_for(status, inputs, self.scheme.exact_order)
 
-    def belief(
-        self, window: State, present: State, status: Array, step: Array, observed: Array, report: Report
-    ) -> Belief:
-        found = engine.belief_of(
-            self.scheme, self.model, present._replace(status=status), step, observed[..., 0], report
-        )
-        observed = jnp.broadcast_to(observed, (*status.shape, self.slots))
-        history = History(window.x.mean, Factored(*window.x[1:]), window.directions, observed)
-        return dataclasses.replace(found, _history=history)
+    def _predict(self, state: State, now: Series, more: tuple[Vector, Mask]) -> tuple[State, Vector, Link]:
+        after, (slope, _, noise) = self.scheme.move(state, now.laws, affine=True)
+        step = self.geometry.minus(state.x.mean, more[0])
+        both = lanes.join([slope, self.geometry.turn(step, inverse=True)], 0)
+        pair = with_noise(transform(both, state.x._replace(mean=step)), noise)
+        pair = pair._replace(mean=lanes.join_vectors([jnp.zeros_like(step), step]))
+        return after, after.x.mean, history.link(Estimate(pair, None), len(step))
 
-    def update(self, window: State, given: Any) -> tuple[Any, ...]:
-        now, (which, is_first, current) = given
-        select, (anchor, x) = self._selection(window, which), charts.split(self.geometry, window.x)
-        status, report, (slope, offset, noise) = self.scheme.sensor_line(
-            self._marginal(window, which), now, is_first
+    def _predict_linearly(
+        self, state: State, now: Series, more: tuple[Vector, Mask]
+    ) -> tuple[State, Vector, Link]:
+        """Only the anchor and the link. If the noises are correlated, the state is followed by the process's."""
+        (x, directions), (anchor, observed), system = state.whole(), more, now.laws.system
+        m, n, size = self.scheme.m, self.dim, len(x.mean)
+        own, shared = lanes.pad(lanes.eye(n, x.root), columns=(0, size - n)), m * (size > n)
+        moves = lanes.matmul(system.matrix[m:], own)
+        moves += jnp.where(observed, lanes.pad(own[:, : size - n], columns=(n, 0)), 0)
+        both = lanes.pad(lanes.join([moves, own], 0), (0, shared))
+        # The process noise goes to the next state, and that of the first reading after this one.
+        order = jnp.eye(m + n, dtype=x.root.dtype)[..., None]
+        places = lanes.join([lanes.pad(order[m:], (0, n)), order[:shared]], 0)
+        noise = transform(jnp.where(observed, 0, places), Gaussian(order[0], *system.noise))
+        pair = with_noise(transform(both, x), Noise(noise.root, noise.slack))
+        following = pair.mean[:n] + system.shift(jnp.zeros_like(system.matrix[:, 0]))[m:]
+        pair = pair._replace(mean=lanes.pad((x.mean[:n] - anchor)[:, None], (n, shared))[:, 0])
+        directions = None if directions is None else diffuse.carry(both, directions)
+        return state, following, history.link(Estimate(pair, directions), n)
+
+    def _late(
+        self, state: State, now: Series, more: tuple[History, Array, Mask]
+    ) -> tuple[State, Link, Scalar, Report]:
+        (past, age, is_first), geometry, m = more, self.geometry, len(now.y)
+        size, anchor = past.links.map.shape[2] - 1, history.anchor_at(past, age)
+        x, directions = state.whole()
+        present = Estimate(
+            x.rows(slice(size))._replace(mean=x.mean[: self.dim]),
+            None if directions is None else directions[:size],
         )
-        window, seen = (
-            window.failing(status),
-            now.seen if report.rejected is None else now.seen & ~report.rejected,
+        then = history.earlier(past.links, history.from_anchor(geometry, past.anchors[0], present), age)
+        read = self._read_linearly if self.linear else self._read
+        late, terms, state, report = read(state, now, anchor, then, is_first)
+        late = late._replace(map=jnp.where(late.seen[:, None], late.map, 0))
+        (slope, noise, seen), links = history.to_present(past.links, late, age)
+
+        step = geometry.minus(state.x.mean[: self.dim], past.anchors[0])
+        innovation = -lanes.matvec(slope[:, :size], step) - slope[:, -1]
+        origin, x = charts.split(geometry, state.x)
+        slope = lanes.pad(
+            lanes.matmul(slope[:, :size], geometry.turn(step, inverse=True)), columns=(0, len(x.mean) - size)
         )
-        slope, m = lanes.matmul(slope, select), len(seen)
-        joint = affine_image(lanes.matvec(slope, x.mean) + offset, slope, x, True).joint
-        room, size = (0, len(x.mean)), lanes.matvec(abs(slope), abs(x.mean)) + abs(offset)
+        room = (0, len(x.mean))
         noise = Noise(lanes.pad(noise.root, room), lanes.pad(noise.slack, room, room))
-        both = window._replace(x=joint, directions=_with_image(slope, window.directions))
-        sight = None
-        if window.directions is not None:
-            both, sight = sighted(
-                both, slope, window.directions, self._on_each_step(now.laws.system.matrix[m:])
+        joint, sight = state._replace(x=affine_image(jnp.zeros_like(innovation), slope, x, True).joint), None
+        if state.directions is not None:
+            joint = joint._replace(
+                directions=lanes.join([lanes.matmul(slope, state.directions), state.directions], 0)
             )
-        if self.linear and self.scheme.gate is not None:
-            report = Report(self.scheme.rejected(both.rows(slice(m)), noise.root[:m], now))
-            seen = seen & ~report.rejected  # type: ignore[operator]
-        after, result, _ = observe(both, noise, now.y - joint.mean[:m], seen, m - 1, size=size, sight=sight)
-        x = charts.join(self.geometry, anchor, after.x)[0]
-        x = x if x.root.shape[1] == len(x.root) else _triangular(x, x.mean)
-        after = after._replace(x=x._replace(mean=self.geometry.wrap(x.mean)))
-        after = widen(after.failing(not_finite(x.mean, x.root, result.log_likelihood)), window)
-        return (
-            after,
-            self._present(after, current),
-            with_evidence(result.log_likelihood, window, after),
-            report,
+            joint, sight = sighted(joint, slope, state.directions, 0 * lanes.eye(len(x.mean), slope))
+        after, result, _ = observe(joint, noise, innovation, seen, m - 1, size=terms, sight=sight)
+        x = history.triangular(charts.join(geometry, origin, after.x)[0])
+        after = after._replace(x=x._replace(mean=geometry.wrap(x.mean)))
+        after = widen(after.failing(not_finite(x.mean, x.root, result.log_likelihood)), state)
+        return after, links, with_evidence(result.log_likelihood, state, after), report
+
+    def _read(
+        self, state: State, now: Series, anchor: Vector, then: Estimate, is_first: Mask
+    ) -> tuple[Late, Vector, State, Report]:
+        """The readings, linearised about the earlier state; the size of their terms; any failure; a report."""
+        x = history.at_anchor(self.geometry, anchor, then.x)
+        after, reading, (slope, offset, noise), _ = self.scheme.sense(state._replace(x=x), now, affine=True)
+        point, report = charts.split(self.geometry, x)[1].mean, reading.report
+        terms = lanes.matvec(abs(slope), abs(point)) + abs(offset)
+        miss, slope = (
+            lanes.matvec(slope, point) + offset - now.y,
+            lanes.matmul(slope, self.geometry.turn(then.x.mean)),
         )
+        rows = lanes.join([slope, (miss - lanes.matvec(slope, then.x.mean))[:, None]], 1)
+        seen = now.seen if report.rejected is None else now.seen & ~report.rejected
+        return Late(rows, noise, seen), terms, state.failing(after.status), report
 
-    def predict(self, window: State, given: tuple[Series, None]) -> tuple[State, State]:
-        laws, (mean, root, slack) = given[0].laws, window.x
-        size = len(root) // self.slots
-        status, (slope, newest, noise) = self.scheme.transition_line(self._present(window), laws, mean[:size])
-        window = window.failing(status)
-        fresh, rest = (0, self.shared), (0, len(root) - len(slope))
-        slope = lanes.pad(slope, fresh, (0, len(root) - size))
-        image = affine_image(
-            jnp.zeros_like(slope[:, 0]), slope, Gaussian(jnp.zeros_like(root[:, 0]), root, slack), True
+    def _read_linearly(
+        self, state: State, now: Series, anchor: Vector, then: Estimate, is_first: Mask
+    ) -> tuple[Late, Vector, State, Report]:
+        system, m = now.laws.system, self.scheme.m
+        slope, noise = system.matrix[:m], Noise(*(part[:m, :m] for part in system.noise))
+        if self.scheme.correlated:  # Only a step's first reading shares noise with the process.
+            slope = lanes.join([slope, jnp.where(is_first, lanes.eye(m, slope), 0)], 1)
+            noise = Noise(*(jnp.where(is_first, 0, part) for part in noise))
+        expected, readings = system.shift(lanes.matvec(system.matrix, anchor))[:m], transform(slope, then.x)
+        directions = None if then.directions is None else diffuse.carry(slope, then.directions)
+        readings = State(
+            readings._replace(mean=readings.mean + expected), directions, state.scale, state.status
         )
-        x, directions = image.joint.rows(slice(len(root))), _with_image(slope, window.directions)
-        if directions is not None and (known := window.information) is not None:
-            x, directions, _, volume = diffuse.rebase(
-                x, directions[: len(root)], slice(self.dim), ~known.is_weak
-            )
-            window = window._replace(information=known._replace(volume=known.volume + volume))
-        normals = lanes.pattern(
-            np.diag((np.arange(len(root)) < size) & (np.arange(len(root)) >= size - self.shared)), root
+        rejected = self.scheme.rejected(readings, noise.root, now)
+        late = Late(
+            lanes.join([slope, (expected - now.y)[:, None]], 1),
+            noise,
+            now.seen if rejected is None else now.seen & ~rejected,
         )
-        x = add_noise(
-            x, Noise(lanes.pad(noise.root, rest, rest) + normals, lanes.pad(noise.slack, rest, rest))
-        )
-        newest = lanes.pad(newest[:, None], fresh)[:, 0]
-        x = x._replace(mean=lanes.join_vectors([newest, mean[: -len(newest)]]))
-        if self.linear:
-            own, system, m = slice(self.dim), laws.system, self.scheme.m
-            window = window.failing(
-                lost_move(window.x.rows(own), x.rows(own), system.noise.root[m:], system.drifts(m))
-            )
-        after = window._replace(x=x, directions=directions)
-        after = widen(after.failing(not_finite(x.mean, x.root)), window)
-        return after, self._present(after)
-
-    def resample(self, cloud: Any, given: tuple[Series, Array]) -> tuple[Any, Array]:
-        """Particles take their earlier states with them."""
-        after, ancestors = self.scheme.advance(cloud, given[0].laws)
-        return after, jax.vmap(pick, (0, None))(widen(given[1], after), ancestors)
-
-    def _on_each_step(self, A: Matrix) -> Matrix:
-        """A block diagonal, with the dynamics for each step that is remembered."""
-        size = len(A) + self.shared
-        places = ((slot * size, (self.slots - slot) * size - len(A)) for slot in range(self.slots))
-        return functools.reduce(jnp.add, (lanes.pad(A, place, place) for place in places))
-
-    def _selection(self, window: State, which: Mask) -> Matrix:
-        """The matrix that picks the errors of one step."""
-        identity = lanes.eye(len(window.x.root) // self.slots, window.x.root)
-        blocks = jnp.where(which[:, None], identity[:, None], 0)
-        return blocks.reshape(len(identity), -1, blocks.shape[-1])
-
-    def _marginal(self, window: State, which: Mask) -> State:
-        points = window.x.mean.reshape(self.slots, self.dim, -1)
-        x = transform(self._selection(window, which), window.x._replace(mean=window.x.root[:, 0]))
-        return window._replace(x=_triangular(x, jnp.where(which[:, None], points, 0).sum(0)))
-
-    def _present(self, window: State, laws: Any = None) -> State:
-        """The newest state. Given this step's laws, it is followed by what is known of the process noise."""
-        size, n, m = len(window.x.root) // self.slots, self.dim, self.shared
-        x = window.x.rows(slice(size - m))._replace(mean=window.x.mean[:n])
-        directions = None if window.directions is None else window.directions[:n]
-        if laws is not None:
-            coupling = absorb(laws.system.noise.root, laws.system.noise.slack, None, 2)[0][m:, :m]
-            both = [lanes.pad(lanes.eye(n, coupling), columns=(0, m)), lanes.pad(coupling, columns=(n, 0))]
-            x = transform(lanes.join(both, 0), window.x.rows(slice(size)))
-            if window.directions is not None:
-                directions = lanes.matmul(lanes.join(both, 0), window.directions[:size])
-        return window._replace(x=_triangular(x, x.mean), directions=directions)
-
-
-def _triangular(x: Gaussian, mean: Vector) -> Gaussian:
-    return add_noise(x, no_noise(len(x.root), x.root))._replace(mean=mean)
-
-
-def _with_image(slope: Matrix, directions: Matrix | None) -> Matrix | None:
-    return None if directions is None else lanes.join([diffuse.carry(slope, directions), directions], 0)
+        return late, system.size(anchor, m), state, Report(rejected)

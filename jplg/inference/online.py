@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jplg._jax.tracing import concrete
 from jplg.core.backend import AnyArray, to_jax
-from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, common_dtype
+from jplg.core.checks import ArrayInput, cast, check_count, check_covariance, check_room, common_dtype
 from jplg.core.factored import factor_frozen
 from jplg.core.matrices import check_shapes, read_array, read_arrays
 from jplg.core.precision import public, public_verb
@@ -28,7 +28,7 @@ from jplg.inference.arguments import (
     step_precision,
     takes_input,
 )
-from jplg.inference.belief import Belief, read_age, select_beliefs
+from jplg.inference.belief import read_age, select_beliefs
 from jplg.inference.data import Data, check_presence
 from jplg.inference.missing import may_lack_variances, variances_as_gaps
 from jplg.inference.weighted_beliefs import AnyBelief
@@ -41,9 +41,6 @@ from jplg.models.regression import given_row
 from jplg.models.state_space import Prefactored
 from jplg.models.switching import regimes_of, with_regimes
 from jplg.models.with_density import ready_made
-
-_LARGEST_HISTORY = 2048
-"""The most variables that a Gaussian belief may remember. An advance costs their number cubed."""
 
 
 @public
@@ -75,16 +72,12 @@ def initial_belief(
     model = given_row(model, None)
     check_model(model)
     method, lag = approximation(model, method), check_count("lag", lag, 0)
-    if lag and not (scheme := engine.scheme_type(model, method)).lags:
+    if lag and not engine.scheme_type(model, method).lags:
         raise ValueError(
             "lag is not offered with Switching, Ensemble or Laplace. "
             "Keep the readings, and filter or smooth them with start= an earlier belief."
         )
-    if lag and scheme.belief_type is Belief and (lag + 1) * model.dim > _LARGEST_HISTORY:
-        raise ValueError(
-            f"lag={lag} would hold {(lag + 1) * model.dim:,} states jointly, and the limit is "
-            f"{_LARGEST_HISTORY:,}. Keep the readings, and smooth them with start= an earlier belief."
-        )
+    check_room("lag", 3 * lag * model.dim**2)
     given = {name: a for name, a in {"initial_mean": mean, "initial_cov": cov}.items() if a is not None}
     dtype = common_dtype(*jax.tree.leaves(model), *(getattr(a, "variances", a) for a in given.values()))
     if given and isinstance(model, LDS | Nonlinear):
@@ -154,11 +147,11 @@ def update(
         density.check_readings(y)
     if may_lack_variances(model if R is None else regimes_of(model)[0]) or not concrete(R):
         model, y, belief = _variances_as_gaps(model, y, belief, strict)
-    if belief.lag or not (isinstance(age, int) and age == 0):
+    if not (on_time := isinstance(age, int) and age == 0):
         age, status = read_age(age, belief, strict=strict)
         belief = dataclasses.replace(belief.broadcast(status.shape), status=status)
     if belief.lag:
-        after, score = lagged.update(model, belief, *to_jax((y, u)), age, method)
+        after, score = lagged.update(model, belief, *to_jax((y, u)), None if on_time else age, method)
     else:
         after, score = engine.online("update", model, belief, y, u, method)
     return (after if strict else _unless_failed(after, before)), score

@@ -16,6 +16,9 @@ import jplg
 slow = pytest.mark.slow
 PLAIN = oracle.random_arrays(0, n=2, m=2, l=1, offsets=True)
 CORRELATED = oracle.random_arrays(1, n=2, m=2, l=1, correlated=True)
+WIDER = oracle.random_arrays(4, n=3, m=2, l=1, correlated=True)
+# A known start and noise in one direction, so that the first predictions are singular.
+SINGULAR = WIDER | {"Q": np.ones((3, 3)), "initial_cov": np.zeros((3, 3)), "cross_cov": np.zeros((3, 2))}
 VARYING = PLAIN | {"H": jplg.PerStep(oracle.random_data(5, (7, 2, 2)))}
 Y, U = oracle.random_data(2, (7, 2), gaps=0.2), oracle.random_data(3, (7, 1))
 MEAN, COV = np.array([3.0, -1.0]), np.array([[2.0, 0.5], [0.5, 1.0]])
@@ -58,7 +61,9 @@ def delivered(arrays, delays, xp=np):
 
 
 @pytest.mark.parametrize(
-    "arrays", [VARYING, pytest.param(CORRELATED, marks=slow)], ids=["varying", "correlated"]
+    "arrays",
+    [VARYING, pytest.param(WIDER, marks=slow), pytest.param(SINGULAR, marks=slow)],
+    ids=["varying", "correlated", "singular"],
 )
 @settings(max_examples=10)
 @given(st.lists(st.integers(0, LAG), min_size=7, max_size=7))
@@ -81,10 +86,34 @@ def test_late_readings_of_functions(method, tolerance):
 
 
 @slow
-def test_late_readings_after_a_diffuse_start():
-    model = jplg.LDS(**PLAIN | {"initial_cov": jplg.Diffuse()})
+@pytest.mark.parametrize("A", [PLAIN["A"], np.diag([0.5, 0])], ids=["regular", "forgetting a diffuse state"])
+def test_late_readings_after_a_diffuse_start(A):
+    model = jplg.LDS(**PLAIN | {"A": A, "initial_cov": jplg.Diffuse()})
     wanted = jplg.smooth(model, np.where(np.arange(7)[:, None] < 6, Y, np.nan), U)
     chex.assert_trees_all_close(deliver(model, DELAYS)[:2], (wanted.mean[-3:], wanted.cov[-3:]), atol=1e-9)
+
+
+@slow
+@pytest.mark.parametrize("path", ["auto", "scan", "accelerator"])
+def test_each_track_has_its_own_age_in_float32(float32, path):
+    model, ages, late = jplg.LDS(**PLAIN), np.array([0, 2, 1]), np.array([1.0, -2])
+    with jplg.using(path):
+        belief = jplg.initial_belief(model, lag=LAG)
+        advance = jax.jit(lambda belief, u: jplg.predict(model, belief, u))
+        belief = advance(advance(belief, U[0]), U[1])
+        found = jax.jit(lambda b: jplg.update(model, b, late, U[2 - ages], age=ages)[0].past(2))(belief)
+    for k, age in enumerate(ages):
+        wanted = oracle.posterior(PLAIN, np.where(np.arange(3)[:, None] == 2 - age, late, np.nan), U[:3])
+        chex.assert_trees_all_close((found.mean[k], found.cov[k]), (wanted.mean[0], wanted.cov[0]), atol=1e-4)
+
+
+@slow
+def test_an_edit_leaves_the_past_its_moments_and_correlations():
+    model = jplg.LDS(A=1, H=1, Q=3, R=1, initial_mean=0, initial_cov=1)
+    belief = jplg.predict(model, jplg.initial_belief(model, lag=1)).replace(mean=5.0, cov=1.0)
+    chex.assert_trees_all_close((belief.past(1).mean[0], belief.past(1).cov[0, 0]), (0.0, 1.0), atol=1e-12)
+    # The correlation was a half, so a reading of the present moves the past by half as much.
+    assert jplg.update(model, belief, 9.0)[0].past(1).mean[0] == pytest.approx(1.0)
 
 
 @slow

@@ -110,7 +110,8 @@ def test_steps_are_scipys(seed, size):
     assert (rotation(there).inv() * rotation(q) * Rotation.from_rotvec(v)).magnitude() < 1e-14
     np.testing.assert_allclose(geometry.minus(-there, jnp.array(q)), v, atol=1e-14)
     slope = jacobian(lambda e: (Rotation.from_rotvec(-v) * Rotation.from_rotvec(v + e)).as_rotvec(), 3)
-    np.testing.assert_allclose(geometry.transport(jnp.array(v), jnp.eye(3)), slope, atol=1e-8)
+    np.testing.assert_allclose(geometry.turn(jnp.array(v)), slope, atol=1e-8)
+    np.testing.assert_allclose(geometry.turn(jnp.array(v), inverse=True) @ slope, np.eye(3), atol=1e-7)
 
 
 @pytest.mark.slow

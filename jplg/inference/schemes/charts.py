@@ -79,7 +79,7 @@ def join(geometry: Geometry, anchor: Any, step: Gaussian) -> tuple[Gaussian, Mat
     """Undo `split`. Also gives the matrix that turned the covariance into the new mean's frame."""
     if anchor is None:
         return step, None
-    turn = _turn(geometry, step.mean)
+    turn = geometry.turn(step.mean)
     return transform(turn, step)._replace(mean=geometry.plus(anchor, step.mean)), turn
 
 
@@ -103,14 +103,10 @@ def join_posterior(geometry: Geometry, anchors: Any, posterior: Posterior) -> Po
     """`join` for every step of a smoothed trajectory."""
     if anchors is None:
         return posterior
-    turns = jax.vmap(lambda step: _turn(geometry, step))(posterior.mean)
+    turns = jax.vmap(geometry.turn)(posterior.mean)
     following = jax.vmap(lanes.matmul)(jnp.roll(turns, -1, 0), posterior.lag_one_cov)
     return posterior._replace(
         mean=jax.vmap(geometry.plus)(anchors, posterior.mean),
         cov=jax.vmap(lanes.sandwich)(turns, posterior.cov),
         lag_one_cov=jax.vmap(lanes.outer)(following, turns),
     )
-
-
-def _turn(geometry: Geometry, step: Vector) -> Matrix:
-    return geometry.transport(step, lanes.eye(len(step), step[:, None]))

@@ -92,7 +92,7 @@ class GaussianFilter(Halves):
                 jnp.ones_like(observed) if report.last_move is None else self.plan.settled(report.last_move)
             )
         fields = state.x.mean, packed, step, state.status, layout, model.dim, rejected, converged
-        return Belief(*fields, _angles=self.geometry.angles)
+        return Belief(*fields, _geometry=self.geometry)
 
     def cost(self, model: Any, window: Window) -> Cost:
         return Cost(window.steps, model.dim + (window.channels or 0), self.plan.rule.points(model.dim))
@@ -148,16 +148,6 @@ class GaussianFilter(Halves):
     def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
         after, reading, *_ = self.sense(state, now, affine=False, triangular=True)
         return after._replace(x=self._wrapped(after.x)), reading
-
-    def sensor_line(self, state: State, now: Series, is_first: Mask) -> tuple[Array, Report, Affine]:
-        """For a belief with a lag: the status, what the method reports, and the linearised sensor."""
-        after, reading, line, _ = self.sense(state, now, affine=True)
-        return after.status, reading.report, line
-
-    def transition_line(self, state: State, laws: Laws, mean: Vector) -> tuple[Array, Affine]:
-        """Likewise the dynamics, with the next mean as the offset."""
-        after, line = self.move(state, laws, affine=True)
-        return after.status, line._replace(offset=after.x.mean)
 
     def rejected(self, state: State, now: Series) -> Mask:
         """What the gate alone says of a step's readings."""

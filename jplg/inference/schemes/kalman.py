@@ -8,7 +8,6 @@ from jaxtyping import Array
 
 from jplg._jax.vanishing import change
 from jplg.core import lanes
-from jplg.core.cholesky import absorb
 from jplg.core.factored import ORDER
 from jplg.core.gaussian import Conditioned, Noise, Source, condition, transform
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
@@ -30,7 +29,6 @@ from jplg.inference.schemes.base import (
     outliers,
     with_evidence,
 )
-from jplg.inference.schemes.conditional import Affine
 from jplg.inference.schemes.system import Laws, System, final_arrays, first_in_lanes, problem_of
 from jplg.methods.options import Gated
 from jplg.models.state_space import StateSpace
@@ -58,7 +56,7 @@ class Kalman(Scheme):
         if all(halves.values()):
             arrays = posing.posed(operands, data, belief)
         else:
-            arrays = posing.with_data(posing.resumed(operands, belief, 1, self.n), data)
+            arrays = posing.with_data(posing.resumed(operands, belief, 1, belief._mean.shape[-1]), data)
         return self.of(arrays | posing.of_readout(operands))[1]
 
     def belief(self, model: StateSpace, state: State, step: Array, observed: Array, report: Report) -> Belief:
@@ -126,31 +124,6 @@ class Kalman(Scheme):
         x, unknown = readings.whole()
         testable = now.seen if unknown is None else now.seen & (unknown == 0).all(1)
         return outliers(self.gate, lanes.join([x.root, noise], 1), now.y - x.mean, testable)
-
-    def sensor_line(self, state: State, now: Series, is_first: Mask) -> tuple[Array, Report, Affine]:
-        """For a belief with a lag, in which the state is followed by any normals that both noises share."""
-        system, m = now.laws.system, self.m
-        slope, noise = system.matrix[:m], Noise(*(part[:m, :m] for part in system.noise))
-        if self.correlated:  # Only a step's first reading shares noise with the process.
-            root, slack = absorb(system.noise.root, system.noise.slack, None, 2)
-            slope = lanes.join([slope, jnp.where(is_first, root[:m, :m], 0)], 1)
-            noise = Noise(jnp.where(is_first, 0, noise.root), jnp.where(is_first, slack[:m, :m], noise.slack))
-        return (
-            state.status,
-            Report(),
-            Affine(slope, system.shift(jnp.zeros_like(system.matrix[:, 0]))[:m], noise),
-        )
-
-    def transition_line(self, state: State, laws: Laws, mean: Vector) -> tuple[Array, Affine]:
-        """Likewise. The offset is the next mean, for this `mean` of the state and those normals."""
-        system, m = laws.system, self.m
-        slope, noise = system.matrix[m:], Noise(*(part[m:, m:] for part in system.noise))
-        if self.correlated:
-            lower, left = absorb(system.noise.root, system.noise.slack, None, 2)
-            slope = lanes.join([slope, lower[m:, :m]], 1)
-            noise = Noise(noise.root, change(lanes.outer(lower[m:, m:], lower[m:, m:])) + left[m:, m:])
-        offset = system.shift(jnp.zeros_like(system.matrix[:, 0]))[m:]
-        return state.status, Affine(slope, lanes.matvec(slope, mean) + offset, noise)
 
     def _system(self, laws: Laws) -> System:
         """With the zeros of its noise's root written out, so that the compiler knows them."""

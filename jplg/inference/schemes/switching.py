@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg._jax.tracing import varying_alike
 from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.factored import factor_frozen, semidefinite_root
-from jplg.core.gaussian import Gaussian, Noise, transform
+from jplg.core.gaussian import Gaussian, transform, with_noise
 from jplg.core.geometry import Geometry
-from jplg.core.lanes import Mask, Matrix, Vector
+from jplg.core.lanes import Matrix, Vector
+from jplg.core.regression import regressed
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import lower_root
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, choose, widen
@@ -31,7 +31,7 @@ from jplg.inference.schemes.conditional import Conditional, approximate, settle,
 from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.laws import laws_of
 from jplg.inference.weighted_beliefs import SwitchingBelief
-from jplg.methods.base import Image, Rule
+from jplg.methods.base import Rule
 from jplg.models.lds import LDS
 from jplg.models.markers import values
 from jplg.models.switching import IMPOSSIBLE, Switching, alike, logarithm
@@ -255,10 +255,11 @@ def _back(scheme: Any, later: _Smoothed, given: Any) -> tuple[_Smoothed, None, t
 
     def pair(law: Conditional, following: tuple[Vector, Matrix], x: Gaussian) -> tuple[Array, ...]:
         """The moments of x, the mean of the next state, and the covariance of that with x."""
-        joint, n = _with_noise(*settle(*approximate(law, rule, x, True))), len(x.mean)
+        image, noise = settle(*approximate(law, rule, x, True))
+        joint, n = with_noise(image.joint, noise), len(x.mean)
         ahead = joint.rows(slice(n))
         mean, cov = choose(more, following, (ahead.mean, ahead.cov))
-        matrix, rest = _regressed(joint, jnp.ones((n, 1), bool))
+        matrix, rest = regressed(joint, jnp.ones((n, 1), bool))
         gain = -matrix[n:, :n]
         return (
             x.mean + lanes.matvec(gain, geometry.minus(mean, ahead.mean)),
@@ -299,35 +300,6 @@ def missing_readings(
     """The moments of the readings that are missing, given the state's and the noise in the others."""
     x = Gaussian(mean, semidefinite_root(cov)[0], change(cov))
     (value, *_), noise = settle(*approximate(sensor, rule, x, False))
-    matrix, rest = _regressed(Gaussian(jnp.zeros_like(value.mean), *noise), now.seen)
+    matrix, rest = regressed(Gaussian(jnp.zeros_like(value.mean), *noise), now.seen)
     error = jnp.where(now.seen, sensor.function.range.minus(now.y, value.mean), 0)
     return value.mean + error - lanes.matvec(matrix, error), transform(matrix, value).cov + rest.cov
-
-
-def _with_noise(image: Image, noise: Noise) -> Gaussian:
-    x, room = image.joint, (0, len(image.joint.mean) - len(noise.root))
-    root = lanes.join([x.root, lanes.pad(noise.root, room)], 1)
-    return Gaussian(x.mean, root, x.slack + lanes.pad(noise.slack, room, room))
-
-
-def _regressed(x: Gaussian, known: Mask) -> tuple[Matrix, Gaussian]:
-    """Take from each variable its regression on some of the first: the matrix that does so, and the rest.
-
-    This is Gram-Schmidt on the rows of the root. It passes over a variable that the earlier ones determine.
-    """
-    eps = jnp.finfo(x.root.dtype).eps
-    rounding = lax.stop_gradient((64 * eps) ** 2 * (x.root**2).sum(1) + (4 * eps * x.mean) ** 2)
-
-    def eliminate(
-        carry: tuple[Matrix, Matrix, Matrix], k: Array
-    ) -> tuple[tuple[Matrix, Matrix, Matrix], None]:
-        matrix, root, slack = carry
-        cross = lanes.matvec(root, root[k]) + slack[:, k]
-        usable = known[k] & (cross[k] > rounding[k] + jnp.finfo(root.dtype).tiny ** 0.5)
-        slope = jnp.where(usable, cross / jnp.where(usable, cross[k], 1), 0)[:, None]
-        half = lanes.transpose(slack - slope * slack[k])
-        return (matrix - slope * matrix[k], root - slope * root[k], half - slope * half[k]), None
-
-    start = varying_alike(widen((lanes.eye(len(x.mean), x.root), x.root, x.slack), (x, known)), known)
-    matrix, root, slack = lax.scan(eliminate, start, jnp.arange(len(known), dtype=jnp.uint32))[0]
-    return matrix, Gaussian(lanes.matvec(matrix, x.mean), root, slack)
