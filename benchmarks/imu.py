@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from attitude import in_body, product, quaternion
 from scipy.spatial.transform import Rotation
 
 import jplg
@@ -33,22 +34,6 @@ GUESS = {
     "damping": 20.0,
     "decay": 0.5,  # of the disturbance
 }
-
-
-def quaternion(v):
-    """Of a rotation vector, by a series that suits the small turn of one step."""
-    square = (v * v).sum(keepdims=True) / 4
-    return jnp.concatenate([1 - square / 2 + square**2 / 24, v / 2 * (1 - square / 6 + square**2 / 120)])
-
-
-def product(p, q):
-    scalar = p[:1] * q[:1] - (p[1:] * q[1:]).sum()
-    return jnp.concatenate([scalar, p[0] * q[1:] + q[0] * p[1:] + jnp.cross(p[1:], q[1:])])
-
-
-def in_body(q, v):
-    twice = 2 * jnp.cross(v, q[1:])
-    return v + q[0] * twice + jnp.cross(twice, q[1:])
 
 
 def unit(p, dt, start, gravity, field):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from filterpy.kalman import ExtendedKalmanFilter
-from timing import describe_device
+from timing import describe_device, timed
 
 import jplg
 
@@ -79,6 +79,29 @@ def filterpy():
         ekf.predict(U)
 
 
+def association(tracks=200, detections=300):
+    """Every detection against every track, beside the formula written out for this sensor."""
+    rng, model, method = np.random.default_rng(0), robot(), jplg.Extended()
+    beliefs = jplg.initial_belief(model, rng.normal(size=(tracks, 3)), method=method)
+    y = jnp.asarray(rng.uniform(3, 6, (detections, 2)))
+
+    def formula(means, covs, y):
+        H = jax.vmap(jax.jacfwd(ranges))(means)
+        inverse, (a, b) = (
+            jnp.linalg.inv(H @ covs @ H.mT + R)[..., None],
+            y.T[:, None] - jax.vmap(ranges)(means).T[..., None],
+        )
+        return inverse[:, 0, 0] * a * a + 2 * inverse[:, 0, 1] * a * b + inverse[:, 1, 1] * b * b
+
+    found = timed(
+        lambda beliefs, y: jplg.innovation(model, beliefs[:, None], y, method=method).nis, beliefs, y
+    )
+    wanted = timed(formula, beliefs.mean, beliefs.cov, y)
+    np.testing.assert_allclose(found.result, wanted.result, 1e-9)
+    ours, theirs = 1e6 * found.seconds, 1e6 * wanted.seconds
+    print(f"\n{tracks} tracks and {detections} detections: {ours:.0f} µs; the formula, {theirs:.0f} µs")
+
+
 def main():
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -97,6 +120,7 @@ def main():
         np.testing.assert_allclose(means[name], means["jplg"], atol=1e-6)
         median, tail = 1e6 * np.percentile(found[CALLS:], [50, 99])
         print(f"| {name} | {median:.0f} µs | {tail:.0f} µs |")
+    association()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,14 @@ functions behind them; a method turns a function into one; each verb scans over 
 is `jplg.core.gaussian`. Only the names listed here are public.
 """
 
-from jplg import control, datasets, frames, plot, structural
+from jplg import (
+    control,
+    datasets,
+    exporting,  # noqa: F401
+    frames,
+    plot,
+    structural,
+)
 from jplg.control.closed_loop import Rollout, closed_loop
 from jplg.control.expected_cost import expected_cost
 from jplg.control.linearize import linearize
@@ -32,7 +39,8 @@ from jplg.identify.structural.result import StructuralFit
 from jplg.inference.backends.choose import using
 from jplg.inference.belief import Belief
 from jplg.inference.data import by_step
-from jplg.inference.online import initial_belief, predict, update
+from jplg.inference.innovations import Innovation
+from jplg.inference.online import initial_belief, innovation, predict, update
 from jplg.inference.propagation import expected_utility, moments, propagate
 from jplg.inference.results import (
     Estimates,
@@ -112,6 +120,7 @@ __all__ = [
     "Gated",
     "GaussHermite",
     "GaussianMethod",
+    "Innovation",
     "InvalidPLG",
     "Iterated",
     "Laplace",
@@ -177,6 +186,7 @@ __all__ = [
     "ilqr",
     "impulse_response",
     "initial_belief",
+    "innovation",
     "iv",
     "linearize",
     "load",

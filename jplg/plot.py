@@ -430,6 +430,10 @@ def _moments(result: Any, index: Any) -> tuple[np.ndarray, np.ndarray]:
     mean = _pick(result.mean, index, 2)
     if result.cov is None:
         return mean, np.full_like(mean, np.nan)
+    if result.cov.shape[-2] != mean.shape[-1]:
+        raise ValueError(
+            "result has quaternions, whose covariance is that of rotation vectors. Plot its mean yourself."
+        )
     return mean, np.sqrt(np.diagonal(_pick(result.cov, index, 3), axis1=1, axis2=2))
 
 

@@ -99,6 +99,7 @@ CALLS = {
     "replace": lambda own: belief(own).replace(mean=own([3, 4]), cov=own(2 * EYE)),
     "initial_belief": belief,
     "update": lambda own: jplg.update(lds(own), belief(own), own([1]), own([1]), R=own([[2]])),
+    "innovation": lambda own: jplg.innovation(lds(own), belief(own), own([1]), own([1]), R=own([[2]])),
     "predict": lambda own: jplg.predict(lds(own), belief(own), own([1])),
     "log_likelihood": on_data(jplg.log_likelihood, nonlinear, method=jplg.Extended()),
     "filter": on_data(jplg.filter),

@@ -67,7 +67,7 @@ class Loop(NamedTuple):
             target.local
             and not target.mapped
             and target.path != "accelerator"
-            and may_suit(numbers, lanes, self.reverse)
+            and may_suit(numbers + (self._row_size if sized and self._steps == 1 else 0), lanes, self.reverse)
         ):
             step, live = self._step(Target("scan", False))
             single = self._steps == 1 == lanes and not self.reverse
@@ -90,6 +90,11 @@ class Loop(NamedTuple):
     @property
     def _steps(self) -> Any:
         return jnp.broadcast_shapes(*(a.shape[:1] for a in jax.tree.leaves(self.series)))[0]
+
+    @property
+    def _row_size(self) -> int:
+        """The numbers in one lane of a row. A loop of one step has its state among them."""
+        return sum(math.prod(a.shape[1:-1]) for a in jax.tree.leaves(self.series))
 
     def _step(self, target: Target, one_lane: bool = False) -> tuple[Traced, list[bool]]:
         """The body, for the arrays of the carry that are live; and which those are."""

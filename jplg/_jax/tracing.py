@@ -123,6 +123,14 @@ def trace(name: str, function: Callable[..., Any], *args: Any, plain: bool = Tru
     )
 
 
+def with_static_data(cls: type, data: Any, count: int) -> Any:
+    """An instance of a pytree's class with this static data, and None for each of its `count` children."""
+    children = [jax.tree.structure(None)] * count
+    return jax.tree_util.PyTreeDef.from_node_data_and_children(
+        jax.tree_util.default_registry, (cls, data), children
+    ).unflatten([])
+
+
 def plain_types(tree: Tree) -> Tree:
     """The shapes and types of some arrays, without the device axes over which they vary in a `shard_map`."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)

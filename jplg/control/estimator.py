@@ -13,6 +13,7 @@ from jplg.inference.batch import Batched, Cost, widen
 from jplg.inference.belief import READOUT, Belief
 from jplg.inference.data import Data
 from jplg.inference.problem import Series
+from jplg.inference.schemes import attitudes
 from jplg.inference.schemes.conditional import with_input
 from jplg.methods.options import plan_of
 
@@ -38,7 +39,11 @@ class Approximate:
 
     def update(self, laws: Any, state: Any, y: Vector) -> tuple[Any, PyTree]:
         """The state, and what else `belief` needs."""
-        state, reading = self._scheme.online_update(state, Series(laws[0], y))
+        now = Series(laws[0], y)
+        if attitudes.reads_rotations(now.laws):
+            anchors, steps = attitudes.space_of(now).as_steps(y)
+            now = attitudes.with_anchors(now._replace(y=steps), anchors)
+        state, reading = self._scheme.online_update(state, now)
         return state, (~jnp.isnan(y).all(0), reading.report)
 
     def predict(self, laws: Any, state: Any, u: Vector) -> Any:

@@ -26,7 +26,7 @@ def linearize(model: LinearModel | Nonlinear, x: ArrayInput, u: ArrayInput | Non
 
     Its states and inputs are the model's own, not deviations: the offsets hold the difference. Noises are
     taken at the point, and the start is the model's. It has `D` only if `h` uses `u`. A model with no `h`
-    has its state read exactly. A quaternion becomes three states: the rotation vector from the point's.
+    has its state read exactly. A quaternion becomes three rows: the rotation vector from the point's.
 
     Args:
         model: A `Nonlinear`. A linear model comes back as an LDS, unchanged.
@@ -103,7 +103,12 @@ def _half(model: Nonlinear, name: str, points: Float[Array, "... T 2 n"], u: Arr
         def value(z: Array, *drawn: Array) -> Array:
             x, given = chart.plus(anchor, z[:d]), None if u is None else z[d:]
             found = shaped(name, source(x, given, *drawn) if drawn else mean(x, given, t), (size,), z.dtype)
-            return chart.minus(found, after) if name == "f" else found
+            if name == "h":
+                sensors = Geometry(rotations=model.observation_rotations)
+                return sensors.minus(
+                    found, sensors.split(mean(points[0], None if u is None else inputs, t))[0]
+                )
+            return chart.minus(found, after)
 
         z, cov = jnp.concatenate([step, inputs]), getattr(model.at(t), noise)
         here, slope = value(z), jax.jacfwd(value)(z)

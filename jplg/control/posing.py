@@ -141,6 +141,8 @@ def control_problem(
     if in_shard_map():  # The path varies between devices if anything that the functions hold does.
         arrays = varying_alike(arrays, posed(*arrays))
     problem = posed(*arrays)
+    if problem.excess is not None and not problem.excess.size:
+        problem = dataclasses.replace(problem, excess=None)
     if limits.beyond_inputs or horizon > LONG:
         return dataclasses.replace(problem, quadratic=_is_quadratic(problem, arrays[1]))
     return problem

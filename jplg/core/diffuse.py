@@ -146,7 +146,9 @@ def substitute(directions: Matrix, known: Mask) -> tuple[Matrix, Matrix, Vector]
         return (directions, mixing - gain[:, None] * mixing[j]), pivot
 
     shape = jnp.broadcast_shapes(directions.shape[2:], known.shape[1:])
-    start = tuple(lanes.spread(a, 2, shape) for a in (directions, lanes.eye(len(directions), directions)))
+    start: Any = tuple(
+        lanes.spread(a, 2, shape) for a in (directions, lanes.eye(len(directions), directions))
+    )
     (directions, mixing), pivots = lax.scan(
         step, varying_alike(start, known), (jnp.arange(len(known)), known)
     )
@@ -158,7 +160,7 @@ def union(directions: Matrix, others: Matrix) -> Matrix:
 
     def step(rest: Matrix, _: None) -> tuple[Matrix, Vector]:
         row = (rest * _pivot_of(jnp.abs(rest).max(1))[:, None]).sum(0, keepdims=True)
-        rest, column, *_ = _substituted(lanes.join([row, rest], 0), jnp.int32(0), jnp.array(True))
+        rest, column = _substituted(lanes.join([row, rest], 0), jnp.int32(0), jnp.array(True))[:2]
         return rest[1:], column[1:]
 
     return transpose(lax.scan(step, lanes.join([directions, others], 1), length=directions.shape[1])[1])

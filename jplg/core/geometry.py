@@ -71,6 +71,27 @@ class Geometry:
             self._by_parts(lambda x: x, lambda q: jnp.zeros_like(q[1:]), (a, 4)),
         )
 
+    def as_steps(self, y: Points) -> tuple[Points, Points]:
+        """`split` for readings. A quaternion with a NaN has a step of NaN, and an invalid one of infinity."""
+
+        def sound(q: Points) -> Array:
+            return jnp.isfinite(q).all(0) & (q != 0).any(0)
+
+        def step(q: Points) -> Points:
+            missing = jnp.isnan(q).any(0) & ~jnp.isinf(q).any(0)
+            return jnp.zeros_like(q[1:]) + jnp.where(sound(q), 0, jnp.where(missing, jnp.nan, jnp.inf))[None]
+
+        identity = np.eye(4, dtype=y.dtype)[0].reshape(4, *[1] * (y.ndim - 1))
+        anchors = self._by_parts(
+            jnp.zeros_like, lambda q: quaternions.unit(jnp.where(sound(q)[None], q, identity)), (y, 4)
+        )
+        return anchors, self._by_parts(lambda x: x, step, (y, 4))
+
+    def rows_of_entries(self, size: int) -> np.ndarray:
+        """For each entry of a point, a row of the step that moves it."""
+        entries = np.arange(size)
+        return entries - (entries[:, None] > np.array(self.rotations, int)).sum(1)
+
     def merge(self, anchor: Points, step: Points) -> Points:
         """Undo `split`, for a step that turns nothing."""
         return self._by_parts(lambda _, x: x, lambda q, _: q, (anchor, 4), (step, 3))

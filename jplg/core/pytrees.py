@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 
 Class = TypeVar("Class", bound=type)
-Module = TypeVar("Module", bound=eqx.Module)
+Module = TypeVar("Module")
 
 
 def quick_pytree(*static: str) -> Callable[[Class], Class]:
@@ -38,9 +38,9 @@ def quick_pytree(*static: str) -> Callable[[Class], Class]:
 
 
 def assembled(cls: type[Module], **fields: Any) -> Module:
-    """A module of these fields, with no `__init__` and no checks, which take longer than a short filter."""
+    """A dataclass of these fields, with no `__init__` and no checks, which outlast a short filter."""
     module = object.__new__(cls)
-    module.__dict__.update(_defaults(cls), **fields)
+    module.__dict__.update(_defaults(cls), **fields)  # type: ignore[arg-type]
     return module
 
 

@@ -1,5 +1,7 @@
 """Regressing Gaussian variables on some of them, whose covariance may be singular or infinite."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,7 +24,7 @@ def regressed(x: Gaussian, known: Mask, carried: Matrix | None = None) -> tuple[
     carried = lanes.eye(len(x.root), x.root) if carried is None else carried
     arrays = {"root": x.root, "others": lanes.join([x.mean[:, None], carried], 1), "slack": x.slack}
     shape = jnp.broadcast_shapes(known.shape[1:], *(a.shape[2:] for a in arrays.values()))
-    results = {name: jax.ShapeDtypeStruct(a.shape[:2] + shape, a.dtype) for name, a in arrays.items()}
+    results: Shapes = {name: jax.ShapeDtypeStruct(a.shape[:2] + shape, a.dtype) for name, a in arrays.items()}
     found = call(_Regression(), arrays | {"known": known}, results)
     return found["others"][:, 1:], Gaussian(found["others"][:, 0], found["root"], change(found["slack"]))
 
@@ -45,7 +47,7 @@ class _Regression(Operation):
             return (rows - slope * rows[k], change(half - slope * half[k])), None
 
         shape = jnp.broadcast_shapes(known.shape[1:], *(a.shape[2:] for a in (root, others, slack)))
-        start = tuple(lanes.spread(a, 2, shape) for a in (lanes.join([root, others], 1), slack))
+        start: Any = tuple(lanes.spread(a, 2, shape) for a in (lanes.join([root, others], 1), slack))
         rows, slack = lax.scan(eliminate, start, jnp.arange(len(known), dtype=jnp.uint32))[0]
         return {"root": rows[:, :width], "others": rows[:, width:], "slack": slack}
 

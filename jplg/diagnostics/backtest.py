@@ -94,6 +94,8 @@ def backtest(
     width = normal_quantile(level)
     if not concrete(model, y, u):
         raise TypeError("backtest cannot be traced. Under jit, vmap or grad, use jplg.predict_ahead.")
+    if getattr(model, "observation_rotations", ()):
+        raise ValueError("backtest scores each channel alone, and so no quaternion. Use check_residuals.")
     model = model.to_lds() if isinstance(model, PLG) else model
     filtered, (plain, data, _) = filter(model, y, u, method=method), prepare(model, y, u, method=method)
     batch, status = filtered.status.shape, np.asarray(filtered.status)

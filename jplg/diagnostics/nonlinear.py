@@ -9,11 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jplg.core.checks import broadcast_batches, full_precision, shaped
-from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag
 from jplg.inference import engine, passes
 from jplg.inference.belief import select_beliefs
 from jplg.inference.data import Data
+from jplg.inference.schemes.laws import sensor_geometry_of
 from jplg.methods.traced import prepared
 from jplg.models.functions import NonAdditive
 from jplg.models.markers import values, with_time
@@ -47,7 +47,8 @@ def ahead(model: Any, data: Data, steps: int, method: Any) -> tuple[Array, Array
         return carry, (moments[0][..., -1, :], moments[1][..., -1, :, :])
 
     belief = engine.initial_belief(model, method).broadcast(batch)
-    opening = tuple(jnp.zeros((*batch, steps, *[channels] * rank), blank.dtype) for rank in (1, 2))
+    freedom = channels - len(sensor_geometry_of(model).rotations)
+    opening = tuple(jnp.zeros((*batch, steps, *core), blank.dtype) for core in ([channels], [freedom] * 2))
     start = (belief, opening, belief.status if data.status is None else first(belief.status, data.status))
     (_, opening, status), later = lax.scan(step, start, jnp.arange(length - steps + 1))
     mean, cov = (
@@ -58,9 +59,10 @@ def ahead(model: Any, data: Data, steps: int, method: Any) -> tuple[Array, Array
 
 
 def near(model: Any, y: Float[Array, "... m"], mean: Float[Array, "... m"]) -> Float[Array, "... m"]:
-    """The readings, with any angles on the same turn as their predictions."""
+    """The readings, with angles on the turn of their predictions, and quaternions of their sign."""
     y, mean = (jnp.moveaxis(a, -1, 0) for a in jnp.broadcast_arrays(y, mean))
-    return jnp.moveaxis(Geometry(getattr(model, "observation_angles", ())).nearest(y, mean), 0, -1)
+    sensors = sensor_geometry_of(model)
+    return jnp.moveaxis(sensors.same_sign(sensors.nearest(y, mean), mean), 0, -1)
 
 
 @jax.jit
@@ -86,7 +88,7 @@ def free_run(model: Nonlinear, data: Data) -> tuple[Array, Array]:
 
 
 def _best_run(model: Nonlinear, start: Array, dt: Array, u: Array, y: Array) -> Array:
-    geometry, sensors = model.geometry, Geometry(model.observation_angles)
+    geometry, sensors = model.geometry, model.sensor_geometry
     h, f = prepared(model.h), prepared(model.f) if model.dt is None else None
     spread, seen = jnp.nanstd(y, 0), ~jnp.isnan(y)
 
@@ -105,7 +107,8 @@ def _best_run(model: Nonlinear, start: Array, dt: Array, u: Array, y: Array) -> 
         (x, damping), counted = carry, seen & (jnp.arange(len(y)) < rows)[:, None]
 
         def errors(step: Array) -> tuple[Array, Array]:
-            error = sensors.minus(run(geometry.plus(x, step)).T, jnp.nan_to_num(y).T).T
+            mean = run(geometry.plus(x, step))
+            error = mean - near(model, jnp.nan_to_num(y), mean)
             return (jnp.where(counted, error / jnp.where(spread > 0, spread, 1), 0).ravel(),) * 2
 
         design, error = jax.jacfwd(errors, has_aux=True)(jnp.zeros(model.freedom, x.dtype))

@@ -1,4 +1,4 @@
-"""What a Gaussian filter knows between steps, and what every kind of belief has in common."""
+"""What a Gaussian filter knows between steps."""
 
 import dataclasses
 import math
@@ -14,10 +14,7 @@ from jplg._jax.vanishing import change
 from jplg.core.backend import AnyArray, namespace, to_jax
 from jplg.core.checks import (
     ArrayInput,
-    broadcast_batches,
-    cast,
     cheap_to_read,
-    check_covariance,
     concrete,
     covariance_tolerance,
     full_precision,
@@ -28,7 +25,7 @@ from jplg.core.factored import SMALLEST_PIVOT, Factored, factor_frozen
 from jplg.core.gaussian import Gaussian, Noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
-from jplg.core.matrices import read_arrays, require
+from jplg.core.matrices import require
 from jplg.core.precision import public, public_builder, rounded_mean
 from jplg.core.printing import describe, describe_status, holds_arrays
 from jplg.core.pytrees import quick_pytree
@@ -36,6 +33,7 @@ from jplg.core.status import Status, first, flag, nan_like, nan_where, plus_nan
 from jplg.inference import history
 from jplg.inference.batch import Batched, Cost, Outcome, batched, run, widen
 from jplg.inference.history import Estimate, History, Link
+from jplg.inference.tracks import Batchable
 from jplg.models.state_space import Readout
 
 INFORMATION = {"information": 2, "information_slack": 2, "sums": 1, "sums_slack": 1, "volume": 0}
@@ -76,36 +74,6 @@ def pack(arrays: dict[str, Any], batch: tuple[Any, ...]) -> tuple[Float[AnyArray
     )
     rows = [a.reshape(*batch, math.prod(shape)) for a, shape in zip(whole, shapes.values(), strict=True)]
     return xp.concatenate(rows, -1), Layout(tuple(shapes), tuple(shapes.values()))
-
-
-class Batchable:
-    """Every array of a belief begins with the axes of its `status`."""
-
-    status: Array
-
-    @property
-    def lag(self) -> int:
-        """How many earlier steps it remembers."""
-        return 0
-
-    @public_builder
-    def broadcast(self, batch: tuple[int, ...]) -> Any:
-        """The same belief for each element of a batch."""
-        batch = broadcast_batches({"the belief": self.status.shape, "the other arguments": batch})
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[self.status.ndim :]), self)
-
-    def _read(self, mean: Any, cov: Any, now: AnyArray, rows: int) -> tuple[Any, Any, Any]:
-        """The arguments of `replace`, with one batch shape and the belief's precision."""
-        given = read_arrays({"n": now.shape[-1], "d": rows}, mean=(mean, "n"), cov=(cov, "dd"))
-        if cov is not None:
-            check_covariance("cov", given["cov"])
-        cores = {"mean": 1, "cov": 2}
-        belief = self.broadcast(broadcast_batches({key: a.shape[: -cores[key]] for key, a in given.items()}))
-        batch = belief.status.shape
-        given = {
-            k: jnp.broadcast_to(cast(a, now.dtype), batch + a.shape[-cores[k] :]) for k, a in given.items()
-        }
-        return belief, given.get("mean"), given.get("cov")
 
 
 @quick_pytree("_layout", "_dim", "_geometry")
@@ -234,8 +202,9 @@ class Belief(Batchable):
             return dataclasses.replace(belief, _mean=unless_failed(belief._mean, status), status=status)
         return _past(self.broadcast(age.shape), age, status)
 
+    @jax.jit(static_argnums=1)
     def remembering(self, lag: int) -> "Belief":
-        """The same belief, which from now on remembers `lag` earlier steps. Until then they are the present."""
+        """The same belief, which from now on remembers `lag` earlier steps. At first they are the present."""
         n, d, batch, arrays = self._dim, self._rows, self.status.shape, self._arrays
         rows, dtype = d + (arrays["scale"].shape[-1] if self._mean.shape[-1] > n else 0), self._mean.dtype
         noise = np.zeros((rows, rows), dtype)
@@ -340,7 +309,7 @@ def _moved_history(belief: Belief, state: Array, spread: Factored | None) -> His
     assert belief._history is not None
     before, new = (
         belief._estimate(),
-        None if spread is None else Noise(*(Batched(a, 2) for a in jax.tree.leaves(spread))),
+        None if spread is None else Noise._make(Batched(a, 2) for a in jax.tree.leaves(spread)),
     )
     if spread is not None:  # The columns of two Cholesky factors stand for the same correlations.
         old = Factored(before.x.root.array, before.x.slack.array).cholesky(SMALLEST_PIVOT, order=1)

@@ -124,7 +124,7 @@ def _approximately(verb: str, model: Any, data: Data, start: Any, method: Any, o
     else:
         rows = window.with_gap(data, ahead, data.u) if ahead else data
         problem, batch, cost = scheme.pose(
-            model, rows, start, senses=verb != "predict", advances=verb != "update"
+            model, rows, start, senses=verb != "predict", advances=verb not in ("read", "update")
         )
         if verb == "log_likelihood" and data.ends is not None:
             problem = problem._replace(lengths=Batched(data.ends, 0))
@@ -164,6 +164,8 @@ def belief_of(
 def _result(verb: str, found: Arrays, lengths: Any, method: Any) -> Any:
     if verb == "update":
         return found["belief"], found["log_likelihood"]
+    if verb == "read":
+        return found["observation_mean"][..., 0, :], found["observation_cov"][..., 0, :, :]
     if verb not in _RESULTS:
         return found["log_likelihood" if verb == "log_likelihood" else "belief"]
     if verb == "forecast":
@@ -185,5 +187,6 @@ def initial_belief(model: Any, method: Any = None) -> Any:
 
 
 def online(verb: str, model: Any, belief: Any, y: Any, u: Any, method: Any = None) -> Any:
-    """An "update" on one step's readings, or a "predict", whose readings are all NaN."""
-    return run(verb, model, Data(y[..., None, :], None if u is None else u[..., None, :]), belief, method)
+    """An "update" on one step's readings; or, if all are NaN, a "predict" or a "read" of their moments."""
+    data = Data(y[..., None, :], None if u is None else u[..., None, :])
+    return run(verb, model, data, belief, method, verb == "read" or None)

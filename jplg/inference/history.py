@@ -78,9 +78,8 @@ def at_anchor(geometry: Geometry, anchor: Vector, step: Gaussian) -> Gaussian:
 
 
 def anchor_at(history: History, age: Int[Array, "..."]) -> Vector:
-    return jnp.take_along_axis(*widen((history.anchors, age[None, None]), (history.anchors, age)), 0, "clip")[
-        0
-    ]
+    places = jnp.arange(len(history.anchors), dtype=jnp.int32)[:, None, None]
+    return jnp.where(places == age[None, None], history.anchors, 0).sum(0)
 
 
 def triangular(x: Gaussian) -> Gaussian:
@@ -103,11 +102,11 @@ def earlier(links: Link, present: Estimate, age: Int[Array, "..."]) -> Estimate:
         gain, x = link.map[:, :size], later.x.rows(slice(size))
         x = add_noise(transform(gain, x), Noise(link.root, link.slack))
         x = x._replace(mean=x.mean + link.map[:, size])
-        if later.directions is None:
+        if later.directions is None or link.directions is None:
             return Estimate(x, None), link
         carried, own = lax.stop_gradient((diffuse.carry(gain, later.directions[:size]), link.directions))
         return Estimate(
-            x, unless_idle(own.any(), diffuse.union, lambda a, _: a, *widen((carried, own), later))
+            x, unless_idle(jnp.any(own), diffuse.union, lambda a, _: a, *widen((carried, own), later))
         ), link
 
     room, (mean, root, slack), directions = (0, rows - size), triangular(present.x), present.directions
@@ -171,7 +170,7 @@ def _within(
 
 
 def moved(geometry: Geometry, history: History, before: Estimate, mean: Vector, new: Noise | None) -> History:
-    """For a present with another mean, and perhaps covariance. Earlier states keep their correlations with it."""
+    """For a present with a new mean, or covariance too. Earlier states keep their correlations with it."""
     first, size = jax.tree.map(lambda a: a[0], history.links), len(before.x.root)
     step = geometry.minus(before.x.mean, history.anchors[0])
     gain = first.map[:, :size]

@@ -29,11 +29,16 @@ def run(
     """The arrays of a result by name. `option` is a forecast's steps, or whether to keep the covariances."""
     if verb == "initial_belief":
         arrays = posing.for_start(model)
-    elif verb in ("update", "predict"):
+    elif verb in ("update", "read", "predict"):
         assert start is not None
-        arrays = (posing.for_update if verb == "update" else posing.for_predict)(model, data, start)
+        arrays = (posing.for_predict if verb == "predict" else posing.for_update)(model, data, start)
     else:
         arrays = posing.posed(model, data, start, option if verb == "forecast" else 0)
+    if verb == "read":
+        m = arrays["y"].shape[-2]
+        return _placed(
+            linear_pass("filter", arrays, {"observation_mean": (1, m)}, {"observation_cov": (1, m, m)})
+        )
     y, rejected, regular = arrays["y"], None, data.seen is not None and gate is None
     if gate is not None and verb not in ("initial_belief", "predict"):
         arrays, rejected = gated(arrays, gate)

@@ -42,6 +42,8 @@ def variances_as_gaps(
         check_steps(variances.shape[-2], steps + ahead, resumed=start is not None)
         window = Window(steps + ahead, None, None if start is None else start.step)
         variances = window.rows(variances, 1).array[..., :steps, :]
+    if getattr(model, "observation_rotations", ()):
+        variances = variances[..., model.sensor_geometry.rows_of_entries(data.y.shape[-1])]
     y, variances = (np.asarray(a) if readable(a) else a for a in (data.y, variances))
     xp, useless, status = namespace(y, variances), variances == np.inf, data.status
     lacking = (xp.isnan(variances) & ~xp.isnan(y)).any(-1)

@@ -1,13 +1,13 @@
 """The public online steps, for control loops and streams."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jplg._jax.tracing import concrete
 from jplg.core.backend import AnyArray, to_jax
@@ -30,7 +30,9 @@ from jplg.inference.arguments import (
 )
 from jplg.inference.belief import read_age, select_beliefs
 from jplg.inference.data import Data, check_presence
+from jplg.inference.innovations import Innovation, compared
 from jplg.inference.missing import may_lack_variances, variances_as_gaps
+from jplg.inference.schemes.laws import sensor_geometry_of
 from jplg.inference.weighted_beliefs import AnyBelief
 from jplg.methods.base import Method
 from jplg.models import Model
@@ -102,7 +104,8 @@ def update(
     on_failure: str = "status",
     *,
     method: Method | None = None,
-) -> tuple[AnyBelief, Float[AnyArray, "..."]]:
+    report: bool = False,
+) -> tuple[AnyBelief, Float[AnyArray, "..."]] | tuple[AnyBelief, Float[AnyArray, "..."], Innovation]:
     """Condition a belief on one step's readings.
 
     A second update for one step is another reading, with noise of its own; only the first shares noise with
@@ -119,9 +122,11 @@ def update(
         on_failure: With "status", a bad sample fails the belief. With "skip" the belief comes back as it was,
             and only the log density of `-inf` reports the sample.
         method: How to approximate. By default exact for linear models, and `Unscented()` for others.
+        report: Whether to return what `innovation` gives too.
 
     Returns:
-        The belief, and the log density `(...,)` of the readings given all that came before.
+        The belief, and the log density `(...,)` of the readings given all that came before. With `report`,
+        their `Innovation` too.
 
     Example:
         >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
@@ -129,10 +134,72 @@ def update(
         >>> print(f"{belief.mean[0]:.1f}")
         1.0
     """
-    if on_failure not in ("status", "skip"):
-        raise ValueError(f'on_failure must be "status" or "skip", got {on_failure!r}.')
+    step = _read_step(model, belief, y_t, u_t, R, age, _is_strict(on_failure), method)
+    if belief.lag:
+        after, score = lagged.update(
+            step.model, step.belief, *to_jax((step.y, step.u)), step.age, step.method
+        )
+    else:
+        after, score = engine.online("update", step.model, step.belief, step.y, step.u, step.method)
+    after = after if on_failure == "status" else _unless_failed(after, step.before)
+    return (after, score, _innovation(step)) if report else (after, score)
+
+
+@public
+def innovation(
+    model: Model,
+    belief: AnyBelief,
+    y_t: ArrayInput,
+    u_t: ArrayInput | None = None,
+    R: ArrayInput | None = None,
+    age: ArrayInput = 0,
+    *,
+    method: Method | None = None,
+) -> Innovation:
+    """Compare readings with a belief's prediction of them, without using them.
+
+    Batch axes broadcast, and each belief is predicted once. So with `tracks[:, None]` for the belief, it
+    scores every detection against every track.
+
+    Args:
+        model: As for `update`.
+        belief: The belief before these readings.
+        y_t: `(..., m)`, with NaN for a missing reading.
+        u_t: `(..., l)`, if the readings depend on it.
+        R: `(..., m, m)`, in place of the model's.
+        age: How many steps ago the readings were taken.
+        method: How to approximate.
+
+    Returns:
+        An `Innovation`.
+
+    Example:
+        >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=3)
+        >>> tracks = jplg.initial_belief(level, mean=[[0], [10]])
+        >>> print(jplg.innovation(level, tracks[:, None], [[2.0], [12.0]]).nis.round(3))
+        [[ 1. 36.]
+         [16.  1.]]
+    """
+    return _innovation(_read_step(model, belief, y_t, u_t, R, age, True, method))
+
+
+class _Step(NamedTuple):
+    """The arguments of an update. `belief` is `before`, with any failure that they have shown."""
+
+    model: Any
+    before: Any
+    belief: Any
+    y: AnyArray
+    u: AnyArray | None
+    age: Array | None
+    method: Any
+
+
+def _read_step(
+    model: Any, belief: Any, y_t: Any, u_t: Any, R: Any, age: Any, strict: bool, method: Any
+) -> _Step:
     model = given_row(model, u_t)
-    sizes, method, strict = check_model(model), approximation(model, method), on_failure == "status"
+    sizes, method = check_model(model), approximation(model, method)
     if u_t is not None or takes_input(model, "feeds_through"):
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
@@ -147,14 +214,31 @@ def update(
         density.check_readings(y)
     if may_lack_variances(model if R is None else regimes_of(model)[0]) or not concrete(R):
         model, y, belief = _variances_as_gaps(model, y, belief, strict)
-    if not (on_time := isinstance(age, int) and age == 0):
-        age, status = read_age(age, belief, strict=strict)
-        belief = dataclasses.replace(belief.broadcast(status.shape), status=status)
-    if belief.lag:
-        after, score = lagged.update(model, belief, *to_jax((y, u)), None if on_time else age, method)
-    else:
-        after, score = engine.online("update", model, belief, y, u, method)
-    return (after if strict else _unless_failed(after, before)), score
+    if isinstance(age, int) and age == 0:
+        return _Step(model, before, belief, y, u, None, method)
+    age, status = read_age(age, belief, strict=strict)
+    return _Step(
+        model, before, dataclasses.replace(belief.broadcast(status.shape), status=status), y, u, age, method
+    )
+
+
+def _innovation(step: _Step) -> Innovation:
+    belief = step.belief
+    if belief.lag and step.age is not None:
+        if getattr(belief, "_observed", None) is not None:
+            raise ValueError(
+                "With correlated noises, as a PLG has, a late reading has no innovation to report."
+            )
+        belief = belief.past(step.age)
+    unread = np.full(step.y.shape[-1], np.nan, step.y.dtype)
+    moments = engine.online("read", step.model, belief, unread, step.u, step.method)
+    return compared(*to_jax((step.y, *moments)), sensor_geometry_of(step.model))
+
+
+def _is_strict(on_failure: str) -> bool:
+    if on_failure not in ("status", "skip"):
+        raise ValueError(f'on_failure must be "status" or "skip", got {on_failure!r}.')
+    return on_failure == "status"
 
 
 @public_verb
@@ -164,6 +248,7 @@ def predict(
     u_t: ArrayInput | None = None,
     *,
     dt: ArrayInput | None = None,
+    on_failure: str = "status",
     method: Method | None = None,
 ) -> AnyBelief:
     """Advance a belief by one step.
@@ -173,6 +258,8 @@ def predict(
         belief: From `initial_belief`, `update`, `predict` or `filter`.
         u_t: `(..., l)`, the input during the step.
         dt: `(...,)`, the step's length, for a model from `discretize(f=...)`. It may be traced.
+        on_failure: With "status", a bad input fails the belief. With "skip" the belief comes back as it was,
+            and only its `step`, which has not advanced, reports the input.
         method: How to approximate. By default exact for linear models, and `Unscented()` for others.
 
     Returns:
@@ -183,6 +270,8 @@ def predict(
         >>> print(f"{jplg.predict(level, jplg.initial_belief(level)).cov[0, 0]:.1f}")
         2.0
     """
+    faulty: Any
+    strict, faulty = _is_strict(on_failure), False
     if dt is not None:
         if any(getattr(regime, "dt", None) is None for regime in regimes_of(model)):
             raise TypeError(
@@ -190,16 +279,22 @@ def predict(
                 "this step's model; dt may be traced there."
             )
         dt = read_array("dt", dt, 0, common_dtype(dt, *jax.tree.leaves(model)))
+        if not strict:  # A model with such a step would be refused.
+            faulty = ~((dt >= 0) & (dt < np.inf))
+            dt = jnp.where(faulty, 0, dt)
         model = with_regimes(model, (replaced(regime, dt=dt) for regime in regimes_of(model)))
     model = given_row(model, None)
     sizes, method = check_model(model), approximation(model, method)
     if u_t is not None or takes_input(model, "drives"):
         check_presence(u_t, sizes.inputs)
     check_belief("belief", belief, model, method)
-    model, belief, u, dtype = _prepare(model, method, belief, u_t, sizes.inputs)
+    model, belief, u, dtype = _prepare(model, method, belief, u_t, sizes.inputs, strict=strict)
+    unread = np.full(sizes.channels or 1, np.nan, dtype)
     if belief.lag:
-        return lagged.predict(model, belief, to_jax(u), method)
-    return engine.online("predict", model, belief, np.full(sizes.channels or 1, np.nan, dtype), u, method)
+        after = lagged.predict(model, belief, *to_jax((unread, u)), method)
+    else:
+        after = engine.online("predict", model, belief, unread, u, method)
+    return after if strict else _unless_failed(after, belief, faulty)
 
 
 def _prefactored(model: Any, method: Method | None) -> Any:
@@ -235,7 +330,8 @@ def _with_noise(model: Any, R: ArrayInput, belief: Any, channels: int | None, st
         raise ValueError("With both cross_cov and a lag, give the model a PerStep R in place of R here.")
     if not isinstance(R, Diagonal):
         R = read_array("R", R, 2, common_dtype(R, *jax.tree.leaves(model)))
-    check_shapes({"R": "mm"}, {"R": R.shape}, {} if channels is None else {"m": channels})
+    rows = {} if channels is None else {"m": channels - len(sensor_geometry_of(model).rotations)}
+    check_shapes({"R": "mm"}, {"R": R.shape}, rows)
     if strict and not isinstance(R, Diagonal):
         check_covariance("R", with_finite_variances(R))
     return replaced(model, R=R)
@@ -252,7 +348,7 @@ def _variances_as_gaps(model: Any, y: Any, belief: Any, strict: bool) -> tuple[A
 
 
 @jax.jit
-def _unless_failed(after: Any, before: Any) -> Any:
+def _unless_failed(after: Any, before: Any, faulty: Any = False) -> Any:
     """The earlier belief may lack the counts that a method reports."""
     reports = {"rejected": jnp.zeros_like, "converged": jnp.ones_like}
     blanks = {
@@ -260,4 +356,8 @@ def _unless_failed(after: Any, before: Any) -> Any:
         for name, like in reports.items()
         if hasattr(after, name)
     }
-    return select_beliefs(after.status == 0, after, replaced(before.broadcast(after.status.shape), **blanks))
+    return select_beliefs(
+        (after.status == 0) & ~jnp.asarray(faulty),
+        after,
+        replaced(before.broadcast(after.status.shape), **blanks),
+    )

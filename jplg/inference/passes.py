@@ -20,6 +20,7 @@ from jplg.inference.data import Data
 from jplg.inference.posing import Arrays
 from jplg.inference.problem import Problem, Series
 from jplg.inference.scan import once
+from jplg.inference.schemes import attitudes
 from jplg.inference.schemes.base import Halves, Scheme, total_of
 
 
@@ -77,6 +78,7 @@ def _filter(scheme: Scheme, problem: Problem) -> Outcome:
 
 
 def _smooth(scheme: Scheme, problem: Problem) -> Outcome:
+    problem = _anchored_throughout(scheme, problem)
     (posterior, total, report, paths), status = scheme.smooth(problem)
     missing = ~problem.series.seen if report.rejected is None else ~problem.series.seen | report.rejected
     unread = missing[:, :, None] & (posterior.observation_cov.shape[2] == 1 or missing[:, None])
@@ -87,7 +89,28 @@ def _smooth(scheme: Scheme, problem: Problem) -> Outcome:
         "lag_one_cov": posterior.lag_one_cov[:-1],
         "log_likelihood": total,
     }
+    if attitudes.reads_rotations((series := problem.series).laws):
+        arrays["observation_mean"] = jax.vmap(attitudes.space_of(series).plus)(
+            attitudes.anchors_of(series), arrays["observation_mean"]
+        )
     return arrays if paths is None else arrays | {"paths": jnp.moveaxis(paths, -2, 0)}, status
+
+
+def _anchored_throughout(scheme: Scheme, problem: Problem) -> Problem:
+    """With each missing reading of a quaternion anchored at the filter's prediction of it."""
+    if not attitudes.reads_rotations((series := problem.series).laws):
+        return problem
+    predicted = jax.lax.stop_gradient(scheme.scan(scheme.step, problem).outputs[2].mean)
+    anchors = jax.vmap(functools.partial(attitudes.filled, attitudes.space_of(series)))(
+        series.y, attitudes.anchors_of(series), predicted
+    )
+    return problem._replace(series=attitudes.with_anchors(series, anchors))
+
+
+def _read(scheme: Halves, problem: Problem) -> Outcome:
+    now = jax.tree.map(lambda a: a[0], problem.series)
+    state, reading = once(scheme.read, scheme.first(problem), now)
+    return {"observation_mean": reading.mean[None], "observation_cov": reading.cov[None]}, state.status
 
 
 def _update(scheme: Halves, problem: Problem) -> Outcome:
@@ -108,8 +131,10 @@ def _predict(scheme: Halves, problem: Problem) -> Outcome:
 
 
 def _linearised(scheme: Any, problem: Problem) -> Outcome:
+    series = (problem := _anchored_throughout(scheme, problem)).series
     (found, (arrays, shift), anchors), status = scheme.linearised(problem)
-    return {"linear": arrays, "shift": shift, "anchors": anchors} | found.report.given(), status
+    read = attitudes.anchors_of(series) if attitudes.reads_rotations(series.laws) else None
+    return {"linear": arrays, "shift": shift, "anchors": (anchors, read)} | found.report.given(), status
 
 
 _PASSES: dict[str, Callable[..., Outcome]] = {
@@ -118,6 +143,7 @@ _PASSES: dict[str, Callable[..., Outcome]] = {
     "filter": _filter,
     "forecast": _filter,
     "smooth": _smooth,
+    "read": _read,
     "update": _update,
     "predict": _predict,
 }

@@ -52,6 +52,7 @@ class Window(NamedTuple):
         channels: The number of readings a step, if it is known.
         senses: Whether the verb needs the sensors...
         advances: ...and the dynamics.
+        anchors: If readings of quaternions are posed as steps from these, `channels` counts their rows.
     """
 
     steps: Any
@@ -60,6 +61,7 @@ class Window(NamedTuple):
     channels: int | None = None
     senses: bool = True
     advances: bool = True
+    anchors: Batched | None = None
 
     def rows(self, array: Any, core: int) -> Any:
         """These steps of a model's array, which has a time axis before its `core` axes."""

@@ -17,7 +17,6 @@ from jplg.core.backend import join
 from jplg.core.checks import broadcast_batches, full_precision
 from jplg.core.factored import ORDER, factor
 from jplg.core.gaussian import Noise
-from jplg.core.geometry import Geometry
 from jplg.core.status import Status, first, flag, plus_nan
 from jplg.inference import counts, engine, linear, passes, posing, window
 from jplg.inference.backends.choose import linear_pass
@@ -94,16 +93,14 @@ def sample_posterior(
         posed, nan = passes.run_pass("linearise", scheme, scheme.pose(model, data, None))
         found = _posterior_draws(posed["linear"], key, shape)
         found["mean"] += posed["shift"]
-        if posed["anchors"] is not None:
-            found["mean"] = model.geometry.plus_last(posed["anchors"], found["mean"])
-        for name, geometry in (
-            ("mean", model.geometry),
-            ("observation_mean", Geometry(model.observation_angles)),
+        spaces = model.geometry, model.sensor_geometry
+        for name, geometry, anchors in zip(
+            ("mean", "observation_mean"), spaces, posed["anchors"], strict=True
         ):
-            found[name] = lanes.from_lanes(geometry.wrap(lanes.to_lanes(found[name], 1)), 1)
-        found["observation_mean"] = jnp.where(
-            jnp.isnan(posed["linear"]["y"][..., 0]), found["observation_mean"], data.y
-        )
+            points = found[name] if anchors is None else geometry.plus_last(anchors, found[name])
+            found[name] = lanes.from_lanes(geometry.wrap(lanes.to_lanes(points, 1)), 1)
+        missing = jnp.isnan(posed["linear"]["y"][..., spaces[1].rows_of_entries(data.y.shape[-1]), 0])
+        found["observation_mean"] = jnp.where(missing, found["observation_mean"], data.y)
         found = passes.with_nan(found, jnp.broadcast_to(nan, found["status"].shape))
     elif not posing.of_model(model).readout:
         found = of_linear(model, data)

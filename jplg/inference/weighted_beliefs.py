@@ -21,8 +21,17 @@ from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import read_arrays, require
 from jplg.core.precision import public, public_builder, rounded_mean
 from jplg.core.printing import Printable
+from jplg.core.pytrees import replaced
 from jplg.core.status import Status, first, flag, nan_like
-from jplg.inference.belief import Batchable, Belief, before_first, read_age, select_beliefs, unless_failed
+from jplg.inference.belief import (
+    Belief,
+    before_first,
+    pack,
+    read_age,
+    select_beliefs,
+    unless_failed,
+)
+from jplg.inference.tracks import Batchable
 from jplg.models.switching import are_distributions, logarithm
 
 
@@ -127,6 +136,15 @@ class SwitchingBelief(Printable, Batchable):
         return nan_like(jax.nn.softmax(self._log_probability, -1), self.status, self._regimes[0])
 
     @property
+    @public_builder
+    def regimes(self) -> Belief:
+        """The belief given each regime. The regimes are its last batch axis."""
+        (means, root, slack), batch = self._regimes, self._log_probability.shape
+        step, status = (jnp.broadcast_to(a[..., None], batch) for a in (self.step, self.status))
+        packed, layout = pack({"root": root, "slack": slack}, batch)
+        return Belief(means, packed, step, status, layout, means.shape[-1], _geometry=self._geometry)
+
+    @property
     def mean(self) -> Float[AnyArray, "*batch n"]:
         """The mean of the state."""
         return rounded_mean(_mean_of(self), lambda: self.cov.diagonal(0, -2, -1))
@@ -145,12 +163,26 @@ class SwitchingBelief(Printable, Batchable):
         mean: ArrayInput | None = None,
         cov: ArrayInput | None = None,
         probability: ArrayInput | None = None,
+        regimes: Belief | None = None,
     ) -> "SwitchingBelief":
         """The belief with one mean `(..., n)` or covariance `(..., n, n)` for all regimes, or with other
-        probabilities `(..., k)` of the regimes. A new mean clears a failure, if all the rest is finite.
+        probabilities `(..., k)` of the regimes, or with `regimes` that have been edited. A new mean clears a
+        failure, if all the rest is finite.
 
         In a batch, a track that is given its own mean and covariance keeps those of each of its regimes.
         """
+        if regimes is not None:
+            if not isinstance(regimes, Belief) or regimes._mean.shape != self._regimes[0].shape:
+                raise ValueError(
+                    f"regimes must be like belief.regimes, with means of shape {self._regimes[0].shape}."
+                )
+            own = regimes._mean, regimes._arrays["root"], regimes._arrays["slack"]
+            edited = replaced(
+                self,
+                _regimes=tuple(jnp.asarray(a, self._regimes[0].dtype) for a in own),
+                status=regimes.status.max(-1),
+            )
+            return edited.replace(mean=mean, cov=cov, probability=probability)
         belief, mean, cov = self._read(mean, cov, self.mean, self._regimes[1].shape[-1])
         (means, roots, slacks), logs, valid = belief._regimes, belief._log_probability, jnp.array(True)
         if mean is not None:

@@ -45,7 +45,7 @@ class Indexable(Printable):
 
 @public_builder
 def stack(models: Sequence[M]) -> M:
-    """Join models of one kind and size along a new first batch axis. `models[k]` gives one back.
+    """Join models, or beliefs, of one kind and size along a new first batch axis. `models[k]` gives one back.
 
     Args:
         models: Models with the same shapes, markers and functions, and for PLGs the same skyline. Where
@@ -59,9 +59,11 @@ def stack(models: Sequence[M]) -> M:
         >>> print(jplg.log_likelihood(jplg.stack(noises), [9.0, -12.0]).argmax(), jplg.stack(noises)[1].R)
         1 [[100.]]
     """
+    if isinstance(models, list | tuple) and models and hasattr(models[0], "_stacked"):
+        return models[0]._stacked(models)  # type: ignore[attr-defined]
     if not (isinstance(models, list | tuple) and models and all(isinstance(a, Indexable) for a in models)):
         kinds = [type(a).__name__ for a in models] if isinstance(models, list | tuple) else type(models)
-        raise TypeError(f"models must be a list of one or more models; got {kinds}.")
+        raise TypeError(f"models must be a list of one or more models or beliefs; got {kinds}.")
     # The axes of a linear model of the user's own are known only through its LDS.
     given: list[Any] = [a if a.core_axes else a.to_lds() for a in models]  # type: ignore[attr-defined]
     shape = np.broadcast_shapes(*map(batch_shape, given))

@@ -47,6 +47,8 @@ class Nonlinear(Indexable):
         observation_angles: Those of the readings that are.
         state_rotations: The index at which each unit quaternion in the state begins, scalar first. It takes
             four entries of a state and three rows of a covariance: a rotation vector in the body's frame.
+        observation_rotations: Likewise for the readings, whose sign does not matter. Each takes four columns
+            of `y`, and three rows of `R` and of an innovation.
         log_density: `log_density(y, x, u)`, the log density of the readings where that is not Gaussian: one
             value for each channel, or one for the row. `Particles` and `Laplace` use it in place of N(h, R).
         dt: For a model in continuous time, the length of a step, or a `PerStep` of them. `f` is then the
@@ -77,6 +79,7 @@ class Nonlinear(Indexable):
     _function_ranks: tuple[int, ...] = eqx.field(static=True)
     # Within one online step: the factors of Q and R, by name, if they were known before it was traced.
     _factors: dict[str, Any] | None = None
+    observation_rotations: tuple[int, ...] = eqx.field(static=True, default=())
 
     core_axes: ClassVar[dict[str, str]] = _AXES
     fixed_fields: ClassVar[tuple[str, ...]] = ("dt",)
@@ -94,6 +97,7 @@ class Nonlinear(Indexable):
         state_angles: ArrayInput = (),
         observation_angles: ArrayInput = (),
         state_rotations: ArrayInput = (),
+        observation_rotations: ArrayInput = (),
         log_density: Callable[..., ArrayInput] | None = None,
         dt: ArrayInput | None = None,
         substeps: int = 10,
@@ -119,6 +123,9 @@ class Nonlinear(Indexable):
         self.state_angles = _read_angles("state_angles", state_angles)
         self.observation_angles = _read_angles("observation_angles", observation_angles)
         self.state_rotations = tuple(sorted(_read_angles("state_rotations", state_rotations)))
+        self.observation_rotations = tuple(
+            sorted(_read_angles("observation_rotations", observation_rotations))
+        )
         self.substeps = None if dt is None else check_count("substeps", substeps)
         self._function_ranks = ()
         self.check()
@@ -168,6 +175,11 @@ class Nonlinear(Indexable):
         return Geometry(self.state_angles, self.state_rotations)
 
     @property
+    def sensor_geometry(self) -> Geometry:
+        """How readings are."""
+        return Geometry(self.observation_angles, self.observation_rotations)
+
+    @property
     def steps(self) -> int | None:
         """The length of the `PerStep` arrays, if there are any."""
         noises = ((a.variances, 1) if isinstance(a, Diagonal) else (a, 2) for a in (self.Q, self.R))
@@ -178,7 +190,11 @@ class Nonlinear(Indexable):
     def channels(self) -> int | None:
         """The number of readings a step, unless only calling `h` can tell."""
         unknown = self.R is None or callable(self.R) or isinstance(self._h, NonAdditive)
-        return None if unknown else (self.R.array if isinstance(self.R, PerStep) else self.R).shape[-1]
+        if unknown:
+            return None
+        return (self.R.array if isinstance(self.R, PerStep) else self.R).shape[-1] + len(
+            self.observation_rotations
+        )
 
     def flow(self, dt: Float[Array, ""]) -> Flow:
         """For a model in continuous time, the function `(x, u)` that gives the state a time `dt` later."""
@@ -240,23 +256,36 @@ class Nonlinear(Indexable):
             check_lengths(values(self.dt))
         check_angles("state_angles", self.state_angles, self.dim)
         if self.channels is not None:
-            check_angles("observation_angles", self.observation_angles, self.channels)
+            check_sensors(self.sensor_geometry, self.channels)
+        if self.observation_rotations and self._log_density is not None:
+            raise ValueError(
+                "A log_density gets the readings as they are, so it takes no observation_rotations."
+            )
 
     def _check_rotations(self) -> None:
-        taken = [start + k for start in self.state_rotations for k in range(4)]
-        if not taken:
+        if not self.state_rotations:
             return
-        if max(taken) >= self.dim or len({*taken} - {*self.state_angles}) < len(taken):
-            raise ValueError(
-                f"Each of state_rotations must begin four of the {self.dim} states, which belong to no other "
-                f"rotation or angle; got {self.state_rotations}."
-            )
+        _check_places("state_rotations", self.geometry, self.dim, "states")
         if not isinstance(self.initial_cov, Diffuse) and self.initial_cov.shape[-1] != self.freedom:
             raise ValueError(
                 f"initial_cov and Q must have {self.freedom} rows, as each quaternion takes three: a "
                 f"rotation vector. Got {self.initial_cov.shape[-1]}."
             )
         check_quaternions("initial_mean", self.initial_mean, self.state_rotations)
+
+
+def check_sensors(geometry: Geometry, channels: int) -> None:
+    check_angles("observation_angles", geometry.angles, channels)
+    _check_places("observation_rotations", geometry, channels, "channels (each takes three rows of R)")
+
+
+def _check_places(name: str, geometry: Geometry, size: int, what: str) -> None:
+    taken = [start + k for start in geometry.rotations for k in range(4)]
+    if max(taken, default=0) >= size or len({*taken} - {*geometry.angles}) < len(taken):
+        raise ValueError(
+            f"Each of {name} must begin four of the {size} {what}, which belong to no other rotation or "
+            f"angle; got {geometry.rotations}."
+        )
 
 
 def check_quaternions(name: str, state: Float[AnyArray, "... n"], rotations: tuple[int, ...]) -> None:

@@ -158,6 +158,7 @@ def _check_regime(place: int, model: Any, first: Any) -> None:
         "a cross_cov; put the shared noise in the state": getattr(model, "cross_cov", None) is not None,
         "a Diffuse() start; give it a wide initial_cov": isinstance(model.initial_cov, Diffuse),
         "regression coefficients as states; pass its .given(u)": isinstance(model, RegressionLDS),
+        "observation_rotations": bool(getattr(model, "observation_rotations", ())),
         "state_rotations": bool(getattr(model, "state_rotations", ())),
     }
     for feature, present in unmergeable.items():

@@ -52,6 +52,17 @@ if axes == "Auto" and not cluster:
         not in jax.jit(jplg.log_likelihood).lower(narrow, y.astype(np.float32)).compile().as_text()
     )
 
+    def act(x):
+        """The loops and branches of a constrained plan, and of a late reading."""
+        cart = jplg.LDS(A=1, B=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)
+        belief = jplg.predict(cart, jplg.initial_belief(cart, lag=1), [0.0])
+        belief = jplg.update(cart, belief, x[:, :1, 0], age=1)[0]
+        return jplg.ilqr(cart, lambda x, u: x @ x + u @ u, belief, 3, rate_limits=0.1).inputs
+
+    whole = np.nan_to_num(data)
+    local = jax.shard_map(act, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    oracle.assert_close(np.asarray(jax.jit(local)(whole)), np.asarray(jax.jit(act)(whole)), 1e-7)
+
 if not cluster:
     model, expected = jplg.LDS(**arrays), oracle.posterior(arrays, np.vstack([data[6], [np.nan, np.nan]]))
     smoothed, forecast = jplg.smooth(model, y), jplg.forecast(model, y, steps=1)

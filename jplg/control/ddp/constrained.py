@@ -56,65 +56,78 @@ def no_duals(excess: Float[Array, "T p"]) -> Duals:
     return Duals(none, none, none[0], none[0], zero + jnp.inf, zero)
 
 
+class _Scales(NamedTuple):
+    """Typical sizes, none of them zero: of the whole cost, of each input, and of each entry of the excess."""
+
+    cost: Float[Array, ""]
+    inputs: Float[Array, " l"]
+    excess: Float[Array, " p"]
+
+
 def backward(
     problem: ControlProblem, local: Expansion, law: Law, costs: Array, duals: Duals, damping: Float[Array, ""]
 ) -> tuple[Pass, Duals]:
     """The step to the minimum of an expansion within its limits."""
-    (steps, n, _), eps, absent = local.jacobian.shape, jnp.finfo(costs.dtype).eps, local.excess == -jnp.inf
-    size, input_scale, scale = _scales(problem, local, law, costs)
-    kinds = np.repeat([2, 1, 0], [*problem.counts, len(scale) - sum(problem.counts)])
-    soft = jnp.where((kinds == 0) & ~absent.all(0), scale, jnp.inf).min()
-    units = jnp.where((kinds == 0) & (soft < jnp.inf), soft, scale)
-    priority = (_PRIORITY**kinds).astype(costs.dtype)
-    prices = jnp.where(
-        duals.prices > 0, duals.prices, (1e3 if problem.quadratic else 10) * size / units * priority
-    )
-    price = (prices * scale / priority).min()
-
-    by_inputs = size / steps / input_scale**2
+    (steps, n, _), eps = local.jacobian.shape, jnp.finfo(costs.dtype).eps
+    size, input_scale, scale = scales = _scales(problem, local, law, costs)
+    priority = _PRIORITY ** np.repeat([2, 1, 0], [*problem.counts, len(scale) - sum(problem.counts)])
+    priority = priority.astype(costs.dtype)
+    prices = jnp.where(duals.prices > 0, duals.prices, _first_prices(problem, scales, priority))
+    by_inputs, resolution = size / steps / input_scale**2, eps**0.75 * scale
     local = local._replace(
         hessian=local.hessian + jnp.diag(jnp.pad(damping * by_inputs, (n, 0)))[None],
-        excess=jnp.where(absent, -scale / eps**2, local.excess),
+        excess=jnp.maximum(local.excess, -scale / eps),
     )
-    # Near the optimum the last multipliers are nearly right, and the search starts near the boundary.
-    nearness = jnp.clip(duals.decrease / size, eps**0.5, 1)
-    centre, room = nearness * price / 10, jnp.sqrt(nearness) * scale
-    multiplier = duals.multipliers + centre / (jnp.maximum(-local.excess, 0) + room)
-    least = centre / (jnp.maximum(local.excess, 0) + room)
-    multiplier, margin = jnp.minimum(multiplier, prices - least), jnp.maximum(prices - multiplier, least)
-    start = interior.Interior(centre / multiplier, centre / margin, multiplier, margin)
-    resolution = eps**0.75 * scale
+    start = _start(local.excess, duals._replace(prices=prices), scales, (prices * scale / priority).min())
     found = interior.minimum(local, start, resolution, min(eps / 8, 1e-11) * size)
 
     dz = jnp.hstack([found.states[:-1], found.inputs])
     pulls = found.multiplier * scale * scale > found.slack * size / steps
     multipliers = jnp.where(pulls, found.multiplier, 0)
-    breached = multipliers > 0.999 * prices
-    reached = local.excess + (local.normals * dz[:, None]).sum(-1)
+    breached, reached = multipliers > 0.999 * prices, local.excess + (local.normals * dz[:, None]).sum(-1)
     typical = jnp.where(breached, 0, multipliers) + size / steps / scale
     duals = duals._replace(
         multipliers=multipliers,
-        stiffness=jnp.where(pulls & ~breached, typical / (resolution), 0),
+        stiffness=jnp.where(pulls & ~breached, typical / resolution, 0),
         prices=prices,
         curvature=10 * typical.max(0) / scale,
         breach=jnp.where(breached, jnp.maximum(reached, 0) * prices / prices.min(), 0).sum(),
     )
-    bent = (local.hessian * dz[:, None] * dz[..., None]).sum()
-    bent += found.states[-1] @ local.last_hessian @ found.states[-1]
-    decrease = abs(bent) / 2 + duals.penalty(local.excess) - (multipliers * local.excess).sum()
+    decrease = abs(local.bend(found.states, found.inputs)) / 2
+    decrease += duals.penalty(local.excess) - (multipliers * local.excess).sum()
+    solved = jnp.isfinite(decrease) & (
+        found.error <= eps**0.5 * (size + abs(multipliers * local.excess).sum())
+    )
     change = found.inputs + (found.gain * found.states[:-1, None]).sum(-1)
-    solved = found.error <= eps**0.5 * (size + abs(multipliers * local.excess).sum())
     flat, stiffness = jnp.zeros((steps + 1, n, n), dz.dtype), jnp.broadcast_to(by_inputs, change.shape)
-    return (
-        Pass(change, found.gain, found.costates, flat, stiffness, decrease, solved & jnp.isfinite(decrease)),
-        duals._replace(decrease=decrease),
+    return Pass(change, found.gain, found.costates, flat, stiffness, decrease, solved), duals._replace(
+        decrease=decrease
     )
 
 
-def _scales(problem: ControlProblem, local: Expansion, law: Law, costs: Array) -> tuple[Array, Array, Array]:
-    """Typical sizes of the cost, of each input and of each entry of the excess. None of them is zero."""
+def _first_prices(problem: ControlProblem, scales: _Scales, priority: np.ndarray) -> Float[Array, " p"]:
+    """The limits of lowest priority have one price, so that the sum of their breaches is what is made least.
+
+    A nonlinear problem starts low, or its first steps would go wherever the linearised limits hold.
+    """
+    units = jnp.where(priority == 1, jnp.where(priority == 1, scales.excess, jnp.inf).min(), scales.excess)
+    return (1e3 if problem.quadratic else 10) * scales.cost / units * priority
+
+
+def _start(excess: Float[Array, "T p"], duals: Duals, scales: _Scales, price: Array) -> interior.Interior:
+    """Far enough inside for a multiplier to reach its price; or, near the optimum, close to the last ones."""
+    nearness = jnp.clip(duals.decrease / scales.cost, jnp.finfo(excess.dtype).eps ** 0.5, 1)
+    centre, room = nearness * price / 10, jnp.sqrt(nearness) * scales.excess
+    below, above = (centre / (jnp.maximum(a, 0) + room) for a in (-excess, excess))
+    multiplier = jnp.minimum(duals.multipliers + below, duals.prices - above)
+    margin = jnp.maximum(duals.prices - duals.multipliers - below, above)
+    return interior.Interior(centre / multiplier, centre / margin, multiplier, margin)
+
+
+def _scales(problem: ControlProblem, local: Expansion, law: Law, costs: Array) -> _Scales:
     n, width = law.states.shape[-1], (problem.upper - problem.lower).max(0)
     curvature, guess = abs(jnp.diagonal(local.hessian, 0, 1, 2)[:, n:]).max(0), abs(law.inputs).mean(0) + 1
+    # A guess may cost nothing, as no effort does. Then what a small input would cost stands in.
     small = jnp.minimum(width, guess)
     size, effort = abs(costs).sum(), ((abs(local.gradient[:, n:]).max(0) + curvature * small) * small).sum()
     size = jnp.where(size > jnp.finfo(size.dtype).eps * effort, size, jnp.where(effort > 0, effort, 1))
@@ -122,8 +135,6 @@ def _scales(problem: ControlProblem, local: Expansion, law: Law, costs: Array) -
     inputs = jnp.where((inputs > 0) & (inputs < jnp.inf), inputs, guess)
     states = abs(law.states).mean(0) + (abs(local.jacobian[..., n:]).mean(0) * inputs).sum(-1)
     terms = (abs(local.normals).mean(0) * jnp.concatenate([states / 100, inputs / 3])).sum(-1)
-    present = local.excess > -jnp.inf
-    excess = (
-        jnp.where(present, abs(local.excess), 0).sum(0) / jnp.maximum(present.sum(0, costs.dtype), 1) + terms
-    )
-    return size, inputs, jnp.where(excess > 0, excess, 1)
+    # A limit that is infinite at some steps, or as good as that, says nothing of the scale.
+    terms = jnp.where(terms > 0, terms, 1)
+    return _Scales(size, inputs, terms + abs(jnp.maximum(local.excess, -100 * terms)).mean(0))

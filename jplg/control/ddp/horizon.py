@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jplg._jax.tracing import varying_alike
+from jplg._jax import loops
 from jplg.control.ddp.problem import ControlProblem, Law, Solution, excesses, roll, step_costs
 from jplg.control.ddp.search import search
 from jplg.inference.batch import choose
@@ -65,8 +64,8 @@ def by_doubling(
     blank = jax.tree.map(
         jnp.zeros_like, jax.eval_shape(functools.partial(search, max_steps=1, tolerance=0), problem, guess)
     )
-    start = varying_alike(_Progress(blank, jnp.int32(0), reach, blank), problem, guess)
-    last, _, _, earlier = lax.while_loop(lambda now: now.reached < horizon, longer, start)
+    start = _Progress(blank, jnp.int32(0), reach, blank)
+    last, _, _, earlier = loops.while_loop(lambda now: now.reached < horizon, longer, start)
     better = last.converged & (last.breach < 0.999 * earlier.breach)
     return choose((earlier.steps == 0) | better, last, earlier._replace(steps=last.steps))
 

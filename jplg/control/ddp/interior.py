@@ -113,11 +113,11 @@ def _by_scans(local: Expansion, start: Interior, resolution: Array, goal: Array)
         share = most / jnp.maximum(closing, most)
         after = along(way, share)
         residual = (1 - share) * residual + share * resolution * way.multiplier / now.multiplier
-        dz = jnp.hstack([dx[:-1], du])
-        bent = (local.hessian * dz[:, None] * dz[..., None]).sum() + dx[-1] @ local.last_hessian @ dx[-1]
         # What is left of the residual is the resolution times each multiplier's last relative change.
         unmet = jnp.maximum((after.multiplier * (abs(residual) - resolution / 20)).sum(), 0)
-        error = jnp.where(factors.convex, after.gap + unmet + (1 - share) ** 2 * abs(bent), jnp.nan)
+        error = jnp.where(
+            factors.convex, after.gap + unmet + (1 - share) ** 2 * abs(local.bend(dx, du)), jnp.nan
+        )
         path = found.states + share * dx, found.inputs + share * du, costates, factors.gain
         return Minimum(*path, after.slack, after.multiplier, error), after, residual, count + 1
 

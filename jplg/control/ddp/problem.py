@@ -95,6 +95,11 @@ class Expansion(NamedTuple):
     last_gradient: Float[Array, " n"]
     last_hessian: Float[Array, "n n"]
 
+    def bend(self, dx: Float[Array, "rows n"], du: Float[Array, "T l"]) -> Float[Array, ""]:
+        """The second derivative of the cost along a change of the path."""
+        dz = jnp.hstack([dx[:-1], du])
+        return (self.hessian * dz[:, None] * dz[..., None]).sum() + dx[-1] @ self.last_hessian @ dx[-1]
+
 
 def step_costs(problem: ControlProblem, states: Array, inputs: Array) -> Float[Array, " rows"]:
     """The cost of each step, and then the final cost."""

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jplg._jax.tracing import varying_alike
+from jplg._jax import loops
 from jplg.control.ddp import box, constrained
 from jplg.control.ddp.box import Pass
 from jplg.control.ddp.constrained import Duals
@@ -63,7 +62,7 @@ def search(
     def going(now: _Search) -> Array:
         return ~now.converged & now.finite & (now.steps < max_steps) & (now.damping < _MOST_DAMPING)
 
-    end = lax.while_loop(going, functools.partial(_iterate, problem, tolerance), varying_alike(start, start))
+    end = loops.while_loop(going, functools.partial(_iterate, problem, tolerance), start)
     side = (end.law.inputs >= problem.upper).astype(jnp.int32)
     side = jnp.where(end.law.inputs <= problem.lower, -1, side) * (problem.excess is None)
     return Solution(
@@ -168,7 +167,7 @@ def _least_damped(
     start: tuple = (None, now.damping, now.damping)
     start = (jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, start)[0]), *start[1:])
     going = lambda carry: ~carry[0][0].convex & (carry[1] < _MOST_DAMPING)  # noqa: E731
-    return lax.while_loop(going, attempt, varying_alike(start, local, now))[:2]
+    return loops.while_loop(going, attempt, start)[:2]
 
 
 def _convex(hessian: Float[Array, "z z"]) -> Float[Array, "z z"]:

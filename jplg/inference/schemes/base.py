@@ -24,7 +24,9 @@ from jplg.inference.belief import Belief
 from jplg.inference.data import Data
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import Scanned, Step, scan
+from jplg.inference.schemes import attitudes
 from jplg.methods.options import Gated
+from jplg.models.nonlinear import check_sensors
 
 RESOLUTION = 16
 """An innovation whose deviation is under this many roundings of its channel's scale counts as certain."""
@@ -175,9 +177,21 @@ class Halves(Scheme):
         return self.predict(updated, now.laws), reading.log_likelihood, None
 
     def step(self, state: Any, now: Series) -> tuple[Any, Scalar, Any]:
-        updated, reading = self.update(state, now)
+        updated, reading = self.read(state, now)
         outputs = (self.moments(state, now.laws), self.moments(updated, now.laws), reading)
         return self.predict(updated, now.laws), reading.log_likelihood, outputs
+
+    def read(self, state: Any, now: Series) -> tuple[Any, Reading]:
+        """`update`, with a prediction of the readings in the form in which users give them."""
+        if not attitudes.reads_rotations(now.laws):
+            return self.update(state, now)
+        space, central = (
+            attitudes.space_of(now),
+            now.laws.sensor.unanchored_at(self.moments(state, now.laws)[0]),
+        )
+        anchors = attitudes.filled(space, now.y, attitudes.anchors_of(now), central)
+        after, reading = self.update(state, attitudes.with_anchors(now, anchors))
+        return after, reading._replace(mean=space.same_sign(space.plus(anchors, reading.mean), central))
 
     def online_update(self, state: Any, now: Series) -> tuple[Any, Reading]:
         """An update whose result is to become a belief, if `update` leaves some work to `predict`."""
@@ -186,13 +200,16 @@ class Halves(Scheme):
     def pose(
         self, model: Any, data: Data, belief: Any, **halves: bool
     ) -> tuple[Problem, tuple[Any, ...], Cost]:
-        steps, channels = data.y.shape[-2:]
-        window = Window(
-            steps, batched(data.u, 2), None if belief is None else belief.step, channels, **halves
-        )
+        y, seen, anchors = data.y, data.seen, None
+        if getattr(model, "observation_rotations", ()) and halves.get("senses", True):
+            check_sensors(model.sensor_geometry, y.shape[-1])
+            points, y = (lanes.from_lanes(a, 1) for a in model.sensor_geometry.as_steps(lanes.to_lanes(y, 1)))
+            seen, anchors = None, Batched(points, 2)
+        first_step = None if belief is None else belief.step
+        window = Window(y.shape[-2], batched(data.u, 2), first_step, y.shape[-1], anchors=anchors, **halves)
         laws, state, failure = self.prepare(model, window, belief)
-        series = Series(laws, Batched(data.y, 2), batched(data.seen, 2))
-        named = {"the model": [leaf for leaf in jax.tree.leaves(laws) if leaf is not window.u]}
+        series = Series(laws, Batched(y, 2), batched(seen, 2))
+        named = {"the model": [leaf for leaf in jax.tree.leaves(laws) if leaf not in (window.u, anchors)]}
         named["the model's start" if belief is None else "the belief"] = state
         batch = batch_of(named | {"y": series.y, "u": window.u})
         status = first(state.status.array, failure, *([] if data.status is None else [data.status]))

@@ -18,7 +18,7 @@ from jplg.core.gaussian import Gaussian, transform
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
 from jplg.inference.schemes.base import Posterior
-from jplg.inference.schemes.conditional import Conditional, without_noise
+from jplg.inference.schemes.conditional import Conditional
 from jplg.methods.extended import Extended
 
 
@@ -94,8 +94,7 @@ def destination(geometry: Geometry, transition: Conditional, anchor: Any, step: 
     """The anchor of the point that the transition leads to, without noise."""
     if anchor is None:
         return None
-    plain = dataclasses.replace(transition, function=transition.unanchored)
-    moved = without_noise(plain, geometry.merge(anchor, step)[:, None])[:, 0]
+    moved = transition.unanchored_at(geometry.merge(anchor, step))
     return geometry.split(geometry.same_sign(moved, anchor))[0]
 
 

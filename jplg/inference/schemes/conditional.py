@@ -36,7 +36,7 @@ class Conditional(eqx.Module):
         log_density: Of the readings, in place of the Gaussian's, for particles.
         moments: With a ready-made density, the readings' mean and flattened covariance for a Gaussian state.
         sampler: With one, a draw of the readings, from the state and standard normals.
-        unanchored: If `function` takes a step from an anchor to a step from another, the function of points.
+        unanchored: If `function` gives a step from an anchor, the function that gives the point.
     """
 
     function: Function
@@ -52,6 +52,10 @@ class Conditional(eqx.Module):
     @property
     def size(self) -> int:
         return self.function.call.size
+
+    def unanchored_at(self, x: Vector) -> Vector:
+        """The point that it gives for a point, without noise."""
+        return without_noise(dataclasses.replace(self, function=self.unanchored), x[:, None])[:, 0]
 
 
 class Deviations(NamedTuple):

@@ -28,7 +28,8 @@ from jplg.models.batches import has_batched_functions
 from jplg.models.flow import FlowNoise
 from jplg.models.functions import NonAdditive, release
 from jplg.models.markers import Diagonal, Diffuse, PerStep, dense, values, with_time
-from jplg.models.nonlinear import Nonlinear, check_angles
+from jplg.models.nonlinear import Nonlinear, check_sensors
+from jplg.models.switching import regimes_of
 from jplg.models.with_density import ready_made
 
 Posed = tuple[Conditional, Int[Array, "..."]]
@@ -127,6 +128,12 @@ def geometry_of(model: Any) -> Geometry:
     return model.geometry if isinstance(model, Nonlinear) else Geometry()
 
 
+def sensor_geometry_of(model: Any) -> Geometry:
+    """That of its readings."""
+    model = regimes_of(model)[0]
+    return model.sensor_geometry if isinstance(model, Nonlinear) else Geometry()
+
+
 def watched(law: Any, wholly: bool = False) -> tuple[Any, bool]:
     """A law that refuses a derivative that draws cannot give, and whether its functions jump with the state.
 
@@ -162,7 +169,9 @@ def _sensor(model: Any, window: Window, rule: Rule | None, keys: Array | None, d
         return _linear(window, model.H, model.D, model.observation_offset, model.R)
     if model.h is None:
         raise TypeError("model must have h and R to give readings, but it was built without them.")
-    size = window.channels
+    size = window.channels and window.channels + (window.anchors is not None) * len(
+        model.observation_rotations
+    )
     reason = "" if size is None else f", as {'y' if model.channels is None else 'R'} has {size} channel(s)"
     law, status = _nonlinear(model, window, rule, keys, "h", size, reason)
     if density and model.log_density is not None:
@@ -175,7 +184,7 @@ def _sensor(model: Any, window: Window, rule: Rule | None, keys: Array | None, d
 def _nonlinear(
     model: Nonlinear, window: Window, rule: Rule | None, keys: Any, name: str, size: int | None, reason: str
 ) -> Posed:
-    noise, geometry = ("Q", model.geometry) if name == "f" else ("R", Geometry(model.observation_angles))
+    noise, geometry = ("Q", model.geometry) if name == "f" else ("R", model.sensor_geometry)
     source, cov = (prepared(model.f), model.Q) if name == "f" else (prepared(model.h), model.sensor_noise)
     n, dtype = model.dim, model.initial_mean.dtype
     additive = not isinstance(source, NonAdditive)
@@ -190,9 +199,22 @@ def _nonlinear(
     else:
         call = source if additive else lambda z, u: source(z[:n], u, z[n:])
         function = trace_function(name, call, x, _row(inputs), size, reason, _only_u)
-    check_angles("observation_angles", geometry.angles, function.call.size)
+    check_sensors(geometry, function.call.size)
     function = dataclasses.replace(function, domain=model.geometry, range=geometry)
-    rows, varying = function.call.size - len(geometry.rotations), []
+    rows, varying, unanchored = function.call.size - len(geometry.rotations), [], None
+    if function.noise_cov is not None and geometry.rotations:
+        raise TypeError(
+            f"With rotations in its value, {name} cannot have an uncertainty of its own, as a GP has."
+        )
+    if name == "h" and window.anchors is not None:
+        plain, inputs, source = function.call, (*inputs, window.anchors), None
+        unanchored = shared(
+            Function(trace(name, lambda x, i: plain(x, i[:2]), x, _row(inputs)), range=geometry)
+        )
+        steps = trace(
+            name, lambda x, i: Geometry((), geometry.rotations).minus(plain(x, i[:2]), i[2]), x, _row(inputs)
+        )
+        function = dataclasses.replace(function, call=steps, range=geometry.local)
     if callable(cov):
         varying.append(
             trace(noise, lambda x, i: shaped(noise, cov(x, i[0]), (rows, rows), dtype), x, _row(inputs))
@@ -200,7 +222,7 @@ def _nonlinear(
     fixed, status = _noise(
         jnp.zeros((rows, rows), dtype) if callable(cov) else cov, window, (model._factors or {}).get(noise)
     )
-    law = Conditional(function, inputs, fixed, tuple(varying), additive=additive)
+    law = Conditional(function, inputs, fixed, tuple(varying), unanchored=unanchored, additive=additive)
     return _for_rule(law, name, source, rule, x), status
 
 
@@ -234,13 +256,13 @@ def _for_rule(law: Conditional, name: str, source: Any, rule: Rule | None, x: An
         rule.points(x.shape[0])
         function = rule.bind(name, source, function, x, inputs, _only_u)
     own = [] if function.noise_cov is None else [function.noise_cov]
-    if own and function.range.rotations:
-        raise TypeError("With state_rotations, f cannot have an uncertainty of its own, as a GP has.")
     varying = [flattened(part, x, inputs) for part in (*own, *law.varying)]
     if rule is not None and geometry.rotations:
         dim = x.shape[0] - (0 if law.additive else law.noise.root.array.shape[-1])
         varying = [charted(part, geometry, dim, x, inputs, False, rule)[0] for part in varying]
-        law = dataclasses.replace(law, unanchored=shared(Function(function.call)) if name == "f" else None)
+        law = dataclasses.replace(
+            law, unanchored=shared(Function(function.call)) if name == "f" else law.unanchored
+        )
         call, x, inputs = charted(function.call, geometry, dim, x, inputs, name == "f", rule)
         rule.points(x.shape[0])
         function = Function(call, domain=geometry.local, range=function.range.local)

@@ -29,7 +29,7 @@ from jplg.inference.scan import scan
 from jplg.inference.schemes.base import Halves, Posterior, Reading, Report, Smoothing, State, first_gaussian
 from jplg.inference.schemes.conditional import Conditional, approximate, settle, whitened
 from jplg.inference.schemes.gaussian import GaussianFilter
-from jplg.inference.schemes.laws import laws_of
+from jplg.inference.schemes.laws import laws_of, sensor_geometry_of
 from jplg.inference.weighted_beliefs import SwitchingBelief
 from jplg.methods.base import Rule
 from jplg.models.lds import LDS
@@ -66,7 +66,7 @@ class SwitchingFilter(Halves):
     def __init__(self, inner: GaussianFilter, model: Switching) -> None:
         self.inner, self.gated = GaussianFilter(inner.plan._replace(gate=None), inner.geometry), inner
         self.geometry, self.runs = inner.geometry, alike(model.models)
-        self.sensors = Geometry(getattr(model.models[0], "observation_angles", ()))
+        self.sensors = sensor_geometry_of(model)
 
     def prepare(self, model: Switching, window: Window, belief: Any) -> tuple[Any, Any, Int[Array, "..."]]:
         runs, failures = zip(*(self._laws(run, window) for run in self.runs), strict=True)
