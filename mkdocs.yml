@@ -51,6 +51,7 @@ nav:
       - control.md
       - planning.md
       - policy-search.md
+      - deployment.md
   - Reference:
       - batches.md
       - kernel.md

@@ -57,11 +57,13 @@ def test_page(page, as_a_user):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.name)
-def test_notebook(notebook, as_a_user):
+def test_notebook(notebook, as_a_user, request):
     cells = json.loads(notebook.read_text("utf-8"))["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     if "import numpyro" in code:
         pytest.importorskip("numpyro")
+    if "JPLG_REFERENCE_DATA" in code:
+        request.getfixturevalue("reference_data")
     exec(compile(code.replace("%matplotlib inline", ""), notebook.name, "exec"), {"__name__": "__main__"})
 
 

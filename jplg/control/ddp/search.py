@@ -66,7 +66,15 @@ def search(
     side = (end.law.inputs >= problem.upper).astype(jnp.int32)
     side = jnp.where(end.law.inputs <= problem.lower, -1, side) * (problem.excess is None)
     return Solution(
-        end.law, end.costates, *end.duals[:2], end.duals.breach, side, end.converged, end.finite, end.steps
+        end.law,
+        end.costates,
+        end.duals.multipliers,
+        end.duals.stiffness,
+        end.duals.breach,
+        side,
+        end.converged,
+        end.finite,
+        end.steps,
     )
 
 
