@@ -79,9 +79,8 @@ def control_problem(
     ranges, x = (inputs, rates, limits.states.at_each_step(horizon, n)), start.x
     now, following = ((t, rows_of(data, t)) for t in (times[:-1], times[1:]))
     rows = _Row(now, following, affine, ranges if limits.beyond_inputs else ())
-    if (
-        rates.count
-    ):  # If the previous input is too far outside its limits, the first move is as large as need be.
+    if rates.count:
+        # If the previous input is too far outside its limits, the first move is as large as need be.
         near = jnp.clip(previous, inputs.lower[0] - rates.upper[0], inputs.upper[0] - rates.lower[0])
         x = jnp.concatenate([x, near])
     function = mean_function(model, "f") if isinstance(model, Nonlinear) else None

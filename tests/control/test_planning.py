@@ -102,10 +102,12 @@ def test_a_long_horizon_costs_no_more_than_a_short_one_that_ends_upright(float32
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limits", [{}, {"rate_limits": 50}])
-def test_an_unstable_plant_whose_first_guess_overflows(float32, limits):
+@pytest.mark.parametrize(
+    ("horizon", "limits"), [(600, {}), (600, {"rate_limits": 50}), (60, {"rate_limits": 50})]
+)
+def test_an_unstable_plant_whose_first_guess_explodes(float32, horizon, limits):
     cart = jplg.LDS(**CART | {"A": 1.5})
-    plan = jplg.ilqr(cart, lambda x, u: x @ x + u @ u, 2, 600, **limits)
+    plan = jax.jit(lambda x: jplg.ilqr(cart, lambda x, u: x @ x + u @ u, x, horizon, **limits))(2.0)
     assert plan.converged
     assert_allclose(plan.cost, 4 * scipy.linalg.solve_discrete_are(1.5, 1, 1, 1)[0, 0], rtol=1e-5)
 

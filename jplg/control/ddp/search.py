@@ -89,8 +89,7 @@ def _iterate(problem: ControlProblem, tolerance: float | Array, now: _Search) ->
     # A flat point that needs damping may be a maximum, as a hanging pendulum is. If stepping off it leads
     # nowhere lower, it was the floor of a valley.
     stationary = flat & (now.damping == 0) & (now.trust == 1).all() & (now.steps > 0)
-    if whole := problem.quadratic and problem.excess is not None:  # One step then goes all the way.
-        flat, stationary = (a | (found.convex & (damping == 0)) for a in (flat, stationary))
+    whole = problem.quadratic and problem.excess is not None  # Then a step goes all the way.
     converged = stationary & ((damping == 0) | (total >= now.maximum - 2 * negligible))
     maximum = stationary & ~converged
     chirp = np.cos(np.arange(inputs.size) ** 2 / inputs.size).reshape(inputs.shape).astype(inputs.dtype)
@@ -106,7 +105,8 @@ def _iterate(problem: ControlProblem, tolerance: float | Array, now: _Search) ->
     totals = trials[2].sum(-1) + penalties
     totals = jnp.where(jnp.isfinite(totals) & jnp.isfinite(trials[0]).all((1, 2)), totals, jnp.inf)
     # Rounding hides the gain of the last step, which still doubles the correct digits of the inputs.
-    leap = (flat & ((totals[0] <= total + rounding) | whole) | maximum) & (totals[0] < jnp.inf)
+    exact = whole & found.convex & (damping == 0)
+    leap = ((flat & (totals[0] <= total + rounding)) | maximum | exact) & (totals[0] < jnp.inf)
     best = jnp.where(leap, 0, totals.argmin())
     better = leap | (found.convex & (totals[best] < total))
     new_states, new_inputs, costs = choose(better, [a[best] for a in trials], [states, inputs, now.costs])
@@ -115,6 +115,12 @@ def _iterate(problem: ControlProblem, tolerance: float | Array, now: _Search) ->
     costates, gain, duals = choose(
         found.convex, (costates, found.gain, duals), (now.costates, gain, now.duals)
     )
+    if whole:
+        # A step from a far worse guess has that guess's rounding, and its prices are far too high.
+        far = abs(costs).sum() < size / 1000
+        kept = abs(total - totals[0] - found.decrease) <= negligible + 1e-3 * (size + found.decrease)
+        converged = ~far & (converged | (exact & kept))
+        duals = choose(far, constrained.no_duals(local.excess), duals)
     raised = converged & (duals.breach > 0)
 
     damping = jnp.where(
