@@ -18,7 +18,9 @@ Y, U = np.linspace(-1, 1, 6, dtype=np.float32).reshape(2, 3, 1), np.ones((3, 1),
 EYE = np.eye(2, dtype=np.float32)
 UNTRACEABLE = """backtest by_step components ce choose_order fit iv load policy_search save to_system using
     which_path"""
-ITERATIVE = "Laplace PLG em ilqr lqr maximize_likelihood mpc refine solve_lyapunov solve_riccati steady_state"
+ITERATIVE = (
+    "Laplace PLG em ilqr lag lqr maximize_likelihood mpc refine solve_lyapunov solve_riccati steady_state"
+)
 """These iterate until they converge, so the host must read a flag at each turn."""
 
 
@@ -55,6 +57,11 @@ def scored(model, method=None):
 def online(s):
     belief, score = jplg.update(lds(s), jplg.initial_belief(lds(s)).replace(cov=s * EYE), Y[0, 0])
     return score, jplg.predict(lds(s), belief, U[0]).cov
+
+
+def late(s):
+    belief = jplg.predict(lds(s), jplg.initial_belief(lds(s), lag=2), U[0])
+    return jplg.update(lds(s), belief, Y[0, 0], age=1)[0].past(1).cov
 
 
 def estimates(result):
@@ -135,6 +142,9 @@ DIFFERENTIABLE = {
     ),
     "closed_loop": lambda s: jplg.closed_loop(lds(s), lambda b: EYE[:1] @ b.mean, key(), 3, shape=2),
     "ilqr": lambda s: jplg.ilqr(bent(s), cost, s * EYE[0], 3, input_limits=[[-1], [1]]),
+    "ilqr, within limits": lambda s: jplg.ilqr(lds(s), cost, s * EYE[0], 3, rate_limits=s, state_limits=1),
+    "innovation": lambda s: jplg.innovation(lds(s), jplg.initial_belief(lds(s)), Y[:, 0]).log_likelihood,
+    "lag": late,
     "poles": lambda s: abs(jplg.poles(lds(s))),
     "impulse_response, step_response": lambda s: jplg.step_response(lds(s), 3),
     "frequency_response": lambda s: abs(jplg.frequency_response(lds(s), [0.1, 0.2])),
