@@ -59,7 +59,7 @@ if axes == "Auto" and not cluster:
         belief = jplg.update(cart, belief, x[:, :1, 0], age=1)[0]
         return jplg.ilqr(cart, lambda x, u: x @ x + u @ u, belief, 3, rate_limits=0.1).inputs
 
-    whole = np.nan_to_num(data)
+    whole = np.nan_to_num(padded)
     local = jax.shard_map(act, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
     oracle.assert_close(np.asarray(jax.jit(local)(whole)), np.asarray(jax.jit(act)(whole)), 1e-7)
 
