@@ -126,7 +126,6 @@ def control_problem(
             inputs.lower,
             inputs.upper,
             (rates.lower, rates.upper) if rates.count else None,
-            bounded=inputs.count > 0,
             counts=(inputs.count, rates.count),
             geometry=geometry_of(model),
         )

@@ -28,7 +28,7 @@ from jplg._jax.vanishing import change, first_order, first_order_vector, with_de
 from jplg.core import lanes
 from jplg.core.backend import unless_idle
 from jplg.core.factored import ORDER
-from jplg.core.gaussian import Gaussian, Noise, transform
+from jplg.core.gaussian import Gaussian, Noise, transform, with_noise
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec, outer, sandwich, transpose
 from jplg.core.triangular import invert_lower
 
@@ -121,9 +121,7 @@ def eliminate(
     directions, mixing, pivots = substitute(directions, seen & where)
     shift = matvec((identity - mixing)[:, :m], jnp.where(seen, innovation, 0))
     # After the substitution the noise's root is no longer triangular, so it is counted with the state's.
-    mixed = transform(
-        mixing, Gaussian(joint.mean, lanes.join([joint.root, noise.root], 1), joint.slack + noise.slack)
-    )
+    mixed = transform(mixing, with_noise(joint, noise))
     return Eliminated(
         mixed._replace(mean=joint.mean + shift),
         Noise(jnp.zeros_like(noise.root), jnp.zeros_like(noise.slack)),

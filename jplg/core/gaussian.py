@@ -6,6 +6,8 @@ as a factor, its root, and arrays are in lanes (`jplg.core.lanes`). `jplg.core.s
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from jplg.core import lanes
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector, matmul, matvec, outer
 from jplg.core.step import of_transform, step
@@ -97,6 +99,12 @@ def add_noise(x: Gaussian, noise: Noise, source: Source | None = None) -> Gaussi
     """The distribution of `x + noise`. A rotation turns `[noise.root, x.root]` into `[root, 0]`."""
     found = step(_arguments(x, noise, source))
     return Gaussian(x.mean, found["root"], found["slack"])
+
+
+def triangularized(x: Gaussian) -> Gaussian:
+    """The same distribution, with a square lower-triangular root."""
+    zero = jnp.zeros((len(x.root),) * 2 + (1,) * (x.root.ndim - 2), x.root.dtype)
+    return add_noise(x, Noise(zero, zero))
 
 
 def condition(

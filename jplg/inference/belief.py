@@ -307,11 +307,9 @@ def _moved_history(belief: Belief, state: Array, spread: Factored | None) -> His
         return history.moved(belief._geometry, *given[:-1]), given[-1]
 
     assert belief._history is not None
-    before, new = (
-        belief._estimate(),
-        None if spread is None else Noise._make(Batched(a, 2) for a in jax.tree.leaves(spread)),
-    )
+    before, new = belief._estimate(), None
     if spread is not None:  # The columns of two Cholesky factors stand for the same correlations.
+        new = Noise._make(Batched(a, 2) for a in jax.tree.leaves(spread))
         old = Factored(before.x.root.array, before.x.slack.array).cholesky(SMALLEST_PIVOT, order=1)
         before = before._replace(x=before.x._replace(root=Batched(old.root, 2), slack=Batched(old.slack, 2)))
     given = belief._history.batched(), before, Batched(state, 1), new, Batched(belief.status, 0)

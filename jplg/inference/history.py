@@ -20,7 +20,7 @@ from jplg._jax import loops
 from jplg._jax.vanishing import change
 from jplg.core import diffuse, lanes
 from jplg.core.backend import unless_idle
-from jplg.core.gaussian import Gaussian, Noise, add_noise, transform, with_noise
+from jplg.core.gaussian import Gaussian, Noise, add_noise, transform, triangularized, with_noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Vector
 from jplg.core.regression import regressed, spent
@@ -74,17 +74,12 @@ def from_anchor(geometry: Geometry, anchor: Vector, state: Estimate) -> Estimate
 def at_anchor(geometry: Geometry, anchor: Vector, step: Gaussian) -> Gaussian:
     """Undo `from_anchor`."""
     x = transform(geometry.turn(step.mean), step) if geometry.rotations else step
-    return triangular(x)._replace(mean=geometry.plus(anchor, step.mean))
+    return triangularized(x)._replace(mean=geometry.plus(anchor, step.mean))
 
 
 def anchor_at(history: History, age: Int[Array, "..."]) -> Vector:
     places = jnp.arange(len(history.anchors), dtype=jnp.int32)[:, None, None]
     return jnp.where(places == age[None, None], history.anchors, 0).sum(0)
-
-
-def triangular(x: Gaussian) -> Gaussian:
-    zero = 0 * lanes.eye(len(x.root), x.root)
-    return add_noise(x, Noise(zero, zero))
 
 
 def link(pair: Estimate, size: int) -> Link:
@@ -109,7 +104,7 @@ def earlier(links: Link, present: Estimate, age: Int[Array, "..."]) -> Estimate:
             x, unless_idle(jnp.any(own), diffuse.union, lambda a, _: a, *widen((carried, own), later))
         ), link
 
-    room, (mean, root, slack), directions = (0, rows - size), triangular(present.x), present.directions
+    room, (mean, root, slack), directions = (0, rows - size), triangularized(present.x), present.directions
     x = Gaussian(
         lanes.pad(mean[:, None], room)[:, 0], lanes.pad(root, room, room), lanes.pad(slack, room, room)
     )
@@ -153,7 +148,7 @@ def _conditioned(joint: Estimate, rest: Matrix, known: Mask) -> tuple[Late, Link
 
 
 def _as_noise(x: Gaussian) -> Noise:
-    return Noise(triangular(lax.stop_gradient(x)).root, change(x.cov))
+    return Noise(triangularized(lax.stop_gradient(x)).root, change(x.cov))
 
 
 def _within(

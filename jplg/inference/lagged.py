@@ -60,16 +60,13 @@ def _late(
     model: Any, belief: Any, y: Array, u: Array | None, age: Array, method: Any
 ) -> tuple[Belief, Array]:
     (scheme, model), past = engine.scheme_of(model, method), belief._history
-    which = jnp.arange(1, belief.lag + 1, dtype=jnp.int32).reshape(*[1] * age.ndim, -1) == age[..., None]
-    which = jnp.broadcast_to(which, past.observed.shape)
+    which = jnp.arange(1, belief.lag + 1, dtype=jnp.int32) == age[..., None]
     more = past.batched(), Batched(age, 0), Batched(~(which & past.observed).any(-1), 0)
     then = dataclasses.replace(belief, step=belief.step - age)
-    (state, links, score, report), nan = _once(lags.late_update, scheme, model, then, y, u, more)
+    (state, links, score, report), nan = _once(lags.late_update, scheme, model, then, y, u, more, True)
+    read = which & ~jnp.isnan(y).all(-1, keepdims=True)
     past = belief.broadcast(state.status.shape)._history
-    read = jnp.broadcast_to(~jnp.isnan(y).all(-1), state.status.shape)[..., None]
-    past = past._replace(
-        links=links, observed=past.observed | (jnp.broadcast_to(which, past.observed.shape) & read)
-    )
+    past = past._replace(links=links, observed=past.observed | read)
     found = engine.belief_of(scheme, model, state, belief.step, _observed(belief), report)
     arrays = passes.with_nan(
         {"belief": dataclasses.replace(found, _history=past), "log_likelihood": score}, nan
@@ -84,7 +81,7 @@ def predict(model: Any, belief: Any, y: Array, u: Array | None, method: Any) -> 
     scheme, posed = engine.scheme_of(model, method)
 
     def advanced(half: Callable[..., Any], *more: Batched) -> tuple[Any, ...]:
-        (state, *others), nan = _once(half, scheme, posed, belief, y, u, more)
+        (state, *others), nan = _once(half, scheme, posed, belief, y, u, more, False)
         found = engine.belief_of(scheme, posed, state, belief.step + 1, False)
         return passes.with_nan({"belief": found}, nan)["belief"], *others
 
@@ -121,10 +118,17 @@ def _observed(belief: Belief) -> Array:
 
 
 def _once(
-    half: Callable[..., Any], scheme: Any, model: Any, belief: Any, y: Array, u: Array | None, more: tuple
+    half: Callable[..., Any],
+    scheme: Any,
+    model: Any,
+    belief: Any,
+    y: Array,
+    u: Array | None,
+    more: tuple,
+    senses: bool,
 ) -> tuple[tuple[Any, ...], Float[Array, "..."]]:
     """What `half(scheme, state, now, *more)` gives in lanes, the state first; and NaN where it failed."""
-    data, senses = Data(y[..., None, :], None if u is None else u[..., None, :]), half is lags.late_update
+    data = Data(y[..., None, :], None if u is None else u[..., None, :])
     problem, _, cost = scheme.pose(model, data, belief, senses=senses, advances=not senses)
 
     def step(state: Any, row: tuple) -> tuple[Any, list[Any]]:

@@ -36,7 +36,6 @@ class ControlProblem(eqx.Module):
     lower: Float[Array, "T l"]
     upper: Float[Array, "T l"]
     rates: tuple[Float[Array, "T l"], Float[Array, "T l"]] | None
-    bounded: bool = eqx.field(static=True)
     counts: tuple[int, int] = eqx.field(static=True)
     geometry: Geometry = eqx.field(static=True)
     quadratic: bool = eqx.field(static=True, default=False)

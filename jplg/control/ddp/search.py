@@ -157,7 +157,7 @@ def _least_damped(
 ) -> tuple[tuple[Pass, Duals], Array]:
     """A backward pass, with the damping raised until the quadratic problem has a minimum."""
     inputs = now.law.inputs
-    room = (problem.lower - inputs, problem.upper - inputs) if problem.bounded else None
+    room = (problem.lower - inputs, problem.upper - inputs) if problem.counts[0] else None
     exact = local.hessian + bend, local.last_hessian
     kept = local.hessian
     if problem.excess is not None and not problem.quadratic:

@@ -14,7 +14,7 @@ from jplg._jax.vanishing import change, first_order
 from jplg.core import lanes, rounding
 from jplg.core.cholesky import absorb
 from jplg.core.factored import semidefinite_root
-from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform
+from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform, triangularized
 from jplg.core.lanes import Mask, Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
 from jplg.core.triangular import invert_lower, lower_root
@@ -92,9 +92,7 @@ class Affine(NamedTuple):
 
     def turned(self, matrix: Matrix) -> "Affine":
         """The law of `matrix` times the value."""
-        error = add_noise(
-            transform(matrix, Gaussian(self.offset, *self.noise)), no_noise(len(matrix), matrix)
-        )
+        error = triangularized(transform(matrix, Gaussian(self.offset, *self.noise)))
         noise = Noise(lax.stop_gradient(error.root), change(error.cov))
         return Affine(matmul(matrix, self.slope), error.mean, noise)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from jplg.core import lanes, rounding
 from jplg.core.factored import ORDER, factor_frozen
-from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise
+from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, triangularized
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.core.status import Status, first, flag
@@ -119,7 +119,7 @@ class GaussianFilter(Halves):
         after, reading, line = self._update(state._replace(x=step), now, affine, triangular)
         x, turn = charts.join(self.geometry, anchor, after.x)
         if turn is not None and triangular:
-            x = add_noise(x, no_noise(len(x.root), x.root))
+            x = triangularized(x)
         return after._replace(x=x), reading, line, turn
 
     def move(self, state: State, laws: Laws, affine: bool) -> tuple[State, Any]:
@@ -141,7 +141,7 @@ class GaussianFilter(Halves):
             x = x._replace(mean=self.geometry.merge(target, x.mean))
         elif target is not None:
             x, turn = charts.join(self.geometry, target, x)
-            x = add_noise(self._wrapped(x), no_noise(len(x.root), x.root))
+            x = triangularized(self._wrapped(x))
             line = None if line is None or turn is None else line.turned(turn)
         return widen(state._replace(x=x).failing(status, not_finite(lanes.diagonal(x.root))), state), line
 

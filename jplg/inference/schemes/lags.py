@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jplg.core import diffuse, lanes
-from jplg.core.gaussian import Gaussian, Noise, transform, with_noise
+from jplg.core.gaussian import Gaussian, Noise, transform, triangularized, with_noise
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Mask, Scalar, Vector
 from jplg.inference import history
@@ -129,7 +129,7 @@ def _given(
         joint = joint._replace(directions=lanes.pad(directions, (len(slope), 0)))
         joint, sight = sighted(joint, slope, directions, 0 * lanes.eye(len(x.mean), slope))
     after, result, _ = observe(joint, noise, innovation, late.seen, len(slope) - 1, size=terms, sight=sight)
-    x = history.triangular(charts.join(geometry, origin, after.x)[0])
+    x = triangularized(charts.join(geometry, origin, after.x)[0])
     after = after._replace(x=x._replace(mean=geometry.wrap(x.mean)))
     return widen(
         after.failing(not_finite(x.mean, x.root, result.log_likelihood)), state
