@@ -133,11 +133,11 @@ class MPC(eqx.Module):
             raise TypeError(
                 f"state must be None or what the policy last returned, got {type(state).__name__}."
             )
-        start = read_start("belief", belief, self.model, strict=state is None)
-        applied = read_previous(previous_input, state and state.plan.inputs.shape[-1], strict=state is None)
-        planner = (
-            self if setpoint is None else replaced(self, setpoint=read_setpoint(setpoint, state is None))
-        )
+        # Bad values are an error unless there is a plan to go on with.
+        strict = state is None or (concrete(state.step) and bool(np.all(np.asarray(state.step) < 0)))
+        start = read_start("belief", belief, self.model, strict)
+        applied = read_previous(previous_input, state and state.plan.inputs.shape[-1], strict)
+        planner = self if setpoint is None else replaced(self, setpoint=read_setpoint(setpoint, strict))
         timed = isinstance(belief, Belief | ParticleBelief | EnsembleBelief)
         state = replan(planner, start, state, applied, timed)
         return state.plan.inputs[..., 0, :], state

@@ -305,6 +305,12 @@ def test_mpc_keeps_its_moves_follows_a_live_set_point_and_outlasts_a_bad_state()
     assert np.isnan(act(np.array([np.nan]), policy.initial_state(), 0.0)[0]).all()
 
 
+def test_a_bad_state_is_refused_while_there_is_no_plan_to_go_on_with():
+    policy = jplg.mpc(CART, squares, 3)
+    with pytest.raises(ValueError, match="belief must be finite"):
+        policy([np.nan], policy.initial_state())
+
+
 @slow
 def test_the_gradient_of_a_constrained_loop():
     plant = jplg.LDS(A=0.9, B=1, H=1, Q=0.01, R=0.01, initial_mean=0, initial_cov=0.01)
