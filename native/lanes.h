@@ -159,14 +159,17 @@ JPLG_INLINE Register abs(Register x) {
 }
 JPLG_INLINE Lanes abs(const Lanes& x) { return {abs(x.low), abs(x.high)}; }
 
+// The first argument is the result if either is NaN. In this form each is one instruction.
 template <class V>
 JPLG_INLINE V max(const V& a, const V& b) {
-  return select(a < b, b, a);
+  return a < b ? b : a;
 }
 template <class V>
 JPLG_INLINE V min(const V& a, const V& b) {
-  return select(b < a, b, a);
+  return b < a ? b : a;
 }
+JPLG_INLINE Lanes max(const Lanes& a, const Lanes& b) { return {max(a.low, b.low), max(a.high, b.high)}; }
+JPLG_INLINE Lanes min(const Lanes& a, const Lanes& b) { return {min(a.low, b.low), min(a.high, b.high)}; }
 template <class V>
 JPLG_INLINE Mask<V> is_finite(const V& x) {
   return abs(x) < V(kInfinity);

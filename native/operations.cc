@@ -336,7 +336,7 @@ void regression(Cursor<V>& io) {
   io.write(others);
 }
 
-// (the arrays of `Program`, with a row for each step) -> the fields of `Minimum` in jplg/control/ddp/interior.py
+// (`Matrices` and `Program`, with a row for each step) -> the fields of `Minimum` in jplg/control/ddp/interior.py
 template <class V>
 void interior_point(Cursor<V>& io) {
   const auto next = [&] {
@@ -349,8 +349,9 @@ void interior_point(Cursor<V>& io) {
     io.end_parts();
     return out;
   };
-  const Program<V> program{next(), next(), next(), next(), next(), next(), next(), next(), next(), next()};
-  InteriorPoint<V>(program, io.arena).minimise([&](const Matrix<V>& result) { io.write(result); });
+  const Matrices<V> matrices{next(), next(), next()};
+  const Program<V> program{next(), next(), next(), next(), next(), next(), next()};
+  minimise(matrices, program, io.arena, [&](const Matrix<V>& result) { io.write(result); });
 }
 
 template <class V>

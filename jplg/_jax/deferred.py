@@ -21,7 +21,7 @@ from jaxtyping import Array, PyTree
 
 from jplg._jax.placing import default_platform
 from jplg._jax.private import lowered_for
-from jplg._jax.tracing import plain_types, pruned, traced, varying_alike
+from jplg._jax.tracing import in_shard_map, plain_types, pruned, traced, varying_alike
 from jplg._native import library
 
 Arrays = dict[str, Any]
@@ -72,9 +72,11 @@ class Operation(abc.ABC):
             work.
         effects: Those of its evaluation, such as printing.
         is_tangent: Whether it is another's derivative in forward mode.
+        block: Under `vmap`, how many a CPU should evaluate at once, if not all.
     """
 
     replays = is_tangent = False
+    block: int | None = None
     effects: frozenset[Any] = frozenset()
 
     @abc.abstractmethod
@@ -107,11 +109,16 @@ def call(operation: Operation, arguments: Arrays, results: Shapes) -> Arrays:
     return _bind(_Call(operation, tuple(arguments), plain_types(results)), arguments)
 
 
-def deferred(function: Callable[..., PyTree], shapes: PyTree, *arguments: PyTree) -> PyTree:
+def deferred(
+    function: Callable[..., PyTree], shapes: PyTree, *arguments: PyTree, **attributes: Any
+) -> PyTree:
     """`function(target, *arguments)`, whose result has these shapes, as an operation with no quicker form."""
     (given, structure), (results, layout) = named(arguments), named(shapes)
 
     class Plain(Operation):
+        def __init__(self) -> None:
+            vars(self).update(attributes)
+
         def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
             return named(function(target, *structure(arguments)))[0]
 
@@ -127,6 +134,15 @@ def in_float64(function: Callable[..., PyTree], shapes: PyTree, *arguments: PyTr
 def by_path(forms: dict[Path, Callable[..., PyTree]], shapes: PyTree, *arguments: PyTree) -> PyTree:
     """A function with no derivatives, in the path's form. That for "scan" serves paths with none."""
     return deferred(lambda target, *given: forms.get(target.path, forms["scan"])(*given), shapes, *arguments)
+
+
+def in_blocks(block: int, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """A function with no derivatives, which under `vmap` a CPU evaluates for so many items at a time."""
+    if in_shard_map():
+        return function(*arguments)
+    program, shapes = traced(function, *arguments)
+    attributes = {"block": block, "effects": frozenset(program.jaxpr.effects)}
+    return deferred(lambda _, program, *given: program(*given), shapes, program, *arguments, **attributes)
 
 
 def named(tree: PyTree, prefix: str = "") -> tuple[Arrays, Callable[[Arrays], PyTree]]:
@@ -274,6 +290,8 @@ class _Mapped(Operation):
 
     def __post_init__(self) -> None:
         vars(self).update(replays=self.of.replays, is_tangent=self.of.is_tangent, effects=self.of.effects)
+        if self.of.block and isinstance(self.size, int):  # It is symbolic under `jax.export`.
+            vars(self).update(block=max(1, self.of.block // max(1, self.size)))
 
     def transposed(self, results: tuple[str, ...]) -> Operation:
         return _Mapped(self.of.transposed(results), self.shared, self.size)
@@ -283,7 +301,19 @@ class _Mapped(Operation):
 
     def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
         one = {name: _without_axis(a) for name, a in wanted.items()}
-        return self._map(functools.partial(self.of.evaluate, wanted=one), target, arguments)
+        function = functools.partial(self.of.evaluate, wanted=one)
+        if not (target.local and self.block and self.size > self.of.block):
+            return self._map(function, target, arguments)
+        count = -(-self.size // self.of.block)
+        part = dataclasses.replace(self, size=-(-self.size // count))
+
+        def block(first: Array) -> Arrays:
+            rows = first + jnp.arange(part.size, dtype=jnp.int32)
+            some = {k: a if k in self.shared else a.at[rows].get(mode="clip") for k, a in arguments.items()}
+            return part._map(function, target, some)
+
+        found = lax.map(block, part.size * jnp.arange(count, dtype=jnp.int32))
+        return {name: a.reshape(count * part.size, *a.shape[2:])[: self.size] for name, a in found.items()}
 
     def recorded(self, arguments: Shapes, moving: Collection[str]) -> Shapes:
         return _with_axis(self.size, self.of.recorded(self._one(arguments), moving))

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-VERSION = 8
+VERSION = 9
 """That of the interface, which native/call.h states."""
 
 VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth", "stationary")

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jplg._jax.tracing import Traced, in_shard_map, needed_inputs, trace, traced, varying_alike
 from jplg.control.ddp.horizon import LONG
-from jplg.control.ddp.problem import ControlProblem
+from jplg.control.ddp.problem import ControlProblem, dot
 from jplg.control.limits import Limits, Range
 from jplg.control.linearize import mean_function
 from jplg.control.signals import call, price, rows_of
@@ -90,7 +90,7 @@ def control_problem(
 
     def move(x: Array, u: Array, row: _Row) -> Array:
         if function is None:
-            after = (row.affine[0] * x[:n]).sum(-1) + (row.affine[1] * u).sum(-1) + row.affine[2]
+            after = dot(row.affine[0], x[:n]) + dot(row.affine[1], u) + row.affine[2]
         else:
             after = shaped("f", function(x[:n], u, row.now[0]), (n,), x.dtype)
         return jnp.concatenate([after, u]) if rates.count else after

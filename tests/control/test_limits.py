@@ -96,6 +96,15 @@ def test_plans_match_scipy_whether_or_not_the_limits_can_be_met(seed, room):
 
 
 @slow
+def test_more_starts_than_a_block_holds_with_one_model():
+    p, starts = random_problem(3), np.random.default_rng(0).normal(size=(601, 3))
+    plans = jax.jit(jax.vmap(lambda start: planned(p | {"start": start})))(starts)
+    assert plans.converged.all()
+    for k in (0, 300, 301, 600):
+        assert_allclose(plans.inputs[k], by_scipy(p | {"start": starts[k]})[0], atol=1e-5)
+
+
+@slow
 def test_float32_and_the_scan_give_the_same_plans():
     problems = jax.tree.map(lambda *a: np.stack(a), *(random_problem(seed, (0.5, 3)) for seed in range(40)))
     wanted = jax.jit(jax.vmap(planned))(problems)

@@ -130,8 +130,8 @@ def test_derivatives_match_finite_differences_and_need_no_memory_for_iterations(
     assert plan.converged and 0 < (plan.inputs == 5).sum() < HORIZON - 2
     ends = [(slope(theta + h), slope(theta - h)) for h in 1e-5 * np.eye(4)]
     assert_allclose(gradient, [(a[0][0] - b[0][0]) / 2e-5 for a, b in ends], rtol=1e-7)
-    program = str(jax.make_jaxpr(jax.grad(lambda theta: outcome(theta, 12345)[0]))(theta))
-    assert "12345" in program and "[12345" not in program
+    program = jax.jit(jax.grad(lambda theta: outcome(theta, 12345)[0])).lower(theta).as_text()
+    assert "dense<12345>" in program and "12345x" not in program
 
 
 @pytest.mark.slow

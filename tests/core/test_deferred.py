@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jplg._jax.deferred import Target, deferred
+from jplg._jax.deferred import Target, deferred, in_blocks
 
 X, W = np.linspace(0.1, 0.9, 3), np.linspace(1.0, 2.0, 6).reshape(2, 3)
 
@@ -72,3 +72,13 @@ def test_a_replicated_argument_has_its_whole_gradient_under_shard_map():
 
     expected = jax.grad(lambda x: plain(x, W)["value"])(X)
     chex.assert_trees_all_close(jax.jit(jax.grad(total))(X, W), expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize("batch", [(0,), (3,), (7,), (5, 2), (2, 5)])
+def test_blocks_under_vmap_give_what_the_whole_batch_does(batch):
+    whole, blocked = plain, lambda x, w: in_blocks(4, plain, x, w)
+    for _ in batch:
+        whole, blocked = jax.vmap(whole, (0, None)), jax.vmap(blocked, (0, None))
+    x = np.random.default_rng(0).uniform(size=(*batch, 3))
+    chex.assert_trees_all_close(jax.jit(blocked)(x, W), whole(x, W), rtol=1e-13)
+    assert ("while" in jax.jit(blocked).lower(x, W).as_text()) == (np.prod(batch) > 4)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jplg.control.ddp import interior
 from jplg.control.ddp.box import Pass
-from jplg.control.ddp.problem import ControlProblem, Expansion, Law
+from jplg.control.ddp.problem import ControlProblem, Expansion, Law, dot
 
 _RAISE, _PRIORITY = 100, 1e4
 
@@ -84,7 +84,7 @@ def backward(
     dz = jnp.hstack([found.states[:-1], found.inputs])
     pulls = found.multiplier * scale * scale > found.slack * size / steps
     multipliers = jnp.where(pulls, found.multiplier, 0)
-    breached, reached = multipliers > 0.999 * prices, local.excess + (local.normals * dz[:, None]).sum(-1)
+    breached, reached = multipliers > 0.999 * prices, local.excess + dot(local.normals, dz[:, None])
     typical = jnp.where(breached, 0, multipliers) + size / steps / scale
     duals = duals._replace(
         multipliers=multipliers,
@@ -98,7 +98,7 @@ def backward(
     solved = jnp.isfinite(decrease) & (
         found.error <= eps**0.5 * (size + abs(multipliers * local.excess).sum())
     )
-    change = found.inputs + (found.gain * found.states[:-1, None]).sum(-1)
+    change = found.inputs + dot(found.gain, found.states[:-1, None])
     flat, stiffness = jnp.zeros((steps + 1, n, n), dz.dtype), jnp.broadcast_to(by_inputs, change.shape)
     return Pass(change, found.gain, found.costates, flat, stiffness, decrease, solved), duals._replace(
         decrease=decrease

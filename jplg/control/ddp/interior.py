@@ -65,8 +65,15 @@ def _blank(local: Expansion) -> Minimum:
 
 
 def _natively(local: Expansion, start: Interior, resolution: Array, goal: Array) -> Minimum:
-    series = (*local[:5], local.last_gradient[None], local.last_hessian[None], jnp.hstack(start))
-    arguments = [a.reshape(len(a), -1, 1) for a in (*series, resolution[None], goal[None])]
+    series = local.jacobian, local.hessian, local.normals, local.gradient, local.excess
+    others = (
+        local.last_gradient[None],
+        local.last_hessian[None],
+        jnp.hstack(start),
+        resolution[None],
+        goal[None],
+    )
+    arguments = [a.reshape(len(a), -1, 1) for a in (*series, *others)]
     shapes = jax.eval_shape(_blank, local)
     results = [((*a.shape[:1], math.prod(a.shape[1:])), a.dtype) for a in shapes]
     found = lanes.operate("interior point", arguments, results)

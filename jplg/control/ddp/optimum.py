@@ -3,6 +3,7 @@
 Derivatives come from the optimality conditions, not from the iterations. Limits that bind go on binding.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool
 
+from jplg._jax.deferred import in_blocks
 from jplg._jax.tracing import varying_alike
 from jplg.control.ddp import riccati
 from jplg.control.ddp.horizon import by_doubling
@@ -18,6 +20,9 @@ from jplg.control.ddp.problem import ControlProblem, Law, Solution, excesses, ex
 from jplg.core.checks import full_precision
 
 _MOST_REFINEMENTS = 30
+
+_CACHED = 2**17
+"""How many entries the Hessians of a block of problems may have."""
 
 
 def optimise(
@@ -28,7 +33,14 @@ def optimise(
     return found._replace(law=found.law._replace(inputs=_held(problem, found.law.inputs, found.side)))
 
 
-_optimum = jax.custom_jvp(by_doubling, nondiff_argnums=(3, 4))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _optimum(
+    problem: ControlProblem, guess: Law, warm: Bool[Array, ""], max_steps: int, tolerance: float
+) -> Solution:
+    """A block of problems stays in cache, and waits only for the slowest of its own."""
+    steps, l, n = guess.gain.shape
+    search = functools.partial(by_doubling, max_steps=max_steps, tolerance=tolerance)
+    return in_blocks(max(32, _CACHED // (steps * (n + l) ** 2)), search, problem, guess, warm)
 
 
 def _held(problem: ControlProblem, inputs: Array, side: Array) -> Array:

@@ -1,5 +1,6 @@
 """An optimal control problem: its paths, their costs and limits, and its expansion about a path."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -10,6 +11,14 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jplg._jax.tracing import Traced, varying_alike
 from jplg.core.geometry import Geometry
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Along the last axes. A short sum is written out, since XLA's own reduction is slow on a batch."""
+    terms = a * b
+    return (
+        functools.reduce(lax.add, jnp.unstack(terms, axis=-1)) if 0 < terms.shape[-1] <= 8 else terms.sum(-1)
+    )
 
 
 class ControlProblem(eqx.Module):
@@ -124,7 +133,7 @@ def roll(problem: ControlProblem, law: Law) -> tuple[Array, Array]:
 
     def step(x: Array, now: tuple) -> tuple[Array, tuple[Array, Array]]:
         nominal, u, gain, limits, row, counts = now
-        u = admissible(u - (gain * problem.minus(x, nominal)).sum(-1), x[-len(u) :], *limits)
+        u = admissible(u - dot(gain, problem.minus(x, nominal)), x[-len(u) :], *limits)
         after = problem.move(x, u, row)
         after = after if counts is None else jnp.where(counts, after, x)
         return after, (after, u)
