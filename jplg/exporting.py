@@ -15,8 +15,9 @@ from jplg.control.planner import MPCState, Plan
 from jplg.core.geometry import Geometry
 from jplg.core.pytrees import assembled
 from jplg.inference.belief import Belief, Layout
-from jplg.inference.history import History, Link
+from jplg.inference.history import History
 from jplg.inference.innovations import Innovation
+from jplg.inference.replay import Moments
 from jplg.inference.weighted_beliefs import EnsembleBelief, ParticleBelief, SwitchingBelief
 
 _STATIC: dict[str, Callable[[Any], Any]] = {
@@ -50,7 +51,7 @@ def _register(cls: Any) -> None:
     )
 
 
-for _class in (Belief, EnsembleBelief, Innovation, ParticleBelief, Plan, SwitchingBelief):
+for _class in (Belief, EnsembleBelief, History, Innovation, ParticleBelief, Plan, SwitchingBelief):
     _register(_class)
-for _tuple in (History, Link, MPCState):
+for _tuple in (Moments, MPCState):
     jax.export.register_namedtuple_serialization(_tuple, serialized_name=f"jplg.{_tuple.__name__}")

@@ -13,7 +13,7 @@
 namespace jplg {
 
 // Raised whenever the slots or their meaning change, so that a stale build is refused.
-constexpr int kInterfaceVersion = 9;
+constexpr int kInterfaceVersion = 10;
 
 // In the order of `VERBS` in jplg/_native/library.py. `kScores` is the log-likelihood with its gradient.
 enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth, kStationary };
@@ -30,6 +30,7 @@ enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kS
   /* What only the means depend on. */                                                                                \
   X(kInitialMean, initial_mean) X(kSums, sums) X(kB, B) X(kD, D) X(kStateOffset, state_offset)                        \
   X(kObservationOffset, observation_offset) X(kReadoutOffset, readout_offset) X(kY, y) X(kU, u)                       \
+  X(kUnchecked, unchecked) /* If it is given, no step is tested for a move that rounding has lost. */                \
   X(kLengths, lengths) X(kInitialStatus, initial_status)                                                              \
   /* Results. */                                                                                                      \
   X(kLogLikelihood, log_likelihood) X(kStatus, status) X(kMean, mean) X(kCov, cov)                                    \
@@ -127,7 +128,9 @@ enum class Operation : std::uint8_t {
   kStep,
   kStepAdjoint,
   kCholeskyAdjoint,
-  kRegression,
+  kInverse,
+  kJoin,
+  kReplay,
   kInteriorPoint
 };
 

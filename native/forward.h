@@ -350,7 +350,7 @@ class Means {
       fail(failure, !is_finite(everything), V(kNotFinite));
       if constexpr (kChecksRounding) {
         fail(failure, swamping > V(1), V(kRounding));
-        if (t % kMovesChecked == 0) fail(failure, loses_move(stretch.at(t), x), V(kRounding));
+        if (t % kMovesChecked == 0 && !group.job[kUnchecked]) fail(failure, loses_move(stretch.at(t), x), V(kRounding));
       }
       fail(status, own, failure);
       const Mask<V> healthy = status == V(0);

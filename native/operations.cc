@@ -2,6 +2,7 @@
 // built once for each instruction set and precision.
 #include "halves.h"
 #include "interior.h"
+#include "lags.h"
 #include "threads.h"
 
 namespace jplg::JPLG_BUILD {
@@ -37,6 +38,7 @@ class Cursor {
     end_parts();
     return out;
   }
+  Matrix<V> read_copy() { return kInLanes<V> ? copied(read(), arena) : read(); }
   const Mask<V>* read_mask() {
     const Matrix<V> flags = read();
     auto* mask = arena.take<Mask<V>>(flags.rows);
@@ -303,37 +305,34 @@ void cholesky_adjoint(Cursor<V>& io) {
   io.write(with_by_factor(by_slack, apart, root, inverse, arena));
 }
 
-// (root, others, known) -> (root, others), as in jplg/core/regression.py
+// (lower, active) -> (inverse)
 template <class V>
-void regression(Cursor<V>& io) {
-  Arena& arena = io.arena;
-  const int width = io.peek().cols;
-  const Matrix<V> rows = blank<V>(io.peek().rows, width + io.peek(1).cols, arena);
-  const Matrix<V> root = rows.some_cols(0, width);
-  const Matrix<V> others = rows.some_cols(width, rows.cols - width);
-  place(root, 0, io.read());
-  place(others, 0, io.read());
-  const int count = io.peek().rows;
-  const Mask<V>* known = io.read_mask();
-  const Matrix<V> rounding = arena.zeros<V>(count, 1);
-  for (int k = 0; k < count; ++k) {
-    for (int j = 0; j < width; ++j) rounding[k] += V(256) * root(k, j) * root(k, j);
-    rounding[k] = V(16 * kEpsilon * kEpsilon) * (rounding[k] + others(k, 0) * others(k, 0));
-  }
-  const Matrix<V> pivot = arena.zeros<V>(rows.cols, 1);
-  const Matrix<V> slope = arena.zeros<V>(rows.rows, 1);
-  for (int k = 0; k < count; ++k) {
-    for (int j = 0; j < rows.cols; ++j) pivot[j] = rows(k, j);
-    multiply(slope, root, pivot.some_rows(0, width));
-    const Mask<V> usable = known[k] && slope[k] > rounding[k] + V(std::sqrt(std::numeric_limits<Real>::min()));
-    const V variance = select(usable, slope[k], V(kInfinity));
-    for (int i = 0; i < rows.rows; i += kPackRows<V>) {
-      const Pack<V> slopes = as<Pack<V>>(slope[i]) / variance;
-      for (int j = 0; j < rows.cols; ++j) as<Pack<V>>(rows(i, j)) -= slopes * pivot[j];
-    }
-  }
-  io.write(root);
-  io.write(others);
+void inverse(Cursor<V>& io) {
+  const Matrix<V> lower = io.read_copy();
+  const Matrix<V> out = io.arena.template matrix<V>(lower.rows, lower.cols);
+  invert_lower(out, lower, io.read_mask());
+  io.write(out);
+}
+
+// (held, new) -> (table, rotation). The rotation may be empty.
+template <class V>
+void join(Cursor<V>& io) {
+  const Matrix<V> held = io.read_copy();
+  const auto [table, rotation] = joined(held, Readings<V>(io.read()), io.arena);
+  io.write(table);
+  io.write(rotation.some_rows(0, io.peek().rows));
+}
+
+// (start, readings, transition) -> (start, the readings emptied)
+template <class V>
+void replay(Cursor<V>& io) {
+  const Matrix<V> start = io.read_copy();
+  const Matrix<V> readings = io.read_copy();
+  replay(start, Readings<V>(readings), io.read_copy(), io.arena);
+  io.write(start);
+  clear(readings);
+  set_identity(Readings<V>(readings).R);
+  io.write(readings);
 }
 
 // (`Matrices` and `Program`, with a row for each step) -> the fields of `Minimum` in jplg/control/ddp/interior.py
@@ -369,8 +368,12 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
       return step_adjoint(io);
     case Operation::kCholeskyAdjoint:
       return cholesky_adjoint(io);
-    case Operation::kRegression:
-      return regression(io);
+    case Operation::kInverse:
+      return inverse(io);
+    case Operation::kJoin:
+      return join(io);
+    case Operation::kReplay:
+      return replay(io);
     case Operation::kInteriorPoint:
       return interior_point(io);
   }
@@ -402,7 +405,7 @@ void operate(const LaneCall& call) {
   thread_local const auto kept = std::make_unique<Arena>();
   Arena own;
   const auto is_small = [](const LaneArray& array) {
-    return static_cast<std::int64_t>(array.rows) * array.cols <= 256;
+    return static_cast<std::int64_t>(array.rows) * array.cols <= 1024;
   };
   Arena& arena = std::all_of(call.arrays.begin(), call.arrays.end(), is_small) ? *kept : own;
   // A group's matrices in lanes must stay in the cache. Larger ones are vectorised down their rows.

@@ -34,7 +34,7 @@ inline Core wanted_core(const Call& call, Slot slot) {
     case kDirections: case kFinalDirections: return {n, call[kDirections].cols};
     case kInformation: case kFinalInformation: return {call[kDirections].cols, call[kDirections].cols};
     case kSums: case kFinalSums: return {call[kDirections].cols, 1};
-    case kVolume: case kFinalVolume: return {1, 1};
+    case kVolume: case kFinalVolume: case kUnchecked: return {1, 1};
     case kReadoutMatrix: return {shown, n};
     case kCov: case kPredictedCov: case kLagOneCov: case kReadoutCov: return {shown, shown};
     case kMean: case kPredictedMean: case kReadoutOffset: return {shown, 1};

@@ -221,3 +221,18 @@ def test_a_numpy_array_in_f_serves_both_precisions(jit_first):
 def test_a_belief_beyond_the_range_of_float32_keeps_its_mean():
     level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=1e40, initial_cov=1e78)
     assert jplg.initial_belief(level).mean[0] == 1e40
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_an_update_does_not_take_a_precise_state_for_one_that_is_stuck(path):
+    """With no process noise the deviation falls past the mean's spacing, while the input moves the mean."""
+    model = jplg.LDS(A=0.5, B=1, H=1, Q=0, R=1, initial_mean=0, initial_cov=1)
+    y, u = np.random.default_rng(0).normal(size=(2, 40, 1)).astype(np.float32)
+
+    def step(belief, row):
+        return jplg.predict(model, jplg.update(model, belief, row[0])[0], row[1]), None
+
+    with jplg.using(path):
+        found = jax.lax.scan(step, jplg.initial_belief(model), (y, u))[0]
+    assert found.status == 0
+    assert found.mean[0] == pytest.approx(0.5 ** np.arange(40)[::-1] @ u[:, 0], abs=1e-6)

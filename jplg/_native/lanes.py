@@ -18,7 +18,9 @@ OPERATIONS = (
     "step",
     "step adjoint",
     "cholesky adjoint",
-    "regression",
+    "inverse",
+    "join",
+    "replay",
     "interior point",
 )
 SLOPE, CONDITIONS, TRIANGULAR = 1, 2, 4
@@ -67,3 +69,14 @@ def operate(
         return [jnp.moveaxis(a, -1, 0) for a in found], [True] * len(found)
 
     return call(*arguments)
+
+
+def operate_on_batch(
+    operation: str, matrices: Sequence[Array], results: Sequence[tuple[int, ...]]
+) -> list[Array]:
+    """`operate`, for matrices of one type whose batch axes come first."""
+    in_lanes = [jnp.moveaxis(a[None], (-2, -1), (0, 1)) for a in matrices]
+    found = operate(
+        operation, in_lanes, [(shape, matrices[0].dtype) for shape in results], matrices[0].ndim - 1
+    )
+    return [jnp.moveaxis(a, (0, 1), (-2, -1))[0] for a in found]

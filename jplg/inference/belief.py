@@ -1,5 +1,6 @@
 """What a Gaussian filter knows between steps."""
 
+import abc
 import dataclasses
 import math
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jplg._jax.vanishing import change
-from jplg.core.backend import AnyArray, namespace, to_jax
+from jplg.core.backend import AnyArray, namespace
 from jplg.core.checks import (
     ArrayInput,
     cheap_to_read,
@@ -22,7 +23,7 @@ from jplg.core.checks import (
 from jplg.core.diffuse import Information, with_estimate
 from jplg.core.elimination import solve
 from jplg.core.factored import SMALLEST_PIVOT, Factored, factor_frozen
-from jplg.core.gaussian import Gaussian, Noise
+from jplg.core.gaussian import Gaussian
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import from_lanes, to_lanes
 from jplg.core.matrices import require
@@ -30,9 +31,6 @@ from jplg.core.precision import public, public_builder, rounded_mean
 from jplg.core.printing import describe, describe_status, holds_arrays
 from jplg.core.pytrees import quick_pytree
 from jplg.core.status import Status, first, flag, nan_like, nan_where, plus_nan
-from jplg.inference import history
-from jplg.inference.batch import Batched, Cost, Outcome, batched, run, widen
-from jplg.inference.history import Estimate, History, Link
 from jplg.inference.tracks import Batchable
 from jplg.models.state_space import Readout
 
@@ -76,6 +74,27 @@ def pack(arrays: dict[str, Any], batch: tuple[Any, ...]) -> tuple[Float[AnyArray
     return xp.concatenate(rows, -1), Layout(tuple(shapes), tuple(shapes.values()))
 
 
+class Memory(abc.ABC):
+    """What a belief remembers of earlier steps. `jplg.inference.history` has it, since it runs a filter."""
+
+    @property
+    @abc.abstractmethod
+    def lag(self) -> int:
+        """How many earlier steps."""
+
+    @abc.abstractmethod
+    def past(self, belief: "Belief", age: Int[Array, "..."], status: Int[Array, "..."]) -> "Belief":
+        """`Belief.past`, for a belief that has the batch axes of `age`."""
+
+    @abc.abstractmethod
+    def edited(self, belief: "Belief", mean: Array, spread: Factored | None) -> "Memory":
+        """For a belief with a new mean, or covariance too. Earlier states keep their correlations with it."""
+
+    @abc.abstractmethod
+    def restarted(self, belief: "Belief") -> "Memory":
+        """For another belief, which has no past."""
+
+
 @quick_pytree("_layout", "_dim", "_geometry")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Belief(Batchable):
@@ -104,7 +123,7 @@ class Belief(Batchable):
     _dim: int
     rejected: Int[Array, "*batch"] | None = None
     converged: Bool[Array, "*batch"] | None = None
-    _history: History | None = None
+    _history: Memory | None = None
     _geometry: Geometry = _FLAT
 
     @property
@@ -130,7 +149,7 @@ class Belief(Batchable):
     @property
     def lag(self) -> int:
         """How many earlier steps it remembers."""
-        return 0 if self._history is None else self._history.observed.shape[-1]
+        return 0 if self._history is None else self._history.lag
 
     @property
     def state(self) -> Float[AnyArray, "*batch n"]:
@@ -197,42 +216,10 @@ class Belief(Batchable):
         `age` is at most `lag`, and may be traced. Before the first step, the first step's belief stands in.
         """
         age, status = read_age(age, self, first_step=False)
-        if self._history is None:
-            belief = self.broadcast(age.shape)
+        belief = self.broadcast(age.shape)
+        if belief._history is None:
             return dataclasses.replace(belief, _mean=unless_failed(belief._mean, status), status=status)
-        return _past(self.broadcast(age.shape), age, status)
-
-    @jax.jit(static_argnums=1)
-    def remembering(self, lag: int) -> "Belief":
-        """The same belief, which from now on remembers `lag` earlier steps. At first they are the present."""
-        n, d, batch, arrays = self._dim, self._rows, self.status.shape, self._arrays
-        rows, dtype = d + (arrays["scale"].shape[-1] if self._mean.shape[-1] > n else 0), self._mean.dtype
-        noise = np.zeros((rows, rows), dtype)
-        directions = (
-            np.zeros((rows, arrays["directions"].shape[-1]), dtype) if "directions" in arrays else None
-        )
-        links = Link(
-            *to_jax((np.eye(rows, d, dtype=dtype) @ np.eye(d, d + 1, dtype=dtype), noise, noise, directions))
-        )
-        past = History(
-            jnp.repeat(self.state[..., None, :], lag + 1, -2),
-            jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, lag, *a.shape)), links),
-            jnp.ones((*batch, lag), bool),
-        )
-        return dataclasses.replace(self, _history=past if lag else None)
-
-    def _estimate(self) -> Any:
-        """The state's `Estimate`, as `Batched` arrays."""
-        whole, d = self._whole(), self._rows
-        own = whole._arrays
-        x: Any = map(
-            Batched,
-            (whole._mean[..., : self._dim], own["root"][..., :d, :], own["slack"][..., :d, :d]),
-            (1, 2, 2),
-        )
-        return Estimate(
-            Gaussian(*x), batched(own["directions"][..., :d, :] if "directions" in own else None, 2)
-        )
+        return belief._history.past(belief, age, status)
 
     def _whole(self) -> "Belief":
         """The belief with what is known of the diffuse directions in its mean and its root."""
@@ -272,48 +259,6 @@ def _folded(belief: Belief) -> Belief:
     mean, root, slack, directions = map(from_lanes, (*x, directions), (1, 2, 2, 2))
     belief = belief._with(root=root, slack=slack, directions=directions, **dict.fromkeys(INFORMATION))
     return dataclasses.replace(belief, _mean=mean)
-
-
-@jax.jit
-@full_precision
-def _past(belief: Belief, age: Int[Array, "..."], status: Int[Array, "..."]) -> Belief:
-    age, geometry, d = (
-        jnp.where(before_first(age, belief.step), belief.step, age),
-        belief._geometry,
-        belief._rows,
-    )
-
-    def in_lanes(given: tuple[History, Estimate, Array, Array]) -> Outcome:
-        past, present, age, status = given
-        x, directions = history.earlier(
-            past.links, history.from_anchor(geometry, past.anchors[0], present), age
-        )
-        x = history.at_anchor(geometry, history.anchor_at(past, age), x.rows(slice(d)))
-        return widen((x._replace(mean=geometry.wrap(x.mean)), directions), given), status
-
-    assert belief._history is not None
-    given = belief._history.batched(), belief._estimate(), Batched(age, 0), Batched(status, 0)
-    (x, directions), _ = run(in_lanes, given, status.shape, Cost(1, d))
-    then = belief._about(unless_failed(x.mean, status), Factored(x.root, x.slack))
-    if directions is not None:
-        room = [(0, 0)] * status.ndim + [(0, belief._mean.shape[-1] - d), (0, 0)]
-        unread = {name: jnp.zeros_like(belief._arrays[name]) for name in INFORMATION}
-        then = then._with(directions=jnp.pad(directions[..., :d, :], room), **unread)
-    return dataclasses.replace(then, step=belief.step - age, status=status)
-
-
-def _moved_history(belief: Belief, state: Array, spread: Factored | None) -> History:
-    def in_lanes(given: tuple[History, Estimate, Array, Noise | None, Array]) -> Outcome:
-        return history.moved(belief._geometry, *given[:-1]), given[-1]
-
-    assert belief._history is not None
-    before, new = belief._estimate(), None
-    if spread is not None:  # The columns of two Cholesky factors stand for the same correlations.
-        new = Noise._make(Batched(a, 2) for a in jax.tree.leaves(spread))
-        old = Factored(before.x.root.array, before.x.slack.array).cholesky(SMALLEST_PIVOT, order=1)
-        before = before._replace(x=before.x._replace(root=Batched(old.root, 2), slack=Batched(old.slack, 2)))
-    given = belief._history.batched(), before, Batched(state, 1), new, Batched(belief.status, 0)
-    return run(in_lanes, given, belief.status.shape, Cost(1, belief._rows))[0]
 
 
 def _read_out(belief: Belief) -> Float[AnyArray, "*batch z"]:
@@ -366,7 +311,7 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
         spread, valid = factor_frozen(cov) if readout is None else _before_readout(readout, cov)
         spread = spread.cholesky(SMALLEST_PIVOT, order=1)
 
-    past = belief._history and _moved_history(belief, state, None if cov is None else spread)
+    past = belief._history and belief._history.edited(belief, state, None if cov is None else spread)
 
     def known(directions: Any) -> Any:
         return directions if directions is None or cov is None else directions.at[..., :n, :].set(0)
@@ -389,7 +334,8 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
         )
         # The stored mean leaves out the estimate of the diffuse directions.
         state = state - dataclasses.replace(belief, _mean=jnp.zeros_like(belief._mean)).state
-    fresh = belief._about(state, spread).remembering(belief.lag)._with(scale=no_scale)
+    fresh = belief._about(state, spread)._with(scale=no_scale)
+    fresh = dataclasses.replace(fresh, _history=past and past.restarted(fresh))
     own = spliced(own)
     kept = belief._with(root=own.root, slack=own.slack)
     kept = dataclasses.replace(kept, _mean=belief._mean.at[..., :n].set(state), _history=past)

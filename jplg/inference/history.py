@@ -1,189 +1,268 @@
-"""What a Gaussian belief remembers of earlier steps: each state's distribution given the next one.
+"""What a Gaussian belief remembers of its last steps: each as a linear model, and the belief before them.
 
-Readings of the present change none of those, so they cost nothing here. An advance adds one. Following them
-back gives an earlier state, as the Rauch-Tung-Striebel smoother does. A late reading conditions each in turn,
-and becomes a reading of the next state, until it is one of the present.
+A late reading joins its step, and a filter runs the steps again. That only goes forwards. Keeping each state
+given the next would be less work, but those gains invert covariances, and so magnify rounding without bound
+where the dynamics shrink a direction that has no noise.
 
-Each state is measured as the step from an anchor, which was its prediction. Where process and sensor noise
-are correlated, it is followed by the noise of its step's first reading. The functions work in lanes.
+A step's variables are the state's distance from an anchor, so that they are flat for rotations too. Where
+process and sensor noise are correlated, the standard normals that both share follow. Batch axes come first.
 """
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jplg._jax import loops
 from jplg._jax.vanishing import change
-from jplg.core import diffuse, lanes
-from jplg.core.backend import unless_idle
-from jplg.core.gaussian import Gaussian, Noise, add_noise, transform, triangularized, with_noise
+from jplg.core import lanes
+from jplg.core.backend import join
+from jplg.core.checks import full_precision
+from jplg.core.factored import SMALLEST_PIVOT, Factored, semidefinite_root
+from jplg.core.gaussian import Gaussian, Noise, transform, with_noise
 from jplg.core.geometry import Geometry
-from jplg.core.lanes import Mask, Matrix, Vector
-from jplg.core.regression import regressed, spent
-from jplg.inference.batch import Batched, choose, widen
+from jplg.core.pytrees import quick_pytree
+from jplg.core.regression import regressed
+from jplg.core.status import first
+from jplg.inference.batch import Batched, Cost, Outcome, run, widen
+from jplg.inference.belief import INFORMATION, Belief, Memory, before_first, unless_failed
+from jplg.inference.posing import padded
+from jplg.inference.readings import Readings, Table, emptied, joined, no_readings, stacked
+from jplg.inference.replay import Moments, Replayed, Transition, after_step, replayed, still
+from jplg.inference.schemes import charts
+from jplg.inference.schemes.base import State
+
+SPARE_ROWS = 8
+"""A step has rows for at least this many more readings than the first model's channels."""
+
+_get = jnp.vectorize(functools.partial(lax.dynamic_index_in_dim, keepdims=False), signature="(l,s),()->(s)")
+_put = jnp.vectorize(
+    functools.partial(lax.dynamic_update_index_in_dim, axis=0), signature="(l,s),(s),()->(l,s)"
+)
 
 
-class Link(NamedTuple):
-    """A state is `map @ (next state, 1)`, plus noise of this root and slack, plus any diffuse directions."""
+class Step(NamedTuple):
+    """One that is remembered. With correlated noises, `observed` is one if it has had a reading."""
 
-    map: Float[Array, "..."]
-    root: Float[Array, "..."]
-    slack: Float[Array, "..."]
-    directions: Float[Array, "..."] | None
-
-
-class History(NamedTuple):
-    """The anchors of the present and earlier steps, their links, and which had a reading. Newest first."""
-
-    anchors: Float[Array, "..."]
-    links: Link
-    observed: Bool[Array, "..."]
-
-    def batched(self) -> Any:
-        """With its batch axes first, as `Batched` arrays."""
-        return jax.tree.map(lambda a: Batched(a, a.ndim + 1 - self.observed.ndim), self)
+    readings: Table
+    transition: Float[Array, "..."]
+    anchor: Float[Array, "..."]
+    observed: Float[Array, "..."]
 
 
-class Estimate(NamedTuple):
-    """A Gaussian, and the columns that span its directions of infinite variance."""
+@quick_pytree()
+@dataclasses.dataclass(frozen=True, eq=False)
+class History(Memory):
+    """The present step's readings and anchor, and a ring buffer of the earlier steps.
 
-    x: Gaussian
-    directions: Matrix | None
-
-
-class Late(NamedTuple):
-    """Readings, as the fact that `map @ (state, 1) + noise` is zero in the rows that are `seen`."""
-
-    map: Matrix
-    noise: Noise
-    seen: Mask
-
-
-def from_anchor(geometry: Geometry, anchor: Vector, state: Estimate) -> Estimate:
-    """A belief about a point, as one about the step to it."""
-    x, step = state.x, geometry.minus(state.x.mean, anchor)
-    if geometry.rotations:
-        x = transform(geometry.turn(step, inverse=True), x._replace(mean=step))
-    return state._replace(x=x._replace(mean=step))
-
-
-def at_anchor(geometry: Geometry, anchor: Vector, step: Gaussian) -> Gaussian:
-    """Undo `from_anchor`."""
-    x = transform(geometry.turn(step.mean), step) if geometry.rotations else step
-    return triangularized(x)._replace(mean=geometry.plus(anchor, step.mean))
-
-
-def anchor_at(history: History, age: Int[Array, "..."]) -> Vector:
-    places = jnp.arange(len(history.anchors), dtype=jnp.int32)[:, None, None]
-    return jnp.where(places == age[None, None], history.anchors, 0).sum(0)
-
-
-def link(pair: Estimate, size: int) -> Link:
-    """From the joint distribution of the next state's error, which has `size` rows, and of this state."""
-    (mean, root, _), rows = pair.x, len(pair.x.root)
-    rest = lanes.join([lanes.pad(-lanes.eye(size, root), (0, rows - size)), mean[:, None]], 1)
-    return _conditioned(pair, rest, jnp.ones((size, 1), bool))[1]
-
-
-def earlier(links: Link, present: Estimate, age: Int[Array, "..."]) -> Estimate:
-    """The step from its anchor of the state `age` steps ago."""
-    rows, size = links.map.shape[1], len(present.x.root)
-
-    def back(later: Estimate, link: Link) -> tuple[Estimate, Link]:
-        gain, x = link.map[:, :size], later.x.rows(slice(size))
-        x = add_noise(transform(gain, x), Noise(link.root, link.slack))
-        x = x._replace(mean=x.mean + link.map[:, size])
-        if later.directions is None or link.directions is None:
-            return Estimate(x, None), link
-        carried, own = lax.stop_gradient((diffuse.carry(gain, later.directions[:size]), link.directions))
-        return Estimate(
-            x, unless_idle(jnp.any(own), diffuse.union, lambda a, _: a, *widen((carried, own), later))
-        ), link
-
-    room, (mean, root, slack), directions = (0, rows - size), triangularized(present.x), present.directions
-    x = Gaussian(
-        lanes.pad(mean[:, None], room)[:, 0], lanes.pad(root, room, room), lanes.pad(slack, room, room)
-    )
-    return _within(
-        age, back, Estimate(x, None if directions is None else lanes.pad(directions, room)), links
-    )[0]
-
-
-def to_present(links: Link, late: Late, age: Int[Array, "..."]) -> tuple[Late, Link]:
-    """Readings of the state `age` steps ago as readings of the present, and the links given them."""
-    rows, size = links.map.shape[1], links.map.shape[2] - 1
-
-    def onward(late: Late, link: Link) -> tuple[Late, Link]:
-        both = lanes.join([late.map[:, :rows], lanes.eye(rows, link.root)], 0)
-        x = with_noise(transform(both, Gaussian(link.map[:, size], link.root, link.slack)), late.noise)
-        product = lanes.matmul if link.directions is None else diffuse.carry
-        rest = product(both, link.map) + lanes.pad(late.map[:, rows:], (0, rows), (size, 0))
-        directions = None if link.directions is None else diffuse.carry(both, link.directions)
-        (slope, noise, seen), link = _conditioned(Estimate(x, directions), rest, late.seen)
-        slope = lanes.join([lanes.pad(slope[:, :size], columns=(0, rows - size)), slope[:, size:]], 1)
-        return Late(slope, noise, seen), link
-
-    return _within(age, onward, late, links, reverse=True)
-
-
-def _conditioned(joint: Estimate, rest: Matrix, known: Mask) -> tuple[Late, Link]:
-    """Variables are their errors plus `rest @ (next state, 1)`, and some of the first are zero.
-
-    Gives what that says of the next state, and the link of the other variables.
+    Attributes:
+        start: The belief about the oldest step's variables, before its readings.
+        rows: Each `Step` end to end, since each array costs a compiled step a microsecond or more.
+        spare: The row that the present will take; the next is the oldest. JAX would test a signed index.
     """
-    x, directions, m = joint.x._replace(mean=jnp.zeros_like(joint.x.mean)), joint.directions, len(known)
-    if directions is not None:
-        x, directions, known, rest = spent(x, directions, known, rest)
-    after, left = regressed(x, known, rest)
-    return (
-        Late(rest[:m], _as_noise(x.rows(slice(m))), known),
-        Link(
-            after[m:], *_as_noise(left.rows(slice(m, None))), None if directions is None else directions[m:]
-        ),
-    )
 
+    readings: Float[Array, "*batch m columns"]
+    anchor: Float[Array, "*batch n"]
+    start: Moments
+    rows: Float[Array, "*batch steps size"]
+    spare: UInt32[Array, "*batch"]
 
-def _as_noise(x: Gaussian) -> Noise:
-    return Noise(triangularized(lax.stop_gradient(x)).root, change(x.cov))
-
-
-def _within(
-    age: Array, step: Callable, carry: PyTree, links: Link, reverse: bool = False
-) -> tuple[Any, Link]:
-    """Scan the links that are newer than `age`."""
-
-    def some(carry: PyTree, row: tuple[Link, Array]) -> tuple[PyTree, Link]:
-        given, active = (carry, row[0]), row[1] < age
-        return lax.cond(active.any(), lambda: choose(active, step(*given), given), lambda: given)
-
-    carry, links = widen((carry, links), (carry, links, age))
-    return loops.scan(some, carry, (links, jnp.arange(len(links.map), dtype=jnp.int32)), reverse=reverse)
-
-
-def moved(geometry: Geometry, history: History, before: Estimate, mean: Vector, new: Noise | None) -> History:
-    """For a present with a new mean, or covariance too. Earlier states keep their correlations with it."""
-    first, size = jax.tree.map(lambda a: a[0], history.links), len(before.x.root)
-    step = geometry.minus(before.x.mean, history.anchors[0])
-    gain = first.map[:, :size]
-    centre = lanes.matvec(gain, step) + first.map[:, size]
-    gain = lanes.matmul(gain, geometry.turn(step, inverse=True)) if geometry.rotations else gain
-    if new is None:
-        first = first._replace(map=lanes.join([gain, centre[:, None]], 1))
-    else:
-        x, rows = transform(gain, before.x._replace(mean=step)), len(gain)
-        root = lanes.join([lanes.pad(new.root, columns=(0, rows)), lanes.join([x.root, first.root], 1)], 0)
-        slack = lanes.pad(new.slack, (0, rows), (0, rows)) + lanes.pad(
-            x.slack + first.slack, (size, 0), (size, 0)
+    @staticmethod
+    @jax.jit(static_argnums=(1, 2))
+    def of(belief: Belief, lag: int, channels: int) -> "History":
+        """At first the earlier steps are the present."""
+        n, d, batch, own, dtype = (
+            belief._dim,
+            belief._rows,
+            belief.status.shape,
+            belief._arrays,
+            belief._mean.dtype,
         )
-        pair = Gaussian(lanes.pad(centre[:, None], (size, 0))[:, 0], root, slack)
-        directions = first.directions
-        if before.directions is not None:
-            directions = diffuse.union(*widen((diffuse.carry(gain, before.directions), directions), history))
-        first = link(Estimate(pair, None), size)._replace(directions=directions)
-    history = widen(history, (history, mean, first))
-    links = jax.tree.map(lambda a, b: a.at[0].set(b), history.links, first)
-    return History(history.anchors.at[0].set(mean), links, history.observed)
+        shared = own["scale"].shape[-1] if belief._mean.shape[-1] > n else 0
+        root, slack = (padded(own[name][..., :d, :d], shared, shared) for name in ("root", "slack"))
+        root += jnp.broadcast_to(np.diag(np.arange(d + shared) >= d).astype(dtype), root.shape)
+        diffuse = {name: own[name] for name in INFORMATION if name in own}
+        diffuse |= {"directions": padded(own["directions"][..., :d, :], shared)} if diffuse else {}
+        mean = padded((belief._mean[..., :n] - belief.state)[..., :d, None], shared)[..., 0]
+        none = Batched(
+            no_readings(max(d + shared + 1, channels + SPARE_ROWS), d + shared, dtype), 2
+        ).broadcast(batch)
+        row = _end_to_end(Step(none, still(d + shared, dtype), belief.state, jnp.ones((), dtype)), batch)
+        start, rows = Moments.of(root, slack, mean, diffuse), jnp.repeat(row[..., None, :], lag + 1, -2)
+        return History(none, belief.state, start, rows, jnp.zeros(batch, jnp.uint32))
+
+    @property
+    def lag(self) -> int:
+        return self.rows.shape[-2] - 1
+
+    def restarted(self, belief: Belief) -> "History":
+        return History.of(belief, self.lag, self.readings.shape[-2] - SPARE_ROWS)
+
+    def step(self, age: Int[Array, "..."]) -> Step:
+        return self._split(_get(self._with_present(), self._row(age)))
+
+    def with_readings(self, new: Readings) -> "History":
+        return dataclasses.replace(self, readings=joined(self.readings, new.table(self.spare.shape)))
+
+    def with_earlier_readings(self, age: Int[Array, "..."], new: Readings, observed: Array) -> "History":
+        step = self.step(age)
+        readings = joined(step.readings, new.table(self.spare.shape))
+        return self._with_step(
+            age, step._replace(readings=readings, observed=jnp.where(observed, 1, step.observed))
+        )
+
+    def advanced(self, transition: Transition, observed: Array, anchor: Array) -> "History":
+        """With a new present, and the oldest step taken into the start."""
+        batch, spare = self.spare.shape, jnp.where(self.spare == self.lag, 0, self.spare + 1)
+        rows = self._with_present(transition.table(batch), observed)
+        # Reading after writing lets XLA keep the rows in place.
+        start, unread = after_step(self.start, *self._split(_get(rows, spare))[:2])
+        return History(unread, Batched(anchor, 1).broadcast(batch), start, rows, spare)
+
+    def again(self, age: Int[Array, "..."], new: Readings) -> Replayed:
+        """The present's variables, given more readings of an earlier step; and the log density of those."""
+        steps, is_then = self._in_order(age)
+        every = Readings.of(new.table(self.spare.shape)[..., None, :, :])
+        more = every._replace(seen=every.seen & is_then[..., None]).table(is_then.shape)
+        before, after = (
+            replayed(self.start, Readings.of(table), Transition.of(steps.transition))
+            for table in (steps.readings, stacked(steps.readings, more))
+        )
+        return Replayed(
+            after.last, after.log_likelihood - before.log_likelihood, first(after.status, before.status)
+        )
+
+    def with_copy(self, age: Int[Array, "..."]) -> Replayed:
+        """The present's variables, and then those `age` steps ago."""
+        steps, is_then = self._in_order(age)
+        readings, (A, Q, *vectors), size = (
+            Readings.of(steps.readings),
+            Transition.of(steps.transition),
+            self._size,
+        )
+        below = jnp.where(is_then[..., None, None], *(np.eye(size, 2 * size, k, A.dtype) for k in (0, size)))
+        origin, offset = (padded(a[..., None], size)[..., 0] for a in vectors)
+        # The copy is of the variables themselves, and not of their distance from the origin.
+        offset += jnp.where(is_then[..., None], jnp.roll(origin, size, -1), 0)
+        both = Transition(join([padded(A, 0, size), below], -2), padded(Q, size, size), origin, offset)
+        return replayed(self.start, readings._replace(H=padded(readings.H, 0, size)), both)
+
+    def given(self, pair: Moments, new: Readings) -> Replayed:
+        """What `with_copy` found, given readings of the earlier step."""
+        table = new._replace(H=jnp.concatenate([jnp.zeros_like(new.H), new.H], -1)).table(self.spare.shape)
+        transition = Transition.of(still(2 * self._size, table.dtype)[None])
+        return replayed(pair, Readings.of(table[..., None, :, :]), transition)
+
+    @jax.jit
+    @full_precision
+    def past(self, belief: Belief, age: Int[Array, "..."], status: Int[Array, "..."]) -> Belief:
+        age, d, size = jnp.where(before_first(age, belief.step), belief.step, age), belief._rows, self._size
+        pair = self.with_copy(age)
+        status = first(status, pair.status)
+
+        def in_lanes(given: tuple[State, Array]) -> Outcome:
+            x, directions = given[0].rows(slice(size, size + d)).whole()
+            return widen((charts.at_anchor(belief._geometry, given[1], x), directions), given), given[
+                0
+            ].status
+
+        given = pair.last.state(status), Batched(self.step(age).anchor, 1)
+        (x, directions), _ = run(in_lanes, given, status.shape, Cost(1, 2 * size))
+        then = belief._about(unless_failed(x.mean, status), Factored(x.root, x.slack))
+        if "directions" in (own := belief._arrays):
+            unread = {name: jnp.zeros_like(own[name]) for name in INFORMATION}
+            then = then._with(directions=padded(directions, belief._mean.shape[-1] - d), **unread)
+        return dataclasses.replace(then, step=belief.step - age, status=status)
+
+    def edited(self, belief: Belief, mean: Array, spread: Factored | None) -> "History":
+        geometry, d, batch, one = belief._geometry, belief._rows, self.spare.shape, jnp.int32(1)
+        old, anchor, new = (lanes.to_lanes(a, 1) for a in (belief.state, self.anchor, mean))
+        step = geometry.minus(old, anchor)
+        if spread is None:  # The anchor moves with the mean.
+            return dataclasses.replace(self, anchor=lanes.from_lanes(geometry.plus(new, -step), 1))
+        own, last = belief._whole()._arrays, self.step(one)
+        # The columns of two Cholesky factors stand for the same correlations.
+        before = Factored(own["root"][..., :d, :], own["slack"][..., :d, :d]).cholesky(
+            SMALLEST_PIVOT, order=1
+        )
+        finite = ~own["directions"][..., :d, :].any(-1) if "directions" in own else jnp.ones(d, bool)
+        roots = [Batched(a, 2) for a in (before.root, before.slack, spread.root, spread.slack)]
+        arrays = map(
+            Batched, (*Readings.of(self.readings), *Transition.of(last.transition)), (2, 2, 1, 1, 2, 2, 1, 1)
+        )
+        given = list(arrays), roots, Batched(finite, 1), Batched(lanes.from_lanes(step, 1), 1)
+        inputs = given, Batched(belief.status, 0)
+        (readings, transition), _ = run(
+            lambda a: (_rescaled(geometry, *a[0]), a[1]), inputs, batch, Cost(1, d)
+        )
+        last = last._replace(
+            readings=joined(last.readings, readings.table(batch)), transition=transition.table(batch)
+        )
+        return dataclasses.replace(self._with_step(one, last), readings=emptied(self.readings), anchor=mean)
+
+    @property
+    def _size(self) -> int:
+        return self.start.table.shape[-2]
+
+    def _row(self, age: Int[Array, "..."], spare: Array | None = None) -> Array:
+        return ((self.spare if spare is None else spare) + (self.lag + 1 - age).astype(jnp.uint32)) % (
+            self.lag + 1
+        )
+
+    def _with_present(self, transition: Array | None = None, observed: Array | bool = True) -> Array:
+        """The rows."""
+        transition = still(self._size, self.rows.dtype) if transition is None else transition
+        row = _end_to_end(
+            Step(self.readings, transition, self.anchor, jnp.asarray(observed, self.rows.dtype)),
+            self.spare.shape,
+        )
+        return _put(self.rows, row, self.spare)
+
+    def _with_step(self, age: Int[Array, "..."], step: Step) -> "History":
+        return dataclasses.replace(
+            self, rows=_put(self.rows, _end_to_end(step, self.spare.shape), self._row(age))
+        )
+
+    def _in_order(self, age: Int[Array, "..."]) -> tuple[Step, Bool[Array, "... steps"]]:
+        """All the steps, oldest first; and which has this age."""
+        ages = self.lag - lax.broadcasted_iota(jnp.int32, self.rows.shape[:-1], self.spare.ndim)
+        order = self._row(ages, self.spare[..., None])
+        rows = jnp.take_along_axis(self._with_present(), order[..., None], -2, mode="clip")
+        return self._split(rows), ages == age[..., None]
+
+    def _split(self, rows: Float[Array, "... size"]) -> Step:
+        shapes = self.readings.shape[-2:], (self._size, 2 * self._size + 2), self.anchor.shape[-1:], ()
+        parts = jnp.split(rows, np.cumsum([math.prod(shape) for shape in shapes[:-1]]), -1)
+        return Step._make(a.reshape(rows.shape[:-1] + shape) for a, shape in zip(parts, shapes, strict=True))
+
+
+def _end_to_end(step: Step, batch: tuple[Any, ...]) -> Float[Array, "... size"]:
+    arrays = (Batched(a, core).broadcast(batch) for a, core in zip(step, (2, 2, 1, 0), strict=True))
+    return jnp.concatenate([a.reshape(*batch, math.prod(a.shape[len(batch) :])) for a in arrays], -1)
+
+
+def _rescaled(
+    geometry: Geometry, arrays: list[Array], roots: list[Array], finite: Array, step: Array
+) -> tuple[Readings, Transition]:
+    """In lanes: the present's readings as the last step's, and the transition to a state with a new root."""
+    (H, R, y, seen, A, Q, origin, offset), d = arrays, len(step)
+    m, room, root = len(y), (0, len(A) - d), lanes.join(roots[::2], 0)
+    slack = lanes.pad(roots[1], (0, d), (0, d)) + lanes.pad(roots[3], (d, 0), (d, 0))
+    matrix, left = regressed(Gaussian(0 * root[:, 0], root, slack), finite)
+    gain = lanes.pad(lanes.matmul(-matrix[d:, :d], geometry.turn(step)), room, room)
+    both = lanes.join([H, gain + lanes.pad(lanes.eye(room[1], A), (d, 0), (d, 0))], 0)
+    shift = lanes.matvec(both, offset) - lanes.join_vectors([y, lanes.matvec(gain[:, :d], step)])
+    x = transform(both, Gaussian(0 * offset, semidefinite_root(Q)[0], change(Q)))
+    x = with_noise(x, Noise(semidefinite_root(R)[0], change(R)))
+    before = lanes.join([lanes.matmul(both, A), shift[:, None]], 1)
+    after, rest = regressed(x, seen, before)
+    cov = rest.rows(slice(m, None)).cov + lanes.pad(left.rows(slice(d, None)).cov, room, room)
+    readings = Readings(
+        before[:m, :-1], x.rows(slice(m)).cov, lanes.matvec(before[:m, :-1], origin) - before[:m, -1], seen
+    )
+    return readings, Transition(after[m:, :-1], cov, origin, after[m:, -1])

@@ -72,14 +72,14 @@ def initial_belief(
         20.0
     """
     model = given_row(model, None)
-    check_model(model)
+    channels = check_model(model).channels or 1
     method, lag = approximation(model, method), check_count("lag", lag, 0)
     if lag and not engine.scheme_type(model, method).lags:
         raise ValueError(
             "lag is not offered with Switching, Ensemble or Laplace. "
             "Keep the readings, and filter or smooth them with start= an earlier belief."
         )
-    check_room("lag", 3 * lag * model.dim**2)
+    check_room("lag", lag * (2 * model.dim + channels) ** 2)
     given = {name: a for name, a in {"initial_mean": mean, "initial_cov": cov}.items() if a is not None}
     dtype = common_dtype(*jax.tree.leaves(model), *(getattr(a, "variances", a) for a in given.values()))
     if given and isinstance(model, LDS | Nonlinear):
@@ -90,7 +90,7 @@ def initial_belief(
         check_model(model)
     belief = engine.initial_belief(in_precision(model, dtype), method)
     belief = belief.replace(mean=mean, cov=cov) if given else belief
-    return belief.remembering(lag) if lag else belief
+    return lagged.remembering(belief, lag, channels) if lag else belief
 
 
 @public_verb
@@ -297,12 +297,12 @@ def predict(
     return after if strict else _unless_failed(after, belief, faulty)
 
 
-def _prefactored(model: Any, method: Method | None) -> Any:
+def _prefactored(model: Any, method: Method | None, lag: int) -> Any:
     """With its known noises factored now, and not at each call of a compiled step."""
     if isinstance(model, Nonlinear):
         known = {name: a for name in "QR" if eqx.is_array(a := getattr(model, name)) and concrete(a)}
         return replaced(model, _factors={name: factor_frozen(with_time(a, 2)) for name, a in known.items()})
-    if is_plain(model) or not engine.is_linear(model, method) or not concrete(model):
+    if (is_plain(model) and not lag) or not engine.is_linear(model, method) or not concrete(model):
         return model
     space = model.state_space()
     return Prefactored(dataclasses.replace(space, initial=space.initial.frozen(), noise=space.noise.frozen()))
@@ -317,7 +317,7 @@ def _prepare(
     model = in_precision(model, dtype)
     if not concrete(belief):
         with jax.ensure_compile_time_eval():
-            model = _prefactored(model, method)
+            model = _prefactored(model, method, belief.lag)
     return model, in_precision(belief, dtype), u, dtype
 
 

@@ -236,7 +236,14 @@ def for_update(model: Operands, data: Data, belief: Belief) -> Arrays:
     # Only a step's first reading shares noise with the process.
     drawn = ~namespace(data.y).isnan(data.y).all((-2, -1)) & ~belief._observed if model.correlated else None
     arrays = _with_process_noise(arrays, size, drawn, last=True)
-    return with_data(arrays | {"A": np.eye(size, dtype=data.y.dtype)[None]}, data)
+    return with_data(unchecked(arrays) | {"A": np.eye(size, dtype=data.y.dtype)[None]}, data)
+
+
+def unchecked(arrays: Arrays) -> Arrays:
+    """For steps that are not the model's own. A precise state that one holds still has lost no move."""
+    return (
+        arrays | {"unchecked": np.ones((1, 1, 1), np.float32)} if arrays["H"].dtype == np.float32 else arrays
+    )
 
 
 def for_predict(model: Operands, data: Data, belief: Belief) -> Arrays:

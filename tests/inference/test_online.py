@@ -117,12 +117,14 @@ def test_an_edit_leaves_the_past_its_moments_and_correlations():
 
 
 @slow
-def test_the_gradient_through_late_readings():
+@pytest.mark.parametrize("arrays", [CORRELATED, SINGULAR], ids=["correlated", "singular"])
+def test_the_gradient_through_late_readings(arrays):
     def total(function):
-        return jax.grad(lambda arrays: sum(a.sum() for a in function(arrays)))(CORRELATED)
+        return jax.grad(lambda arrays: sum(a.sum() for a in function(arrays)))(arrays)
 
     found = total(lambda arrays: deliver(jplg.LDS(**arrays), DELAYS))
     wanted = total(lambda arrays: delivered(arrays, DELAYS, jnp))
+    wanted |= {name: (wanted[name] + wanted[name].T) / 2 for name in ("Q", "R", "initial_cov")}
     chex.assert_trees_all_close(found, wanted, atol=1e-8)
 
 

@@ -143,7 +143,7 @@ class _LinearPass(Operation):
             {name: _fitted(found[name], a.shape) for name, a in self.results.items()}, nan
         )
         found = {name: a.astype(self.results[name].dtype) for name, a in found.items()}
-        return _with_root(found, record["final_root"]) if "final_root" in record else found
+        return with_root(found, record["final_root"]) if "final_root" in record else found
 
     def _in_jax(self, target: Target, arguments: Arrays, record: Arrays, differentiated: bool) -> Arrays:
         """The scan. On an accelerator, time is cut into chunks or covariances are shared, if either pays."""
@@ -222,7 +222,7 @@ def _fitted(array: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(array, shape)
 
 
-def _with_root(found: Arrays, root: Array) -> Arrays:
+def with_root(found: Arrays, root: Array) -> Arrays:
     """The last belief's derivatives, for the root that was given out.
 
     Where a covariance is singular, rounding decides its root, so two runs may find different ones.

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from jplg._jax.tracing import Traced, trace
 from jplg.core import lanes
-from jplg.core.gaussian import Gaussian, transform
+from jplg.core.gaussian import Gaussian, transform, triangularized
 from jplg.core.geometry import Geometry
 from jplg.core.lanes import Matrix, Vector
 from jplg.inference.schemes.base import Posterior
@@ -81,6 +81,12 @@ def join(geometry: Geometry, anchor: Any, step: Gaussian) -> tuple[Gaussian, Mat
         return step, None
     turn = geometry.turn(step.mean)
     return transform(turn, step)._replace(mean=geometry.plus(anchor, step.mean)), turn
+
+
+def at_anchor(geometry: Geometry, anchor: Vector, step: Gaussian) -> Gaussian:
+    """The belief about a point, from that about the whole step to it from an anchor."""
+    x = transform(geometry.turn(step.mean), step) if geometry.rotations else step
+    return triangularized(x)._replace(mean=geometry.wrap(geometry.plus(anchor, step.mean)))
 
 
 def anchored(law: Conditional, anchor: Any, target: Any = None) -> Conditional:

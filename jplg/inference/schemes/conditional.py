@@ -151,6 +151,9 @@ def settle(image: Image, noise: Noise) -> tuple[Image, Noise]:
 
 def linearise(law: Conditional, image: Image, noise: Noise) -> tuple[Affine, Int[Array, "..."]]:
     """The affine conditional that has the same joint image: a regression, whose error joins the noise."""
+    if (source := image.source) and source.exact:
+        offset = image.joint.mean[: law.size] - lanes.matvec(source.matrix, source.x.mean)
+        return Affine(source.matrix, offset, noise), jnp.asarray(image.status, jnp.int32)
     slope = _regression(law, image) if image.slope is None else image.slope
     error = transform(_less(slope), image.joint)
     image, noise = settle(image._replace(joint=error), noise)

@@ -131,7 +131,8 @@ class GaussianFilter(Halves):
         image, noise = approximate(law, self.plan.rule, step, affine)
         if affine:
             line, status = linearise(law, image, noise)
-            image = image._replace(joint=image.joint.rows(slice(len(step.mean))), status=status, source=None)
+            source = image.source._replace(jointly=False) if image.source and image.source.exact else None
+            image = image._replace(joint=image.joint.rows(slice(law.size)), status=status, source=source)
         image, noise = settle(image, noise)
         x = add_noise(image.joint, noise, image.source)
         status = first(jnp.asarray(image.status), lost_move(step, x, noise.root))

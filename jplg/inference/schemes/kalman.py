@@ -38,6 +38,7 @@ class Kalman(Scheme):
     """A step observes and advances in one rotation, which allows for correlated noises."""
 
     exact_order, draws, lags = ORDER, True, True
+    checks_moves = True
 
     def __init__(self, m: int, n: int, correlated: bool, gate: Gated | None = None) -> None:
         self.m, self.n, self.correlated, self.gate = m, n, correlated, gate
@@ -48,6 +49,7 @@ class Kalman(Scheme):
     ) -> tuple["Kalman", tuple[Problem, tuple[Any, ...], Cost]]:
         """The scheme for a posed problem, and the arguments of `run`."""
         scheme = cls(*arrays["H"].shape[-2:], "cross_cov" in arrays, gate)  # type: ignore[call-arg]
+        scheme.checks_moves = "unchecked" not in arrays
         cost = Cost(arrays["y"].shape[-3] + ahead, scheme.m + scheme.n)
         return scheme, (problem_of(arrays, ahead), posing.batch_of(arrays), cost)
 
@@ -151,7 +153,7 @@ class Kalman(Scheme):
         lost = lost_move(
             state.x, after.x.rows(slice(self.n)), system.noise.root[m : m + self.n], own.drifts(m)
         )
-        return after.failing(lost), result, scored, rejected
+        return after.failing(lost) if self.checks_moves else after, result, scored, rejected
 
     def _reading(
         self, joint: State, after: State, noise: Noise, now: Series, result: Conditioned, scored: Mask
