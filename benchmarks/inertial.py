@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from attitude import in_body, product, quaternion
-from timing import describe_device
+from timing import describe_device, timed
 
 import jplg
 
@@ -50,9 +50,9 @@ def sensor(h, R):
 BAROMETER, GPS = sensor(lambda x, u: x[2:3], 0.25), sensor(lambda x, u: x[:3], np.eye(3))
 
 
-def step(belief, height, sample):
-    belief, _ = jplg.update(BAROMETER, belief, height, method=METHOD)
-    return jplg.predict(BAROMETER, belief, sample, method=METHOD)
+def step(belief, height, sample, method=METHOD):
+    belief, _ = jplg.update(BAROMETER, belief, height, method=method)
+    return jplg.predict(BAROMETER, belief, sample, method=method)
 
 
 def with_any_fix(belief, height, sample, fix, age):
@@ -90,6 +90,17 @@ def late_fixes():
     print("| step | median |\n|---|---|")
     for name, found in times.items():
         print(f"| {name} | {1e6 * statistics.median(found):.0f} µs |")
+
+
+def in_a_scan(count=200):
+    record = np.tile(HEIGHT, (count, 1)), np.tile(SAMPLE, (count, 1))
+    for method, lag in itertools.product((METHOD, jplg.Unscented()), (0, LAG)):
+
+        def steps(belief, record, method=method):
+            return jax.lax.scan(lambda belief, row: (step(belief, *row, method), None), belief, record)[0]
+
+        seconds = timed(steps, jplg.initial_belief(BAROMETER, lag=lag, method=method), record).seconds
+        print(f"| {type(method).__name__} in a scan, a lag of {lag} | {1e6 * seconds / count:.1f} µs |")
 
 
 FROM_SOURCE = """
@@ -154,5 +165,6 @@ if __name__ == "__main__":
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     print(describe_device(), end="\n\n")
     late_fixes()
+    in_a_scan()
     print()
     fresh_processes()
