@@ -76,22 +76,16 @@ class History(Memory):
     @jax.jit(static_argnums=(1, 2))
     def of(belief: Belief, lag: int, channels: int) -> "History":
         """At first the earlier steps are the present."""
-        n, d, batch, own, dtype = (
-            belief._dim,
-            belief._rows,
-            belief.status.shape,
-            belief._arrays,
-            belief._mean.dtype,
-        )
+        n, d, own = belief._dim, belief._rows, belief._arrays
+        batch, dtype = belief.status.shape, belief._mean.dtype
         shared = own["scale"].shape[-1] if belief._mean.shape[-1] > n else 0
         root, slack = (padded(own[name][..., :d, :d], shared, shared) for name in ("root", "slack"))
         root += jnp.broadcast_to(np.diag(np.arange(d + shared) >= d).astype(dtype), root.shape)
         diffuse = {name: own[name] for name in INFORMATION if name in own}
         diffuse |= {"directions": padded(own["directions"][..., :d, :], shared)} if diffuse else {}
         mean = padded((belief._mean[..., :n] - belief.state)[..., :d, None], shared)[..., 0]
-        none = Batched(
-            no_readings(max(d + shared + 1, channels + SPARE_ROWS), d + shared, dtype), 2
-        ).broadcast(batch)
+        none = no_readings(max(d + shared + 1, channels + SPARE_ROWS), d + shared, dtype)
+        none = Batched(none, 2).broadcast(batch)
         row = _end_to_end(Step(none, still(d + shared, dtype), belief.state, jnp.ones((), dtype)), batch)
         start, rows = Moments.of(root, slack, mean, diffuse), jnp.repeat(row[..., None, :], lag + 1, -2)
         return History(none, belief.state, start, rows, jnp.zeros(batch, jnp.uint32))
@@ -111,10 +105,8 @@ class History(Memory):
 
     def with_earlier_readings(self, age: Int[Array, "..."], new: Readings, observed: Array) -> "History":
         step = self.step(age)
-        readings = joined(step.readings, new.table(self.spare.shape))
-        return self._with_step(
-            age, step._replace(readings=readings, observed=jnp.where(observed, 1, step.observed))
-        )
+        step = step._replace(readings=joined(step.readings, new.table(self.spare.shape)))
+        return self._with_step(age, step._replace(observed=jnp.where(observed, 1, step.observed)))
 
     def advanced(self, transition: Transition, observed: Array, anchor: Array) -> "History":
         """With a new present, and the oldest step taken into the start."""
@@ -133,18 +125,13 @@ class History(Memory):
             replayed(self.start, Readings.of(table), Transition.of(steps.transition))
             for table in (steps.readings, stacked(steps.readings, more))
         )
-        return Replayed(
-            after.last, after.log_likelihood - before.log_likelihood, first(after.status, before.status)
-        )
+        score = after.log_likelihood - before.log_likelihood
+        return Replayed(after.last, score, first(after.status, before.status))
 
     def with_copy(self, age: Int[Array, "..."]) -> Replayed:
         """The present's variables, and then those `age` steps ago."""
-        steps, is_then = self._in_order(age)
-        readings, (A, Q, *vectors), size = (
-            Readings.of(steps.readings),
-            Transition.of(steps.transition),
-            self._size,
-        )
+        (steps, is_then), size = self._in_order(age), self._size
+        readings, (A, Q, *vectors) = Readings.of(steps.readings), Transition.of(steps.transition)
         below = jnp.where(is_then[..., None, None], *(np.eye(size, 2 * size, k, A.dtype) for k in (0, size)))
         origin, offset = (padded(a[..., None], size)[..., 0] for a in vectors)
         # The copy is of the variables themselves, and not of their distance from the origin.
@@ -166,10 +153,9 @@ class History(Memory):
         status = first(status, pair.status)
 
         def in_lanes(given: tuple[State, Array]) -> Outcome:
-            x, directions = given[0].rows(slice(size, size + d)).whole()
-            return widen((charts.at_anchor(belief._geometry, given[1], x), directions), given), given[
-                0
-            ].status
+            both, anchor = given
+            step, directions = both.rows(slice(size, size + d)).whole()
+            return widen((charts.at_anchor(belief._geometry, anchor, step), directions), given), both.status
 
         given = pair.last.state(status), Batched(self.step(age).anchor, 1)
         (x, directions), _ = run(in_lanes, given, status.shape, Cost(1, 2 * size))
@@ -187,22 +173,19 @@ class History(Memory):
             return dataclasses.replace(self, anchor=lanes.from_lanes(geometry.plus(new, -step), 1))
         own, last = belief._whole()._arrays, self.step(one)
         # The columns of two Cholesky factors stand for the same correlations.
-        before = Factored(own["root"][..., :d, :], own["slack"][..., :d, :d]).cholesky(
-            SMALLEST_PIVOT, order=1
-        )
-        finite = ~own["directions"][..., :d, :].any(-1) if "directions" in own else jnp.ones(d, bool)
+        before = Factored(own["root"][..., :d, :], own["slack"][..., :d, :d])
+        before = before.cholesky(SMALLEST_PIVOT, order=1)
         roots = [Batched(a, 2) for a in (before.root, before.slack, spread.root, spread.slack)]
-        arrays = map(
-            Batched, (*Readings.of(self.readings), *Transition.of(last.transition)), (2, 2, 1, 1, 2, 2, 1, 1)
-        )
-        given = list(arrays), roots, Batched(finite, 1), Batched(lanes.from_lanes(step, 1), 1)
-        inputs = given, Batched(belief.status, 0)
-        (readings, transition), _ = run(
-            lambda a: (_rescaled(geometry, *a[0]), a[1]), inputs, batch, Cost(1, d)
-        )
-        last = last._replace(
-            readings=joined(last.readings, readings.table(batch)), transition=transition.table(batch)
-        )
+        finite = ~own["directions"][..., :d, :].any(-1) if "directions" in own else jnp.ones(d, bool)
+        arrays = [*Readings.of(self.readings), *Transition.of(last.transition)]
+        arrays += [finite, lanes.from_lanes(step, 1)]
+        given = list(map(Batched, arrays, (2, 2, 1, 1, 2, 2, 1, 1, 1, 1))), roots, Batched(belief.status, 0)
+
+        def in_lanes(given: tuple[list[Array], list[Array], Array]) -> Outcome:
+            return _rescaled(geometry, *given[:2]), given[2]
+
+        (readings, transition), _ = run(in_lanes, given, batch, Cost(1, d))
+        last = Step(joined(last.readings, readings.table(batch)), transition.table(batch), *last[2:])
         return dataclasses.replace(self._with_step(one, last), readings=emptied(self.readings), anchor=mean)
 
     @property
@@ -210,23 +193,18 @@ class History(Memory):
         return self.start.table.shape[-2]
 
     def _row(self, age: Int[Array, "..."], spare: Array | None = None) -> Array:
-        return ((self.spare if spare is None else spare) + (self.lag + 1 - age).astype(jnp.uint32)) % (
-            self.lag + 1
-        )
+        spare, count = self.spare if spare is None else spare, self.lag + 1
+        return (spare + (count - age).astype(jnp.uint32)) % count
 
     def _with_present(self, transition: Array | None = None, observed: Array | bool = True) -> Array:
         """The rows."""
         transition = still(self._size, self.rows.dtype) if transition is None else transition
-        row = _end_to_end(
-            Step(self.readings, transition, self.anchor, jnp.asarray(observed, self.rows.dtype)),
-            self.spare.shape,
-        )
-        return _put(self.rows, row, self.spare)
+        step = Step(self.readings, transition, self.anchor, jnp.asarray(observed, self.rows.dtype))
+        return _put(self.rows, _end_to_end(step, self.spare.shape), self.spare)
 
     def _with_step(self, age: Int[Array, "..."], step: Step) -> "History":
-        return dataclasses.replace(
-            self, rows=_put(self.rows, _end_to_end(step, self.spare.shape), self._row(age))
-        )
+        rows = _put(self.rows, _end_to_end(step, self.spare.shape), self._row(age))
+        return dataclasses.replace(self, rows=rows)
 
     def _in_order(self, age: Int[Array, "..."]) -> tuple[Step, Bool[Array, "... steps"]]:
         """All the steps, oldest first; and which has this age."""
@@ -246,15 +224,19 @@ def _end_to_end(step: Step, batch: tuple[Any, ...]) -> Float[Array, "... size"]:
     return jnp.concatenate([a.reshape(*batch, math.prod(a.shape[len(batch) :])) for a in arrays], -1)
 
 
-def _rescaled(
-    geometry: Geometry, arrays: list[Array], roots: list[Array], finite: Array, step: Array
-) -> tuple[Readings, Transition]:
-    """In lanes: the present's readings as the last step's, and the transition to a state with a new root."""
-    (H, R, y, seen, A, Q, origin, offset), d = arrays, len(step)
+def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tuple[Readings, Transition]:
+    """In lanes: the present's readings as the last step's, and the transition to a state with a new root.
+
+    `roots` has the old root and slack, then the new. Only states that are `finite` keep their correlations.
+    """
+    H, R, y, seen, A, Q, origin, offset, finite, step = arrays
+    d = len(step)
     m, room, root = len(y), (0, len(A) - d), lanes.join(roots[::2], 0)
     slack = lanes.pad(roots[1], (0, d), (0, d)) + lanes.pad(roots[3], (d, 0), (d, 0))
+    # The new error is `gain` times the old, plus what is `left` where the old had no variance.
     matrix, left = regressed(Gaussian(0 * root[:, 0], root, slack), finite)
     gain = lanes.pad(lanes.matmul(-matrix[d:, :d], geometry.turn(step)), room, room)
+    # The readings and the new variables, as functions of the last step's. Then the second given the first.
     both = lanes.join([H, gain + lanes.pad(lanes.eye(room[1], A), (d, 0), (d, 0))], 0)
     shift = lanes.matvec(both, offset) - lanes.join_vectors([y, lanes.matvec(gain[:, :d], step)])
     x = transform(both, Gaussian(0 * offset, semidefinite_root(Q)[0], change(Q)))

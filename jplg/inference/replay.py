@@ -72,6 +72,8 @@ def _blocks(table: Float[Array, "..."]) -> tuple[Array, Array, Array]:
 
 
 class Replayed(NamedTuple):
+    """What `replayed` finds."""
+
     last: Moments
     log_likelihood: Float[Array, "..."]
     status: Int[Array, "..."]
@@ -98,23 +100,22 @@ def _by_pass(
     start: Moments, readings: Readings, transitions: Transition, root: Array | None = None
 ) -> Replayed:
     """If the last `root` is known, derivatives are those of that one."""
-    (H, R, y, seen), (A, Q, origin, offset), (own, slack, mean) = (
-        readings,
-        transitions,
-        _blocks(start.table[..., None, :, :]),
-    )
+    (H, R, y, seen), (A, Q, origin, offset) = readings, transitions
+    own, slack, mean = _blocks(start.table[..., None, :, :])
     room = A.shape[-1] - mean.shape[-1]
-    arrays = {"H": H, "R": R, "y": jnp.where(seen, y, jnp.nan)[..., None], "A": A, "Q": Q}
-    arrays |= {
+    arrays = {
+        "A": A,
+        "Q": Q,
         "state_offset": offset[..., None] - A @ origin[..., None],
+        "H": H,
+        "R": R,
+        "y": jnp.where(seen, y, jnp.nan)[..., None],
         "initial_mean": posing.padded(mean[..., None], room),
-    }
-    arrays |= {
         "initial_root": posing.padded(own, room, room),
         "initial_cov": posing.padded(slack, room, room),
+        "initial_scale": jnp.zeros((1, y.shape[-1], 1), y.dtype),
     }
     arrays |= {name: posing.shaped(a, DIFFUSE[name]) for name, a in start.diffuse.items()}
-    arrays["initial_scale"] = jnp.zeros((1, y.shape[-1], 1), y.dtype)
     if start.diffuse:
         arrays |= {"directions": posing.padded(arrays["directions"], room), "dynamics": lax.stop_gradient(A)}
     found = linear_pass("filter", posing.unchecked(arrays), posing.final_shapes(arrays))
