@@ -33,8 +33,11 @@ def sense(
     if isinstance(scheme, Kalman):
         return state, *_linear_readings(scheme, state, now, anchor, is_first, then), None
     geometry = scheme.geometry
-    step = geometry.minus(state.x.mean, anchor) if then is None else then.whole()[0].mean
-    x = state.x if then is None else charts.at_anchor(geometry, anchor, then.whole()[0])
+    if then is None:
+        x, step = state.x, geometry.minus(state.x.mean, anchor)
+    else:
+        earlier = then.whole()[0]
+        x, step = charts.at_anchor(geometry, anchor, earlier), earlier.mean
     after, reading, (slope, offset, noise), _ = scheme.sense(
         widen(state._replace(x=x), (state, x)), now, affine=True, triangular=True
     )
@@ -96,22 +99,18 @@ def _linear_readings(
     system, m, n = now.laws.system, scheme.m, scheme.n
     H, noise = system.matrix[:m], Noise(*(part[:m, :m] for part in system.noise))
     offset = system.shift(jnp.zeros_like(system.matrix[:, 0]))[:m]
-    expected, now_rejected = (
-        offset + lanes.matvec(H, anchor),
-        _rejected(scheme, state.rows(slice(n)), H, noise, offset, now),
-    )
+    expected, tested = offset + lanes.matvec(H, anchor), System(H, None, offset, noise)
     if scheme.correlated:  # Only a step's first reading shares noise with the process.
         own = _split_noise(scheme, system)[0]
         H = lanes.join([H, jnp.where(is_first, own.root, 0)], 1)
         noise = Noise(jnp.where(is_first, 0, noise.root), jnp.where(is_first, own.slack, noise.slack))
-    report = Report(_rejected(scheme, then, H, noise, expected, now) if then else now_rejected)
+    if then is not None:  # The gate then tests the earlier step's variables, and not the state.
+        tested = System(H, None, expected, noise)
+    report = Report()
+    if scheme.gate is not None:
+        predicted = tested.apply(state.rows(slice(n)) if then is None else then)
+        report = Report(scheme.rejected(predicted, tested.noise.root, now))
     return _accepted(H, noise.cov, now.y - expected, now, report), report
-
-
-def _rejected(
-    scheme: Kalman, state: State, H: Matrix, noise: Noise, offset: Vector, now: Series
-) -> Mask | None:
-    return scheme.rejected(System(H, None, offset, noise).apply(state), noise.root, now)
 
 
 def _linear_transition(scheme: Kalman, system: System, anchor: Vector) -> Transition:
