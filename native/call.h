@@ -13,7 +13,7 @@
 namespace jplg {
 
 // Raised whenever the slots or their meaning change, so that a stale build is refused.
-constexpr int kInterfaceVersion = 10;
+constexpr int kInterfaceVersion = 11;
 
 // In the order of `VERBS` in jplg/_native/library.py. `kScores` is the log-likelihood with its gradient.
 enum class Verb : std::uint8_t { kLogLikelihood, kScores, kFilter, kForecast, kSmooth, kStationary };
@@ -128,7 +128,7 @@ enum class Operation : std::uint8_t {
   kStep,
   kStepAdjoint,
   kCholeskyAdjoint,
-  kInverse,
+  kRegression,
   kJoin,
   kReplay,
   kInteriorPoint

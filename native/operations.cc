@@ -305,13 +305,31 @@ void cholesky_adjoint(Cursor<V>& io) {
   io.write(with_by_factor(by_slack, apart, root, inverse, arena));
 }
 
-// (lower, active) -> (inverse)
+// (the joint root of a value and x, their mean) -> (slope, the error's root, whether they hold)
+// They hold if every column is `resolved`, as in jplg/methods/sigma.py.
 template <class V>
-void inverse(Cursor<V>& io) {
-  const Matrix<V> lower = io.read_copy();
-  const Matrix<V> out = io.arena.template matrix<V>(lower.rows, lower.cols);
-  invert_lower(out, lower, io.read_mask());
-  io.write(out);
+void regression(Cursor<V>& io) {
+  const Matrix<V> joint = io.read();
+  const int e = io.peek(1).rows;
+  const int n = joint.rows - e;
+  const Matrix<V> mean = io.read().some_rows(e, n);
+  const Matrix<V> lower = copied(joint.some_rows(e, n).some_cols(0, n), io.arena);
+  const Matrix<V> root = copied(joint.some_rows(0, e), io.arena);
+  auto* resolved = io.arena.template take<Mask<V>>(n);
+  Mask<V> holds = true;
+  for (int i = 0; i < n; ++i) {
+    V variance = 0;
+    for (int j = 0; j <= i; ++j) variance += lower(i, j) * lower(i, j);
+    resolved[i] = lower(i, i) * lower(i, i) > V(kEpsilon) * variance + V(kSmallestVariance / kEpsilon) &&
+                  lower(i, i) > V(64 * kEpsilon) * abs(mean(i, 0));
+    holds = holds && resolved[i];
+  }
+  const Matrix<V> inverse = io.arena.template matrix<V>(n, n);
+  invert_lower(inverse, lower, resolved);
+  io.write(times(root.some_cols(0, n), inverse, io.arena));
+  clear(root.some_cols(0, n));
+  io.write(root);
+  io.write(select(holds, V(1), V(0)));
 }
 
 // (held, new) -> (table, rotation). The rotation may be empty.
@@ -368,8 +386,8 @@ void operate_on(const LaneCall& call, std::int64_t first, Arena& arena) {
       return step_adjoint(io);
     case Operation::kCholeskyAdjoint:
       return cholesky_adjoint(io);
-    case Operation::kInverse:
-      return inverse(io);
+    case Operation::kRegression:
+      return regression(io);
     case Operation::kJoin:
       return join(io);
     case Operation::kReplay:

@@ -18,7 +18,7 @@ OPERATIONS = (
     "step",
     "step adjoint",
     "cholesky adjoint",
-    "inverse",
+    "regression",
     "join",
     "replay",
     "interior point",

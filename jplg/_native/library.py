@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-VERSION = 10
+VERSION = 11
 """That of the interface, which native/call.h states."""
 
 VERBS = ("log_likelihood", "scores", "filter", "forecast", "smooth", "stationary")

@@ -207,14 +207,7 @@ def lower_root(root: Matrix) -> Matrix:
 def invert_lower(lower: Matrix, active: Mask) -> Matrix:
     """The inverse of the active rows and columns of a lower-triangular matrix, and zero elsewhere."""
     shape = jax.ShapeDtypeStruct(jnp.broadcast_shapes(lower.shape, active[None].shape), lower.dtype)
-    forms: Any = {"scan": _eliminated, "accelerator": _solved, "native": _inverted_natively}
-    return by_path(forms, shape, lax.stop_gradient(lower), active)
-
-
-def _inverted_natively(lower: Matrix, active: Mask) -> Matrix:
-    if len(lower) <= _FEW_ROWS:
-        return _eliminated(lower, active)
-    return operate("inverse", [lower, active], [(lower.shape[:2], lower.dtype)], lower.ndim - 2)[0]
+    return by_path({"scan": _eliminated, "accelerator": _solved}, shape, lax.stop_gradient(lower), active)
 
 
 def _solved(lower: Matrix, active: Mask) -> Matrix:

@@ -108,6 +108,23 @@ def test_filter():
 
 
 @slow
+def test_awkward_trajectories_are_remembered_alike_with_or_without_the_jacobian():
+    def run(p):
+        model, y, u = robot(p), p["y"], p["u"]
+        belief = jplg.initial_belief(model, lag=1).broadcast((COUNT,))
+        belief = jplg.predict(model, jplg.update(model, belief, y[:, 0], u[:, 0])[0], u[:, 1])
+        then = belief.past(1)
+        return belief._history.rows, then.status, then.mean, then.cov
+
+    # Sigma points resolve every direction of only some trajectories, and then of all.
+    some = awkward()
+    every = some | {"cov": some["cov"] + 0.01 * np.eye(3)}
+    cases = jax.tree.map(lambda *a: np.stack(a), some, every)
+    found, wanted = both("regression", lambda cases: jax.lax.map(run, cases), cases)
+    chex.assert_trees_all_close(*jax.tree.map(lambda a: a[:, 1:], (found, wanted)), rtol=1e-9, atol=1e-10)
+
+
+@slow
 def test_one_at_a_time_and_under_vmap():
     p = awkward() | {"Q": np.diag([0, 0.1, 0.1]), "cov": np.diag([0.1, 0, 0.1])}
     one = jax.jit(jax.grad(lambda p, y, u: jplg.log_likelihood(robot(p), y, u, method=METHODS["extended"])))

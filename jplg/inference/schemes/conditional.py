@@ -1,4 +1,4 @@
-"""One half of a time step, `function(x, inputs)` and its noise: made Gaussian, made affine, or drawn from."""
+"""One half of a time step, `function(x, inputs)` and its noise: made Gaussian, or drawn from."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,19 +10,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from jplg._jax.vanishing import change, first_order
+from jplg._jax.vanishing import change
 from jplg.core import lanes, rounding
 from jplg.core.cholesky import absorb
 from jplg.core.factored import semidefinite_root
-from jplg.core.gaussian import Conditioned, Gaussian, Noise, add_noise, transform, triangularized
+from jplg.core.gaussian import Conditioned, Gaussian, Noise
 from jplg.core.lanes import Mask, Matrix, Vector, matmul, outer
 from jplg.core.status import Status, first, flag
-from jplg.core.triangular import invert_lower, lower_root
+from jplg.core.triangular import lower_root
 from jplg.inference.schemes.base import State, not_finite, observe
 from jplg.methods.base import Image, Rule, affine_image, zeros
-from jplg.methods.sigma import resolved
-from jplg.methods.traced import Function, Traced, at_points, rough_jacobian
-from jplg.methods.unresolved import smooth_jacobian
+from jplg.methods.traced import Function, Traced, at_points
 
 
 class Conditional(eqx.Module):
@@ -80,23 +78,6 @@ class Laws(NamedTuple):
     settings: Any = None
 
 
-class Affine(NamedTuple):
-    """`slope @ x + offset + noise`."""
-
-    slope: Matrix
-    offset: Vector
-    noise: Noise
-
-    def image(self, x: Gaussian) -> Image:
-        return affine_image(lanes.matvec(self.slope, x.mean) + self.offset, self.slope, x, True)
-
-    def turned(self, matrix: Matrix) -> "Affine":
-        """The law of `matrix` times the value."""
-        error = triangularized(transform(matrix, Gaussian(self.offset, *self.noise)))
-        noise = Noise(lax.stop_gradient(error.root), change(error.cov))
-        return Affine(matmul(matrix, self.slope), error.mean, noise)
-
-
 def with_input(laws: PyTree, u: Vector) -> PyTree:
     """One step's laws, in lanes, with another input for each `Conditional` among them."""
 
@@ -147,67 +128,6 @@ def settle(image: Image, noise: Noise) -> tuple[Image, Noise]:
     return Image(Gaussian(x.mean, root, change(cov)), image.slope, status=status), no_noise(
         len(noise.root), root
     )
-
-
-def linearise(law: Conditional, image: Image, noise: Noise) -> tuple[Affine, Int[Array, "..."]]:
-    """The affine conditional that has the same joint image: a regression, whose error joins the noise."""
-    if (source := image.source) and source.exact:
-        offset = image.joint.mean[: law.size] - lanes.matvec(source.matrix, source.x.mean)
-        return Affine(source.matrix, offset, noise), jnp.asarray(image.status, jnp.int32)
-    slope = _regression(law, image) if image.slope is None else image.slope
-    error = transform(_less(slope), image.joint)
-    image, noise = settle(image._replace(joint=error), noise)
-    total = add_noise(image.joint, noise)
-    noise = Noise(lax.stop_gradient(total.root), change(total.cov))
-    return Affine(slope, error.mean, noise), jnp.asarray(image.status, jnp.int32)
-
-
-def _regression(law: Conditional, image: Image) -> Matrix:
-    """The slope whose error is uncorrelated with x: the Jacobian, and a correction where x has variance."""
-    e, joint, by_points = law.size, image.joint, image.noise_slack is not None
-    x = joint.rows(slice(e, None))
-    n = len(x.mean)
-    point = x.mean if law.additive else _followed_by(x, law.noise).mean
-    lower = lax.stop_gradient(x.root[:, :n])
-    whitener = invert_lower(lower, resolved(x.mean, lower))
-    white = matmul(whitener, x.root)
-
-    def with_white(slack: Matrix) -> Matrix:
-        return first_order(slack, lanes.transpose(whitener))
-
-    if by_points:  # Their slack follows the Jacobian, and so has no part in its error.
-        slope = smooth_jacobian(law.function.call, point, law.inputs, e)[:, :n]
-        exact = _is_rounding(*lax.stop_gradient((slope, joint)))
-        slope = jnp.where(exact.any(0), slope, lax.stop_gradient(slope))
-        cross = outer(jnp.where(exact[None], 0, matmul(_less(slope), joint.root)), white)
-    else:
-        slope = rough_jacobian(law.function.call, point, law.inputs)[:, :n]
-        error = matmul(_less(slope), joint.root)
-        cross = outer(error, white) + with_white(change(matmul(_less(slope), joint.slack[:, e:])))
-    own, correction = outer(x.root, white) + with_white(x.slack), matmul(cross, whitener)
-    # The whitener is constant, so that is only the value. Each pass adds an order of derivatives.
-    for _ in range(2):
-        correction = correction + matmul(cross - matmul(correction, own), whitener)
-    return slope + correction
-
-
-def _is_rounding(slope: Matrix, joint: Gaussian) -> Mask:
-    """The columns of the root in which the Jacobian's error is rounding, if a small pivot would magnify that.
-
-    A pivot counts as small beside one, or beside a value that it moves.
-    """
-    (e, n), eps, moves = slope.shape[:2], jnp.finfo(slope.dtype).eps, jnp.abs(slope)
-    sizes = jnp.abs(joint.mean) + jnp.abs(joint.root).sum(1)
-    terms = (sizes[:e] + lanes.matvec(moves, sizes[e:]))[:, None]
-    pivots = lanes.diagonal(joint.root[e:, :n]) / eps**0.4
-    small = (pivots < 1).any(0) | ((moves > 0) & (moves * pivots[None] < terms)).any((0, 1))
-    agrees = (jnp.abs(matmul(_less(slope), joint.root)) <= 8 * eps * terms).all(0)
-    return small & agrees & (lanes.pattern(np.arange(len(agrees))[:, None], slope)[:, 0] < n)
-
-
-def _less(slope: Matrix) -> Matrix:
-    """The matrix that takes (value, x) to `value - slope @ x`."""
-    return lanes.join([lanes.eye(len(slope), slope), -slope], 1)
 
 
 def draw(law: Conditional, x: Matrix, normal: Matrix) -> tuple[Matrix, Int[Array, "..."]]:

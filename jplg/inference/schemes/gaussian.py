@@ -32,16 +32,9 @@ from jplg.inference.schemes.base import (
     observe,
     outliers,
 )
-from jplg.inference.schemes.conditional import (
-    Affine,
-    Conditional,
-    Laws,
-    approximate,
-    linearise,
-    no_noise,
-    settle,
-)
+from jplg.inference.schemes.conditional import Conditional, Laws, approximate, no_noise, settle
 from jplg.inference.schemes.laws import laws_of
+from jplg.inference.schemes.linearising import Affine, linearise
 from jplg.methods.base import Image, zeros
 from jplg.methods.extended import Extended
 from jplg.methods.options import MethodPlan
@@ -130,7 +123,7 @@ class GaussianFilter(Halves):
         law, line = charts.anchored(laws.transition, anchor, target), None
         image, noise = approximate(law, self.plan.rule, step, affine)
         if affine:
-            line, status = linearise(law, image, noise)
+            line, status = linearise(law, image, noise, self.plan.smooths)
             source = image.source._replace(jointly=False) if image.source and image.source.exact else None
             image = image._replace(joint=image.joint.rows(slice(law.size)), status=status, source=source)
         image, noise = settle(image, noise)
@@ -210,7 +203,7 @@ class GaussianFilter(Halves):
             after, result = _condition(state, image, noise, innovation, seen, triangular)
             log_likelihood, residual = result.log_likelihood, result.residual
             if affine:
-                line, status = iteration.line_near(sensor, image, noise, y)
+                line, status = linearise(sensor, image, noise, plan.smooths, y)
                 after = after.failing(status)
         after = after.failing(flag(~jnp.isfinite(log_likelihood), Status.NOT_FINITE))
         residual, report = jnp.where(seen, residual, jnp.nan), Report(rejected, last_move=move)
@@ -226,7 +219,8 @@ class GaussianFilter(Halves):
 
         def again(found: Any, _: None) -> tuple[Any, None]:
             last, *_, last_move = found
-            line, status = iteration.line_near(sensor, *approximate(sensor, plan.rule, last.x, True), y)
+            line, status = linearise(sensor, *approximate(sensor, plan.rule, last.x, True), True, y)
+            line = line.triangular()
             image = line.image(prior.x)._replace(status=last.failing(status).status)
             after, result = _condition(prior, image, line.noise, y - image.joint.mean[:m], seen)
             step = after.x.mean - last.x.mean

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jplg._jax.vanishing import change
 from jplg.core import lanes
@@ -26,26 +26,18 @@ from jplg.inference.batch import choose, differentiable_where, widen
 from jplg.inference.problem import Problem
 from jplg.inference.scan import scan
 from jplg.inference.schemes.base import Posterior, State
-from jplg.inference.schemes.conditional import Affine, Conditional, approximate, linearise, without_noise
+from jplg.inference.schemes.conditional import Conditional, approximate, without_noise
+from jplg.inference.schemes.linearising import Affine, linearise
 from jplg.inference.schemes.system import System
-from jplg.methods.base import Image, Rule
+from jplg.methods.base import Rule
 from jplg.methods.options import MethodPlan
 
 _FRACTIONS = np.array([0, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64, 1 / 256, 1 / 2048])
 
 
-def line_near(
-    law: Conditional, image: Image, noise: Noise, target: Vector
-) -> tuple[Affine, Int[Array, "..."]]:
-    """The affine law, with its angles on the same turn as the target's."""
-    line, status = linearise(law, image, noise)
-    value = image.joint.mean[: len(target)]
-    return line._replace(offset=line.offset + (law.function.range.nearest(value, target) - value)), status
-
-
 def as_system(sensor: Affine, transition: Affine) -> System:
     after, before = (0, len(transition.offset)), (len(sensor.offset), 0)
-    parts = zip(sensor.noise, transition.noise, strict=True)
+    parts = zip(sensor.triangular().noise, transition.triangular().noise, strict=True)
     noise = Noise(*(lanes.pad(v, after, after) + lanes.pad(w, before, before) for v, w in parts))
     offset = lanes.join_vectors([sensor.offset, transition.offset])
     return System(lanes.join([sensor.slope, transition.slope], 0), None, offset, noise)
@@ -165,9 +157,9 @@ def _linearise(rule: Rule, state: State, given: Any) -> tuple[State, None, Syste
     now, mean, following, cov = given
     root, valid = semidefinite_root(cov)
     x = Gaussian(mean, root, change(cov))
-    sensor, sensing = line_near(now.laws.sensor, *approximate(now.laws.sensor, rule, x, True), now.y)
-    transition, moving = line_near(
-        now.laws.transition, *approximate(now.laws.transition, rule, x, True), following
+    sensor, sensing = linearise(now.laws.sensor, *approximate(now.laws.sensor, rule, x, True), True, now.y)
+    transition, moving = linearise(
+        now.laws.transition, *approximate(now.laws.transition, rule, x, True), True, following
     )
     state = state.failing(flag(~valid, Status.INDEFINITE), sensing, moving)
     return state, None, widen(as_system(sensor, transition), state)
