@@ -306,7 +306,7 @@ void cholesky_adjoint(Cursor<V>& io) {
 }
 
 // (the joint root of a value and x, their mean) -> (slope, the error's root, whether they hold)
-// They hold if every column is `resolved`, as in jplg/methods/sigma.py.
+// They hold if each of x's columns is zero, or `resolved` as in jplg/methods/sigma.py.
 template <class V>
 void regression(Cursor<V>& io) {
   const Matrix<V> joint = io.read();
@@ -322,7 +322,9 @@ void regression(Cursor<V>& io) {
     for (int j = 0; j <= i; ++j) variance += lower(i, j) * lower(i, j);
     resolved[i] = lower(i, i) * lower(i, i) > V(kEpsilon) * variance + V(kSmallestVariance / kEpsilon) &&
                   lower(i, i) > V(64 * kEpsilon) * abs(mean(i, 0));
-    holds = holds && resolved[i];
+    Mask<V> is_zero = true;
+    for (int k = i; k < n; ++k) is_zero = is_zero && lower(k, i) == V(0);
+    holds = holds && (resolved[i] || is_zero);
   }
   const Matrix<V> inverse = io.arena.template matrix<V>(n, n);
   invert_lower(inverse, lower, resolved);

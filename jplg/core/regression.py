@@ -9,19 +9,21 @@ from jaxtyping import Array
 from jplg._jax.vanishing import change
 from jplg.core import lanes
 from jplg.core.gaussian import Gaussian
-from jplg.core.lanes import Mask, Matrix
+from jplg.core.lanes import Mask, Matrix, Vector
 
 
-def regressed(x: Gaussian, known: Mask, carried: Matrix | None = None) -> tuple[Matrix, Gaussian]:
+def regressed(
+    x: Gaussian, known: Mask, carried: Matrix | None = None, least: Vector | float = 0
+) -> tuple[Matrix, Gaussian]:
     """Take from each variable its regression on some of the first: the matrix that does so, and the rest.
 
-    This is Gram-Schmidt on the rows of the root. It passes over a variable that the earlier ones determine.
-    If a matrix is `carried`, the first result is the product with that.
+    This is Gram-Schmidt on the rows of the root. It passes over a variable that the earlier ones determine,
+    or leave with under its `least` variance. If a matrix is `carried`, the first result is multiplied by it.
     """
     carried = lanes.eye(len(x.root), x.root) if carried is None else carried
     limits, width = jnp.finfo(x.root.dtype), x.root.shape[1]
     rounding = (64 * limits.eps) ** 2 * (x.root**2).sum(1) + (4 * limits.eps * x.mean) ** 2
-    rounding = lax.stop_gradient(rounding + limits.tiny**0.5)
+    rounding = lax.stop_gradient(rounding + least + limits.tiny**0.5)
 
     def eliminate(carry: tuple[Matrix, Matrix], k: Array) -> tuple[tuple[Matrix, Matrix], None]:
         rows, slack = carry[0], change(carry[1])

@@ -32,7 +32,7 @@ from jplg.core.status import first
 from jplg.inference.batch import Batched, Cost, Outcome, run, widen
 from jplg.inference.belief import INFORMATION, Belief, Memory, before_first, unless_failed
 from jplg.inference.posing import padded
-from jplg.inference.readings import Readings, Table, emptied, joined, no_readings, stacked
+from jplg.inference.readings import Readings, Table, covariance, emptied, joined, no_readings, stacked
 from jplg.inference.replay import Moments, Replayed, Transition, after_step, replayed, still
 from jplg.inference.schemes import charts
 from jplg.inference.schemes.base import State
@@ -178,8 +178,12 @@ class History(Memory):
         roots = [Batched(a, 2) for a in (before.root, before.slack, spread.root, spread.slack)]
         finite = ~own["directions"][..., :d, :].any(-1) if "directions" in own else jnp.ones(d, bool)
         arrays = [*Readings.of(self.readings), *Transition.of(last.transition)]
-        arrays += [finite, lanes.from_lanes(step, 1)]
-        given = list(map(Batched, arrays, (2, 2, 1, 1, 2, 2, 1, 1, 1, 1))), roots, Batched(belief.status, 0)
+        arrays += [finite, *(lanes.from_lanes(a, 1) for a in (step, geometry.split(old)[1]))]
+        given = (
+            list(map(Batched, arrays, (2, 2, 1, 1, 2, 2, 1, 1, 1, 1, 1))),
+            roots,
+            Batched(belief.status, 0),
+        )
 
         def in_lanes(given: tuple[list[Array], list[Array], Array]) -> Outcome:
             return _rescaled(geometry, *given[:2]), given[2]
@@ -229,12 +233,15 @@ def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tu
 
     `roots` has the old root and slack, then the new. Only states that are `finite` keep their correlations.
     """
-    H, R, y, seen, A, Q, origin, offset, finite, step = arrays
+    H, R, y, seen, A, Q, origin, offset, finite, step, mean = arrays
     d = len(step)
     m, room, root = len(y), (0, len(A) - d), lanes.join(roots[::2], 0)
     slack = lanes.pad(roots[1], (0, d), (0, d)) + lanes.pad(roots[3], (d, 0), (d, 0))
     # The new error is `gain` times the old, plus what is `left` where the old had no variance.
-    matrix, left = regressed(Gaussian(0 * root[:, 0], root, slack), finite)
+    # The gain would magnify a replay's rounding, so a variance that is tiny beside these counts as none.
+    eps, (old, new) = jnp.finfo(Q.dtype).eps, jnp.split((root**2).sum(1), 2)
+    least = eps**0.7 * old + eps * new + eps**1.5 * lanes.diagonal(Q)[:d] + (64 * eps * mean) ** 2
+    matrix, left = regressed(Gaussian(0 * root[:, 0], root, slack), finite, least=jnp.tile(least, (2, 1)))
     gain = lanes.pad(lanes.matmul(-matrix[d:, :d], geometry.turn(step)), room, room)
     # The readings and the new variables, as functions of the last step's. Then the second given the first.
     both = lanes.join([H, gain + lanes.pad(lanes.eye(room[1], A), (d, 0), (d, 0))], 0)
@@ -243,8 +250,11 @@ def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tu
     x = with_noise(x, Noise(semidefinite_root(R)[0], change(R)))
     before = lanes.join([lanes.matmul(both, A), shift[:, None]], 1)
     after, rest = regressed(x, seen, before)
-    cov = rest.rows(slice(m, None)).cov + lanes.pad(left.rows(slice(d, None)).cov, room, room)
+    cov = covariance(rest.rows(slice(m, None))) + lanes.pad(covariance(left.rows(slice(d, None))), room, room)
     readings = Readings(
-        before[:m, :-1], x.rows(slice(m)).cov, lanes.matvec(before[:m, :-1], origin) - before[:m, -1], seen
+        before[:m, :-1],
+        covariance(x.rows(slice(m))),
+        lanes.matvec(before[:m, :-1], origin) - before[:m, -1],
+        seen,
     )
     return readings, Transition(after[m:, :-1], cov, origin, after[m:, -1])

@@ -46,6 +46,12 @@ class Readings(NamedTuple):
         return jnp.concatenate([Batched(a.astype(y.dtype), 2).broadcast(batch) for a in parts], -1)
 
 
+def covariance(x: Gaussian | Noise) -> lanes.Matrix:
+    """In lanes. It could not be factored again if a variance underflowed while its covariances did not."""
+    root = jnp.where(abs(x.root) > 2 * jnp.finfo(x.root.dtype).tiny ** 0.5, x.root, change(x.root))
+    return lanes.outer(root, root) + x.slack
+
+
 def no_readings(rows: int, size: int, dtype: Any) -> Table:
     return jnp.asarray(np.eye(rows, size + rows + 2, size, dtype))
 

@@ -1,5 +1,7 @@
 """Late readings where a covariance is singular or infinite, and more of them than a step has rows for."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -158,3 +160,51 @@ def test_an_edit_keeps_what_the_present_had_read():
     plain, found = (jplg.update(model, a, -1.0, age=1) for a in (belief, edited))
     wanted = 7 + 2 * (plain[0].mean - belief.mean), 4 * plain[0].cov, plain[1]
     chex.assert_trees_all_close((found[0].mean, found[0].cov, found[1]), wanted, atol=1e-12)
+
+
+@jax.jit(static_argnums=0)
+def edited_midway(linear, arrays, y, more):
+    """Each step's belief, and what running the remembered steps again makes of it."""
+    A, H = arrays["A"], arrays["H"]
+    noises = {name: arrays[name] for name in ("Q", "R", "initial_mean", "initial_cov")}
+    if linear:
+        model = jplg.LDS(A=A, H=H, **noises)
+    else:
+        model = jplg.Nonlinear(f=lambda x, u: A @ x, h=lambda x, u: H @ x, **noises)
+
+    def step(belief, t):
+        belief = jplg.update(model, belief, y[t])[0]
+        belief = jax.lax.cond(t == 8, lambda: belief.replace(cov=2 * belief.cov + more), lambda: belief)
+        return jplg.predict(model, belief), [(a.mean, a.cov) for a in (belief, belief.past(0))]
+
+    return jax.lax.scan(step, jplg.initial_belief(model, lag=LAG), jnp.arange(STEPS))[1]
+
+
+@pytest.mark.parametrize(("linear", "wide"), [(True, True), (False, False)])
+def test_singular_covariances_are_remembered_through_an_edit(linear, wide):
+    for kind, seed in itertools.product(["hidden", "decaying", "ARMA"], range(60)):
+        arrays, units, y, *_ = hard_case(kind, seed)
+        with jax.enable_x64(wide):
+            found = edited_midway(linear, arrays, y, np.diag(units**2) / 10)
+        scaled = [(np.array(mean) / units, np.array(cov) / np.outer(units, units)) for mean, cov in found]
+        chex.assert_tree_all_finite(scaled)
+        chex.assert_trees_all_close(*scaled, rtol=0, atol=1e-6 if wide else 1e-2)
+
+
+def test_sigma_points_remember_a_state_that_decays_until_its_variance_underflows(float32):
+    A, Q = np.array([[0.1, 0], [1, 0.9]]), np.diag([0, 1.0])
+    arrays = dict(A=A, H=np.ones((1, 2)), Q=Q, R=np.eye(1), initial_mean=np.ones(2), initial_cov=np.eye(2))
+    model = jplg.Nonlinear(
+        f=lambda x, u: jnp.array([0.1 * x[0], x[0] + 0.9 * x[1]]),
+        h=lambda x, u: x.sum(keepdims=True),
+        **{name: a for name, a in arrays.items() if name not in "AH"},
+    )
+
+    def step(belief, y):
+        belief = jplg.update(model, jplg.predict(model, belief), y, age=1)[0]
+        return belief, belief.mean
+
+    y = oracle.random_data(0, (30, 1))
+    found = jax.lax.scan(step, jplg.initial_belief(model, lag=2), y)[1]
+    wanted = jplg.filter(jplg.LDS(**arrays), y).mean
+    np.testing.assert_allclose(found, np.array(wanted) @ A.T, atol=1e-4)

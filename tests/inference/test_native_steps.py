@@ -108,17 +108,18 @@ def test_filter():
 
 
 @slow
-def test_awkward_trajectories_are_remembered_alike_with_or_without_the_jacobian():
+def test_awkward_trajectories_take_a_late_reading_with_or_without_the_jacobian():
     def run(p):
         model, y, u = robot(p), p["y"], p["u"]
         belief = jplg.initial_belief(model, lag=1).broadcast((COUNT,))
         belief = jplg.predict(model, jplg.update(model, belief, y[:, 0], u[:, 0])[0], u[:, 1])
-        then = belief.past(1)
-        return belief._history.rows, then.status, then.mean, then.cov
+        belief, score = jplg.update(model, belief, y[:, 1], u[:, 0], age=1)
+        return belief.status, belief.mean, belief.cov, score
 
-    # Sigma points resolve every direction of only some trajectories, and then of all.
+    # Some variances are too small for sigma points. Then none is, though one state may be known.
     some = awkward()
-    every = some | {"cov": some["cov"] + 0.01 * np.eye(3)}
+    kept = np.arange(3) != np.arange(COUNT)[:, None] % 4
+    every = some | {"cov": (some["cov"] + 0.01 * np.eye(3)) * kept[:, None] * kept[..., None]}
     cases = jax.tree.map(lambda *a: np.stack(a), some, every)
     found, wanted = both("regression", lambda cases: jax.lax.map(run, cases), cases)
     chex.assert_trees_all_close(*jax.tree.map(lambda a: a[:, 1:], (found, wanted)), rtol=1e-9, atol=1e-10)

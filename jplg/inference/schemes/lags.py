@@ -16,7 +16,7 @@ from jplg.core.gaussian import Noise, transform, triangularized, with_noise
 from jplg.core.lanes import Mask, Matrix, Scalar, Vector
 from jplg.inference.batch import widen
 from jplg.inference.problem import Series
-from jplg.inference.readings import Readings
+from jplg.inference.readings import Readings, covariance
 from jplg.inference.replay import Transition
 from jplg.inference.schemes import charts
 from jplg.inference.schemes.base import Report, State, not_finite
@@ -45,11 +45,12 @@ def sense(
     y = now.y - (lanes.matvec(slope, point) + offset) + lanes.matvec(H, step)
     after = after._replace(x=after.x._replace(mean=geometry.wrap(after.x.mean)))
     # A filter judges rounding by what a row has held before, and here that may be another sensor's reading.
-    variances = lax.stop_gradient(lanes.diagonal(noise.cov))
+    # So each is in units of its noise, unless that is none, or only the rounding that sigma points leave.
+    variances = lanes.diagonal(noise.cov + jnp.finfo(y.dtype).eps * reading.cov)
+    variances = lax.stop_gradient(variances)
     weight = lax.rsqrt(jnp.where(variances > 0, variances, 1))
-    readings = _accepted(
-        weight[:, None] * H, weight[:, None] * noise.cov * weight[None], weight * y, now, reading.report
-    )
+    R = covariance(Noise(weight[:, None] * noise.root, weight[:, None] * noise.slack * weight[None]))
+    readings = _accepted(weight[:, None] * H, R, weight * y, now, reading.report)
     return after, readings, reading.report, reading.log_likelihood
 
 
@@ -60,7 +61,7 @@ def advance(scheme: Any, state: State, now: Series, anchor: Vector) -> tuple[Sta
     after, (slope, _, noise) = scheme.move(state, now.laws, affine=True)
     step = scheme.geometry.minus(state.x.mean, anchor)
     A = lanes.matmul(slope, scheme.geometry.turn(step))
-    return after, Transition(A, noise.cov, step, jnp.zeros_like(step)), after.x.mean
+    return after, Transition(A, covariance(noise), step, jnp.zeros_like(step)), after.x.mean
 
 
 def present(

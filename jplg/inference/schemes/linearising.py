@@ -91,10 +91,10 @@ def _regressed(law: Conditional, image: Image, precise: bool) -> tuple[Matrix, G
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _FromPoints(Operation):
-    """The slope and the error's root. If sigma points resolve every direction, they need no Jacobian.
+    """The slope and the error's root. If sigma points resolve all of x's variance, they need no Jacobian.
 
-    A small pivot then magnifies the slope's rounding, but x moves as little that way. A derivative by that
-    variance would see the rounding. So derivatives ask for a record, which is empty, and get the definition.
+    The slope is then right only as far as x moves: a small pivot magnifies its rounding, and where there is
+    no variance it is zero. Derivatives would see that, so they get the definition, by an empty record.
     """
 
     structure: Callable[[Arrays], tuple[Conditional, Gaussian]]
