@@ -43,46 +43,90 @@ Matrix<V> root_of(const Matrix<V> cov, Arena& arena) {
   return root;
 }
 
-// As `_rotation` in readings.py.
+// As `without_rounding` in jplg/core/diffuse.py.
 template <class V>
-Matrix<V> rotation_of(const Readings<V>& all, Arena& arena) {
-  const int rows = all.H.rows;
+V unless_rounding(const V& result, const V& terms) {
+  return select(abs(result) <= V((sizeof(Real) == 8 ? 8192 : 128) * kEpsilon) * terms, V(0), result);
+}
+
+// Swaps the next pivot into row `place`. Each row is [H, the elimination so far, whether it is noiseless].
+template <class V, class Free>
+void swap_pivot(const Matrix<V> rows, int n, int place, Free is_free) {
+  V largest = -1;
+  V chosen = static_cast<Real>(place);
+  Mask<V> found_noiseless = false;
+  for (int i = 0; i < rows.rows; ++i) {
+    if (!is_free(i)) continue;
+    const V size = largest_in_row(rows.some_cols(0, n), i);
+    const Mask<V> noiseless = rows(i, rows.cols - 1) != V(0) && size > V(0);
+    const Mask<V> better = (noiseless && !found_noiseless) || (size > largest && (noiseless || !found_noiseless));
+    largest = select(better, size, largest);
+    chosen = select(better, V(static_cast<Real>(i)), chosen);
+    found_noiseless = found_noiseless || noiseless;
+  }
+  for (int i = 0; i < rows.rows; ++i) {
+    const Mask<V> swaps = chosen == V(static_cast<Real>(i));
+    if (!any(swaps)) continue;
+    for (int j = 0; j < rows.cols; ++j) {
+      const V own = rows(i, j);
+      rows(i, j) = select(swaps, rows(place, j), own);
+      rows(place, j) = select(swaps, own, rows(place, j));
+    }
+  }
+}
+
+// As `_elimination` in readings.py.
+template <class V>
+Matrix<V> elimination(const Readings<V>& all, Arena& arena) {
+  const int count = all.H.rows;
   const int n = all.H.cols;
-  const Matrix<V> largest = arena.zeros<V>(n, 1);
-  each_entry(all.H, [&](int i, int j) {
-    largest[j] = max(largest[j], select(all.R(i, i) > V(0), abs(all.H(i, j)) / sqrt(all.R(i, i)), V(0)));
-  });
-  const Matrix<V> work = arena.zeros<V>(n + rows, rows);
-  for (int i = 0; i < rows; ++i) {
-    V share = 0;
-    for (int j = 0; j < n; ++j) share = max(share, select(largest[j] > V(0), abs(all.H(i, j)) / largest[j], V(0)));
-    work(n + i, i) = V(1) / select(all.R(i, i) > V(0), sqrt(all.R(i, i)), select(share > V(0), share, V(1)));
-    for (int j = 0; j < n; ++j) work(j, i) = work(n + i, i) * all.H(i, j);
+  const Matrix<V> rows = arena.zeros<V>(count, n + count + 1);
+  for (int i = 0; i < count; ++i) {
+    rows(i, n + i) = V(1) / sqrt(select(all.R(i, i) > V(0), all.R(i, i), V(1)));
+    rows(i, n + count) = select(all.R(i, i) > V(0), V(0), V(1));
+    for (int j = 0; j < n; ++j) rows(i, j) = rows(i, n + i) * all.H(i, j);
   }
-  V* row = arena.take<V>(rows);
-  for (int j = 0; j < n; ++j) {
-    const V sign = select(work(j, j) < V(0), V(-1), V(1));
-    for (int i = 0; i < work.rows; ++i) work(i, j) = sign * work(i, j);
-    reflect<V>({&work(0, j), &work(0, j), work.some_cols(j + 1, rows - j - 1), j, true}, row);
+  for (int place = count - n; place < count; ++place) {
+    const auto is_free = [&](int i) { return i < count - n || i >= place; };
+    swap_pivot(rows, n, place, is_free);
+    for (int i = 0; i < count; ++i) {
+      if (i == place || !is_free(i)) continue;
+      V largest = 0;
+      V multiple = 0;
+      for (int j = 0; j < n; ++j) {
+        multiple = select(abs(rows(place, j)) > largest, rows(i, j) / rows(place, j), multiple);
+        largest = max(largest, abs(rows(place, j)));
+      }
+      for (int j = 0; j < n + count; ++j) {
+        const V part = multiple * rows(place, j);
+        rows(i, j) = unless_rounding<V>(rows(i, j) - part, abs(rows(i, j)) + abs(part));
+      }
+    }
   }
-  const Matrix<V> rotation = arena.zeros<V>(rows, rows);
-  each_entry(rotation, [&](int i, int j) { rotation(i, j) = work(n + j, rows - 1 - i); });
-  return rotation;
+  return copied(rows.some_cols(n, count), arena);
 }
 
 // As `_compressed` there, into the last rows of a table of zeros.
 template <class V>
-void compress(const Readings<V>& out, const Readings<V>& all, const Matrix<V> rotation, Arena& arena) {
+void compress(const Readings<V>& out, const Readings<V>& all, const Matrix<V> matrix, Arena& arena) {
   const int n = all.H.cols;
   const int k = all.H.rows - n;
   const int first = out.H.rows - n - 1;
   auto* seen = arena.take<Mask<V>>(k);
   std::fill_n(seen, k, Mask<V>(true));
-  const Matrix<V> noise = times(rotation, root_of(all.R, arena), arena);
+  const Matrix<V> noise = times(matrix, root_of(all.R, arena), arena);
   const Rotated<V> found = rotate_step(noise, k + n, arena.zeros<V>(k, k), seen, k, false, arena);
-  const Matrix<V> y = times(rotation, all.y, arena);
+  const Matrix<V> y = times(matrix, all.y, arena);
   const Matrix<V> explained = times(found.gain, times(found.whitener, y.some_rows(0, k), arena), arena);
-  place(out.H, first, times(copied(rotation.some_rows(k, n), arena), all.H, arena));
+  each_entry(out.H.some_rows(first, n), [&](int i, int j) {
+    V sum = 0;
+    V terms = 0;
+    for (int r = 0; r < all.H.rows; ++r) {
+      sum += matrix(k + i, r) * all.H(r, j);
+      terms += abs(matrix(k + i, r) * all.H(r, j));
+    }
+    out.H(first + i, j) = unless_rounding(sum, terms);
+  });
   for (int i = 0; i < out.H.rows; ++i) {
     out.R(i, i) = 1;
     out.seen(i, 0) = i < first ? 0 : 1;
@@ -91,7 +135,7 @@ void compress(const Readings<V>& out, const Readings<V>& all, const Matrix<V> ro
   for (int i = 0; i <= n; ++i) out.y(first + i, 0) = i < n ? y[k + i] - explained[i] : V(1);
 }
 
-// As `joined` there. Gives the table and the rotation.
+// As `joined` there. Gives the table and the elimination.
 template <class V>
 std::pair<Matrix<V>, Matrix<V>> joined(const Matrix<V> held, const Readings<V>& fresh, Arena& arena) {
   const int rows = held.rows;
@@ -103,11 +147,11 @@ std::pair<Matrix<V>, Matrix<V>> joined(const Matrix<V> held, const Readings<V>& 
   const Mask<V> full = some && all.any_seen(more);
   Readings<V>(held).put(0, all, rows, some);
   if (!any(full)) return {held, arena.zeros<V>(rows + more, rows + more)};
-  const Matrix<V> rotation = rotation_of(all, arena);
+  const Matrix<V> matrix = elimination(all, arena);
   const Readings<V> compressed(arena.zeros<V>(rows, held.cols));
-  compress(compressed, all, rotation, arena);
+  compress(compressed, all, matrix, arena);
   Readings<V>(held).put(0, compressed, rows, full);
-  return {held, rotation};
+  return {held, matrix};
 }
 
 // As `after_step` in replay.py, in place.

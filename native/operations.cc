@@ -334,13 +334,13 @@ void regression(Cursor<V>& io) {
   io.write(select(holds, V(1), V(0)));
 }
 
-// (held, new) -> (table, rotation). The rotation may be empty.
+// (held, new) -> (table, elimination). The second may be empty.
 template <class V>
 void join(Cursor<V>& io) {
   const Matrix<V> held = io.read_copy();
-  const auto [table, rotation] = joined(held, Readings<V>(io.read()), io.arena);
+  const auto [table, matrix] = joined(held, Readings<V>(io.read()), io.arena);
   io.write(table);
-  io.write(rotation.some_rows(0, io.peek().rows));
+  io.write(matrix.some_rows(0, io.peek().rows));
 }
 
 // (start, readings, transition) -> (start, the readings emptied)

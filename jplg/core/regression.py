@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jplg._jax.vanishing import change
 from jplg.core import lanes
+from jplg.core.diffuse import less
 from jplg.core.gaussian import Gaussian
 from jplg.core.lanes import Mask, Matrix, Vector
 
@@ -31,7 +32,7 @@ def regressed(
         usable = known[k] & (cross[k] > rounding[k])
         slope = jnp.where(usable, cross / jnp.where(usable, cross[k], 1), 0)[:, None]
         half = lanes.transpose(slack - slope * slack[k])
-        return (rows - slope * rows[k], change(half - slope * half[k])), None
+        return (less(rows, slope * rows[k]), change(half - slope * half[k])), None
 
     rows = lanes.join([x.root, x.mean[:, None], carried], 1)
     shape = jnp.broadcast_shapes(known.shape[1:], rows.shape[2:], x.slack.shape[2:])

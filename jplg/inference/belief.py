@@ -193,7 +193,7 @@ class Belief(Batchable):
 
         A new mean clears a failure, if the covariance is finite or is given too. Earlier states keep their
         means, their covariances and their correlations with this one, unless the belief had failed. A
-        direction whose variance was lost in rounding has no correlation to keep.
+        direction whose variance was negligible, beside the others' or its new one, keeps no correlation.
 
         Example:
             >>> level = jplg.LDS(A=1, H=1, Q=1, R=1, initial_mean=0, initial_cov=1)

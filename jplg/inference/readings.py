@@ -14,6 +14,7 @@ from jplg._jax.deferred import Arrays, Operation, Shapes, Target, call
 from jplg._jax.vanishing import change, scaled, second_order
 from jplg._native.lanes import operate_on_batch
 from jplg.core import lanes
+from jplg.core.diffuse import less, without_rounding
 from jplg.core.factored import semidefinite_root
 from jplg.core.gaussian import Gaussian, Noise, condition, transform
 from jplg.inference.batch import Batched
@@ -77,11 +78,11 @@ def joined(held: Table, new: Table) -> Table:
 
 
 class _Joining(Operation):
-    """Rounding may decide the rotation that compresses, so derivatives have it as their record."""
+    """Rounding may decide the pivots, so derivatives have the elimination as their record."""
 
     def recorded(self, arguments: Shapes, moving: Collection[str]) -> Shapes:
         held, rows = arguments["held"], sum(arguments[name].shape[-2] for name in ("held", "new"))
-        return {"rotation": jax.ShapeDtypeStruct((*held.shape[:-2], rows, rows), held.dtype)}
+        return {"matrix": jax.ShapeDtypeStruct((*held.shape[:-2], rows, rows), held.dtype)}
 
     def define(self, target: Target, arguments: Arrays, record: Arrays) -> Arrays:
         held, new = arguments["held"], arguments["new"]
@@ -96,44 +97,61 @@ class _Joining(Operation):
         blank = jnp.zeros_like(Readings.of(both).R)
 
         def compress() -> Arrays:
-            rotation = record["rotation"] if record else _rotation(lax.stop_gradient(both))
-            found = last_rows(stacked(emptied(held), _compressed(both, rotation)))
-            return {"table": jnp.where(full, found, table), "rotation": rotation}
+            matrix = record["matrix"] if record else _elimination(lax.stop_gradient(both))
+            found = last_rows(stacked(emptied(held), _compressed(both, matrix)))
+            return {"table": jnp.where(full, found, table), "matrix": matrix}
 
-        return lax.cond(full.any(), compress, lambda: {"table": table, "rotation": blank})
+        return lax.cond(full.any(), compress, lambda: {"table": table, "matrix": blank})
 
     def evaluate(self, target: Target, arguments: Arrays, wanted: Shapes) -> Arrays:
         if target.path != "native":
             return self.define(target, arguments, {})
-        rotation = wanted["rotation"].shape[-2:] if "rotation" in wanted else (0, 0)
+        matrix = wanted["matrix"].shape[-2:] if "matrix" in wanted else (0, 0)
         found = operate_on_batch(
-            "join", [arguments["held"], arguments["new"]], [arguments["held"].shape[-2:], rotation]
+            "join", [arguments["held"], arguments["new"]], [arguments["held"].shape[-2:], matrix]
         )
-        return dict(zip(("table", "rotation"), found, strict=True))
+        return dict(zip(("table", "matrix"), found, strict=True))
 
 
 @functools.partial(jnp.vectorize, signature="(k,c)->(k,k)")
-def _rotation(table: Table) -> Float[Array, "..."]:
-    """One that leaves H in as many last rows as it has columns, once each row is in units of its noise."""
+def _elimination(table: Table) -> Float[Array, "..."]:
+    """A matrix that leaves H in as many last rows as it has columns.
+
+    Rows are in units of their noise, and the noiseless ones are the first pivots. Complete pivoting keeps a
+    rough sensor beside a precise one, where a QR factorisation would lose it in rounding.
+    """
     H, R, _, _ = Readings.of(table)
-    deviations = jnp.sqrt(jnp.diag(R))
-    # A noiseless row must not be lost in the rounding of the others.
-    largest = (abs(H) / jnp.where(deviations > 0, deviations, jnp.inf)[:, None]).max(0)
-    share = (abs(H) / jnp.where(largest > 0, largest, jnp.inf)[None]).max(1)
-    weight = 1 / jnp.where(deviations > 0, deviations, jnp.where(share > 0, share, 1))
-    return jnp.linalg.qr(weight[:, None] * H, mode="complete")[0].T[::-1] * weight[None]
+    (count, n), variances = H.shape, jnp.diag(R)
+    weight, places = lax.rsqrt(jnp.where(variances > 0, variances, 1)), jnp.arange(count)
+
+    def eliminate(state: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], None]:
+        (rows, noiseless), free = state, (places < count - n) | (places >= place)
+        sizes = abs(rows[:, :n]).max(1)
+        first = free & noiseless & (sizes > 0)
+        chosen = jnp.where(jnp.where(first.any(), first, free), sizes, -1).argmax()
+        order = places.at[chosen].set(place).at[place].set(chosen)
+        rows = rows[order]
+        column = rows[:, abs(rows[place, :n]).argmax()]
+        multiples = jnp.where(free & (places != place) & (column != 0), column / column[place], 0)
+        return (less(rows, multiples[:, None] * rows[place][None]), noiseless[order]), None
+
+    start = jnp.concatenate([weight[:, None] * H, jnp.diag(weight)], 1), variances <= 0
+    return lax.scan(eliminate, start, places[count - n :])[0][0][:, n:]
 
 
 @functools.partial(jnp.vectorize, signature="(k,c),(k,k)->(r,d)")
-def _compressed(table: Table, rotation: Float[Array, "..."]) -> Table:
+def _compressed(table: Table, matrix: Float[Array, "..."]) -> Table:
     """All that they say of n variables, in n + 1 rows. Derivatives by H above the first are NaN.
 
-    After the rotation the first rows tell only of the noise in the others. Under another H they would see a
-    little too, and the last row stands for that.
+    After the elimination the first rows tell only of the noise in the others. Under another H they would see
+    a little too, and the last row stands for that.
     """
-    (H, R, y, _), rotation = (a[..., None] for a in Readings.of(table)), rotation[..., None]
-    H, y, n, k = lanes.matmul(rotation, H), lanes.matvec(rotation, y), H.shape[1], len(H) - H.shape[1]
-    noise = transform(rotation, Gaussian(0 * y, semidefinite_root(R)[0], change(R)))
+    (H, R, y, _), matrix = (a[..., None] for a in Readings.of(table)), matrix[..., None]
+    terms = lanes.matmul(abs(matrix), abs(H))
+    H, y, n, k = lanes.matmul(matrix, H), lanes.matvec(matrix, y), H.shape[1], len(H) - H.shape[1]
+    # A row that saw a diffuse direction by rounding alone would be spent on it.
+    H = without_rounding(H, lax.stop_gradient(terms))
+    noise = transform(matrix, Gaussian(0 * y, semidefinite_root(R)[0], change(R)))
     found = condition(noise, Noise(*[0 * lanes.eye(k, R)] * 2), y[:k], jnp.ones((k, 1), bool), 0)
     little = lanes.matmul(found.whitener, change(H[:k]))
     H = lanes.join([H[k:] - lanes.matmul(found.gain, little), lanes.matmul(found.residual[None], little)], 0)
