@@ -197,6 +197,10 @@ class Halves(Scheme):
         """An update whose result is to become a belief, if `update` leaves some work to `predict`."""
         return self.update(state, now)
 
+    def update_belief(self, state: Any, now: Series) -> tuple[Any, Reading]:
+        """`online_update`, of a state that comes from a belief too."""
+        return self.online_update(state, now)
+
     def pose(
         self, model: Any, data: Data, belief: Any, **halves: bool
     ) -> tuple[Problem, tuple[Any, ...], Cost]:

@@ -18,7 +18,7 @@ from jplg.inference.batch import Batched, Cost, Outcome, choose, widen
 from jplg.inference.belief import Belief, pack
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
-from jplg.inference.schemes import charts, iteration
+from jplg.inference.schemes import charts, iteration, noiseless
 from jplg.inference.schemes.base import (
     RESOLUTION,
     Halves,
@@ -142,6 +142,9 @@ class GaussianFilter(Halves):
     def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
         after, reading, *_ = self.sense(state, now, affine=False, triangular=True)
         return after._replace(x=self._wrapped(after.x)), reading
+
+    def update_belief(self, state: State, now: Series) -> tuple[State, Reading]:
+        return noiseless.with_scale(self.online_update, self.geometry, state, now)
 
     def rejected(self, state: State, now: Series) -> Mask:
         """What the gate alone says of a step's readings."""

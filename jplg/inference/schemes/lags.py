@@ -4,6 +4,7 @@ They work in lanes. Each takes the state and gives it back first, as `lagged._on
 stays as it is, since the kernel updates that.
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jplg.inference.batch import widen
 from jplg.inference.problem import Series
 from jplg.inference.readings import Readings, covariance
 from jplg.inference.replay import Transition
-from jplg.inference.schemes import charts
+from jplg.inference.schemes import charts, noiseless
 from jplg.inference.schemes.base import Report, State, not_finite
 from jplg.inference.schemes.gaussian import GaussianFilter
 from jplg.inference.schemes.kalman import Kalman
@@ -38,8 +39,11 @@ def sense(
     else:
         earlier = then.whole()[0]
         x, step = charts.at_anchor(geometry, anchor, earlier), earlier.mean
-    after, reading, (slope, offset, noise), _ = scheme.sense(
-        widen(state._replace(x=x), (state, x)), now, affine=True, triangular=True
+    after, reading, (slope, offset, noise), _ = noiseless.with_scale(
+        functools.partial(scheme.sense, affine=True, triangular=True),
+        geometry,
+        widen(state._replace(x=x), (state, x)),
+        now,
     )
     H, point = lanes.matmul(slope, geometry.turn(step)), charts.split(geometry, x)[1].mean
     y = now.y - (lanes.matvec(slope, point) + offset) + lanes.matvec(H, step)
