@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 from jplg._jax.deferred import deferred
 from jplg._jax.tracing import in_shard_map, plain_types
 from jplg._jax.vanishing import change
-from jplg.core.backend import ACCELERATOR_MEMORY
+from jplg.core.backend import ACCELERATOR_MEMORY, AnyArray
 from jplg.core.checks import broadcast_batches
 from jplg.core.status import nan_where
 
@@ -206,7 +206,7 @@ def _on_one_device(function: Any, cost: Cost, size: Any, arrays: list[Array], so
     )
 
 
-def _rows(array: Array, source: Array | None, trajectories: Array | None) -> Array:
+def _rows(array: AnyArray, source: Array | None, trajectories: Array | None) -> Any:
     """The rows for some trajectories, or for all."""
     index = trajectories if source is None else source if trajectories is None else source[trajectories]
     return array if index is None or array.shape[0] == 1 else jnp.take(array, index, 0, mode="clip")

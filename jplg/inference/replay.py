@@ -103,13 +103,14 @@ def _by_pass(
     (H, R, y, seen), (A, Q, origin, offset) = readings, transitions
     own, slack, mean = _blocks(start.table[..., None, :, :])
     room = A.shape[-1] - mean.shape[-1]
+    weight = _weights(*lax.stop_gradient((start, readings, Q)))
     arrays = {
         "A": A,
         "Q": Q,
         "state_offset": offset[..., None] - A @ origin[..., None],
-        "H": H,
-        "R": R,
-        "y": jnp.where(seen, y, jnp.nan)[..., None],
+        "H": weight[..., None] * H,
+        "R": weight[..., None] * R * weight[..., None, :],
+        "y": jnp.where(seen, weight * y, jnp.nan)[..., None],
         "initial_mean": posing.padded(mean[..., None], room),
         "initial_root": posing.padded(own, room, room),
         "initial_cov": posing.padded(slack, room, room),
@@ -122,7 +123,20 @@ def _by_pass(
     found = found if root is None else with_root(found, root)
     parts = (found[f"final_{name}"] for name in ("root", "slack", "mean"))
     last = Moments.of(*parts, {name: found[f"final_{name}"] for name in start.diffuse})  # type: ignore[call-arg]
-    return Replayed(last, found["log_likelihood"], found["status"])
+    return Replayed(last, found["log_likelihood"] + jnp.log(weight).sum((-2, -1)), found["status"])
+
+
+def _weights(start: Moments, readings: Readings, Q: Array) -> Float[Array, "..."]:
+    """Powers of two that bring the readings to like sizes, unless a diffuse start would leave some unscored.
+
+    A filter judges rounding by what a row has held before, and here that may be another sensor's reading.
+    """
+    own, noises = (_blocks(start.table)[0] ** 2).sum(-1, keepdims=True), jnp.diagonal(Q, 0, -2, -1)
+    states = posing.padded(own, Q.shape[-1] - own.shape[-2]).mT + noises.max(-2, keepdims=True)
+    variances = (readings.H**2 * states[..., None, :, :]).sum(-1) + jnp.diagonal(readings.R, 0, -2, -1)
+    if start.diffuse:
+        variances = jnp.where(start.diffuse["directions"].any((-2, -1), keepdims=True), 1, variances)
+    return jnp.ldexp(jnp.ones_like(variances), -(jnp.frexp(jnp.where(readings.seen, variances, 1))[1] // 2))
 
 
 def after_step(start: Moments, readings: Table, transition: Float[Array, "..."]) -> tuple[Moments, Table]:

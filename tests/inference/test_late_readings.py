@@ -208,3 +208,42 @@ def test_sigma_points_remember_a_state_that_decays_until_its_variance_underflows
     found = jax.lax.scan(step, jplg.initial_belief(model, lag=2), y)[1]
     wanted = jplg.filter(jplg.LDS(**arrays), y).mean
     np.testing.assert_allclose(found, np.array(wanted) @ A.T, atol=1e-4)
+
+
+@jax.jit
+def crowded_start(arrays, first, many):
+    """The present, and its replay, after one reading and more than the step has rows for."""
+    model = jplg.LDS(**arrays | {"initial_cov": jplg.Diffuse([0], np.eye(2))})
+    belief = jplg.update(model, jplg.initial_belief(model, lag=1), first, R=arrays["R"] * 1e-28)[0]
+    belief = jax.lax.scan(lambda belief, y: jplg.update(model, belief, y), belief, many)[0]
+    return [(a.mean, a.cov) for a in (belief, belief.past(0))]
+
+
+@pytest.mark.parametrize("path", ["auto", "scan"])
+def test_more_readings_than_rows_under_a_diffuse_start_and_beside_an_exact_one(path):
+    for seed in range(20):
+        arrays = {
+            name: a for name, a in oracle.random_arrays(seed, n=3, m=2, l=1).items() if name not in "BD"
+        }
+        first = np.array([1.0 if seed % 2 else np.nan, np.nan])
+        with jplg.using(path):
+            chex.assert_trees_all_close(*crowded_start(arrays, first, MANY / [1, 200]), atol=1e-9)
+
+
+def test_a_row_may_hold_sensors_of_any_units(float32):
+    """An edit rewrites the step's readings in units of their noise, and the next step's are far smaller."""
+    unit = 1e-7
+    tiny, plain = (
+        jplg.LDS(A=1, H=[[a], [a]], Q=1, R=a * a * np.eye(2), initial_mean=0, initial_cov=1)
+        for a in (unit, 1)
+    )
+
+    def run(model, unit):
+        belief = jplg.predict(model, jplg.update(model, jplg.initial_belief(model, lag=2), unit)[0])
+        belief = jplg.update(model, belief, 2 * unit)[0].replace(cov=4.0)
+        belief = jplg.update(model, jplg.predict(model, belief), 3 * unit)[0]
+        belief = jplg.update(model, belief, -unit, age=2)[0]
+        return belief.mean, belief.cov
+
+    run = jax.jit(run)
+    chex.assert_trees_all_close(run(tiny, np.full(2, unit)), run(plain, np.ones(2)), rtol=1e-5)

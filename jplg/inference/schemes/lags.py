@@ -48,14 +48,12 @@ def sense(
     H, point = lanes.matmul(slope, geometry.turn(step)), charts.split(geometry, x)[1].mean
     y = now.y - (lanes.matvec(slope, point) + offset) + lanes.matvec(H, step)
     after = after._replace(x=after.x._replace(mean=geometry.wrap(after.x.mean)))
-    # A filter judges rounding by what a row has held before, and here that may be another sensor's reading.
-    # So each is in units of its noise, unless that is none, or only the rounding that sigma points leave.
-    variances = lanes.diagonal(noise.cov + jnp.finfo(y.dtype).eps * reading.cov)
-    variances = lax.stop_gradient(variances)
-    weight = lax.rsqrt(jnp.where(variances > 0, variances, 1))
-    R = covariance(Noise(weight[:, None] * noise.root, weight[:, None] * noise.slack * weight[None]))
-    readings = _accepted(weight[:, None] * H, R, weight * y, now, reading.report)
-    return after, readings, reading.report, reading.log_likelihood
+    return (
+        after,
+        _accepted(H, covariance(noise), y, now, reading.report),
+        reading.report,
+        reading.log_likelihood,
+    )
 
 
 def advance(scheme: Any, state: State, now: Series, anchor: Vector) -> tuple[State, Transition, Vector]:
