@@ -134,7 +134,15 @@ class Covariances {
       for (int i = 0; i < job_.m; ++i)
         state.scale[i] += abs(stages[i / job_.per_stage].H(i % job_.per_stage, k)) * size;
     }
-    group.read(state.scale, kInitialScale);
+    if (job_[kInitialScale]) {  // Its covariance may have been replaced by one that is singular.
+      const Matrix<C> terms = arena.copy_of(state.scale);
+      group.read(state.scale, kInitialScale);
+      for (int i = 0; i < job_.m; ++i) {
+        const int j = i % job_.per_stage;
+        const Mask<C> noiseless = stages[i / job_.per_stage].noise(j, j) == C(0);
+        state.scale[i] = max(state.scale[i], select(noiseless, terms[i], C(0)));
+      }
+    }
     for (int s = 0; s < job_.stages; ++s) fail(failure, true, stages[s].failure);
   }
 

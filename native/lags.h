@@ -3,6 +3,7 @@
 #pragma once
 
 #include "halves.h"
+#include "rounding.h"
 
 namespace jplg::JPLG_BUILD {
 
@@ -46,7 +47,7 @@ Matrix<V> root_of(const Matrix<V> cov, Arena& arena) {
 // As `without_rounding` in jplg/core/diffuse.py.
 template <class V>
 V unless_rounding(const V& result, const V& terms) {
-  return select(abs(result) <= V((sizeof(Real) == 8 ? 8192 : 128) * kEpsilon) * terms, V(0), result);
+  return select(abs(result) <= V(kOfReals.gathered) * terms, V(0), result);
 }
 
 // Swaps the next pivot into row `place`. Each row is [H, the elimination so far, whether it is noiseless].

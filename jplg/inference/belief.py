@@ -40,12 +40,16 @@ INFORMATION = {"information": 2, "information_slack": 2, "sums": 1, "sums_slack"
 READOUT = {"readout_matrix": 2, "readout_offset": 1, "readout_cov": 2}
 """A PLG's map to its predictive state."""
 
-PARTS = {"root": 2, "slack": 2, "scale": 1, "directions": 2, "observed": 0} | INFORMATION | READOUT
+SCALES = {"scale": 1, "largest": 1}
+"""The largest deviations so far, beside which a later one may be rounding. A linear model's belief has one
+for each channel. A nonlinear model's has one for each state, since it may meet models with other sensors.
+"""
+
+PARTS = {"root": 2, "slack": 2} | SCALES | {"directions": 2, "observed": 0} | INFORMATION | READOUT
 """The arrays of a `Belief` besides its mean, with how many axes each has after the batch's.
 
-The root is lower triangular. A linear model's `scale` is the largest deviation that each channel's innovation
-has had, beside which a later one may be rounding. The columns of `directions` span those of infinite
-variance. With correlated noises, `observed` is one if a reading has come since the last advance.
+The root is lower triangular. The columns of `directions` span those of infinite variance. With correlated
+noises, `observed` is one if a reading has come since the last advance.
 """
 
 
@@ -325,17 +329,17 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
         slack = slack.at[..., :d, :].set(0).at[..., :d].set(0).at[..., :d, :d].set(spread.slack)
         return Factored(root.at[..., :d, :d].set(spread.root), slack, whole.lower)
 
-    no_scale = jax.tree.map(jnp.zeros_like, arrays.get("scale"))
-    belief = belief._with(
-        directions=known(arrays.get("directions")), scale=arrays.get("scale") if cov is None else no_scale
-    )
+    scales = {name: arrays[name] for name in SCALES if name in arrays}
+    if cov is not None:
+        scales = {name: a * shrinkage(own.root[..., :d, :], spread.root) for name, a in scales.items()}
+    belief = belief._with(directions=known(arrays.get("directions")), **scales)
     if information := {name: arrays[name] for name in INFORMATION if name in arrays}:
         belief = belief._with(
             **select_beliefs(belief.status == 0, information, jax.tree.map(jnp.zeros_like, information))
         )
         # The stored mean leaves out the estimate of the diffuse directions.
         state = state - dataclasses.replace(belief, _mean=jnp.zeros_like(belief._mean)).state
-    fresh = belief._about(state, spread)._with(scale=no_scale)
+    fresh = belief._about(state, spread)._with(**jax.tree.map(jnp.zeros_like, scales))
     fresh = dataclasses.replace(fresh, _history=past and past.restarted(fresh))
     own = spliced(own)
     kept = belief._with(root=own.root, slack=own.slack)
@@ -345,6 +349,12 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
     status = jnp.where(usable & (mean is not None), status, first(belief.status, status))
     found = select_beliefs(belief.status == 0, kept, fresh)
     return dataclasses.replace(found, _mean=unless_failed(found._mean, status), status=status), valid
+
+
+def shrinkage(old: Array, new: Array) -> Float[Array, "... 1"]:
+    """What an edit leaves of the `SCALES`, since a new covariance may keep the old one's rounding."""
+    old, new = (jnp.abs(lax.stop_gradient(root)).sum(-1) for root in (old, new))
+    return jnp.where(new < old, new / old, 1).min(-1, keepdims=True)
 
 
 def _before_readout(readout: Readout, cov: Array) -> tuple[Factored, Bool[Array, "..."]]:

@@ -115,7 +115,7 @@ def _read(scheme: Halves, problem: Problem) -> Outcome:
 
 def _update(scheme: Halves, problem: Problem) -> Outcome:
     def half(state: Any, now: Series) -> tuple[Any, ...]:
-        state, reading = scheme.update_belief(state, now)
+        state, reading = scheme.online_update(state, now)
         # Within the step, this test adds no operation of its own to the program.
         state = state._replace(status=blame_data(state.status, now.y.T[:, None]))
         return state, (reading.log_likelihood, reading.report)

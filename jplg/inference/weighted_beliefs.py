@@ -29,6 +29,7 @@ from jplg.inference.belief import (
     pack,
     read_age,
     select_beliefs,
+    shrinkage,
     unless_failed,
 )
 from jplg.inference.tracks import Batchable
@@ -123,6 +124,7 @@ class SwitchingBelief(Printable, Batchable):
 
     # Each regime's mean, root and slack.
     _regimes: tuple[Float[Array, "*batch k n"], Float[Array, "*batch k n n"], Float[Array, "*batch k n n"]]
+    _largest: Float[Array, "*batch k n"]
     _log_probability: Float[Array, "*batch k"]
     step: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
@@ -141,7 +143,7 @@ class SwitchingBelief(Printable, Batchable):
         """The belief given each regime. The regimes are its last batch axis."""
         (means, root, slack), batch = self._regimes, self._log_probability.shape
         step, status = (jnp.broadcast_to(a[..., None], batch) for a in (self.step, self.status))
-        packed, layout = pack({"root": root, "slack": slack}, batch)
+        packed, layout = pack({"root": root, "slack": slack, "largest": self._largest}, batch)
         return Belief(means, packed, step, status, layout, means.shape[-1], _geometry=self._geometry)
 
     @property
@@ -180,6 +182,7 @@ class SwitchingBelief(Printable, Batchable):
             edited = replaced(
                 self,
                 _regimes=tuple(jnp.asarray(a, self._regimes[0].dtype) for a in own),
+                _largest=jnp.asarray(regimes._arrays.get("largest", self._largest), self._largest.dtype),
                 status=regimes.status.max(-1),
             )
             return edited.replace(mean=mean, cov=cov, probability=probability)
@@ -202,8 +205,10 @@ class SwitchingBelief(Printable, Batchable):
         finite = jnp.isfinite(means.sum((-2, -1)) + roots.sum((-3, -2, -1)) + jax.nn.logsumexp(logs, -1))
         status = flag(~(valid & finite), Status.INVALID_MODEL)
         status = jnp.where((status == 0) & (mean is not None), status, first(belief.status, status))
+        largest = belief._largest * shrinkage(belief._regimes[1], roots)
+        largest = select_beliefs(belief.status == 0, largest, jnp.zeros_like(largest))
         return SwitchingBelief(
-            (means, roots, slacks), logs, belief.step, status, self._geometry, belief.rejected
+            (means, roots, slacks), largest, logs, belief.step, status, self._geometry, belief.rejected
         )
 
     @full_precision

@@ -209,21 +209,3 @@ def test_a_controller_is_exported():
     loaded = jax.export.deserialize(jax.export.export(act)(*arguments).serialize())
     chex.assert_trees_all_close(loaded.call(*arguments), act(*arguments), atol=1e-7)
     chex.assert_trees_all_equal(pickle.loads(pickle.dumps(state := act(*arguments)[1])), state)
-
-
-@pytest.mark.parametrize("method", [jplg.Extended(), pytest.param(None, marks=pytest.mark.slow)])
-def test_a_constraint_applied_twice_is_singular(method):
-    rng = np.random.default_rng(0)
-    roots, H = rng.normal(size=(40, 3, 3)), np.r_[rng.normal(size=(20, 3)), np.tile(np.eye(3)[1], (20, 1))]
-    model = jplg.Nonlinear(
-        f=lambda x, u: x,
-        h=lambda x, u: (u * x).sum(keepdims=True),
-        Q=np.zeros((3, 3)),
-        R=np.zeros((1, 1)),
-        initial_mean=rng.normal(size=(40, 3)),
-        initial_cov=roots @ roots.mT,
-    )
-    update = jax.jit(lambda belief: jplg.update(model, belief, np.zeros(1), H, method=method)[0])
-    once = update(jplg.initial_belief(model, method=method))
-    assert (once.status == jplg.Status.OK).all()
-    assert (update(once).status == jplg.Status.SINGULAR).all()

@@ -197,10 +197,6 @@ class Halves(Scheme):
         """An update whose result is to become a belief, if `update` leaves some work to `predict`."""
         return self.update(state, now)
 
-    def update_belief(self, state: Any, now: Series) -> tuple[Any, Reading]:
-        """`online_update`, of a state that comes from a belief too."""
-        return self.online_update(state, now)
-
     def pose(
         self, model: Any, data: Data, belief: Any, **halves: bool
     ) -> tuple[Problem, tuple[Any, ...], Cost]:
@@ -230,6 +226,7 @@ class State(NamedTuple):
         scale: For each channel, the largest deviation that the state has given it.
         status: The first failure.
         information: What weak readings have said of those directions, in a linear model.
+        largest: In a nonlinear model, the largest deviation with which each state has begun a pass.
     """
 
     x: Gaussian
@@ -237,6 +234,7 @@ class State(NamedTuple):
     scale: Vector
     status: Int[Array, "..."]
     information: Information | None = None
+    largest: Any = None
 
     def rows(self, which: slice) -> "State":
         """The marginal of some of the variables."""
@@ -248,7 +246,7 @@ class State(NamedTuple):
         x: Any = map(Batched, self.x, (1, 2, 2))
         known = self.information and Information._make(map(Batched, self.information, CORES))
         parts = batched(self.directions, 2), batched(self.scale, 1), batched(self.status, 0)
-        return State(Gaussian(*x), *parts, known)
+        return State(Gaussian(*x), *parts, known, batched(self.largest, 1))
 
     def whole(self) -> tuple[Gaussian, Matrix | None]:
         """The finite part with all that is known of the diffuse directions, and those that are left."""
@@ -342,7 +340,7 @@ def observe(
                 jnp.abs(result.diffuse.residual), jnp.ones_like(deviation)
             )
         status = first(status, flag(swamped.any(0), Status.ROUNDING))
-    return State(result.posterior, directions, scale, status, known), result, scored
+    return State(result.posterior, directions, scale, status, known, joint.largest), result, scored
 
 
 def _observe_diffuse(

@@ -74,11 +74,17 @@ class GaussianFilter(Halves):
         else:
             own, status = belief._arrays, belief.status
             x = Gaussian(belief._mean, own["root"], own["slack"])
-        return State(x, None, jnp.zeros(window.channels or 1, x.mean.dtype), status).batched()
+        scale, none = (jnp.zeros(size, x.mean.dtype) for size in (window.channels or 1, x.root.shape[-1]))
+        largest = none if belief is None else belief._arrays.get("largest", none)
+        return State(x, None, scale, status, largest=largest).batched()
+
+    def first(self, problem: Problem) -> State:
+        sensor = jax.tree.map(lambda a: a[0], problem.series.laws.sensor)
+        return noiseless.with_scale(self.geometry, super().first(problem), sensor)
 
     def belief(self, model: Any, state: State, step: Array, observed: Array, report: Report) -> Belief:
-        # A belief may pass between models with different sensors, so it keeps no scale of their channels.
-        packed, layout = pack(state.x._asdict() | {"directions": state.directions}, step.shape)
+        own = state.x._asdict() | {"directions": state.directions, "largest": state.largest}
+        packed, layout = pack(own, step.shape)
         rejected, converged = None if self.plan.gate is None else report.rejections(step), None
         if self.plan.updates > 1:
             converged = (
@@ -141,10 +147,8 @@ class GaussianFilter(Halves):
 
     def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
         after, reading, *_ = self.sense(state, now, affine=False, triangular=True)
+        after = noiseless.without_rounding(after, now.laws.sensor)
         return after._replace(x=self._wrapped(after.x)), reading
-
-    def update_belief(self, state: State, now: Series) -> tuple[State, Reading]:
-        return noiseless.with_scale(self.online_update, self.geometry, state, now)
 
     def rejected(self, state: State, now: Series) -> Mask:
         """What the gate alone says of a step's readings."""
@@ -269,7 +273,7 @@ def _condition(
         size = rounding.size_at_points(mean, lanes.diagonal(root), image_root)
     else:
         size = lanes.matvec(jnp.abs(slope), jnp.abs(mean))
-    before = State(joint, None, state.scale, state.status).failing(jnp.asarray(image.status, jnp.int32))
+    before = state._replace(x=joint).failing(jnp.asarray(image.status, jnp.int32))
     size = jnp.maximum(size, jnp.abs(value))
     after, result, _ = observe(
         before, noise, innovation, seen, m - 1, image.source, size, triangular=triangular

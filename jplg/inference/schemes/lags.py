@@ -4,7 +4,6 @@ They work in lanes. Each takes the state and gives it back first, as `lagged._on
 stays as it is, since the kernel updates that.
 """
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -39,15 +38,12 @@ def sense(
     else:
         earlier = then.whole()[0]
         x, step = charts.at_anchor(geometry, anchor, earlier), earlier.mean
-    after, reading, (slope, offset, noise), _ = noiseless.with_scale(
-        functools.partial(scheme.sense, affine=True, triangular=True),
-        geometry,
-        widen(state._replace(x=x), (state, x)),
-        now,
-    )
+    state = noiseless.with_scale(geometry, widen(state._replace(x=x), (state, x)), now.laws.sensor)
+    after, reading, (slope, offset, noise), _ = scheme.sense(state, now, affine=True, triangular=True)
     H, point = lanes.matmul(slope, geometry.turn(step)), charts.split(geometry, x)[1].mean
     y = now.y - (lanes.matvec(slope, point) + offset) + lanes.matvec(H, step)
     after = after._replace(x=after.x._replace(mean=geometry.wrap(after.x.mean)))
+    after = noiseless.without_rounding(after, now.laws.sensor)
     return (
         after,
         _accepted(H, covariance(noise), y, now, reading.report),

@@ -78,7 +78,8 @@ class LaplaceFilter(GaussianFilter):
     def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
         return self.update(state, now)
 
-    update_belief = online_update
+    def first(self, problem: Problem) -> State:
+        return Scheme.first(self, problem)
 
     def predict(self, state: State, laws: Laws) -> State:
         after = super().predict(state, laws)

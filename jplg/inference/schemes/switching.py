@@ -26,6 +26,7 @@ from jplg.core.triangular import lower_root
 from jplg.inference.batch import Batched, Cost, Outcome, batch_of, choose, widen
 from jplg.inference.problem import Problem, Series, Window
 from jplg.inference.scan import scan
+from jplg.inference.schemes import noiseless
 from jplg.inference.schemes.base import Halves, Posterior, Reading, Report, Smoothing, State, first_gaussian
 from jplg.inference.schemes.conditional import Conditional, approximate, settle, whitened
 from jplg.inference.schemes.gaussian import GaussianFilter
@@ -54,6 +55,7 @@ class Mixture(NamedTuple):
 
     x: Gaussian
     scale: Array
+    largest: Array
     log_probability: Vector
     status: Int[Array, "..."]
 
@@ -75,10 +77,12 @@ class SwitchingFilter(Halves):
             x = Gaussian(*map(_side_by_side, zip(*starts, strict=True), (1, 2, 2)))
             log_probability = logarithm(model.first_probability())
             status = first(*(status.max(0) for status in statuses))
+            largest = jnp.zeros(x.root.shape[-3:-1], x.mean.dtype)
         else:
             x, log_probability, status = Gaussian(*belief._regimes), belief._log_probability, belief.status
+            largest = belief._largest
         scale = jnp.zeros((len(model.models), window.channels or 1), x.mean.dtype)
-        parts: Any = map(Batched, (*x, scale, log_probability, status), (2, 3, 3, 2, 1, 0))
+        parts: Any = map(Batched, (*x, scale, largest, log_probability, status), (2, 3, 3, 2, 2, 1, 0))
         mean, root, slack, *rest = parts
         return (
             Chain(list(runs), Batched(model.transition[..., None, :, :], 3)),
@@ -105,7 +109,7 @@ class SwitchingFilter(Halves):
     ) -> SwitchingBelief:
         rejected = None if self.gated.plan.gate is None else report.rejections(step)
         return SwitchingBelief(
-            state.x[:3], state.log_probability, step, state.status, self.geometry, rejected
+            state.x[:3], state.largest, state.log_probability, step, state.status, self.geometry, rejected
         )
 
     def cost(self, model: Switching, window: Window) -> Cost:
@@ -121,17 +125,26 @@ class SwitchingFilter(Halves):
             done = own.stop
         return jax.tree.map(lambda *rows: jnp.concatenate(widen(rows, rows)), *results)
 
+    def first(self, problem: Problem) -> Mixture:
+        def one(laws: Any, own: Any) -> State:
+            return noiseless.with_scale(self.geometry, _regime(own, state.status), laws.sensor)
+
+        state = super().first(problem)
+        # Mixing gives each regime the rounding of all.
+        state = state._replace(largest=jnp.broadcast_to(state.largest.max(0), state.largest.shape))
+        after = self.each(one, jax.tree.map(lambda a: a[0], problem.series.laws), state[:3])
+        return state._replace(scale=after.scale, largest=after.largest)
+
     def moments(self, state: Mixture, laws: Chain) -> tuple[Vector, Matrix]:
         weights = jax.nn.softmax(state.log_probability, 0)
         return _mixture_moments(self.geometry, weights, state.x.mean, _covariances(state.x))
 
     def update(self, state: Mixture, now: Series) -> tuple[Mixture, Reading]:
-        def before(own: Any) -> State:
-            return State(own[0], None, own[1], state.status)
-
         def on(now: Series, half: Callable[..., PyTree]) -> PyTree:
             return self.each(
-                lambda laws, own: half(before(own), now._replace(laws=laws)), now.laws, state[:2]
+                lambda laws, own: half(_regime(own, state.status), now._replace(laws=laws)),
+                now.laws,
+                state[:3],
             )
 
         y, rejected = now.y, None
@@ -154,7 +167,7 @@ class SwitchingFilter(Halves):
         )
         log_likelihood = total - jax.nn.logsumexp(state.log_probability, 0)
         return (
-            Mixture(after.x, after.scale, joint - total, after.status.max(0)),
+            Mixture(after.x, after.scale, state.largest, joint - total, after.status.max(0)),
             Reading(log_likelihood, mean, cov, innovation, whitened(cov, innovation, now.seen), report),
         )
 
@@ -163,13 +176,20 @@ class SwitchingFilter(Halves):
         mixed = jax.vmap(lambda weights: _merged(self.geometry, weights, state.x), 1)(weights)
 
         def one(laws: Any, own: Any) -> State:
-            return self.inner.predict(State(own[0], None, own[1], state.status), laws)
+            return self.inner.predict(_regime(own, state.status), laws)
 
-        after = self.each(one, laws, (mixed, state.scale))
-        return widen(Mixture(after.x, after.scale, log_probability, after.status.max(0)), state)
+        after = self.each(one, laws, (mixed, *state[1:3]))
+        return widen(
+            Mixture(after.x, after.scale, state.largest, log_probability, after.status.max(0)), state
+        )
 
     def smooth(self, problem: Problem) -> Outcome:
         return _smooth(self, problem)
+
+
+def _regime(own: tuple[Gaussian, Vector, Vector], status: Int[Array, "..."]) -> State:
+    x, scale, largest = own
+    return State(x, None, scale, status, largest=largest)
 
 
 def _start(model: Any) -> tuple[Gaussian, Int[Array, "..."]]:

@@ -130,7 +130,8 @@ def problem_of(arrays: Arrays, ahead: int = 0) -> Problem:
     matrix, drive, offset = stack("H", "A"), stack("D", "B"), stack("observation_offset", "state_offset")
     noise, valid = joint_noise(arrays)
     finite = (jnp.isfinite(a).all((-3, -2, -1)) for a in (matrix, drive, offset, noise.root) if a is not None)
-    start = _first_state(arrays).failing(*(flag(~sound, Status.INVALID_MODEL) for sound in (valid, *finite)))
+    start = _first_state(arrays, jnp.diagonal(noise.root[..., 0, :m, :m], 0, -2, -1) == 0)
+    start = start.failing(*(flag(~sound, Status.INVALID_MODEL) for sound in (valid, *finite)))
     parts: Any = [batched(a, 3) for a in (matrix, drive, noise.root, noise.slack, arrays.get("dynamics"))]
     offset = batched(offset if offset is None else offset[..., 0], 2)
     system = System(parts[0], parts[1], offset, Noise(*parts[2:4]), series("u"))
@@ -166,9 +167,13 @@ def first_cov(arrays: Arrays) -> tuple[Factored, Any]:
     return factor_frozen(cov)
 
 
-def _first_state(arrays: Arrays) -> State:
+def _first_state(arrays: Arrays, noiseless: Array) -> State:
     def given(name: str, core: int) -> Any:
         return jnp.asarray(arrays[name])[(..., 0, *[slice(None)] * core, *[0] * (2 - core))]
+
+    def terms(root: Array) -> Array:
+        H, sizes = jnp.abs(given("H", 2)), jnp.abs(root).sum(-1)
+        return lax.stop_gradient((H * sizes[..., None, : H.shape[-1]]).sum(-1))
 
     mean, (cov, valid), known = given("initial_mean", 1), first_cov(arrays), None
     status = given("initial_status", 0) if "initial_status" in arrays else jnp.int32(Status.OK)
@@ -176,16 +181,16 @@ def _first_state(arrays: Arrays) -> State:
     if "initial_scale" in arrays:  # A belief.
         if directions is not None:
             known = Information._make(map(given, INFORMATION, CORES))
-        return State(
-            Gaussian(mean, cov.root, cov.slack), directions, given("initial_scale", 1), status, known
-        )
+        # Its covariance may have been replaced by one that is singular.
+        given_scale, least = given("initial_scale", 1), jnp.where(noiseless, terms(cov.root), 0)
+        scale = jnp.maximum(*jnp.broadcast_arrays(given_scale, least))
+        return State(Gaussian(mean, cov.root, cov.slack), directions, scale, status, known)
     x, known = (
         first_gaussian(mean, cov),
         None if directions is None else diffuse.blank(directions.shape[-1], mean.dtype),
     )
-    scale = lax.stop_gradient((jnp.abs(given("H", 2)) * jnp.abs(x.root).sum(-1)[..., None, :]).sum(-1))
     valid &= jnp.isfinite(mean).all(-1) & jnp.isfinite(x.root).all((-2, -1))
-    return State(x, directions, scale, status, known).failing(flag(~valid, Status.INVALID_MODEL))
+    return State(x, directions, terms(x.root), status, known).failing(flag(~valid, Status.INVALID_MODEL))
 
 
 def final_arrays(state: State) -> Arrays:
