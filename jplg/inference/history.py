@@ -240,7 +240,8 @@ def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tu
     # The new error is `gain` times the old, plus what is `left` where the old had no variance.
     # The gain would magnify a replay's rounding, so a variance that is tiny beside these counts as none.
     eps, (old, new) = jnp.finfo(Q.dtype).eps, jnp.split((root**2).sum(1), 2)
-    least = eps**0.7 * (old + lanes.diagonal(Q)[:d]) + eps * new + (64 * eps * mean) ** 2
+    magnified = lanes.matvec(A[:d, :d] ** 2, old) + jnp.maximum(lanes.diagonal(A)[:d] ** 2, 1) * new
+    least = eps**0.7 * (old + lanes.diagonal(Q)[:d]) + eps * magnified + (64 * eps * mean) ** 2
     matrix, left = regressed(Gaussian(0 * root[:, 0], root, slack), finite, least=jnp.tile(least, (2, 1)))
     gain = lanes.pad(lanes.matmul(-matrix[d:, :d], geometry.turn(step)), room, room)
     # The readings and the new variables, as functions of the last step's. Then the second given the first.
@@ -249,12 +250,9 @@ def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tu
     x = transform(both, Gaussian(0 * offset, semidefinite_root(Q)[0], change(Q)))
     x = with_noise(x, Noise(semidefinite_root(R)[0], change(R)))
     before = lanes.join([lanes.matmul(both, A), shift[:, None]], 1)
-    after, rest = regressed(x, seen, before)
+    # Readings that share much process noise would lose their own in its covariance, so they are decorrelated.
+    after, rest = regressed(x, seen, before, earlier=True)
     cov = covariance(rest.rows(slice(m, None))) + lanes.pad(covariance(left.rows(slice(d, None))), room, room)
-    readings = Readings(
-        before[:m, :-1],
-        covariance(x.rows(slice(m))),
-        lanes.matvec(before[:m, :-1], origin) - before[:m, -1],
-        seen,
-    )
+    H = after[:m, :-1]
+    readings = Readings(H, covariance(rest.rows(slice(m))), lanes.matvec(H, origin) - after[:m, -1], seen)
     return readings, Transition(after[m:, :-1], cov, origin, after[m:, -1])

@@ -191,6 +191,38 @@ def test_singular_covariances_are_remembered_through_an_edit(linear, wide):
         chex.assert_trees_all_close(*scaled, rtol=0, atol=1e-6 if wide else 1e-2)
 
 
+@jax.jit
+def read_and_edited(model, y, factors):
+    """Within one step, the readings of each row and then an edit; and the replay of all that."""
+
+    def step(belief, row):
+        belief = jax.lax.scan(lambda belief, y: jplg.update(model, belief, y), belief, row[0])[0]
+        return belief.replace(cov=row[1] * belief.cov), None
+
+    belief = jax.lax.scan(step, jplg.predict(model, jplg.initial_belief(model, lag=1)), (y, factors))[0]
+    deviation = jnp.sqrt(jnp.diag(belief.cov))
+    return [(a.mean / deviation, a.cov / jnp.outer(deviation, deviation)) for a in (belief, belief.past(0))]
+
+
+@pytest.mark.slow
+def test_precise_readings_are_remembered_through_edits(float32):
+    model = jplg.LDS(A=1, H=1, Q=0, R=1e-4, initial_mean=0, initial_cov=1)
+    y = 0.5 + oracle.random_data(0, (3, 3, 1)) / 100
+    chex.assert_trees_all_close(*read_and_edited(model, y, np.full(3, 1e4)), rtol=0, atol=0.01)
+
+
+@pytest.mark.slow
+def test_an_edit_hides_no_diffuse_direction_behind_rounding():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        H = rng.normal(size=(4, 4)) * (rng.random((4, 4)) < 0.4) + np.eye(4)
+        start = jplg.Diffuse([0, 1], np.eye(2))
+        model = jplg.LDS(A=np.eye(4), H=H, Q=0 * H, R=np.eye(4), initial_mean=np.zeros(4), initial_cov=start)
+        y = rng.normal(size=(3, 4, 4))
+        y[1:][rng.random((2, 4, 4)) < 0.7] = np.nan
+        chex.assert_trees_all_close(*read_and_edited(model, y, np.full(3, 2.0)), rtol=0, atol=1e-8)
+
+
 def test_sigma_points_remember_a_state_that_decays_until_its_variance_underflows(float32):
     A, Q = np.array([[0.1, 0], [1, 0.9]]), np.diag([0, 1.0])
     arrays = dict(A=A, H=np.ones((1, 2)), Q=Q, R=np.eye(1), initial_mean=np.ones(2), initial_cov=np.eye(2))
