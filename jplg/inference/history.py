@@ -239,9 +239,10 @@ def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tu
     slack = lanes.pad(roots[1], (0, d), (0, d)) + lanes.pad(roots[3], (d, 0), (d, 0))
     # The new error is `gain` times the old, plus what is `left` where the old had no variance.
     # The gain would magnify a replay's rounding, so a variance that is tiny beside these counts as none.
+    # A holds the gains of this step's earlier edits.
     eps, (old, new) = jnp.finfo(Q.dtype).eps, jnp.split((root**2).sum(1), 2)
     magnified = lanes.matvec(A[:d, :d] ** 2, old) + jnp.maximum(lanes.diagonal(A)[:d] ** 2, 1) * new
-    least = eps**0.7 * (old + lanes.diagonal(Q)[:d]) + eps * magnified + (64 * eps * mean) ** 2
+    least = eps**0.7 * old + eps * (lanes.diagonal(Q)[:d] + magnified) + (64 * eps * mean) ** 2
     matrix, left = regressed(Gaussian(0 * root[:, 0], root, slack), finite, least=jnp.tile(least, (2, 1)))
     gain = lanes.pad(lanes.matmul(-matrix[d:, :d], geometry.turn(step)), room, room)
     # The readings and the new variables, as functions of the last step's. Then the second given the first.
