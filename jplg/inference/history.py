@@ -61,16 +61,15 @@ class History(Memory):
     """The present step's readings and anchor, and a ring buffer of the earlier steps.
 
     Attributes:
+        packed: The present's `anchor`, and then `spare`. Apart, they would make XLA wake its threads.
         start: The belief about the oldest step's variables, before its readings.
         rows: Each `Step` end to end, since each array costs a compiled step a microsecond or more.
-        spare: The row that the present will take; the next is the oldest. JAX would test a signed index.
     """
 
     readings: Float[Array, "*batch m columns"]
-    anchor: Float[Array, "*batch n"]
+    packed: Float[Array, "*batch numbers"]
     start: Moments
     rows: Float[Array, "*batch steps size"]
-    spare: UInt32[Array, "*batch"]
 
     @staticmethod
     @jax.jit(static_argnums=(1, 2))
@@ -88,11 +87,20 @@ class History(Memory):
         none = Batched(none, 2).broadcast(batch)
         row = _end_to_end(Step(none, still(d + shared, dtype), belief.state, jnp.ones((), dtype)), batch)
         start, rows = Moments.of(root, slack, mean, diffuse), jnp.repeat(row[..., None, :], lag + 1, -2)
-        return History(none, belief.state, start, rows, jnp.zeros(batch, jnp.uint32))
+        return History(none, _packed(belief.state, jnp.zeros(batch, jnp.uint32)), start, rows)
 
     @property
     def lag(self) -> int:
         return self.rows.shape[-2] - 1
+
+    @property
+    def anchor(self) -> Float[Array, "*batch n"]:
+        return self.packed[..., :-1]
+
+    @property
+    def spare(self) -> UInt32[Array, "*batch"]:
+        """The row that the present will take; the next is the oldest. JAX would test a signed index."""
+        return self.packed[..., -1].astype(jnp.uint32)
 
     def restarted(self, belief: Belief) -> "History":
         return History.of(belief, self.lag, self.readings.shape[-2] - SPARE_ROWS)
@@ -114,7 +122,7 @@ class History(Memory):
         rows = self._with_present(transition.table(batch), observed)
         # Reading after writing lets XLA keep the rows in place.
         start, unread = after_step(self.start, *self._split(_get(rows, spare))[:2])
-        return History(unread, Batched(anchor, 1).broadcast(batch), start, rows, spare)
+        return History(unread, _packed(anchor, spare), start, rows)
 
     def again(self, age: Int[Array, "..."], new: Readings) -> Replayed:
         """The present's variables, given more readings of an earlier step; and the log density of those."""
@@ -170,7 +178,9 @@ class History(Memory):
         old, anchor, new = (lanes.to_lanes(a, 1) for a in (belief.state, self.anchor, mean))
         step = geometry.minus(old, anchor)
         if spread is None:  # The anchor moves with the mean.
-            return dataclasses.replace(self, anchor=lanes.from_lanes(geometry.plus(new, -step), 1))
+            return dataclasses.replace(
+                self, packed=_packed(lanes.from_lanes(geometry.plus(new, -step), 1), self.spare)
+            )
         own, last = belief._whole()._arrays, self.step(one)
         # The columns of two Cholesky factors stand for the same correlations.
         before = Factored(own["root"][..., :d, :], own["slack"][..., :d, :d])
@@ -190,7 +200,9 @@ class History(Memory):
 
         (readings, transition), _ = run(in_lanes, given, batch, Cost(1, d))
         last = Step(joined(last.readings, readings.table(batch)), transition.table(batch), *last[2:])
-        return dataclasses.replace(self._with_step(one, last), readings=emptied(self.readings), anchor=mean)
+        return dataclasses.replace(
+            self._with_step(one, last), readings=emptied(self.readings), packed=_packed(mean, self.spare)
+        )
 
     @property
     def _size(self) -> int:
@@ -221,6 +233,10 @@ class History(Memory):
         shapes = self.readings.shape[-2:], (self._size, 2 * self._size + 2), self.anchor.shape[-1:], ()
         parts = jnp.split(rows, np.cumsum([math.prod(shape) for shape in shapes[:-1]]), -1)
         return Step._make(a.reshape(rows.shape[:-1] + shape) for a, shape in zip(parts, shapes, strict=True))
+
+
+def _packed(anchor: Array, spare: UInt32[Array, "*batch"]) -> Float[Array, "*batch numbers"]:
+    return jnp.append(Batched(anchor, 1).broadcast(spare.shape), spare[..., None].astype(anchor.dtype), -1)
 
 
 def _end_to_end(step: Step, batch: tuple[Any, ...]) -> Float[Array, "... size"]:
