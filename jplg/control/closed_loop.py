@@ -295,7 +295,9 @@ def _run(
     step = functools.partial(_step, system, estimator, keeps_cov)
 
     def in_lanes(problem: Problem) -> Outcome:
-        found = scan(step, widen(problem.start, problem), problem.series, problem.lengths)
+        rows: Any = problem.series
+        start = problem.start._replace(belief=estimator.first(rows.model, problem.start.belief))
+        found = scan(step, widen(start, problem), rows, problem.lengths)
         series = jax.vmap(lambda status, row: choose(status == 0, row, jax.tree.map(lambda _: jnp.nan, row)))(
             found.statuses, found.outputs
         )

@@ -12,7 +12,7 @@ from jplg.inference import engine, linear, posing
 from jplg.inference.batch import Batched, Cost, widen
 from jplg.inference.belief import READOUT, Belief
 from jplg.inference.data import Data
-from jplg.inference.problem import Series
+from jplg.inference.problem import Problem, Series
 from jplg.inference.schemes import attitudes
 from jplg.inference.schemes.conditional import with_input
 from jplg.methods.options import plan_of
@@ -36,6 +36,10 @@ class Approximate:
         status = first(sensing.start.status.array, moving.start.status.array)
         self.start = sensing.start._replace(status=Batched(status, 0))
         self.laws, self.order = (sensing.series.laws, moving.series.laws), self._scheme.exact_order
+
+    def first(self, laws: Any, state: Any) -> Any:
+        """The state as a run of steps begins. Here `laws` has its time axis."""
+        return self._scheme.first(Problem(Series(laws[0], None), state))
 
     def update(self, laws: Any, state: Any, y: Vector) -> tuple[Any, PyTree]:
         """The state, and what else `belief` needs."""
@@ -68,6 +72,9 @@ class Exact:
         self.start = jax.tree.map(lambda a: Batched(a, a.ndim - prior.status.ndim), prior)
         # A belief picks its own step from the model's arrays.
         self.laws = {name: Batched(a[..., None, :, :, :], 4) for name, a in self._operands.laws.items()}
+
+    def first(self, laws: Any, state: Belief) -> Belief:
+        return state
 
     def update(self, laws: Any, state: Belief, y: Vector) -> tuple[Belief, None]:
         return self._half("update", laws, state, Data(y.T[:, None])), None

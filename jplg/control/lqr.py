@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
-from jplg.core.backend import join
+from jplg.core.backend import AnyArray, join
 from jplg.core.checks import (
     ArrayInput,
     check_count,
@@ -98,7 +98,7 @@ class Regulator(Printable):
         return given.astype(self._designed.dtype) - self._designed
 
 
-def _at_step(array: Array, step: Array) -> Array:
+def _at_step(array: Array, step: AnyArray) -> Array:
     if array.shape[-3] == 1:
         return array
     batch = jnp.broadcast_shapes(array.shape[:-3], step.shape)

@@ -39,6 +39,29 @@ def test_a_covariance_made_tiny_is_still_read():
     np.testing.assert_allclose(score, -np.log(2 * np.pi * 1e-60) / 2)
 
 
+@slow
+def test_a_vague_start_leaves_the_variance_of_a_state_with_a_noisy_sensor(float32):
+    arrays = {"Q": np.eye(2), "R": np.diag([0, 1.0]), "initial_mean": np.zeros(2)}
+    model = jplg.Nonlinear(f=lambda x, u: x, h=lambda x, u: x, initial_cov=np.diag([1, 3e11]), **arrays)
+    method = jplg.Extended()
+
+    def step(belief, y):
+        return jplg.update(model, jplg.predict(model, belief, method=method), y, method=method)
+
+    belief = jax.lax.scan(step, jplg.initial_belief(model), jnp.zeros((20, 2)))[0]
+    np.testing.assert_allclose(belief.cov, np.diag([0, (5**0.5 - 1) / 2]), atol=1e-5)
+
+
+@slow
+def test_a_loop_that_starts_with_the_constraint_known_is_singular():
+    H, root, _ = (a[1] for a in _cases())
+    root -= np.outer(H[0], H[0] @ root) / (H[0] @ H[0])
+    arrays = {"Q": np.eye(3), "R": 0, "initial_mean": np.zeros(3), "initial_cov": root @ root.T}
+    model = jplg.Nonlinear(f=lambda x, u: x + u, h=lambda x, u: H[:1] @ x, **arrays)
+    run = jplg.closed_loop(model, lambda belief: -belief.mean, jax.random.key(0), 1, method=jplg.Extended())
+    assert run.status == jplg.Status.SINGULAR
+
+
 def _cases(count=24):
     """The first sensor is noiseless, and in half of the cases it reads one state."""
     rng = np.random.default_rng(0)

@@ -147,7 +147,7 @@ class GaussianFilter(Halves):
 
     def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
         after, reading, *_ = self.sense(state, now, affine=False, triangular=True)
-        after = noiseless.without_rounding(after, now.laws.sensor)
+        after = noiseless.without_rounding(state, after, now.laws.sensor)
         return after._replace(x=self._wrapped(after.x)), reading
 
     def rejected(self, state: State, now: Series) -> Mask:

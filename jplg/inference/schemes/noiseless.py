@@ -29,7 +29,7 @@ def with_scale(geometry: Geometry, state: State, sensor: Conditional | None) -> 
     def terms(sensor: Conditional, mean: Vector, largest: Vector, scale: Vector) -> Vector:
         slope = rough_jacobian(sensor.function.call, mean, sensor.inputs)
         found = lanes.matvec(jnp.abs(slope), jnp.abs(mean) + largest)
-        return jnp.where(lanes.diagonal(sensor.noise.root) == 0, found, scale)
+        return jnp.where(lanes.diagonal(sensor.noise.root) == 0, jnp.maximum(found, scale), scale)
 
     scale = widen(state.scale, (state, sensor))
     given = lax.stop_gradient((charts.anchored(sensor, anchor), x.mean, largest, scale))
@@ -37,14 +37,14 @@ def with_scale(geometry: Geometry, state: State, sensor: Conditional | None) -> 
     return state._replace(scale=scale, largest=largest)
 
 
-def without_rounding(state: State, sensor: Conditional) -> State:
-    """With no deviation left in states that were read exactly, since an edit could magnify it."""
+def without_rounding(before: State, after: State, sensor: Conditional) -> State:
+    """The state after an update, with no deviation where it was read exactly. An edit could magnify that."""
     if sensor.varying or not sensor.additive:
-        return state
-    root = state.x.root
-    known = jnp.abs(root).max(1) <= RESOLUTION * jnp.finfo(root.dtype).eps * state.largest
-    root = jnp.where((known & _has_noiseless(sensor))[:, None], change(root), root)
-    return state._replace(x=state.x._replace(root=root))
+        return after
+    root = after.x.root
+    old, new = (jnp.abs(state.x.root).max(1) for state in (before, after))
+    known = _has_noiseless(sensor) & (new <= RESOLUTION * jnp.finfo(root.dtype).eps * old)
+    return after._replace(x=after.x._replace(root=jnp.where(known[:, None], change(root), root)))
 
 
 def _has_noiseless(sensor: Conditional) -> Mask:
