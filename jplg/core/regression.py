@@ -37,7 +37,7 @@ def regressed(
         cross = without_rounding(cross, sizes * sizes[k])
         usable = known[k] & (cross[k] > rounding[k])
         slope = jnp.where(usable, cross / jnp.where(usable, cross[k], 1), 0)[:, None]
-        slope = jnp.where(~np.bool_(earlier) | (places > k), slope, 0)
+        slope = jnp.where(places > k, slope, 0) if earlier else slope
         half = lanes.transpose(slack - slope * slack[k])
         return (less(rows, slope * rows[k]), change(half - slope * half[k])), None
 

@@ -178,9 +178,7 @@ class History(Memory):
         old, anchor, new = (lanes.to_lanes(a, 1) for a in (belief.state, self.anchor, mean))
         step = geometry.minus(old, anchor)
         if spread is None:  # The anchor moves with the mean.
-            return dataclasses.replace(
-                self, packed=_packed(lanes.from_lanes(geometry.plus(new, -step), 1), self.spare)
-            )
+            return self._anchored(lanes.from_lanes(geometry.plus(new, -step), 1))
         own, last = belief._whole()._arrays, self.step(one)
         # The columns of two Cholesky factors stand for the same correlations.
         before = Factored(own["root"][..., :d, :], own["slack"][..., :d, :d])
@@ -200,13 +198,16 @@ class History(Memory):
 
         (readings, transition), _ = run(in_lanes, given, batch, Cost(1, d))
         last = Step(joined(last.readings, readings.table(batch)), transition.table(batch), *last[2:])
-        return dataclasses.replace(
-            self._with_step(one, last), readings=emptied(self.readings), packed=_packed(mean, self.spare)
+        return dataclasses.replace(self._with_step(one, last), readings=emptied(self.readings))._anchored(
+            mean
         )
 
     @property
     def _size(self) -> int:
         return self.start.table.shape[-2]
+
+    def _anchored(self, anchor: Array) -> "History":
+        return dataclasses.replace(self, packed=_packed(anchor, self.spare))
 
     def _row(self, age: Int[Array, "..."], spare: Array | None = None) -> Array:
         spare, count = self.spare if spare is None else spare, self.lag + 1

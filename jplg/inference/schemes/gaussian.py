@@ -145,10 +145,13 @@ class GaussianFilter(Halves):
             line = None if line is None or turn is None else line.turned(turn)
         return widen(state._replace(x=x).failing(status, not_finite(lanes.diagonal(x.root))), state), line
 
-    def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
+    def triangular_update(self, state: State, now: Series) -> tuple[State, Reading]:
         after, reading, *_ = self.sense(state, now, affine=False, triangular=True)
-        after = noiseless.without_rounding(state, after, now.laws.sensor)
         return after._replace(x=self._wrapped(after.x)), reading
+
+    def online_update(self, state: State, now: Series) -> tuple[State, Reading]:
+        after, reading = self.triangular_update(state, now)
+        return noiseless.with_exact_states(state, after, now.laws.sensor), reading
 
     def rejected(self, state: State, now: Series) -> Mask:
         """What the gate alone says of a step's readings."""

@@ -43,7 +43,7 @@ def sense(
     H, point = lanes.matmul(slope, geometry.turn(step)), charts.split(geometry, x)[1].mean
     y = now.y - (lanes.matvec(slope, point) + offset) + lanes.matvec(H, step)
     after = after._replace(x=after.x._replace(mean=geometry.wrap(after.x.mean)))
-    after = noiseless.without_rounding(state, after, now.laws.sensor)
+    after = noiseless.with_exact_states(state, after, now.laws.sensor)
     return (
         after,
         _accepted(H, covariance(noise), y, now, reading.report),

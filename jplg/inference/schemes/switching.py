@@ -140,6 +140,12 @@ class SwitchingFilter(Halves):
         return _mixture_moments(self.geometry, weights, state.x.mean, _covariances(state.x))
 
     def update(self, state: Mixture, now: Series) -> tuple[Mixture, Reading]:
+        return self._update(state, now, self.inner.triangular_update)
+
+    def online_update(self, state: Mixture, now: Series) -> tuple[Mixture, Reading]:
+        return self._update(state, now, self.inner.online_update)
+
+    def _update(self, state: Mixture, now: Series, update: Callable[..., PyTree]) -> tuple[Mixture, Reading]:
         def on(now: Series, half: Callable[..., PyTree]) -> PyTree:
             return self.each(
                 lambda laws, own: half(_regime(own, state.status), now._replace(laws=laws)),
@@ -155,7 +161,7 @@ class SwitchingFilter(Halves):
                 0
             )
             now = Series(now.laws, jnp.where(rejected, jnp.nan, y))
-        after, readings = on(now, self.inner.online_update)
+        after, readings = on(now, update)
         joint = state.log_probability + readings.log_likelihood
         total = jax.nn.logsumexp(joint, 0)
         mean, cov = _mixture_moments(
