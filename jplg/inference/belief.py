@@ -91,8 +91,8 @@ class Memory(abc.ABC):
         """`Belief.past`, for a belief that has the batch axes of `age`."""
 
     @abc.abstractmethod
-    def edited(self, belief: "Belief", mean: Array, spread: Factored | None) -> "Memory":
-        """For a belief with a new mean, or covariance too. Earlier states keep their correlations with it."""
+    def edited(self, belief: "Belief", mean: Array, spread: Factored | None) -> tuple["Memory", Array]:
+        """For a new mean, or covariance too, and any failure. Earlier states keep their correlations."""
 
     @abc.abstractmethod
     def restarted(self, belief: "Belief") -> "Memory":
@@ -316,7 +316,9 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
         spread, valid = factor_frozen(cov) if readout is None else _before_readout(readout, cov)
         spread = spread.cholesky(SMALLEST_PIVOT, order=1)
 
-    past = belief._history and belief._history.edited(belief, state, None if cov is None else spread)
+    past, lost = None, jnp.int32(Status.OK)
+    if belief._history is not None:
+        past, lost = belief._history.edited(belief, state, None if cov is None else spread)
 
     def known(directions: Any) -> Any:
         return directions if directions is None or cov is None else directions.at[..., :n, :].set(0)
@@ -347,6 +349,7 @@ def _edited(belief: Belief, mean: Array | None, cov: Array | None) -> tuple[Beli
     usable = valid & jnp.isfinite(state).all(-1) & jnp.isfinite(spread.root).all((-2, -1))
     status = flag(~usable, Status.INVALID_MODEL)
     status = jnp.where(usable & (mean is not None), status, first(belief.status, status))
+    status = first(status, jnp.where(belief.status == 0, lost, 0))
     found = select_beliefs(belief.status == 0, kept, fresh)
     return dataclasses.replace(found, _mean=unless_failed(found._mean, status), status=status), valid
 

@@ -20,7 +20,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jplg._jax.vanishing import change
-from jplg.core import lanes
+from jplg.core import lanes, rounding
 from jplg.core.backend import join
 from jplg.core.checks import full_precision
 from jplg.core.factored import SMALLEST_PIVOT, Factored, semidefinite_root
@@ -28,7 +28,7 @@ from jplg.core.gaussian import Gaussian, Noise, transform, with_noise
 from jplg.core.geometry import Geometry
 from jplg.core.pytrees import quick_pytree
 from jplg.core.regression import regressed
-from jplg.core.status import first
+from jplg.core.status import Status, first, flag
 from jplg.inference.batch import Batched, Cost, Outcome, run, widen
 from jplg.inference.belief import INFORMATION, Belief, Memory, before_first, unless_failed
 from jplg.inference.posing import padded
@@ -173,12 +173,12 @@ class History(Memory):
             then = then._with(directions=padded(directions, belief._mean.shape[-1] - d), **unread)
         return dataclasses.replace(then, step=belief.step - age, status=status)
 
-    def edited(self, belief: Belief, mean: Array, spread: Factored | None) -> "History":
+    def edited(self, belief: Belief, mean: Array, spread: Factored | None) -> tuple["History", Array]:
         geometry, d, batch, one = belief._geometry, belief._rows, self.spare.shape, jnp.int32(1)
         old, anchor, new = (lanes.to_lanes(a, 1) for a in (belief.state, self.anchor, mean))
         step = geometry.minus(old, anchor)
         if spread is None:  # The anchor moves with the mean.
-            return self._anchored(lanes.from_lanes(geometry.plus(new, -step), 1))
+            return self._anchored(lanes.from_lanes(geometry.plus(new, -step), 1)), jnp.int32(Status.OK)
         own, last = belief._whole()._arrays, self.step(one)
         # The columns of two Cholesky factors stand for the same correlations.
         before = Factored(own["root"][..., :d, :], own["slack"][..., :d, :d])
@@ -196,11 +196,10 @@ class History(Memory):
         def in_lanes(given: tuple[list[Array], list[Array], Array]) -> Outcome:
             return _rescaled(geometry, *given[:2]), given[2]
 
-        (readings, transition), _ = run(in_lanes, given, batch, Cost(1, d))
+        (readings, transition, left), _ = run(in_lanes, given, batch, Cost(1, d))
         last = Step(joined(last.readings, readings.table(batch)), transition.table(batch), *last[2:])
-        return dataclasses.replace(self._with_step(one, last), readings=emptied(self.readings))._anchored(
-            mean
-        )
+        after = dataclasses.replace(self._with_step(one, last), readings=emptied(self.readings))
+        return after._anchored(mean), _lost_correlation(left[..., :d], spread.root, own["root"][..., d:, :])
 
     @property
     def _size(self) -> int:
@@ -245,10 +244,13 @@ def _end_to_end(step: Step, batch: tuple[Any, ...]) -> Float[Array, "... size"]:
     return jnp.concatenate([a.reshape(*batch, math.prod(a.shape[len(batch) :])) for a in arrays], -1)
 
 
-def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tuple[Readings, Transition]:
+def _rescaled(
+    geometry: Geometry, arrays: list[Array], roots: list[Array]
+) -> tuple[Readings, Transition, Array]:
     """In lanes: the present's readings as the last step's, and the transition to a state with a new root.
 
     `roots` has the old root and slack, then the new. Only states that are `finite` keep their correlations.
+    Last comes the root of the part of the new state that keeps none.
     """
     H, R, y, seen, A, Q, origin, offset, finite, step, mean = arrays
     d = len(step)
@@ -273,4 +275,18 @@ def _rescaled(geometry: Geometry, arrays: list[Array], roots: list[Array]) -> tu
     cov = covariance(rest.rows(slice(m, None))) + lanes.pad(covariance(left.rows(slice(d, None))), room, room)
     H = after[:m, :-1]
     readings = Readings(H, covariance(rest.rows(slice(m))), lanes.matvec(H, origin) - after[:m, -1], seen)
-    return readings, Transition(after[m:, :-1], cov, origin, after[m:, -1])
+    return readings, Transition(after[m:, :-1], cov, origin, after[m:, -1]), left.root[d:]
+
+
+def _lost_correlation(left: Array, state: Array, noise: Array) -> Int[Array, "..."]:
+    """A failure where the part of a new state that is `left` out of the history goes with the process noise.
+
+    The belief keeps that correlation, so a replay would not give the belief. The arguments are roots.
+    """
+    if not rounding.is_checked(left):
+        return jnp.int32(Status.OK)
+    shared, sizes = (
+        left @ noise[..., : left.shape[-1]].mT,
+        [(a**2).sum(-1, keepdims=True) for a in (state, noise)],
+    )
+    return flag((shared**2 > rounding.TOLERATED**2 * sizes[0] * sizes[1].mT).any((-2, -1)), Status.ROUNDING)

@@ -212,6 +212,22 @@ def test_precise_readings_are_remembered_through_edits(float32):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("wide", [True, False])
+def test_an_edit_that_float32_cannot_remember_fails(wide):
+    """The state's error is the reading's noise, which goes with the process noise."""
+    with jax.enable_x64(wide):
+        model = jplg.LDS(A=1, H=1, Q=1, R=1e-4, cross_cov=9e-3, initial_mean=0, initial_cov=1)
+
+        @jax.jit
+        def edited(factor):
+            belief = jplg.update(model, jplg.predict(model, jplg.initial_belief(model, lag=1)), 0.0)[0]
+            return [a.replace(cov=factor * a.cov).status for a in (belief, jplg.predict(model, belief))]
+
+        np.testing.assert_array_equal(edited(100.0), [0, 0])
+        np.testing.assert_array_equal(edited(1e8), [0 if wide else jplg.Status.ROUNDING, 0])
+
+
+@pytest.mark.slow
 def test_an_edit_hides_no_diffuse_direction_behind_rounding():
     rng = np.random.default_rng(0)
     for _ in range(200):
