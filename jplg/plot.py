@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jplg.core.checks import ArrayInput, as_numpy
+from jplg.core.checks import ArrayInput, as_numpy, check_count
 from jplg.diagnostics import responses
 from jplg.diagnostics.predictions import Prediction
 from jplg.diagnostics.residuals import Residuals
@@ -42,6 +42,7 @@ else:  # Matplotlib is optional, and slow to import.
 
 Panels = Axes | Sequence[Axes] | np.ndarray
 Names = Iterable[object] | None
+Bands = dict[float, Sequence[np.ndarray]]  # The lower and upper limits, by probability.
 Index = int | tuple[int, ...] | None
 _AS_TEXT = {"parse_math": False, "usetex": False}  # A name may hold dollar signs.
 
@@ -54,6 +55,8 @@ def forecast(
     levels: Sequence[float] = (0.5, 0.95),
     times: ArrayInput | None = None,
     names: Names = None,
+    held_out: ArrayInput | None = None,
+    recent: int | None = None,
     ax: Panels | None = None,
 ) -> Panels:
     """A forecast with its bands, after the readings that led to it: one panel for each channel.
@@ -66,6 +69,8 @@ def forecast(
         times: The times of the readings and then of the forecast, which otherwise continue at the readings'
             average spacing; or a batch's `times`. By default, steps from 0.
         names: The channels' names.
+        held_out: The readings that came next, in the form of `y`, to draw over the forecast.
+        recent: How many steps of the past to show. By default four times the forecast's, and at least 40.
         ax: One axes for each channel.
 
     Returns:
@@ -86,14 +91,21 @@ def forecast(
     times = _times(times, len(past) + len(mean))
     axes = _channel_axes(ax, mean.shape[1], names)
     times = _placed(times, axes)
+    later = past[:0] if held_out is None else _record(held_out, index, mean.shape[1])[: len(mean)]
     for channel, panel in enumerate(axes):
-        if len(past):
-            panel.plot(
-                times[: len(past)], past[:, channel], ".-", color="0.2", lw=0.8, ms=3, label="readings"
-            )
-        _band(panel, times[len(past) :], mean[:, channel], deviation[:, channel], levels, "forecast")
+        bands = _limits(mean[:, channel], deviation[:, channel], levels)
+        _forecast(panel, times, past[:, channel], mean[:, channel], bands, later[:, channel], recent)
     axes[0].legend(fontsize="small")
     return _returned(axes)
+
+
+def titled_forecast(title: str, name: object, ax: Any, times: Any, *drawn: Any) -> Axes:
+    """One panel, for `Fleet.plot`. The last arguments are those of `_forecast`."""
+    (panel,) = axes = _channel_axes(_axes(ax, 1, size=(8, 4)), 1, [name])
+    _forecast(panel, _placed(_times(times, len(times)), axes), *drawn)
+    panel.set_title(title, **_AS_TEXT)
+    panel.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=5, frameon=False)
+    return panel
 
 
 def prediction(
@@ -488,13 +500,41 @@ def _placed(times: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return times
 
 
-def _band(panel: Any, times: Any, mean: Any, deviation: Any, levels: Sequence[float], label: str) -> None:
-    (line,) = panel.plot(times, mean, color="C0", label=label)
-    for level in levels if np.isfinite(deviation).any() else ():
-        width = normal_quantile(level) * np.where(np.isfinite(deviation), deviation, np.nan)
-        panel.fill_between(
-            times, mean - width, mean + width, color=line.get_color(), alpha=0.2, lw=0, label=f"{level:.0%}"
+def _forecast(
+    panel: Any, times: Any, past: Any, mean: Any, bands: Bands, later: Any, recent: int | None
+) -> None:
+    """`times` run through the past and the forecast. Earlier readings are drawn too, outside the view."""
+    recent = max(4 * len(mean), 40) if recent is None else check_count("recent", recent)
+    shown, ahead = max(len(past) - recent, 0), times[len(past) :]
+    if len(past):
+        (line,) = panel.plot(
+            times[shown : len(past)], past[shown:], ".-", color="0.2", lw=0.8, ms=3, label="readings"
         )
+    _shaded(panel, ahead, mean, bands, "forecast")
+    if len(later):
+        panel.plot(ahead[: len(later)], later, "o", color="C1", ms=3.5, label="held out")
+    if shown:
+        panel.set(xlim=(times[shown], panel.get_xlim()[1]), ylim=panel.get_ylim())
+        line.set_data(times[: len(past)], past)
+
+
+def _limits(mean: Any, deviation: Any, levels: Sequence[float]) -> Bands:
+    finite = np.where(np.isfinite(deviation), deviation, np.nan)
+    widths = {level: normal_quantile(level) * finite for level in levels if np.isfinite(finite).any()}
+    return {level: (mean - width, mean + width) for level, width in widths.items()}
+
+
+def _band(panel: Any, times: Any, mean: Any, deviation: Any, levels: Sequence[float], label: str) -> None:
+    _shaded(panel, times, mean, _limits(mean, deviation, levels), label)
+
+
+def _shaded(panel: Any, times: Any, mean: Any, bands: Bands, label: str) -> None:
+    """Each band is lighter than the one inside it, in the legend too."""
+    single = len(times) == 1  # A line of one point would not show, nor a band without an edge.
+    panel.plot(times, mean, color="C0", marker="o" if single else None, label=label)
+    for level, (lower, upper) in bands.items():
+        alpha = 0.18 * (1 + sum(other > level for other in bands) * 2 / len(bands))
+        panel.fill_between(times, lower, upper, color="C0", alpha=alpha, lw=6 * single, label=f"{level:.0%}")
 
 
 def _response(response: Any, caption: str, names: Names, ax: Any) -> Any:

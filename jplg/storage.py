@@ -22,6 +22,7 @@ from jplg.core.checks import concrete
 from jplg.core.matrices import read_arrays
 from jplg.core.precision import public_builder
 from jplg.core.pytrees import replaced
+from jplg.frames import Fleet, stored
 from jplg.gp.model import GP
 from jplg.models import lds
 from jplg.models.densities import READY_MADE
@@ -54,7 +55,7 @@ _DAMAGE = (
 _LARGEST_HEADER = 2**24  # Bytes. A skyline of a million pairs fits.
 
 Arrays = dict[str, Any]
-Storable = LDS | PLG | Switching | DensityModel
+Storable = LDS | PLG | Switching | DensityModel | Fleet
 
 
 def save(path: str | os.PathLike, model: Storable) -> None:
@@ -65,7 +66,8 @@ def save(path: str | os.PathLike, model: Storable) -> None:
 
     Args:
         path: The file to write, in a folder that exists.
-        model: An `LDS`, a `PLG`, a linear `Switching`, or a model `with_density` of a ready-made density.
+        model: An `LDS`, a `PLG`, a linear `Switching`, a model `with_density` of a ready-made density, or
+            a `frames.Fleet`.
 
     Example:
         >>> import pathlib, tempfile
@@ -84,12 +86,13 @@ def save(path: str | os.PathLike, model: Storable) -> None:
         )
     if not isinstance(model, Storable):
         call = "save(path, result.model)" if hasattr(model, "model") else "save(path, model)"
-        raise TypeError(f"model must be an LDS or a PLG, got {type(model).__name__}. Call {call}.")
+        raise TypeError(f"model must be an LDS, a PLG or a Fleet, got {type(model).__name__}. Call {call}.")
     if not concrete(model):
         raise ValueError(
             "model is traced, so it has no values to save; call save outside jit, vmap and grad."
         )
-    getattr(model, "linear", model).check()
+    if not isinstance(model, Fleet):
+        getattr(model, "linear", model).check()
     header, arrays = next(describe(model) for kind, describe in _DESCRIBERS if isinstance(model, kind))
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
@@ -297,6 +300,7 @@ _DESCRIBERS: list[tuple[type, Callable[..., Any]]] = [
     (PLG, _describe_plg),
     (Switching, _describe_switching),
     (DensityModel, _describe_density),
+    (Fleet, stored.describe),
 ]
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "LDS": _build_lds,
@@ -304,4 +308,5 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "PLG": _build_plg,
     "Switching": _build_switching,
     "DensityModel": _build_density,
+    "Fleet": stored.build,
 }

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jplg.core.backend import matvec, to_jax
 from jplg.core.checks import ArrayInput, check_count, concrete
 from jplg.core.precision import Result, public, survives_rounding
+from jplg.core.printing import holds_arrays
 from jplg.inference.arguments import prepare
 from jplg.inference.verbs import filter
 from jplg.learning.uncertainty import normal_quantile
@@ -52,6 +53,22 @@ class Backtest(Result):
     @property
     def _survives_rounding(self) -> bool:
         return survives_rounding(self.mean, self.cov)
+
+    def __repr__(self) -> str:
+        if not (holds_arrays(self) and concrete(self)):
+            return super().__repr__()
+        *batch, origins, steps, channels = self.mean.shape
+        with np.errstate(all="ignore"):
+            scores = [
+                _mean(np.reshape(own, (-1, channels)), 0) for own in (self.mase, self.smape, self.coverage)
+            ]
+        lines = (
+            f"channel {k}: MASE {a:.3f}, sMAPE {b:.2f}%, coverage {c:.1%}"
+            for k, (a, b, c) in enumerate(zip(*scores, strict=True))
+        )
+        return "\n".join(
+            [f"Backtest of {math.prod(batch)} series, {steps} steps from {origins} origins", *lines]
+        )
 
 
 @public

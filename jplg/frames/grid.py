@@ -4,6 +4,7 @@ import datetime
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from jplg.extras import require
 
@@ -20,7 +21,7 @@ def infer_step(times: Any, follows: np.ndarray) -> Any:
         raise ValueError("No series has two rows, so the time step is unknown. Give it as step=.")
     if times.dtype.kind == "M" and (step := _calendar_step(times, follows)) is not None:
         return step
-    spacings = _spacings(times)[follows]
+    spacings = np.diff(_numbers(times))[follows]
     if times.dtype.kind not in "fmM":
         return _commonest_count(spacings, times.freq.n if isinstance(times, pd.PeriodIndex) else 1)
     if spacings.size == 0:
@@ -67,60 +68,99 @@ def in_unit_of(step: Any, times: Any) -> Any:
     return times.as_unit(units[0])
 
 
-def positions(times: Any, step: Any) -> np.ndarray:
-    """How many steps each of one series' sorted times lies after the first; -1 if it is off the grid."""
+def anchor_rows(times: Any, firsts: Int[np.ndarray, " K"], step: Any) -> Int[np.ndarray, " K"]:
+    """For each series of sorted times, a row from which the others can be counted, and the next ones too.
+
+    On a calendar it shows the series' own day and hour, which a short month or a clock change may hide.
+    """
+    lengths = np.diff(firsts, append=len(times))
+    if not is_calendar(step):
+        return firsts + lengths - 1
+    local = times.tz_localize(None)
+    score = np.where(local.is_month_end, local.day, 32) if _months(step) else np.zeros(len(times), int)
+    score = score - 32 * (_wall_clock(times) != local)
+    best = np.flatnonzero(score == np.maximum.reduceat(score, firsts).repeat(lengths))
+    return best[np.searchsorted(best, firsts)]
+
+
+def steps_after(anchors: Any, times: Any, step: Any) -> tuple[Int[np.ndarray, " k"], Bool[np.ndarray, " k"]]:
+    """How many steps each time lies after its anchor, and whether it is on that grid."""
     pd = require("pandas", "frames")
-    if isinstance(step, pd.offsets.BaseOffset):
-        local = _wall_clock(times)
-        places = pd.date_range(local[0], local[-1], freq=_anchored(step, local)).get_indexer(local)
-        return np.where(np.diff(places, prepend=-1) == 0, -1, places)  # An hour that the clocks repeat.
-    size = step / pd.Timedelta(1, times.unit) if isinstance(step, pd.Timedelta) else step
-    spacings = _spacings(times)
-    whole = np.rint(spacings / size)
-    even = (np.abs(spacings - whole * size) <= _tolerance(times, size)) & (whole > 0)
-    return np.append(0, np.where(even, np.cumsum(whole), -1)).astype(np.int64)
+    if not is_calendar(step):
+        size = step / pd.Timedelta(1, times.unit) if isinstance(step, pd.Timedelta) else step
+        distance = _numbers(times) - _numbers(anchors)
+        counts = np.rint(np.clip(distance / size, -(2**60), 2**60))
+        return counts.astype(np.int64), np.abs(distance - counts * size) <= _tolerance(times, size)
+    start, end = anchors.tz_localize(None), times.tz_localize(None)
+    if months := _months(step):
+        counts = (end.values.astype("M8[M]") - start.values.astype("M8[M]")).astype(np.int64) // months
+    elif length := fixed_length(step):
+        counts = np.rint(np.asarray((end - start) / length)).astype(np.int64)
+    else:
+        places = _calendar(start.append(end), step, 0)[1]
+        counts = (places[len(start) :] - places[: len(start)]) // step.n
+    return counts, shifted(anchors, counts, step).tz_localize(None) == end
 
 
-def completed(times: Any, places: np.ndarray, step: Any) -> Any:
-    """One series' times with the skipped ones put in. Its own stay exact, so results merge with the table."""
+def shifted(anchors: Any, counts: Int[np.ndarray, " k"], step: Any) -> Any:
+    """Each anchor, so many steps later. A time that a clock change skips moves to the first that exists."""
     pd = require("pandas", "frames")
-    every = np.arange(places[-1] + 1)
-    if isinstance(step, pd.offsets.BaseOffset):
-        return _calendar(times, step, len(every)).delete(places).append(times).sort_values()
-    if times.dtype.kind == "f":
-        return pd.Index(np.interp(every, places, times))
-    before = np.searchsorted(places, every, side="right") - 1
-    return _shifted(times[before], every - places[before], step)
-
-
-def following(times: Any, step: Any, count: int) -> Any:
-    """The `count` times after a series' completed times."""
-    pd = require("pandas", "frames")
-    if isinstance(step, pd.offsets.BaseOffset):
-        return _calendar(times, step, len(times) + count)[len(times) :]
-    return _shifted(times[[-1] * count], np.arange(1, count + 1), step)
-
-
-def _shifted(times: Any, counts: np.ndarray, step: Any) -> Any:
-    pd = require("pandas", "frames")
-    if isinstance(times, pd.PeriodIndex):  # Adding to a period of "6h" would count in sixes.
-        return pd.PeriodIndex.from_ordinals(times.asi8 + counts * int(step), freq=times.freq)
+    if isinstance(anchors, pd.PeriodIndex):  # Adding to a period of "6h" would count in sixes.
+        return pd.PeriodIndex.from_ordinals(anchors.asi8 + counts * int(step), freq=anchors.freq)
     if isinstance(step, pd.Timedelta):
-        ticks = np.rint(counts * (step / pd.Timedelta(1, times.unit)))
-        return times + ticks.astype(f"m8[{times.unit}]")
-    return times + counts * step
+        return anchors + np.rint(counts * (step / pd.Timedelta(1, anchors.unit))).astype(
+            f"m8[{anchors.unit}]"
+        )
+    if not is_calendar(step):
+        return anchors + counts * step
+    local = anchors.tz_localize(None)
+    if months := _months(step):
+        own = local.values.astype("M8[M]")
+        first, following = ((own + counts * months + later).astype("M8[D]") for later in (0, 1))
+        moved = local + (
+            np.minimum(first + np.asarray(local.day - 1), following - 1) - local.values.astype("M8[D]")
+        )
+    elif length := fixed_length(step):
+        moved = shifted(local, counts, length)
+    else:
+        calendar, places, hours = _calendar(local, step, int(np.abs(counts).max(initial=0)))
+        moved = (calendar[places + counts * step.n] + hours).as_unit(local.unit)
+    return moved.tz_localize(anchors.tz, ambiguous=np.ones(len(moved), bool), nonexistent="shift_forward")
 
 
-def _calendar(times: Any, step: Any, count: int) -> Any:
-    """Steps on the wall clock. A time that a clock change skips moves forward to the first that exists."""
+def is_calendar(step: Any) -> bool:
+    """Whether a step follows the wall clock, and so varies in length."""
+    return isinstance(step, require("pandas", "frames").offsets.BaseOffset)
+
+
+def _months(step: Any) -> int:
+    """A step of whole months returns to the series' own day, the 30th say, after a shorter month."""
+    whole = type(step).__name__ == "DateOffset" and set(step.kwds) <= {"months", "years"}
+    return whole and step.n * (step.kwds.get("months", 0) + 12 * step.kwds.get("years", 0))
+
+
+def fixed_length(step: Any) -> Any:
+    """The duration on the wall clock of a step that has one, or None."""
     pd = require("pandas", "frames")
-    local = _wall_clock(times)
-    grid = pd.date_range(local[0], periods=count, freq=_anchored(step, local), unit=times.unit)
-    return grid.tz_localize(times.tz, ambiguous=np.ones(count, bool), nonexistent="shift_forward")
+    if isinstance(step, pd.offsets.Tick | pd.offsets.Day):
+        return pd.Timedelta(step.nanos)
+    if type(step) is pd.DateOffset and set(step.kwds) <= {"weeks", "days", "hours", "minutes", "seconds"}:
+        return step.n * pd.Timedelta(**step.kwds or {"days": 1})
+    return pd.Timedelta(step.n * 7, "D") if type(step) is pd.offsets.Week and step.weekday is None else None
+
+
+def _calendar(local: Any, step: Any, margin: int) -> tuple[Any, Int[np.ndarray, " k"], Any]:
+    """The dates of a frequency such as business days; the places of these times there; and their hours."""
+    pd = require("pandas", "frames")
+    dates = local if isinstance(step, pd.offsets.BusinessHour) else local.normalize()
+    calendar = pd.date_range(
+        dates.min() - (margin + 1) * step, dates.max() + (margin + 1) * step, freq=step.base
+    )
+    return calendar, calendar.searchsorted(dates), local - dates
 
 
 def _wall_clock(times: Any) -> Any:
-    """Local times. One that `_calendar` would move forward, since the clocks skip it, is put back."""
+    """Local times. One that `shifted` would move forward, since the clocks skip it, is put back."""
     pd = require("pandas", "frames")
     local = times.tz_localize(None)
     if times.tz is None:
@@ -129,14 +169,6 @@ def _wall_clock(times: Any) -> Any:
     usual = dates + pd.Series(local - dates).mode()[0]
     moved = usual.tz_localize(times.tz, ambiguous=np.ones(len(usual), bool), nonexistent="shift_forward")
     return local.where(moved != times, usual)
-
-
-def _anchored(step: Any, local: Any) -> Any:
-    """A step of whole months returns to the series' own day, the 30th say, after a shorter month."""
-    pd = require("pandas", "frames")
-    if type(step) is pd.DateOffset and step.kwds and set(step.kwds) <= {"months", "years"}:
-        return pd.DateOffset(step.n, day=int(local.day.max()), **step.kwds)
-    return step
 
 
 def _calendar_step(times: Any, follows: np.ndarray) -> Any:
@@ -161,17 +193,21 @@ def _calendar_step(times: Any, follows: np.ndarray) -> Any:
     return pd.Timedelta(days=count) if times.tz is None else pd.DateOffset(days=count)
 
 
-def _spacings(times: Any) -> np.ndarray:
+def _numbers(times: Any) -> np.ndarray:
     """As plain numbers: dates and durations in their own unit, periods in that of their frequency."""
-    return np.diff(times if times.dtype.kind in "if" else times.asi8)
+    return np.asarray(times) if times.dtype.kind in "if" else times.asi8
+
+
+def last_digit(values: Float[np.ndarray, " k"]) -> float:
+    """The last decimal place to which these were written, or 0 if they are whole or were not rounded."""
+    digit = next((10.0**-k for k in range(10) if np.array_equal(values, values.round(k))), 0)
+    return digit if digit < 1 else 0
 
 
 def _tolerance(times: Any, step: Any) -> Any:
     """How far rounding may have moved a spacing. Integers, periods and whole seconds are taken as exact."""
     if times.dtype.kind == "f":
-        values = np.asarray(times)
-        digits = [10.0**-k for k in range(10) if np.array_equal(values, values.round(k))]
-        digit, least = (digits[0] if digits and digits[0] < 1 else 0), DECIMAL_TOLERANCE * step
+        digit, least = last_digit(np.asarray(times)), DECIMAL_TOLERANCE * step
     elif times.dtype.kind in "mM":
         second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[times.unit]
         digit = np.gcd.reduce(times.asi8, initial=second)

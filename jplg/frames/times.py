@@ -8,99 +8,190 @@ from typing import Any
 import numpy as np
 
 from jplg.extras import require
-from jplg.frames.columns import get_column
+from jplg.frames.columns import MISREAD, Faults, get_column
+from jplg.frames.grid import last_digit
+
+NUMBERS = "numbers"  # The notation of times that are not dates, however they look.
+SERIALS = 25569, 60000  # A spreadsheet's day numbers, from 1970 to 2064.
 
 _QUARTER = r"\d{4}[- ]?[Qq][1-4]"
 _UTC_OFFSET = r"(?<=:\d\d)(?:\.\d+)? ?(Z|[+-]\d\d(?::?\d\d)?)$"
-_DATE_TEXT = r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}|\d{4}-\d\d$|(\d\d?[- ])?[A-Z][a-z]{2}[- ]\d{2,4}|" + _QUARTER
 _CLOCK_NAMES = ("time", "timestamp", "date", "year", "t", "step")
-
-# Dates written as one integer: the range of each field after a four-digit year, and the pandas format.
-_MONTH, _DAY, _HOUR, _SIXTY = (100, 1, 12), (100, 1, 31), (100, 0, 23), (100, 0, 59)
-_DATE_CODES = {
-    "%Y%m": (_MONTH,),
-    "%Y%m%d": (_MONTH, _DAY),
-    "%Y%m%d%H": (_MONTH, _DAY, _HOUR),
-    "%Y%m%d%H%M": (_MONTH, _DAY, _HOUR, _SIXTY),
-    "%Y%m%d%H%M%S": (_MONTH, _DAY, _HOUR, _SIXTY, _SIXTY),
-    "%Y%j": ((1000, 1, 366),),
-    "year and quarter": ((10, 1, 4),),
-    "year and week": ((100, 1, 53),),
-}
+_CODES = {
+    6: "%Y%m",
+    7: "%Y%j",
+    8: "%Y%m%d",
+    10: "%Y%m%d%H",
+    12: "%Y%m%d%H%M",
+    14: "%Y%m%d%H%M%S",
+}  # By digits.
 
 
-def read_times(column: Any) -> Any:
-    """A pandas index of numbers, dates, durations or periods. ISO dates and quarters may come as text."""
+def read_times(column: Any, faults: Faults, notation: str | None = None) -> tuple[Any, str]:
+    """A pandas index of numbers, dates, durations or periods, and the notation in which they were written.
+
+    An earlier table's `notation` settles what this one leaves open, such as whether the day comes first.
+    """
     pd = require("pandas", "frames")
-    if column.isna().any():
-        raise ValueError(
-            f"Column {column.name!r} has no time in row {column.index[column.isna()][0]}. "
-            "Fill it in, or drop the row if it is a total or a note."
-        )
-    boxed = column.dtype.kind == "O" or isinstance(column.dtype, pd.ArrowDtype)
-    times = pd.Index(column.to_numpy(object) if boxed else column).infer_objects()
+    codes, distinct = column.factorize()
+    boxed = distinct.dtype.kind == "O" or isinstance(distinct.dtype, pd.ArrowDtype)
+    times = (pd.Index(distinct.to_numpy(object)) if boxed else distinct).infer_objects()
     if not (times.dtype.kind in "iufmM" or isinstance(times, pd.PeriodIndex)):
-        times = _parse(times.astype(str).str.strip(), column.name)
+        times = times.astype(str).str.strip()
+        numbers = pd.to_numeric(times.to_numpy(object), errors="coerce")
+        times = pd.Index(numbers) if 2 * np.isnan(numbers).sum() <= len(numbers) else times
     if times.dtype.kind in "iuf":
         times = times.astype(float if times.dtype.kind == "f" else np.int64)
-    unread = ~np.isfinite(times.to_numpy()) if times.dtype.kind == "f" else times.isna()
-    if unread.any():
-        row = unread.argmax()
-        value, cure = column.iloc[row], "Convert it with pandas.to_datetime or pandas.to_numeric."
-        if re.match(_DATE_TEXT, str(value)):
-            cure = _format_advice(column)
-        elif re.fullmatch(r"-?\d+,\d+", str(value)):
-            cure = "Read the file with pandas.read_csv(..., decimal=',')."
-        elif unread.sum() < len(unread) / 2:
-            cure = "Correct it, or drop the row if it is a total, a note or a line of units."
-        raise ValueError(
-            f"Column {column.name!r} must hold finite numbers or ISO dates, but row {column.index[row]} has "
-            f"{value!r}. {cure}"
-        )
-    return times
-
-
-def _format_advice(column: Any) -> str:
-    """How to read dates that are not ISO. Only a number above 12 shows whether the day comes first."""
-    fields = column.astype(str).str.strip().str.extract(r"^(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)").dropna()
-    if fields.empty:
-        return "Say how it is written, with pandas.to_datetime(column, format=...)."
-    mark, year = fields[1].iloc[0], "%Y" if len(fields[3].iloc[0]) == 4 else "%y"
-    day_first, month_first = (repr(mark.join([*order, year])) for order in (("%d", "%m"), ("%m", "%d")))
-    for place, pattern in ((0, day_first), (2, month_first)):
-        if fields[place].astype(int).max() > 12:
-            return f"Say how it is written, as in pandas.to_datetime(column, format={pattern})."
-    return (
-        f"Say how it is written: pandas.to_datetime(column, format={day_first}) if the day comes first, or "
-        f"format={month_first} if the month does."
+        times = times.where(np.isfinite(times))
+        readings = ({} if notation == NUMBERS else _coded(times, column.name, notation)) or {NUMBERS: times}
+    elif times.dtype.kind in "mM" or isinstance(times, pd.PeriodIndex):
+        readings = {"dates": times}
+    else:
+        readings = _written(times, column.name, notation)
+    notation = notation if notation in readings else _likeliest(readings, times, column.name)
+    faults.where(
+        codes < 0,
+        "no time",
+        lambda row: (
+            f"Column {column.name!r} has no time in row {column.index[row]}. "
+            "Fill it in, or drop the row if it is a total or a note."
+        ),
     )
+    faults.where(
+        np.append(readings[notation].isna(), False)[codes],
+        "unreadable time",
+        lambda row: (
+            f"Column {column.name!r} must hold finite numbers or dates, all written in one way, but row "
+            f"{column.index[row]} has {column.iloc[row]!r}. Correct it, drop it if it is a total or a note, "
+            f"or use pandas.to_datetime(column, format=...). {MISREAD}"
+        ),
+    )
+    return (readings[notation][codes] if len(times) else pd.Index(codes)), notation
 
 
-def _parse(text: Any, name: Hashable) -> Any:
-    """Text as numbers, quarters, durations or dates, with a missing value for whatever does not fit."""
+def _dates(text: Any, format: str, **options: bool) -> Any:
+    return require("pandas", "frames").to_datetime(text, format=format, errors="coerce", **options)
+
+
+def _weeks(text: Any) -> Any:
+    """The Mondays of ISO weeks."""
+    return _dates(text.str.replace(r"(?i)^(\d{4})\W*W?(\d\d?)$", r"\1-W\2-1", regex=True), "%G-W%V-%u")
+
+
+def _coded(numbers: Any, name: Hashable, notation: str | None) -> dict[str, Any]:
+    """The ways to read numbers as dates: 45352 from a spreadsheet, or 202405. None for plain numbers."""
+    pd, values = require("pandas", "frames"), np.sort(numbers.dropna())
+    if not len(values):
+        return {}
+    middle, whole, gaps = values[len(values) // 2], not (values % 1).any(), np.diff(values)
+    if SERIALS[0] <= middle < SERIALS[1]:
+        months = whole and len(gaps) and 28 <= gaps.min() > np.gcd.reduce(gaps.astype(int))
+        if not (notation or months or re.search("date|day|week|month|^ds$", str(name).lower())):
+            return {}
+        seconds, digit = (
+            numbers.to_numpy() * 86400,
+            86400 * min(last_digit(values.astype(float)) or 1e-9, 1e-3),
+        )
+        # Decimals of a day miss the hour or the minute by their last digit.
+        rounded = (np.round(seconds / unit) * unit for unit in (3600, 60, 1))
+        seconds = next((own for own in rounded if not (np.abs(own - seconds) > digit).any()), seconds)
+        ticks = np.where(
+            (numbers > 0) & (numbers < 2 * SERIALS[1]), 1e3 * (seconds - 86400 * SERIALS[0]), np.nan
+        )
+        return {"serial": pd.DatetimeIndex(ticks.round().astype("M8[ms]"))}
+    digits = len(str(int(middle)))
+    years, rest = np.divmod(values, 10.0 ** (digits - 4))
+    if not 1900 <= middle / 10.0 ** (digits - 4) < 2100:
+        return {}
+    if whole and digits in _CODES:
+        text = numbers.astype("Int64").astype(str)
+        text = text.where(text.str.len() == digits, "")
+        readings = {_CODES[digits]: _dates(text, _CODES[digits])} | (
+            {"weeks": _weeks(text)} if digits == 6 else {}
+        )
+        # Of plain counts, many fall between the dates.
+        readings = {key: own for key, own in readings.items() if key == notation or own.notna().mean() > 0.95}
+        return readings
+    rest = (rest * 100 if digits == 4 else rest).round(6)
+    if np.ptp(years) and np.ptp(rest) and np.isin(rest, range(1, 54 if digits == 4 else 5)).all():
+        raise ValueError(
+            f"Column {name!r} looks like dates written as numbers, from {values[0]} to {values[-1]}. Convert "
+            "it with pandas.to_datetime. If these are plain numbers, give their spacing as step=."
+        )
+    return {}
+
+
+def _written(text: Any, name: Hashable, notation: str | None = None) -> dict[str, Any]:
+    """The ways to read text, each with a missing value for whatever does not fit."""
     pd = require("pandas", "frames")
-    numbers = pd.to_numeric(text.to_numpy(object), errors="coerce")
-    if np.isnan(numbers).mean() < 0.5:
-        return pd.Index(numbers)
+    text = text.str.replace(r"^([Qq]\d)\W*(\d{4})$", r"\2\1", regex=True)
     if (quarters := text.str.fullmatch(_QUARTER)).any():
-        return pd.PeriodIndex(text.str.replace(" ", "").where(quarters), freq="Q")
+        return {"quarters": pd.PeriodIndex(text.str.replace(" ", "").where(quarters), freq="Q")}
     if text.str.fullmatch(r"-?\d+ days?|(-?\d+ days? \+?)?\d+:\d\d:\d\d(\.\d+)?").any():
-        return pd.to_timedelta(text, errors="coerce")
-    offsets = text.str.extract(_UTC_OFFSET, expand=False)
-    if offsets.nunique() and (bare := offsets.isna() & text.str.match(r"\d{4}")).any():
+        return {"durations": pd.to_timedelta(text, errors="coerce")}
+    offsets, iso = text.str.extract(_UTC_OFFSET, expand=False), text.str.match(r"\d{4}\W*[\dWw]")
+    if offsets.nunique() and (bare := offsets.isna() & text.str.match(r"\d")).any():
         raise ValueError(
             f"Column {name!r} mixes times with and without a time zone, such as {text[offsets.notna()][0]!r} "
             f"and {text[bare][0]!r}. Write all of them in one way."
         )
     # The offset changes with the clocks. Rows at one time of day follow the wall clock, and others UTC.
-    changing = offsets.nunique() > 1
-    if changing:
-        local = pd.to_datetime(
-            text.str.replace(_UTC_OFFSET, "", regex=True), format="ISO8601", errors="coerce"
-        )
+    if (utc := offsets.nunique() > 1) or notation == "local":
+        local = _dates(text.str.replace(_UTC_OFFSET, "", regex=True).where(iso), "ISO8601")
         if (dates := _daily(local)) is not None:
-            return dates
-    return pd.to_datetime(text, format="ISO8601", errors="coerce", utc=changing)
+            return {"local": dates}
+    readings = {"ISO": _dates(text.where(iso), "ISO8601", utc=utc)}
+    if readings["ISO"].notna().all() and notation != "weeks":
+        return readings
+    readings |= {"weeks": _weeks(text), "month and year": _dates(text, "%b-%y")}
+    if readings["ISO"].notna().mean() < 0.5:
+        readings |= _in_each_order(text, utc)
+    if not text.str.contains(r"\d{4}").any():  # A year of two digits is not far in the future.
+        limit, century = datetime.date.today().year + 10, pd.DateOffset(years=100)
+        readings = {key: own.where(own.year <= limit, own - century) for key, own in readings.items()}
+    return {key: own for key, own in readings.items() if key == "ISO" or own.notna().any()}
+
+
+def _in_each_order(text: Any, utc: bool) -> dict[str, Any]:
+    """pandas would swap a day and a month that do not fit, and supply a missing year. Neither counts here."""
+    first, readings = text.str.extract(r"^\D*?(\d\d?)[-/. ]\d\d?[-/. ]\d", expand=False).astype(float), {}
+    short = first.notna().any() and not text.str.contains(r"\d{4}").any()
+    for field in ("day", "month", "year")[: 2 + short]:
+        dates = _dates(text, "mixed", dayfirst=field == "day", yearfirst=field == "year", utc=utc)
+        dated = [
+            year > 1000 and f"{year % 100:02.0f}" in own for year, own in zip(dates.year, text, strict=True)
+        ]
+        readings[f"{field} first"] = dates.where(
+            (first.isna() | (getattr(dates, field) % 100 == first)) & dated
+        )
+    # Days that are read as years spread over decades.
+    if short and not readings["year first"].year.nunique() < readings["day first"].year.nunique():
+        del readings["year first"]
+    return readings
+
+
+def _likeliest(readings: dict[str, Any], written: Any, name: Hashable) -> str:
+    """The way that reads the most times, unless another reads nearly as many and far more evenly spaced."""
+    if len(readings) == 1:
+        return next(iter(readings))
+    counts = {key: own.notna().sum() for key, own in readings.items()}
+    gaps = {key: np.diff(np.unique(own.dropna().asi8)) for key, own in readings.items()}
+    near = [key for key in readings if counts[key] >= 0.9 * max(counts.values())]
+    uneven = {key: gaps[key].max() / gaps[key].min() if len(gaps[key]) else 1 for key in near}
+    even = [key for key in near if uneven[key] < 10 * min(uneven.values())]
+    best = max(even, key=lambda key: counts[key])
+    for other in even:
+        differ = readings[other].notna() & (readings[other] != readings[best])
+        if counts[other] == counts[best] and differ.any():
+            at = differ.argmax()
+            raise ValueError(
+                f"Column {name!r} is ambiguous: {written[at]} may be {readings[best][at]:%d %B %Y} ({best}) "
+                f"or {readings[other][at]:%d %B %Y} ({other}). Say which with pandas.to_datetime(column, "
+                "format=...)."
+                + " If these are plain numbers, give their spacing as step=."
+                * (written.dtype.kind in "if")
+            )
+    return best
 
 
 def _daily(local: Any) -> Any:
@@ -110,32 +201,6 @@ def _daily(local: Any) -> Any:
     late, usual = time_of_day - time_of_day.min(), time_of_day == time_of_day.min()
     skipped = (late == pd.Timedelta(hours=1)) & ~local.normalize().isin(local.normalize()[usual])
     return local - late if (usual | skipped).all() and usual.sum() > skipped.sum() else None
-
-
-def check_not_date_codes(times: Any, follows: np.ndarray, name: Hashable) -> None:
-    """Refuse to count through numbers such as 202012, 202101, or those whose forecasts would come to that."""
-    if times.dtype.kind not in "if":
-        return
-    for pattern, fields in _DATE_CODES.items():
-        size = np.prod([base for base, _, _ in fields])
-        # 2020.12 and 2020.4 are written too.
-        codes = np.asarray(times, float) * (size if times.dtype.kind == "f" and times[0] < 10**4 else 1)
-        year, valid = np.rint(codes), np.abs(codes - np.rint(codes)) < 1e-6
-        carries = np.diff(year // fields[-1][0])[follows].any()
-        for base, least, most in reversed(fields):
-            year, field = np.divmod(year, base)
-            valid &= (least <= field) & (field <= most)
-        if not (valid & (year >= 1800) & (year < 2200)).all():
-            continue
-        standard = pattern.startswith("%Y%m") and times[0] >= 10**4
-        cure = f"pandas.to_datetime(column, format={pattern!r})" if standard else "pandas.to_datetime"
-        message = (
-            f"Column {name!r} looks like dates written as numbers ({pattern}), from {times[0]} to "
-            f"{times[-1]}. Convert it with {cure}. If these are plain numbers, give their spacing as step=."
-        )
-        if carries or standard:
-            raise ValueError(message)
-        return
 
 
 def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[Any]:
@@ -154,7 +219,8 @@ def find_clocks(table: Any, unused: list[Hashable], series: np.ndarray) -> list[
             continue
         first = next(iter(column.dropna()), None)
         dated = isinstance(first, datetime.date | datetime.timedelta | pd.Period)
-        dated = dated or (isinstance(first, str) and bool(re.match(_DATE_TEXT, first.strip())))
+        if isinstance(first, str) and re.search(r"\d\D+\d|[a-z]\W\d\d", first):
+            dated = any(own.notna().all() for own in _written(pd.Index([first.strip()]), name).values())
         # A date that each series keeps throughout, such as a birthday, describes the series.
         if dated and _distinct(column, series) > series.max() + 1 and not any(map(column.equals, dates)):
             dates.append(column)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import jplg
 from jplg.frames import from_frame, to_frame
-from jplg.frames.grid import following
 
 CLOCKS = {
     "integers": pd.Index(np.arange(8) * 5 + 1990),
@@ -98,7 +97,7 @@ def saved(frame, **options):
 
 
 def ahead(batch, steps):
-    return list(following(batch.times[0], batch.step, steps))
+    return list(to_frame(jplg.forecast(jplg.LDS(**LEVEL), batch.y, steps=steps), batch).iloc[:, 0])
 
 
 DAYS = pd.date_range("2020-01-01", periods=4)[[3, 1, 0]]
@@ -122,7 +121,7 @@ def test_found_times_that_do_not_serve_are_refused():
     np.testing.assert_array_equal(from_frame(uneven, y="y", time=False).y[:, 0], range(4))
     with pytest.raises(ValueError, match=r"unevenly spaced.*time=False"):
         from_frame(uneven[::-1])
-    with pytest.raises(ValueError, match="format="):
+    with pytest.raises(ValueError, match=r"ambiguous.*format="):
         from_frame(pd.DataFrame({"day": ["03/01/2020", "02/01/2020"], "y": [1, 2]}), y="y")
 
 
@@ -160,18 +159,58 @@ def test_a_daily_forecast_steps_over_a_skipped_hour():
     assert [f"{time:%d %H:%M}" for time in times] == ["28 03:00", "29 02:30"]
 
 
-@pytest.mark.parametrize(
-    "codes",
-    [
-        [202011, 202012, 202101],
-        [20200130, 20200131, 20200201],
-        [20203, 20204, 20211],
-        [2020.11, 2020.12, 2021.01],
-    ],
-)
-def test_dates_written_as_numbers_are_not_counted(codes):
+@pytest.mark.parametrize("codes", [[20203, 20204, 20211], [2020.11, 2020.12, 2021.01]])
+def test_dates_written_as_odd_numbers_are_not_counted(codes):
     with pytest.raises(ValueError, match=r"dates written as numbers.*to_datetime"):
         from_frame(pd.DataFrame({"t": codes, "y": range(3)}), time="t")
+
+
+NOTATIONS = {
+    "D": [
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%y",
+        "%m-%d-%y",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%d-%b-%y",
+        "%Y/%m/%d",
+        "%Y%m%d",
+        "%Y%j",
+        "serial",
+    ],
+    "MS": ["%d/%m/%Y", "%m/%d/%Y", "%b-%y", "%B %Y", "%m/%Y", "%Y-%m", "%Y%m", "serial"],
+    "W-MON": ["%G-W%V", "%GW%V", "%G-%V", "%G%V", "%G-W%V-%u", "serial"],
+    "h": ["%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%Y%m%d%H", "serial"],
+}
+
+
+@pytest.mark.parametrize(("step", "written"), [(step, own) for step in NOTATIONS for own in NOTATIONS[step]])
+def test_ordinary_notations_give_the_clean_result(step, written):
+    dates = pd.date_range("2020-12-21", periods=70, freq=step).delete(5)
+    serial = np.round((dates - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1), 5)
+    frame = pd.DataFrame({"date": serial if written == "serial" else dates.strftime(written), "y": range(69)})
+    batch = from_frame(saved(frame.sample(frac=1, random_state=0), index=False), time="date")
+    assert list(batch.times[0].delete(5)) == list(dates)
+    np.testing.assert_array_equal(batch.y[:, 0], np.insert(np.arange(69.0), 5, np.nan))
+
+
+def test_years_of_two_digits_run_on_through_a_century():
+    dates = pd.date_range("1955", "2020", freq="QS")
+    for written in ("%b-%y", "%d %b %y"):
+        assert list(from_frame(pd.DataFrame({"t": dates.strftime(written), "y": 1})).times[0]) == list(dates)
+
+
+@pytest.mark.parametrize("first", [30000, 200090, 20200000])
+def test_counts_are_not_taken_for_dates(first):
+    assert ahead(from_frame(pd.DataFrame({"t": first + np.arange(99), "y": 1}), time="t"), 1) == [first + 99]
+
+
+@pytest.mark.parametrize("odd", ["now", "01/13/2024", "Jan 5", "10:30"])
+def test_a_date_in_another_notation_is_not_guessed(odd):
+    days = [*pd.date_range("2024-01-13", periods=30).strftime("%d/%m/%Y"), odd]
+    with pytest.raises(ValueError, match=f"row 30 has '{odd}'"):
+        from_frame(pd.DataFrame({"t": days, "y": 1}), time="t")
 
 
 def test_numbers_that_only_might_be_dates_need_a_step():
@@ -191,7 +230,7 @@ def test_a_mistyped_year_is_refused_and_a_real_gap_can_be_kept():
 def test_ids_spelled_in_several_ways_are_reported():
     with pytest.raises(ValueError, match=r"\['a', 'a '\]"):
         read(table().assign(id=["a", "a ", "a", "b", "b"]))
-    with pytest.warns(UserWarning, match=r"\['a', 'A'\]"):
+    with pytest.warns(UserWarning, match=r"\['A', 'a'\]"):
         read(table().assign(id=list("aaaAA")))
 
 
@@ -226,7 +265,7 @@ def test_a_column_that_was_hardly_meant_as_a_channel_is_named():
     with pytest.raises(ValueError, match="pass time='time'"):
         from_frame(log)
     assert from_frame(log, time=False).channels == ("time", "y")
-    with pytest.raises(ValueError, match=r"'note' .* only text.*y="):
+    with pytest.raises(ValueError, match=r"'note' .* 'checked'.*y="):
         from_frame(log.assign(note=["checked", None, "wet"]), time="time")
     with pytest.raises(ValueError, match="skipinitialspace"):
         from_frame(pd.read_csv(io.StringIO("t, y\n0, 1\n1, 2\n")), y="y")
@@ -311,19 +350,16 @@ def test_a_step_finer_than_the_unit_of_the_times():
     assert len(batch.y) == 5 and ahead(batch, 1) == [seconds[-1] + pd.Timedelta("500ms")]
 
 
-@pytest.mark.parametrize(
-    ("last", "advice"),
-    [
-        ("1/12/2024", "'%d/%m/%Y'.* if the day comes first, or format='%m/%d/%Y'"),
-        ("1/13/2024", "as in .*'%m/%d/%Y'"),
-    ],
-)
-def test_the_advice_on_a_format_assumes_no_order(last, advice):
-    with pytest.raises(ValueError, match=advice):
-        from_frame(pd.DataFrame({"day": ["1/10/2024", "1/11/2024", last], "y": range(3)}), time="day")
+def test_the_order_of_day_and_month_is_not_assumed():
+    with pytest.raises(ValueError, match=r"1/10/2024 may be 01 October 2024 .* or 10 January 2024"):
+        from_frame(pd.DataFrame({"day": ["1/10/2024", "1/11/2024", "1/12/2024"], "y": range(3)}), time="day")
 
 
-def test_another_librarys_table_is_named():
-    other = type("DataFrame", (), {"__module__": "polars.frame", "to_pandas": None})
-    with pytest.raises(TypeError, match=r"polars\.DataFrame.*to_pandas"):
-        from_frame(other())
+def test_days_are_not_taken_for_years():
+    with pytest.raises(ValueError, match=r"ambiguous.*year first"):
+        from_frame(pd.DataFrame({"t": pd.date_range("2024", periods=20).strftime("%y-%m-%d"), "y": 1}))
+
+
+def test_what_is_not_a_table_is_named():
+    with pytest.raises(TypeError, match="pandas or polars; got dict"):
+        from_frame({"y": [1, 2]})

@@ -15,6 +15,7 @@ from jplg.identify.episodes import USE_FLOAT64
 from jplg.identify.structural.likelihoods import StructuralLikelihoods
 from jplg.identify.structural.result import StructuralFit
 from jplg.identify.structural.space import Beginnings, Space
+from jplg.identify.structural.spectrum import spectral_starts
 from jplg.inference.backends.choose import is_direct
 from jplg.learning.driver import Maxima, Settings, Stop, maximize
 from jplg.learning.likelihoods import Goal, scored_readings
@@ -34,7 +35,7 @@ from jplg.models.structural.structure import Assembly, Setting, Structure, Sum
 from jplg.models.structural.summary import Summary
 from jplg.models.with_density import check_density
 
-_TOLERANCE = 1e-6  # Nats.
+_TOLERANCE, _ROUGH = 1e-6, 5e-4  # Nats; and nats for each reading.
 _WIDEST_ON_KERNEL = 512  # Problems in a chunk. There the rows that only fill one up cost nothing.
 _MOST_OTHERS = 3  # Of the starts that change one parameter.
 _SCATTERED = 19, 0.5  # The best so many are kept, or this share if that is more.
@@ -49,7 +50,13 @@ def estimate(
     groups: ArrayInput | None,
     earlier: Any,
     progress: bool,
+    errors: bool = True,
+    rough: bool = False,
 ) -> StructuralFit:
+    """`earlier` is a result, or parameters by name with a row for each series.
+
+    Standard `errors` may be left out, and a `rough` search stops as soon as forecasts would not notice.
+    """
     if not concrete(y, u, structure, density):
         raise TypeError(
             "fit cannot be traced. Under jit, vmap or grad, build the model with structure.model(params), "
@@ -78,11 +85,13 @@ def estimate(
         likelihoods, summary = StructuralLikelihoods(space, problems), Summary(series, inputs)
         starts, scored, status = _begin(likelihoods, summary)
         _refuse(status, likelihoods, scored)
-        likelihoods.basis = space.basis(summary)
-        likelihoods.points = _points(likelihoods, starts, scored, earlier)
+        spectral, basis = spectral_starts(space, summary, starts.unit)
+        likelihoods.basis = np.where(np.isnan(basis), space.basis(summary), basis)
+        warm = spectral if earlier is None else _warm(likelihoods, starts, earlier)
+        likelihoods.points = _points(likelihoods, starts, scored, np.where(np.isnan(warm), spectral, warm))
         likelihoods.copies = likelihoods.points.shape[1]
         ceiling = np.where(space.variances.any() and not density, ceilings(problems, scored), np.inf)
-        maxima = _search(likelihoods, starts, status, ceiling, progress)
+        maxima = _search(likelihoods, starts, status, ceiling, progress, rough)
         status = np.where(maxima.stop == Stop.UNBOUNDED, FitStatus.CONSTANT, status)
         status = np.where((status == 0) & (maxima.stop == Stop.NOT_STARTED), FitStatus.FAILED, status)
         _refuse(status, likelihoods, scored)
@@ -95,16 +104,16 @@ def estimate(
             )
         status[lost], maxima.stop[lost] = FitStatus.FAILED, Stop.NOT_STARTED
         maxima.log_likelihood[status > 0] = maxima.history[status > 0] = -np.inf
-        estimates = _estimates(likelihoods, maxima, status > 0)
+        estimates = _estimates(likelihoods, maxima, status > 0, errors)
     with np.errstate(over="ignore", under="ignore"):
-        params, errors, cov = (jax.tree.map(lambda a: a.astype(records.dtype), part) for part in estimates)
+        params, deviations, cov = (jax.tree.map(lambda a: a.astype(records.dtype), own) for own in estimates)
     model = space.assembly.model({name: a.reshape(shape + a.shape[1:]) for name, a in params.items()})
     names, given, parameters = sorted(params), space.given, space.assembly.parameters
     coefficients = records.channels * records.inputs * isinstance(space.example, RegressionLDS)
     return StructuralFit(
         to_jax(with_batch(model, shape)) if shape else model,
         **fields_of(problems, maxima, scored, status),
-        **shaped(problems, {"params": params, "errors": errors, "_cov": cov}),
+        **shaped(problems, {"params": params, "errors": deviations, "_cov": cov}),
         parameter_count=space.size + coefficients,
         _space=space,
         _free=tuple(name in given and tuple(np.isnan(given[name]).ravel().tolist()) for name in names),
@@ -133,10 +142,16 @@ def _begin(likelihoods: StructuralLikelihoods, summary: Summary) -> tuple[Beginn
 
 
 def _points(
-    likelihoods: StructuralLikelihoods, starts: Beginnings, scored: np.ndarray, earlier: Any
+    likelihoods: StructuralLikelihoods, starts: Beginnings, scored: np.ndarray, warm: np.ndarray
 ) -> np.ndarray:
-    """The best corners, scattered starts and others; and the usual start, unless corners are all there is."""
-    space, problems = likelihoods.space, likelihoods.problems
+    """The best corners, scattered starts and others; and the usual start, unless corners are all there is.
+
+    A series that has a `warm` start is searched from that alone.
+    """
+    space, problems, usable = likelihoods.space, likelihoods.problems, np.isfinite(warm).all(1)
+    starts.usual[usable] = warm[usable]
+    if usable.all():
+        return warm[:, None]
 
     def best(points: np.ndarray, count: int, rescale: bool) -> np.ndarray:
         """The most likely. With `rescale`, each first gets the best common factor on its variances."""
@@ -160,18 +175,25 @@ def _points(
     count = max(_SCATTERED[0], int(_SCATTERED[1] * starts.scattered.shape[1]))
     scattered = best(starts.scattered, count, gaussian)
     points = np.hstack([*usual, others, best(starts.corners, 3, gaussian), scattered])
-    if earlier is None:
-        return points
-    if not (isinstance(earlier, StructuralFit) and earlier._space.shapes == space.shapes):
-        raise ValueError(f"start must be an earlier result of fit, with the parameters {list(space.given)}.")
-    params, status = earlier_rows(earlier, (earlier.params, earlier.status), problems)
-    parameters = space.assembly.parameters.items()
-    warm = space.free({k: own.from_public(params[k].astype(float), k) for k, own in parameters}, starts.unit)
-    # A series that had no estimate is searched from the usual starts.
-    usable = (status < FitStatus.CONSTANT) & np.isfinite(warm).all(1)
     points[usable] = np.nan
-    points[usable, 0] = starts.usual[usable] = warm[usable]
-    return points[:, :1] if usable.all() else points
+    points[usable, 0] = warm[usable]
+    return points
+
+
+def _warm(likelihoods: StructuralLikelihoods, starts: Beginnings, earlier: Any) -> np.ndarray:
+    """The free numbers of earlier estimates. NaN for a series that had none."""
+    space, problems = likelihoods.space, likelihoods.problems
+    if isinstance(earlier, dict):
+        params, status = earlier, 0
+    elif isinstance(earlier, StructuralFit) and earlier._space.shapes == space.shapes:
+        params, status = earlier_rows(earlier, (earlier.params, earlier.status), problems)
+    else:
+        raise ValueError(f"start must be an earlier result of fit, with the parameters {list(space.given)}.")
+    own = space.assembly.parameters
+    warm = space.free(
+        {k: own[k].from_public(params[k].astype(float), k) for k in space.estimated}, starts.unit
+    )
+    return np.where(((status < FitStatus.CONSTANT) & np.isfinite(warm).all(1))[:, None], warm, np.nan)
 
 
 def _search(
@@ -180,11 +202,13 @@ def _search(
     status: np.ndarray,
     ceiling: np.ndarray,
     progress: bool,
+    rough: bool,
 ) -> Maxima:
     point, readings = (starts.usual, starts.unit), likelihoods.problems.readings.clip(1)
     if size := likelihoods.size:
         dense = not likelihoods.space.variances.all()
-        settings = Settings(500 + 20 * size, _TOLERANCE / readings, progress, "fit", window=1, dense=dense)
+        tolerance = np.full(len(readings), _ROUGH) if rough else _TOLERANCE / readings
+        settings = Settings(500 + 20 * size, tolerance, progress, "fit", rough, window=1, dense=dense)
         return maximize(likelihoods, point, status == 0, ceiling, settings)
     chart, origin = likelihoods.survey(everyone := np.arange(len(status)), point)
     value = -readings * likelihoods.losses(everyone, chart)(origin)[0]
@@ -232,13 +256,13 @@ def _refuse(status: np.ndarray, likelihoods: StructuralLikelihoods, scored: np.n
 
 
 def _estimates(
-    likelihoods: StructuralLikelihoods, maxima: Maxima, unfitted: np.ndarray
+    likelihoods: StructuralLikelihoods, maxima: Maxima, unfitted: np.ndarray, with_errors: bool
 ) -> tuple[PyTree, ...]:
     """The parameters, their errors, and the covariance of the free entries with their names in order."""
     space, everyone, fitted = likelihoods.space, np.arange(len(unfitted)), np.flatnonzero(~unfitted)
     cov = np.full((len(everyone), space.size, space.size), np.inf)
     for which in np.array_split(fitted, 1 + len(fitted) * space.size**3 // 2**22) if space.size else ():
-        if len(which):
+        if len(which) and with_errors:
             survey = likelihoods.survey(which, take(maxima.point, which))
             entries = functools.partial(_entries_at, space, take(survey.chart, np.s_[:, None]))
             curvature = take(maxima.curvature, which)
@@ -253,7 +277,11 @@ def _estimates(
         both = (np.broadcast_to(array, (len(everyone), *free.shape)) for array in (values[name], error))
         params[name], errors[name] = map(parameter.to_public, both)
 
-    if isinstance(model := space.example, RegressionLDS) and not space.assembly.setting.pooled:
+    if (
+        with_errors
+        and isinstance(model := space.example, RegressionLDS)
+        and not space.assembly.setting.pooled
+    ):
         name = next(name for name, part in space.assembly.parts.items() if isinstance(part, Regression))
         mean, variance = likelihoods.run(_last_state, everyone, maxima.point)
         states = np.array(model.coefficients)
