@@ -16,6 +16,8 @@ from jplg.models.structural.unobserved import Level
 BANDS = ("mean", "lower_80", "upper_80", "lower_95", "upper_95")
 FALLBACK = Candidate(Level())  # For series that no other member fits. Its variances are not searched for.
 _LEAST_WEIGHT = 0.02  # Beside the best member's.
+_SEASONS = 0.5  # What is left of the difference in log-likelihood between one set of seasons and another.
+_FEW = 8  # Fewer readings show no trend.
 _NEVER = 2**62
 
 Values = Float[np.ndarray, "K T columns"]
@@ -40,9 +42,11 @@ class Ensemble(NamedTuple):
         progress: bool = False,
     ) -> "Ensemble":
         least, most, readings = _extent(data)
+        sparse = (readings < _FEW) | (3 * data.each(np.add, 1 * (data.values[:, 0] == 0)) > readings)
         members, statuses, densities = [], [], []
         for place, candidate in enumerate(candidates):
             chosen = (readings >= candidate.readings) & (least < most)
+            chosen &= candidate.serves != np.where(sparse, "dense", "sparse")
             start = None if earlier is None else earlier.members[place]
             member, status = Member.fitted(candidate, data, chosen, start, progress)
             member, density, residuals = member.filtered(data, resume=False)
@@ -57,6 +61,7 @@ class Ensemble(NamedTuple):
         status[flat] = FitStatus.CONSTANT
         members.append(_fallback(data, unfitted & (readings > 0), flat).filtered(data, False)[0])
         enough = sorted({candidate.readings for candidate in candidates})[:2][-1]  # For the first season.
+        enough = max(enough, _FEW) if len(candidates) > 1 else enough
         refit_at = np.where(readings < enough, np.minimum(2 * readings, enough), _NEVER)
         refit_at = np.where(unfitted & ~flat, readings + 1 + readings // 8, refit_at)
         return cls(tuple(members), status, least, most, readings, refit_at)
@@ -183,15 +188,22 @@ def _extent(data: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _weights(
     members: list[Member], densities: list[np.ndarray], data: Ragged
 ) -> Float[np.ndarray, "members K"]:
-    """Akaike's weights on the readings that every member scored, flattened by the root of their count."""
+    """Akaike's weights on the readings that every member scored, flattened by the root of their count.
+
+    They are flattened less between seasons, which matter more far ahead than the next reading shows.
+    """
     alive = np.array([own.weight > 0 for own in members])
     alive &= [data.each(np.logical_or, np.isfinite(own)) for own in densities]
-    scored = np.all(
-        [np.isfinite(own) | ~fit.repeat(data.lengths) for own, fit in zip(densities, alive, strict=True)], 0
-    )
+    needs = np.array([own.candidate.readings for own in members])
+    # A season is not judged while it is first seen.
+    scored = np.arange(len(data.values)) >= (data.starts + (alive.T * needs).max(1) // 2).repeat(data.lengths)
+    for own, fitted in zip(densities, alive, strict=True):
+        scored &= np.isfinite(own) | ~fitted.repeat(data.lengths)
     totals = np.array([data.each(np.add, np.where(scored, own, 0).astype(float)) for own in densities])
     totals = np.where(alive, totals - [[len(own.params)] for own in members], -np.inf)
-    weights = np.exp((totals - totals.max(0)) / np.sqrt(data.each(np.add, 1 * scored).clip(1)))
+    best = np.array([totals[needs == own].max(0) for own in needs])  # Of those with the same seasons.
+    logarithms = (totals - best) / np.sqrt(data.each(np.add, 1 * scored).clip(1))
+    weights = np.exp(logarithms + (best - best.max(0)) * _SEASONS)
     weights = np.where(weights >= _LEAST_WEIGHT, weights, 0)
     return weights / weights.sum(0).clip(1)
 

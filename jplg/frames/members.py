@@ -47,9 +47,8 @@ class Member(NamedTuple):
         if earlier is not None:  # Estimates on another scale are no start.
             alike = np.where(earlier.logged == logged, 1, np.nan)
             start = {name: (array.T * alike).T[which] for name, array in earlier.params.items()}
-        result = estimate(
-            y, u, candidate.structure, None, False, None, start, progress, False, candidate.rough
-        )
+        rough = candidate.serves != "all"  # A structure that the user chose is fitted as by `jplg.fit`.
+        result = estimate(y, u, candidate.structure, None, False, None, start, progress, False, rough)
         status[which] = result.status
         # Readings that follow the structure exactly leave only its variances open.
         exact = (status[which] == FitStatus.CONSTANT) & all("variance" in name for name in names)

@@ -8,7 +8,7 @@ from jplg.frames.grid import fixed_length, is_calendar
 from jplg.frames.times import SERIALS
 from jplg.models.structural.regression import Regression
 from jplg.models.structural.structure import Noise, Structure
-from jplg.models.structural.unobserved import Season, Trend
+from jplg.models.structural.unobserved import Level, Season, Trend
 
 _YEAR = 365.25
 _MANY_STATES = 12  # Seasons with more are slow to fit, so they get only two trends.
@@ -18,27 +18,37 @@ class Candidate(NamedTuple):
     structure: Structure
     logarithms: bool = False  # Whether it reads those, in a series that is positive throughout.
     readings: int = 1  # The fewest to which it is fitted.
-    rough: bool = False  # Whether its search may stop as soon as forecasts would not notice.
+    serves: str = "all"  # Or the series that are "sparse", being short or often zero; or the "dense" others.
 
 
 def candidates(periods: Sequence[float], inputs: int) -> list[Candidate]:
-    """Four trends: alone, with the first season, and so on. docs/forecasting.md says how they were chosen."""
+    """A few trends: alone, with the first season, and so on. docs/forecasting.md says how they were chosen."""
     drift, fading, found = Trend(slope_variance=0), Trend(slope_variance=0, damping=0.95), []
-    seasons = [Season(period, _harmonics(period, place)) for place, period in enumerate(periods)]
+    seasons = [Season(period, _harmonics(period)) for period in periods]
     for count in range(len(seasons) + 1):
         others = [*seasons[:count], *[Regression()] * bool(inputs)]
-        states = inputs + sum(2 * (season.harmonics or 0) for season in seasons[:count])
-        readings = max([states + 6, *(int(1.9 * period) for period in periods[:count])])
-        last = (drift, True) if count else (drift + Noise(0), False)
-        trends = [(drift, False), (fading, True), (Trend(), False), last]
-        for trend, logarithms in trends[: 2 if states - inputs > _MANY_STATES else 4]:
-            found.append(Candidate(sum(others, trend), logarithms, readings, rough=True))
+        states = sum(2 * (season.harmonics or 0) for season in seasons[:count])
+        readings = max([states + inputs + 6, *(int(1.9 * period) for period in periods[:count])])
+        trends = [
+            (drift, False),
+            (fading, True),
+            (Trend(), False),
+            (drift, True) if count else (drift + Noise(0), False),
+        ]
+        trends = trends[: 2 if states > _MANY_STATES else 4]
+        found += [
+            Candidate(sum(others, trend), logarithms, readings, "dense") for trend, logarithms in trends
+        ]
+        found += [
+            Candidate(sum(others, level), False, readings, "sparse")
+            for level in (Level(), Level(0))[: 1 if count else 2]
+        ]
     return found
 
 
-def _harmonics(period: float, place: int) -> int:
-    """A short season gets every one. A year of days is smooth, whereas a week of hours has a weekend."""
-    return min(int(period // 2), 5 if place and period % 1 else 12)
+def _harmonics(period: float) -> int:
+    """A short season gets every one. A year has been seen few times, and a week of hours has a weekend."""
+    return min(int(period // 2), 5 if period % 1 else 12)
 
 
 def calendar_periods(times: Any, step: Any) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """A fleet as a JSON header and arrays, for `jplg.save`. The format is described in docs/file-format.md."""
 
 import dataclasses
+import datetime
 import json
 from typing import Any
 
@@ -97,9 +98,11 @@ def build(header: dict[str, Any], arrays: Arrays) -> Fleet:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON makes of NumPy's types. An entry to estimate is null, and a holiday is text."""
+    """What JSON makes of NumPy's types. An entry to estimate is null, and holidays and opening hours are text."""
     if isinstance(value, np.datetime64):
         return str(value)
+    if isinstance(value, datetime.time):
+        return f"{value:%H:%M}"
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"A file cannot hold {value!r}. Ids must be text, numbers or dates of one type.")
     return np.where(np.isnan(value), np.array(None), value).tolist()

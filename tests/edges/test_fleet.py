@@ -134,6 +134,17 @@ def test_intermittent_demand_is_forecast_near_its_rate_and_never_below_zero():
     assert table["mean"].mean() == pytest.approx(0.6, abs=0.15) and table["lower_95"].min() == 0
 
 
+def test_no_trend_is_drawn_through_few_readings_or_one_sale():
+    for values in ([5, 7, 6, 8, 5, 9], [0] * 30 + [5]):
+        assert np.ptp(single(values).forecast(30)["mean"]) < 1e-9
+
+
+def test_a_slow_season_is_preferred_to_a_trend_that_follows_it():
+    wave = 50 + 9 * np.sin(np.arange(173) * 2 * np.pi / 52.18)
+    table = single(wave[:160] + np.random.default_rng(0).normal(size=160), "W").forecast(13)
+    np.testing.assert_allclose(table["mean"], wave[160:], atol=1.5)
+
+
 def test_a_series_without_readings_has_no_forecast_until_it_has_one():
     empty = fitted(PAST.assign(sold=PAST["sold"].where(PAST["shop"] != "a")))
     assert empty.forecast(1)["mean"].isna().tolist() == [True, False, False]
@@ -274,6 +285,12 @@ def test_z_is_the_filters_residual_and_a_lasting_change_is_followed():
     residuals = jplg.filter((Level(1.0) + Noise(1.0)).model(), y).standardized_residual
     np.testing.assert_allclose(found["z"][:101], residuals[20:121, 0], rtol=1e-8)
     assert found.query("flag")["t"].min() == 120 and found.query("flag")["t"].max() < 126
+
+
+def test_a_spike_is_found_in_a_series_that_began_late():
+    table = TABLE.assign(sold=TABLE["sold"].where((TABLE["day"] > DAYS[25]) | (TABLE["day"] == DAYS[3])))
+    rows = LATER.assign(sold=LATER["sold"] + 50 * (LATER.index == 65))
+    assert list(np.flatnonzero(fitted(table.loc[PAST.index]).anomalies(rows)["flag"])) == [5]
 
 
 def test_anomalies_of_constant_and_unknown_series():

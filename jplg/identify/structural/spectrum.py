@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jplg.identify.structural.space import Space
 from jplg.models.structural.summary import Summary
 
-_LEAST_STATES, _LEAST_STEPS, _MOST_STEPS = 20, 500, 8192
+_LEAST_STATES, _LEAST_STEPS, _MOST_STEPS = 16, 500, 8192
 _ITERATIONS = 200
 
 
