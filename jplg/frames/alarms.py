@@ -41,12 +41,8 @@ def _settled(ensemble: Ensemble, history: History, which: Indices) -> Indices:
     states = np.max([(own.weight > 0) * own.mean.shape[1] for own in ensemble.members], 0)
     data = history.between(which)
     total = np.cumsum(read := ~np.isnan(data.values[:, 0]))
-    return (
-        history.first[which]
-        + 1
-        + np.searchsorted(total, (total - read)[data.starts] + states + 1)
-        - data.starts
-    )
+    rows = np.searchsorted(total, (total - read)[data.starts] + states + 1)
+    return history.first[which] + rows - data.starts + 1
 
 
 def _screened(ensemble: Ensemble, data: Ragged, threshold: float) -> Float[np.ndarray, "2 rows"]:

@@ -17,7 +17,7 @@ BANDS = ("mean", "lower_80", "upper_80", "lower_95", "upper_95")
 FALLBACK = Candidate(Level())  # For series that no other member fits. Its variances are not searched for.
 _LEAST_WEIGHT = 0.02  # Beside the best member's.
 _SEASONS = 0.5  # What is left of the difference in log-likelihood between one set of seasons and another.
-_FEW = 8  # Fewer readings show no trend.
+_FEW = 8  # Fewer readings show no trend, and fewer that are not zero show no season.
 _NEVER = 2**62
 
 Values = Float[np.ndarray, "K T columns"]
@@ -42,11 +42,13 @@ class Ensemble(NamedTuple):
         progress: bool = False,
     ) -> "Ensemble":
         least, most, readings = _extent(data)
-        sparse = (readings < _FEW) | (3 * data.each(np.add, 1 * (data.values[:, 0] == 0)) > readings)
+        zeros = data.each(np.add, 1 * (data.values[:, 0] == 0))
+        sparse, needs = (readings < _FEW) | (3 * zeros > readings), sorted({a.readings for a in candidates})
         members, statuses, densities = [], [], []
         for place, candidate in enumerate(candidates):
             chosen = (readings >= candidate.readings) & (least < most)
             chosen &= candidate.serves != np.where(sparse, "dense", "sparse")
+            chosen &= (candidate.readings == needs[0]) | (readings - zeros >= _FEW)
             start = None if earlier is None else earlier.members[place]
             member, status = Member.fitted(candidate, data, chosen, start, progress)
             member, density, residuals = member.filtered(data, resume=False)
@@ -60,7 +62,7 @@ class Ensemble(NamedTuple):
         status[unfitted & (status < FitStatus.CONSTANT)] = FitStatus.FAILED
         status[flat] = FitStatus.CONSTANT
         members.append(_fallback(data, unfitted & (readings > 0), flat).filtered(data, False)[0])
-        enough = sorted({candidate.readings for candidate in candidates})[:2][-1]  # For the first season.
+        enough = needs[:2][-1]  # For the first season.
         enough = max(enough, _FEW) if len(candidates) > 1 else enough
         refit_at = np.where(readings < enough, np.minimum(2 * readings, enough), _NEVER)
         refit_at = np.where(unfitted & ~flat, readings + 1 + readings // 8, refit_at)
@@ -100,11 +102,8 @@ class Ensemble(NamedTuple):
             surprised = (self.status == FitStatus.CONSTANT) & data.each(np.logical_or, np.abs(residuals) > 10)
             refit_at = np.where(surprised | (after.weight != member.weight), 0, refit_at)
         if resume:
-            least, most, readings = (
-                np.fmin(least, self.least),
-                np.fmax(most, self.most),
-                readings + self.readings,
-            )
+            least, most = np.fmin(least, self.least), np.fmax(most, self.most)
+            readings += self.readings
         refit_at = np.where((self.least == self.most) & (least < most), 0, refit_at)
         return Ensemble(tuple(members), self.status, least, most, readings, refit_at)
 
@@ -142,9 +141,8 @@ class Ensemble(NamedTuple):
             mean[which] += distance * (weight / total[which])
             between[which] += weight * distance * (median - mean[which])
             for square, z in zip(squares, quantiles, strict=True):
-                square[which] += (
-                    weight * (self._unscaled(centre + z * deviation, logged, which) - median) ** 2
-                )
+                limit = self._unscaled(centre + z * deviation, logged, which)
+                square[which] += weight * (limit - median) ** 2
         limits = (
             mean + np.sign(z) * np.sqrt(own + z**2 * between.clip(0))
             for own, z in zip(squares, quantiles, strict=True)

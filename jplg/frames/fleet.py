@@ -116,7 +116,7 @@ class Fleet:
         return Fleet(labels, *added, self.seasons, self._like(new_rows).returned(skipped))
 
     def refit(self, *, progress: bool = True) -> "Fleet":
-        """The fleet with parameters and weights from all its readings. The search starts from the last fit."""
+        """The fleet with parameters and weights from all its readings, searched from the last fit."""
         with _computing():
             data = self._history.between(np.arange(len(self)))
             ensemble = Ensemble.fitted(self._ensemble.candidates, data, self._ensemble, progress)
@@ -303,7 +303,7 @@ def fit(
         y: The column of readings. By default the one that has no other role.
         u: The column or columns of regressors.
         structure: The model of every series. By default several are combined, some on logarithms.
-        seasons: Their periods in steps, such as `12` or `(24, 168)`; `()` for none. By default the calendar's.
+        seasons: Periods in steps, such as `12` or `(24, 168)`; `()` for none. By default the calendar's.
         step: The time between rows, as for `from_frame`.
         max_gap: The most steps that may be skipped at once, as for `from_frame`.
         start: An earlier fleet of the same kind. Each id that it has is searched from its estimates.
@@ -336,11 +336,9 @@ def fit(
         return f"at time {rows.times[row]}" + ("" if ids is None else f" of {ids[rows.series[row]]}")
 
     check_inputs(rows.values, layout.inputs, Faults(len(rows.values), strict=True), describe)
-    periods = (
-        calendar_periods(rows.anchors, layout.step)
-        if seasons is None
-        else tuple(np.sort(np.ravel(seasons)).tolist())
-    )
+    if seasons is None:
+        seasons = calendar_periods(rows.anchors, layout.step)
+    periods = tuple(sorted(set(np.ravel(np.array(seasons, object)).tolist())))
     if structure is None:
         chosen = candidates(periods, len(layout.inputs))
     else:
@@ -349,9 +347,8 @@ def fit(
     history = History().added(rows.series, rows.places, rows.values)
     with _computing():
         data = history.between(np.arange(len(rows.anchors)))
-        return Fleet(
-            labels, history, Ensemble.fitted(chosen, data, _earlier(start, ids, chosen), progress), periods
-        )
+        ensemble = Ensemble.fitted(chosen, data, _earlier(start, ids, chosen), progress)
+    return Fleet(labels, history, ensemble, periods)
 
 
 def _earlier(start: Fleet | None, ids: Any, chosen: list[Candidate]) -> Ensemble | None:

@@ -35,9 +35,8 @@ class Ragged(NamedTuple):
         """Each series' mean and variance of a value for each row, which may be NaN."""
         count = self.each(np.add, 1 * ~np.isnan(values))
         mean = self.each(np.add, np.nan_to_num(values)) / count
-        return mean, self.each(np.add, np.nan_to_num(values - mean.repeat(self.lengths)) ** 2) / (
-            count - 1
-        ).clip(1)
+        squares = self.each(np.add, np.nan_to_num(values - mean.repeat(self.lengths)) ** 2)
+        return mean, squares / (count - 1).clip(1)
 
     def batch(self, values: np.ndarray) -> Any:
         """An array with these rows, as the verbs take it."""
@@ -76,10 +75,8 @@ class History(NamedTuple):
     def added(self, series: Indices, places: Indices, values: np.ndarray) -> "History":
         """With more rows, which are sorted. Series are numbered on from those that it has."""
         more = series.max(initial=len(self.last) - 1) + 1 - len(self.last)
-        first, last = (
-            np.append(self.first, np.full(more, 2**31)),
-            np.append(self.last, np.full(more, -(2**31))),
-        )
+        first = np.append(self.first, np.full(more, 2**31))
+        last = np.append(self.last, np.full(more, -(2**31)))
         read = ~np.isnan(values[:, 0])
         np.minimum.at(first, series[read], places[read])
         np.maximum.at(last, series, places)

@@ -115,15 +115,11 @@ class Member(NamedTuple):
                 values[which := served[group]].reshape(-1, values.shape[2]), np.full(len(group), steps)
             )
             fields = self._matrices(assembly(self.candidate, own), which, group)
-            (y, u), model, seen = (
-                self._read(own, which),
-                model_of(fields, checked=False),
-                1 if blind else steps,
-            )
+            (y, u), model = self._read(own, which), model_of(fields, checked=False)
+            seen = 1 if blind else steps
             result = filter(model, y[:, :seen], None if u is None else u[:, :seen])
-            moments[:, group, :seen] = np.array([result.observation_mean, result.observation_variance])[
-                ..., 0
-            ]
+            both = np.array([result.observation_mean, result.observation_variance])
+            moments[:, group, :seen] = both[..., 0]
             if blind:
                 ahead = forecast(model, y[:, :1], u, steps=steps - 1)
                 moments[:, group, 1:] = np.array([ahead.mean, np.asarray(ahead.cov)[..., 0]])[..., 0]
@@ -158,9 +154,8 @@ def assembly(candidate: Candidate, data: Ragged) -> Assembly:
 
 
 def dimension(built: Assembly) -> int:
-    return built.fields({name: np.full(own.shape, 0.5) for name, own in built.parameters.items()}, float)[
-        "A"
-    ].shape[-1]
+    values = {name: np.full(own.shape, 0.5) for name, own in built.parameters.items()}
+    return built.fields(values, float)["A"].shape[-1]
 
 
 def _without_level(fields: dict[str, Any]) -> Float[np.ndarray, "n n"]:

@@ -22,7 +22,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(periods: Sequence[float], inputs: int) -> list[Candidate]:
-    """A few trends: alone, with the first season, and so on. docs/forecasting.md says how they were chosen."""
+    """A few trends: alone, with the first season, and so on. docs/forecasting.md has the recipe."""
     drift, fading, found = Trend(slope_variance=0), Trend(slope_variance=0, damping=0.95), []
     seasons = [Season(period, _harmonics(period)) for period in periods]
     for count in range(len(seasons) + 1):
@@ -72,6 +72,5 @@ def _days(times: Any, step: Any) -> float | None:
     count, step = (step, times.freq.base) if isinstance(times, pd.PeriodIndex) else (1, step)
     if length := fixed_length(step) if is_calendar(step) else step:
         return count * length / pd.Timedelta(days=1)
-    return (
-        count * 28 * _YEAR / max(len(pd.date_range("2001", "2028-12-31", freq=step)), 1)
-    )  # The calendar repeats.
+    steps = len(pd.date_range("2001", "2028-12-31", freq=step))  # The calendar repeats after 28 years.
+    return count * 28 * _YEAR / max(steps, 1)

@@ -98,7 +98,7 @@ def build(header: dict[str, Any], arrays: Arrays) -> Fleet:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON makes of NumPy's types. An entry to estimate is null, and holidays and opening hours are text."""
+    """NumPy's types in JSON. An entry to estimate is null, and holidays and opening hours are text."""
     if isinstance(value, np.datetime64):
         return str(value)
     if isinstance(value, datetime.time):

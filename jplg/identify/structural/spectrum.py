@@ -21,28 +21,19 @@ def spectral_starts(
     points, bases = np.full(unit.shape, np.nan), np.full((*unit.shape, space.size), np.nan)
     setting, longest = space.assembly.setting, min(max(map(len, summary.y)), _MOST_STEPS)
     plain = setting.channels == 1 and not setting.pooled and space.assembly.density is None
-    if not (
-        plain
-        and space.size
-        and space.variances.all()
-        and space.example.dim >= _LEAST_STATES
-        and longest >= _LEAST_STEPS
-    ):
+    if not (plain and space.size and space.variances.all()):
+        return points, bases
+    if space.example.dim < _LEAST_STATES or longest < _LEAST_STEPS:
         return points, bases
     spectra, patterns = _spectra(space, longest)
     for k, y in enumerate(summary.y if spectra[1:].any(1).all() else ()):
         changes = np.diff(y[-longest:, 0])
-        if (read := np.isfinite(changes)).sum() < max(
-            _LEAST_STEPS - 1, 0.9 * len(changes), 8 * space.example.dim
-        ):
+        read = np.isfinite(changes)
+        if read.sum() < max(_LEAST_STEPS - 1, 0.9 * len(changes), 8 * space.example.dim):
             continue
-        regressors = [
-            patterns[: len(changes)],
-            *([np.diff(summary.u[k][-longest:], axis=0)] if summary.u else []),
-        ]
-        periodogram, kept = _periodogram(
-            np.where(read, changes, 0), np.hstack(regressors) * read[:, None], longest
-        )
+        inputs = [np.diff(summary.u[k][-longest:], axis=0)] if summary.u else []
+        regressors = np.hstack([patterns[: len(changes)], *inputs]) * read[:, None]
+        periodogram, kept = _periodogram(np.where(read, changes, 0), regressors, longest)
         if periodogram.any() and np.isfinite(periodogram).all():
             own = spectra[:, kept] * np.append(1, unit[k] ** 2)[:, None]
             points[k], bases[k] = _fitted(periodogram / read.sum(), own[0], own[1:], read.sum())
@@ -56,9 +47,8 @@ def _spectra(
     patterns that the first state leaves in them."""
     fields = space.fields(np.arcsinh(np.eye(space.size + 1)[:, 1:]), np.ones((space.size + 1, space.size)))
     A, H, n = fields["A"], fields["H"][0], len(fields["A"])
-    turns = (1 + 1e-9) * np.exp(
-        2j * np.pi * np.arange(1, (steps + 1) // 2) / steps
-    )  # Just off the unit roots.
+    frequencies = 2 * np.pi * np.arange(1, (steps + 1) // 2) / steps
+    turns = (1 + 1e-9) * np.exp(1j * frequencies)  # Just off the unit roots.
     groups = np.array_split(turns, 1 + len(turns) * n**2 // 2**20)
     gains = np.concatenate([np.linalg.solve(own[:, None, None] * np.eye(n) - A.T, H) for own in groups])
     Q = np.broadcast_to(fields["Q"], (space.size + 1, n, n))
@@ -71,7 +61,7 @@ def _spectra(
 
 
 def _periodogram(changes: np.ndarray, regressors: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """That of a regression's residuals, at the frequencies from which it takes little; and which those are."""
+    """That of a regression's residuals, at the frequencies that it leaves alone; and which those are."""
     sizes = np.linalg.norm(regressors, axis=0)
     basis, strengths, _ = np.linalg.svd(regressors[:, sizes > 0] / sizes[sizes > 0], full_matrices=False)
     basis = basis[:, strengths > 1e-8]
@@ -94,12 +84,8 @@ def _fitted(
         shares = spectra / (given + variances @ spectra)
         variances = np.maximum(variances, 0.1 / np.sqrt((shares**2).sum(1)))
     point, inverse = np.arcsinh(np.sqrt(variances)), 1 / (given + variances @ spectra)
-    slopes, gradient = (
-        np.sinh(2 * point)[:, None] * spectra * inverse,
-        spectra @ (inverse - periodogram * inverse**2),
-    )
-    curvature = (slopes @ slopes.T + np.diag(2 * np.cosh(2 * point) * np.abs(gradient))) / (
-        2 * len(periodogram)
-    )
-    values, vectors = np.linalg.eigh(curvature)
+    slopes = np.sinh(2 * point)[:, None] * spectra * inverse
+    gradient = spectra @ (inverse - periodogram * inverse**2)
+    curvature = slopes @ slopes.T + np.diag(2 * np.cosh(2 * point) * np.abs(gradient))
+    values, vectors = np.linalg.eigh(curvature / (2 * len(periodogram)))
     return point, vectors / np.sqrt(values.clip(1e-3 / count))

@@ -319,7 +319,7 @@ def check_states(count: int) -> None:
     if count > MOST_STATES:
         raise ValueError(
             f"This structure needs {count} states, and the limit is {MOST_STATES}. Write a long season as "
-            "Season(period, harmonics=...). For separate series, pass them as a batch with pooled=False."
+            "Season(period, harmonics=...). For separate series, pass a long table to jplg.frames.fit."
         )
 
 
