@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from jplg.frames.history import History, Indices, Ragged
 from jplg.frames.members import NEGLIGIBLE, Member
-from jplg.frames.recipe import Candidate
+from jplg.frames.recipe import FEW, Candidate
 from jplg.learning.result import FitStatus
 from jplg.learning.uncertainty import normal_quantile
 from jplg.models.structural.unobserved import Level
@@ -17,7 +17,6 @@ BANDS = ("mean", "lower_80", "upper_80", "lower_95", "upper_95")
 FALLBACK = Candidate(Level())  # For series that no other member fits. Its variances are not searched for.
 _LEAST_WEIGHT = 0.02  # Beside the best member's.
 _SEASONS = 0.5  # What is left of the difference in log-likelihood between one set of seasons and another.
-_FEW = 8  # Fewer readings show no trend, and fewer that are not zero show no season.
 _NEVER = 2**62
 
 Values = Float[np.ndarray, "K T columns"]
@@ -31,6 +30,7 @@ class Ensemble(NamedTuple):
     least: Float[np.ndarray, " K"]  # Of the readings.
     most: Float[np.ndarray, " K"]
     readings: Int[np.ndarray, " K"]
+    nonzero: Int[np.ndarray, " K"]
     refit_at: Int[np.ndarray, " K"]  # The count of readings that makes a provisional fit out of date.
 
     @classmethod
@@ -41,14 +41,12 @@ class Ensemble(NamedTuple):
         earlier: "Ensemble | None" = None,
         progress: bool = False,
     ) -> "Ensemble":
-        least, most, readings = _extent(data)
-        zeros = data.each(np.add, 1 * (data.values[:, 0] == 0))
-        sparse, needs = (readings < _FEW) | (3 * zeros > readings), sorted({a.readings for a in candidates})
+        least, most, readings, nonzero = _extent(data)
+        sparse = (readings < FEW) | (3 * nonzero < 2 * readings)
         members, statuses, densities = [], [], []
         for place, candidate in enumerate(candidates):
-            chosen = (readings >= candidate.readings) & (least < most)
+            chosen = (readings >= candidate.readings) & (nonzero >= candidate.nonzero) & (least < most)
             chosen &= candidate.serves != np.where(sparse, "dense", "sparse")
-            chosen &= (candidate.readings == needs[0]) | (readings - zeros >= _FEW)
             start = None if earlier is None else earlier.members[place]
             member, status = Member.fitted(candidate, data, chosen, start, progress)
             member, density, residuals = member.filtered(data, resume=False)
@@ -62,11 +60,11 @@ class Ensemble(NamedTuple):
         status[unfitted & (status < FitStatus.CONSTANT)] = FitStatus.FAILED
         status[flat] = FitStatus.CONSTANT
         members.append(_fallback(data, unfitted & (readings > 0), flat).filtered(data, False)[0])
-        enough = needs[:2][-1]  # For the first season.
-        enough = max(enough, _FEW) if len(candidates) > 1 else enough
+        enough = sorted({candidate.readings for candidate in candidates})[:2][-1]  # For the first season.
+        enough = max(enough, FEW) if len(candidates) > 1 else enough
         refit_at = np.where(readings < enough, np.minimum(2 * readings, enough), _NEVER)
         refit_at = np.where(unfitted & ~flat, readings + 1 + readings // 8, refit_at)
-        return cls(tuple(members), status, least, most, readings, refit_at)
+        return cls(tuple(members), status, least, most, readings, nonzero, refit_at)
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -95,7 +93,7 @@ class Ensemble(NamedTuple):
 
     def filtered(self, data: Ragged, resume: bool) -> "Ensemble":
         """After these rows, which follow those that it has seen, or else are all that there are."""
-        (least, most, readings), members, refit_at = _extent(data), [], self.refit_at
+        (least, most, readings, nonzero), members, refit_at = _extent(data), [], self.refit_at
         for member in self.members:
             after, _, residuals = member.filtered(data, resume)
             members.append(after)
@@ -103,9 +101,11 @@ class Ensemble(NamedTuple):
             refit_at = np.where(surprised | (after.weight != member.weight), 0, refit_at)
         if resume:
             least, most = np.fmin(least, self.least), np.fmax(most, self.most)
-            readings += self.readings
+            readings, nonzero = readings + self.readings, nonzero + self.nonzero
+        needed = max(candidate.nonzero for candidate in self.candidates)
+        refit_at = np.where((self.nonzero < needed) & (self.nonzero < nonzero), 0, refit_at)
         refit_at = np.where((self.least == self.most) & (least < most), 0, refit_at)
-        return Ensemble(tuple(members), self.status, least, most, readings, refit_at)
+        return Ensemble(tuple(members), self.status, least, most, readings, nonzero, refit_at)
 
     def updated(
         self, before: History, series: Indices, places: Indices, values: np.ndarray
@@ -178,9 +178,10 @@ class Ensemble(NamedTuple):
         return np.where(logged, np.minimum(np.exp(values), ceiling), values)
 
 
-def _extent(data: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _extent(data: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     y = data.values[:, 0]
-    return data.each(np.fmin, y), data.each(np.fmax, y), data.each(np.add, 1 * ~np.isnan(y))
+    readings, nonzero = (data.each(np.add, 1 * counted) for counted in (~np.isnan(y), np.abs(y) > 0))
+    return data.each(np.fmin, y), data.each(np.fmax, y), readings, nonzero
 
 
 def _weights(

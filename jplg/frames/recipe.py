@@ -10,6 +10,7 @@ from jplg.models.structural.regression import Regression
 from jplg.models.structural.structure import Noise, Structure
 from jplg.models.structural.unobserved import Level, Season, Trend
 
+FEW = 8  # Fewer readings show no trend, and fewer that are not zero show no season.
 _YEAR = 365.25
 _MANY_STATES = 12  # Seasons with more are slow to fit, so they get only two trends.
 
@@ -19,6 +20,7 @@ class Candidate(NamedTuple):
     logarithms: bool = False  # Whether it reads those, in a series that is positive throughout.
     readings: int = 1  # The fewest to which it is fitted.
     serves: str = "all"  # Or the series that are "sparse", being short or often zero; or the "dense" others.
+    nonzero: int = 0  # The fewest readings, other than zero, to which it is fitted.
 
 
 def candidates(periods: Sequence[float], inputs: int) -> list[Candidate]:
@@ -39,10 +41,9 @@ def candidates(periods: Sequence[float], inputs: int) -> list[Candidate]:
         found += [
             Candidate(sum(others, trend), logarithms, readings, "dense") for trend, logarithms in trends
         ]
-        found += [
-            Candidate(sum(others, level), False, readings, "sparse")
-            for level in (Level(), Level(0))[: 1 if count else 2]
-        ]
+        found.append(Candidate(sum(others, Level()), False, readings, "sparse", FEW if count else 2))
+        if not count:
+            found.append(Candidate(sum(others, Level(0)), False, readings, "sparse"))
     return found
 
 

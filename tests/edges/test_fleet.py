@@ -139,6 +139,15 @@ def test_no_trend_is_drawn_through_few_readings_or_one_sale():
         assert np.ptp(single(values).forecast(30)["mean"]) < 1e-9
 
 
+def test_one_sale_is_not_a_launch_but_several_are():
+    fleet, days = single([0] * 30), pd.date_range("2001", periods=36)[30:]
+    means = []
+    for day in days:
+        fleet = fleet.update(pd.Series([5.0], [day], name="y"))
+        means.append(fleet.forecast(1)["mean"][0])
+    assert means[0] == pytest.approx(5 / 31) and means[-1] > 4
+
+
 def test_a_slow_season_is_preferred_to_a_trend_that_follows_it():
     wave = 50 + 9 * np.sin(np.arange(173) * 2 * np.pi / 52.18)
     table = single(wave[:160] + np.random.default_rng(0).normal(size=160), "W").forecast(13)
