@@ -1,6 +1,7 @@
 """Every public name is documented well enough to be used from the reference alone."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -57,9 +58,10 @@ def faults_of_class(cls):
         yield from (f"{name} has no type" for name in untyped(cls))
     for name in vars(cls):
         member = getattr(cls, name)
-        if name[0] != "_" and isinstance(member, property) and not inspect.getdoc(member):
+        is_property = isinstance(member, property | functools.cached_property)
+        if name[0] != "_" and is_property and not inspect.getdoc(member):
             yield f"{name} has no docstring"
-        if name[0] != "_" and inspect.isroutine(member) and not is_protocol(cls, name):
+        if name[0] != "_" and inspect.isroutine(member) and not is_property and not is_protocol(cls, name):
             if not inspect.getdoc(member):
                 yield f"{name} has no docstring"
             yield from (f"{name}: {argument} has no type" for argument in untyped(member))

@@ -58,17 +58,12 @@ class Backtest(Result):
         if not (holds_arrays(self) and concrete(self)):
             return super().__repr__()
         *batch, origins, steps, channels = self.mean.shape
+        scores = np.reshape([self.mase, self.smape, self.coverage], (3, -1, channels))
+        lines = [f"Backtest of {math.prod(batch)} series, {steps} steps from {origins} origins"]
         with np.errstate(all="ignore"):
-            scores = [
-                _mean(np.reshape(own, (-1, channels)), 0) for own in (self.mase, self.smape, self.coverage)
-            ]
-        lines = (
-            f"channel {k}: MASE {a:.3f}, sMAPE {b:.2f}%, coverage {c:.1%}"
-            for k, (a, b, c) in enumerate(zip(*scores, strict=True))
-        )
-        return "\n".join(
-            [f"Backtest of {math.prod(batch)} series, {steps} steps from {origins} origins", *lines]
-        )
+            for k, (mase, smape, coverage) in enumerate(_mean(scores, 1).T):
+                lines.append(f"channel {k}: MASE {mase:.3f}, sMAPE {smape:.2f}%, coverage {coverage:.1%}")
+        return "\n".join(lines)
 
 
 @public

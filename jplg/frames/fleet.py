@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jplg import plot
 from jplg.core.backend import host_float64
 from jplg.core.checks import check_count
 from jplg.extras import require
@@ -17,12 +16,13 @@ from jplg.frames.columns import Faults, check_split
 from jplg.frames.ensemble import BANDS, Ensemble
 from jplg.frames.history import History, Indices
 from jplg.frames.joining import Joined, Labels, check_inputs, future_inputs, join, plain
-from jplg.frames.reading import Columns, Table, as_pandas, library_of, read_rows, without_blank_rows
+from jplg.frames.reading import Columns, Index, Table, as_pandas, library_of, read_rows, without_blank_rows
 from jplg.frames.recipe import Candidate, calendar_periods, candidates
 from jplg.frames.scores import Scores, backtest
 from jplg.frames.writing import labelled
 from jplg.learning.result import FitStatus
 from jplg.models.structural.structure import Assembly, Setting, Structure
+from jplg.plot import Axes, titled_forecast
 
 _RESERVED = (*BANDS, "status", "actual", "expected", "z", "flag", "cutoff", "ahead")
 _STATUSES = (*(status.name for status in FitStatus), "MISSING_INPUTS")
@@ -56,10 +56,10 @@ class Fleet:
     _history: History
     _ensemble: Ensemble
     seasons: tuple[float, ...]
-    skipped: Table = None
+    skipped: Table | None = None
 
     @property
-    def ids(self) -> Any:
+    def ids(self) -> Index | None:
         """The ids, sorted, as a pandas index; None if the table had none."""
         return self._labels.take(self._labels.order()).ids
 
@@ -75,7 +75,7 @@ class Fleet:
         what = f"{len(self):,} series of {layout.channels[0]!r} up to {latest}"
         return f"Fleet of {what}, seasons {self.seasons}: {statuses}"
 
-    def forecast(self, steps: int, future: Table = None) -> Table:
+    def forecast(self, steps: int, future: Table | None = None) -> Table:
         """The steps after each series' last row.
 
         Args:
@@ -176,12 +176,12 @@ class Fleet:
         self,
         id: Hashable = None,
         steps: int = 8,
-        future: Table = None,
+        future: Table | None = None,
         *,
-        held_out: Table = None,
+        held_out: Table | None = None,
         recent: int | None = None,
-        ax: Any = None,
-    ) -> Any:
+        ax: Axes | None = None,
+    ) -> Axes:
         """Draw one series: its recent readings, and its forecast with the 80% and 95% bands.
 
         Args:
@@ -214,9 +214,9 @@ class Fleet:
         times, (mean, *limits) = labels.times(which.repeat(len(places)), places), table[[*BANDS]].to_numpy().T
         bands = {0.8: limits[:2], 0.95: limits[2:]}
         title = ", ".join(f"{key} {table[key].iloc[0]}" for key in layout.keys)
-        return plot.titled_forecast(title, layout.channels[0], ax, times, y, mean, bands, later, recent)
+        return titled_forecast(title, layout.channels[0], ax, times, y, mean, bands, later, recent)
 
-    def _forecast(self, which: Indices, steps: int, future: Table) -> Any:
+    def _forecast(self, which: Indices, steps: int, future: Table | None) -> Any:
         labels, inputs = self._labels, self._labels.layout.inputs
         if (steps := check_count("steps", steps)) * len(which) > _MOST_FORECASTS:
             raise ValueError(

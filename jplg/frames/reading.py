@@ -5,7 +5,7 @@ import itertools
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -26,11 +26,13 @@ from jplg.frames.grid import anchor_rows, in_unit_of, infer_step, is_calendar, r
 from jplg.frames.times import NUMBERS, find_clocks, own_frequency, read_times, refuse_clock_among
 
 if TYPE_CHECKING:
-    from pandas import Index
-else:  # pandas is optional, and slow to import.
-    Index = object
+    import polars as pl
+    from pandas import DataFrame, Index, Series
 
-Table = Any  # A DataFrame of pandas or polars, or a Series.
+    Table: TypeAlias = DataFrame | Series | pl.DataFrame
+else:  # Both are optional, and slow to import.
+    Table = Index = object
+
 Columns = Hashable | Sequence[Hashable]
 MAX_EMPTY_STEPS = 10_000_000  # In all the series together. More would exhaust memory.
 

@@ -59,3 +59,8 @@ def test_a_coefficient_that_is_not_yet_known_spoils_only_the_forecasts_that_need
 def test_too_many_origins_are_refused():
     with pytest.raises(ValueError, match="need 13 rows; the shortest series has 12"):
         jplg.backtest(jplg.LDS(**ARRAYS), [Y, Y], [U, U], steps=8, origins=5)
+
+
+def test_a_backtest_prints_its_scores():
+    result = jplg.backtest(jplg.LDS(**ARRAYS), Y, U, steps=3, origins=2)
+    assert "3 steps from 2 origins" in str(result) and f"channel 1: MASE {result.mase[1]:.3f}" in str(result)

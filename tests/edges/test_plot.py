@@ -45,6 +45,13 @@ def test_a_forecast_continues_the_times_of_its_readings(ax, times):
     np.testing.assert_array_equal(ax.lines[1].get_xydata(), ax.lines[3].get_xydata())
 
 
+def test_a_forecast_shows_the_recent_past_and_what_came(ax):
+    y = np.append(1000.0, Y[0, 1:15, 0])
+    plot.forecast(jplg.forecast(MODEL, y, U[0], steps=5), y, held_out=Y[0, 15:18], recent=4, ax=ax)
+    np.testing.assert_array_equal(ax.lines[-1].get_xydata(), np.column_stack([range(15, 18), Y[0, 15:18]]))
+    assert ax.get_xlim()[0] == 11 and ax.get_ylim()[1] < 20 and len(ax.lines[0].get_ydata()) == 15
+
+
 def test_a_prediction_shows_its_fit_and_residuals_their_correlation(ax):
     result = jplg.simulate(MODEL, Y, U)
     plot.prediction(result, Y, index=2, ax=ax)

@@ -400,3 +400,18 @@ def test_idiosyncratic_factors_have_a_common_part_and_an_own_part():
     np.testing.assert_allclose(sum(part.mean for part in parts.values()), y, atol=1e-6)
     assert np.std(parts["factors"].mean - (common - common.mean(0))) < 0.7 * np.std(y - common)
     assert all((parts[name].cov.diagonal(0, 1, 2) > 0).all() for name in ("factors", "idiosyncratic"))
+
+
+@pytest.mark.parametrize("variances", [(0.1, 1e-3), (0, 0.02), (2, 0)])
+def test_one_search_from_the_periodogram_finds_the_maximum_of_many(variances, monkeypatch):
+    random, structure = np.random.default_rng(0), Level() + Season(16) + Regression()
+    level, season, noise, u = random.normal(size=(4, 520)) * np.sqrt([[*variances, 1, 1]]).T
+    y = level.cumsum() + lfilter([1], np.ones(16), season) + 5 * np.sin(np.arange(520) * np.pi / 8)
+    y = np.where(random.random(520) < 0.02, np.nan, y + noise + 3 * u)
+    with monkeypatch.context() as patch:
+        patch.setattr("jplg.identify.structural.estimate._SCATTERED", None)  # Many starts need it.
+        one = jplg.fit(y, u, structure=structure, progress=False)
+    monkeypatch.setattr("jplg.identify.structural.spectrum._LEAST_STEPS", 10**6)
+    many = jplg.fit(y, u, structure=structure, progress=False)
+    assert one.log_likelihood == pytest.approx(float(many.log_likelihood), abs=1e-3)
+    assert one.errors["noise.variance"] == pytest.approx(float(many.errors["noise.variance"]), rel=0.01)

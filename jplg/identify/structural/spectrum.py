@@ -36,7 +36,7 @@ def spectral_starts(
         periodogram, kept = _periodogram(np.where(read, changes, 0), regressors, longest)
         if periodogram.any() and np.isfinite(periodogram).all():
             own = spectra[:, kept] * np.append(1, unit[k] ** 2)[:, None]
-            points[k], bases[k] = _fitted(periodogram / read.sum(), own[0], own[1:], read.sum())
+            points[k], bases[k] = _fitted(periodogram / read.sum(), own[0], own[1:], int(read.sum()))
     return points, bases
 
 
