@@ -41,6 +41,7 @@ nav:
       - rotations.md
       - gaussian-processes.md
   - Learning:
+      - forecasting.md
       - structural.md
       - learning.md
       - refinement.md

@@ -165,7 +165,7 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
 
 
 def test_only_a_linear_model_can_be_saved(tmp_path):
-    with pytest.raises(TypeError, match="model must be an LDS or a PLG, got dict"):
+    with pytest.raises(TypeError, match="model must be an LDS, a PLG or a Fleet, got dict"):
         jplg.save(tmp_path / "model", {})
 
 

@@ -62,6 +62,7 @@ def test_a_forecast_is_dated_and_follows_the_calendars_season(fleet):
     assert "3 series of 'sold' up to 2024-02-29" in repr(fleet)
 
 
+@pytest.mark.slow
 def test_intervals_and_z_are_calibrated():
     table = shops(dict.fromkeys(range(100), 100))
     fleet, later = fitted(table[table["day"] < DAYS[60]]), table[table["day"] >= DAYS[60]]
@@ -139,6 +140,7 @@ def test_no_trend_is_drawn_through_few_readings_or_one_sale():
         assert np.ptp(single(values).forecast(30)["mean"]) < 1e-9
 
 
+@pytest.mark.slow
 def test_one_sale_is_not_a_launch_but_several_are():
     fleet, days = single([0] * 30), pd.date_range("2001", periods=36)[30:]
     means = []
@@ -148,18 +150,21 @@ def test_one_sale_is_not_a_launch_but_several_are():
     assert means[0] == pytest.approx(5 / 31) and means[-1] > 4
 
 
+@pytest.mark.slow
 def test_a_slow_season_is_preferred_to_a_trend_that_follows_it():
     wave = 50 + 9 * np.sin(np.arange(173) * 2 * np.pi / 52.18)
     table = single(wave[:160] + np.random.default_rng(0).normal(size=160), "W").forecast(13)
     np.testing.assert_allclose(table["mean"], wave[160:], atol=1.5)
 
 
+@pytest.mark.slow
 def test_a_series_without_readings_has_no_forecast_until_it_has_one():
     empty = fitted(PAST.assign(sold=PAST["sold"].where(PAST["shop"] != "a")))
     assert empty.forecast(1)["mean"].isna().tolist() == [True, False, False]
     assert empty.update(LATER).forecast(1)["mean"][0] == pytest.approx(3000, abs=15)
 
 
+@pytest.mark.slow
 def test_a_day_that_is_never_read_is_forecast_near_the_rest():
     fleet = fitted(PAST[PAST["day"].dt.day_of_week < 6])
     table = fleet.update(LATER[LATER["day"].dt.day_of_week < 6]).forecast(7).query("shop == 'a'")
@@ -207,6 +212,7 @@ def test_rows_that_cannot_be_used_are_reported_and_stop_nothing(fleet):
     assert_same(clean.update(LATER[:0]), clean)
 
 
+@pytest.mark.slow
 def test_an_absurd_reading_harms_only_its_own_series(fleet):
     rows = LATER.assign(sold=LATER["sold"].where(LATER["shop"] != "a", 1e308))
     table = fleet.update(rows).update(LATER.assign(day=LATER["day"] + pd.Timedelta(days=20))).forecast(1)
@@ -214,6 +220,7 @@ def test_an_absurd_reading_harms_only_its_own_series(fleet):
     np.testing.assert_allclose(table["mean"][1:], [105, -40], atol=12)
 
 
+@pytest.mark.slow
 def test_a_series_that_outgrows_its_fit_is_fitted_again():
     start = PAST.assign(sold=PAST["sold"].where(PAST["shop"] != "a", 0)).query(
         "shop != 'b' or day > '2024-02-27'"
@@ -223,6 +230,7 @@ def test_a_series_that_outgrows_its_fit_is_fitted_again():
     assert set(table["status"]) == {"OK"} and table["mean"][0] > 2900 and np.ptp(table["mean"][7:14]) > 10
 
 
+@pytest.mark.slow
 def test_a_zero_ends_the_logarithms():
     y = np.exp(np.random.default_rng(0).normal(0, 1, 40))
     zeros = pd.Series(0.0, pd.date_range("2001", periods=45)[40:], name="y")
@@ -272,7 +280,7 @@ def test_future_regressors_are_matched_by_name_id_and_time(priced):
             fleet.forecast(10, future)
 
 
-@pytest.mark.parametrize("daily", [False, True])
+@pytest.mark.parametrize("daily", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_spike_is_one_alarm(fleet, daily):
     rows = LATER.copy()
     rows.loc[[63, 150], "sold"] += [60, -40]
@@ -296,6 +304,7 @@ def test_z_is_the_filters_residual_and_a_lasting_change_is_followed():
     assert found.query("flag")["t"].min() == 120 and found.query("flag")["t"].max() < 126
 
 
+@pytest.mark.slow
 def test_a_spike_is_found_in_a_series_that_began_late():
     table = TABLE.assign(sold=TABLE["sold"].where((TABLE["day"] > DAYS[25]) | (TABLE["day"] == DAYS[3])))
     rows = LATER.assign(sold=LATER["sold"] + 50 * (LATER.index == 65))
@@ -308,6 +317,7 @@ def test_anomalies_of_constant_and_unknown_series():
     assert list(found["flag"]) == [False, False, True] and list(found["z"].isna()) == [False, True, False]
 
 
+@pytest.mark.slow
 def test_a_backtest_sees_nothing_after_each_origin():
     scores = fitted(pd.concat([TABLE, shops({"short": 1})[:3]])).backtest(5, origins=3, spacing=2)
     table, early = scores.forecasts, fitted(TABLE[TABLE["day"] <= DAYS[70]])
@@ -397,6 +407,7 @@ def test_ids_of_any_kind_survive_a_file_and_may_be_new(kind, keys, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_saved_fleet_does_all_that_it_did(priced, tmp_path):
     fleet, later = priced
     jplg.save(tmp_path / "fleet", fleet := fleet.update(later[:5]))
@@ -419,10 +430,11 @@ def test_a_fleet_of_format_3_opens():
     assert len(both) == 21 and (both["mean"] - both["sold"]).abs().mean() < 1.5
 
 
-def test_polars_goes_in_and_comes_back(fleet, tmp_path):
+def test_polars_goes_in_and_comes_back(tmp_path):
     pl = pytest.importorskip("polars")
+    fleet = fitted(PAST, structure=KNOWN)
     past, later = (pl.from_pandas(own).cast({"day": pl.Date}) for own in (PAST, LATER))
-    jplg.save(tmp_path / "fleet", fitted(past))
+    jplg.save(tmp_path / "fleet", fitted(past, structure=KNOWN))
     loaded = jplg.load(tmp_path / "fleet")
     table = loaded.update(later).forecast(2)
     np.testing.assert_allclose(table["mean"], fleet.update(LATER).forecast(2)["mean"])
