@@ -211,7 +211,6 @@ def test_a_leaf_of_another_type_is_read_as_its_value(value):
     ("linear", "steps"),
     [
         (True, 150),
-        (False, 150),
         *(pytest.param(kind, 10_000, marks=pytest.mark.slow) for kind in (True, False)),
     ],
 )

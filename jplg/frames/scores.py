@@ -31,8 +31,8 @@ class Scores:
     Example:
         >>> import pandas as pd
         >>> nile = pd.DataFrame({"flow": jplg.datasets.nile().y[:, 0]})
-        >>> print(f"{jplg.frames.fit(nile).backtest(2, origins=20).coverage_95:.0%}")
-        95%
+        >>> round(jplg.frames.fit(nile).backtest(2, origins=20).mase, 2)  # Better than no change.
+        0.79
     """
 
     mase: float

@@ -85,6 +85,7 @@ def by_scipy(p):
     return found.x.reshape(HORIZON, 2), excess.max()
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.integers(0, 10_000), st.sampled_from([(1, 4), (0.2, 1)]))
 def test_plans_match_scipy_whether_or_not_the_limits_can_be_met(seed, room):

@@ -37,7 +37,8 @@ def awkward_objectives(seed, size, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(
-    ("seed", "size", "dense"), [(0, 1, True), (1, 5, True), (2, 3, False), (3, 30, True)]
+    ("seed", "size", "dense"),
+    [(0, 1, True), (1, 5, True), pytest.param(2, 3, False, marks=pytest.mark.slow), (3, 30, True)],
 )
 def test_every_turn_is_that_of_the_definition(seed, size, dense, dtype):
     evaluate, state = (

@@ -53,15 +53,15 @@ def reference(model, transform):
     return filtered, smoothed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "transform"),
     [
-        pytest.param(jplg.Extended(), linearise, id="GP-EKF", marks=pytest.mark.slow),
+        pytest.param(jplg.Extended(), linearise, id="GP-EKF"),
         pytest.param(
             jplg.Unscented(alpha=1, beta=0, kappa=2),
             lambda *args: quadrature(*args, order=3),
             id="GP-UKF",
-            marks=pytest.mark.slow,
         ),
         pytest.param(jplg.MomentMatching(), quadrature, id="GP-ADF"),
     ],

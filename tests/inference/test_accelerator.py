@@ -78,6 +78,7 @@ def test_entries_compute_what_whole_arrays_do():
     assert_close(found[1][..., 0], np.eye(2))
 
 
+@pytest.mark.slow
 @in_layouts("entries")
 def test_likelihood_and_gradient_beside_a_failed_trajectory(layout):
     arrays, u = random_arrays(0, 2, 2, 1, correlated=True, offsets=True), random_data(1, (5, 1))

@@ -128,7 +128,8 @@ def test_a_variance_is_infinite_until_the_readings_fix_it(name):
 
 
 @pytest.mark.parametrize(
-    ("lag", "path"), [(0, "auto"), (2, "auto"), pytest.param(2, "scan", marks=pytest.mark.slow)]
+    ("lag", "path"),
+    [(0, "auto"), *(pytest.param(2, path, marks=pytest.mark.slow) for path in ("auto", "scan"))],
 )
 def test_online_steps(lag, path):
     arrays, y, _, exact = posed("weekly after gaps")

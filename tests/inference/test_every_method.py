@@ -57,12 +57,10 @@ CASES = {
     "Switching": lambda: (jplg.Switching([linear(), linear(Q=4 * ARRAYS["Q"])], CHAIN), None),
 }
 QUICK = ("Kalman", "Extended")
-each_case = pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
 
 
-@each_case
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_online_steps_and_a_closed_loop_follow_the_filter(name):
     model, method = CASES[name]()
     plant = {"Switching": linear, "Laplace": curved}.get(name, lambda: model)()

@@ -48,14 +48,15 @@ def assert_turned(found, angles, tolerance):
     assert (found * wanted.inv()).magnitude().max() < tolerance
 
 
+@slow
 @pytest.mark.parametrize(
     ("method", "tolerance"),
     [
         (jplg.Extended(), 1e-9),
-        pytest.param(jplg.Unscented(), 1e-3, marks=slow),
-        pytest.param(jplg.Iterated(jplg.Extended()), 1e-9, marks=slow),
-        pytest.param(jplg.Ensemble(4000, jax.random.key(0)), 0.02, marks=slow),
-        pytest.param(jplg.Particles(4000, jax.random.key(0)), 0.03, marks=slow),
+        (jplg.Unscented(), 1e-3),
+        (jplg.Iterated(jplg.Extended()), 1e-9),
+        (jplg.Ensemble(4000, jax.random.key(0)), 0.02),
+        (jplg.Particles(4000, jax.random.key(0)), 0.03),
     ],
 )
 def test_the_filter_is_that_of_the_angle_whatever_the_signs(method, tolerance):
