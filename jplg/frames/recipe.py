@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jplg.extras import require
 from jplg.frames.grid import fixed_length, is_calendar
 from jplg.frames.times import SERIALS
+from jplg.models.structural.arima import ARIMA
 from jplg.models.structural.regression import Regression
 from jplg.models.structural.structure import Noise, Structure
 from jplg.models.structural.unobserved import Level, Season, Trend
@@ -37,7 +38,10 @@ def candidates(periods: Sequence[float], inputs: int) -> list[Candidate]:
             (Trend(), False),
             (drift, True) if count else (drift + Noise(0), False),
         ]
-        trends = trends[: 2 if states > _MANY_STATES else 4]
+        if states > _MANY_STATES:
+            # What the harmonics miss must fade: in the level, it would widen the intervals without end.
+            fading_error = ARIMA((1, 0, 0), ar=[0.8]) + Noise()
+            trends = [(trend + fading_error, logarithms) for trend, logarithms in trends[:2]]
         found += [
             Candidate(sum(others, trend), logarithms, readings, "dense") for trend, logarithms in trends
         ]

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.signal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from statsmodels.tsa.statespace.structural import UnobservedComponents
@@ -496,3 +497,16 @@ def test_a_plot_shows_the_recent_past_the_bands_and_what_came(fleet):
     np.testing.assert_array_equal(ax.lines[-1].get_ydata(), LATER["sold"][:7])
     assert ax.collections[0].get_alpha() > 1.5 * ax.collections[1].get_alpha()
     pyplot.close(ax.figure)
+
+
+@pytest.mark.slow
+def test_errors_that_fade_do_not_widen_the_intervals_without_end(tmp_path):
+    times, random = pd.date_range("2024", periods=5 * 168, freq="h"), np.random.default_rng(0)
+    errors = scipy.signal.lfilter([1], [1, -0.8], 6 * random.normal(size=len(times)))  # Of deviation 10.
+    table = pd.DataFrame({"time": times, "y": 500 + 40 * np.sin(times.hour * np.pi / 12) + errors})
+    jplg.save(tmp_path / "fleet.jplg", fleet := jplg.frames.fit(table[:-3], progress=False))
+    forecast = jplg.load(tmp_path / "fleet.jplg").update(table[-3:]).forecast(168)
+    pd.testing.assert_frame_equal(forecast, fleet.update(table[-2:]).update(table[-3:-2]).forecast(168))
+    last = forecast.iloc[-1]
+    assert last["upper_95"] - last["lower_95"] == pytest.approx(2 * 1.96 * 10, rel=0.25)
+    assert last["mean"] == pytest.approx(500 + 40 * np.sin(23 * np.pi / 12), abs=8)
