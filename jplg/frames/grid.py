@@ -115,11 +115,10 @@ def shifted(anchors: Any, counts: Int[np.ndarray, " k"], step: Any) -> Any:
         return anchors + counts * step
     local = anchors.tz_localize(None)
     if months := _months(step):
-        own = local.values.astype("M8[M]")
-        first, following = ((own + counts * months + later).astype("M8[D]") for later in (0, 1))
-        moved = local + (
-            np.minimum(first + np.asarray(local.day - 1), following - 1) - local.values.astype("M8[D]")
-        )
+        month = local.values.astype("M8[M]") + counts * np.timedelta64(months, "M")
+        last = (month + np.timedelta64(1, "M")) - np.timedelta64(1, "D")
+        day = np.minimum(month + np.asarray(local.day - 1).astype("m8[D]"), last)
+        moved = local + (day - local.values.astype("M8[D]"))
     elif length := fixed_length(step):
         moved = shifted(local, counts, length)
     else:
