@@ -57,26 +57,6 @@ Matrix<X> identity(int size, Arena& arena) {
   return out;
 }
 
-// [left, right], which is `left` itself if there is no `right`.
-template <class X>
-JPLG_NOINLINE Matrix<X> beside(const Matrix<X> left, const Matrix<X> right, Arena& arena) {
-  if (right.cols == 0) return left;
-  const Matrix<X> out = arena.matrix<X>(left.rows, left.cols + right.cols);
-  copy(out.some_cols(0, left.cols), left);
-  copy(out.some_cols(left.cols, right.cols), right);
-  return out;
-}
-
-// Likewise, one above the other.
-template <class X>
-JPLG_NOINLINE Matrix<X> above(const Matrix<X> top, const Matrix<X> bottom, Arena& arena) {
-  if (bottom.rows == 0) return top;
-  const Matrix<X> out = blank<X>(top.rows + bottom.rows, top.cols, arena);
-  place(out, 0, top);
-  place(out, top.rows, bottom);
-  return out;
-}
-
 // Copies the lower triangle to the upper.
 template <class X>
 JPLG_NOINLINE Matrix<X> mirrored(const Matrix<X> matrix) {

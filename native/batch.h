@@ -95,6 +95,9 @@ struct Job {
         rounding(call.widened ? kOfFloats : kOfReals),
         tracks_readings(call.verb == Verb::kSmooth &&
                         (!adjoint || call[by(kObservationMean)] || call[by(kObservationCov)])) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (call.arrays[slot]) given.push_back(slot);
+    }
     const int few = std::max(8, n);
     const bool pairs_readings = adjoint && (call[by(kR)] || call[by(kObservationCov)]);
     if (2 * m > 3 * few && !pairs_readings && sensors_are_independent()) per_stage = few;
@@ -107,8 +110,17 @@ struct Job {
     return std::any_of(&call.arrays[first], &call.arrays[last] + 1, [](const Array& a) { return a.varies(); });
   }
 
+  [[nodiscard]] bool shifts_vary() const { return inputs > 0 || any_varies(kB, kObservationOffset); }
+  // See blocks.h. Floats are checked for rounding at each step.
+  [[nodiscard]] bool takes_blocks() const {
+    return call.verb == Verb::kLogLikelihood && !adjoint && !kChecksRounding && stages == 1 &&
+           !any_varies(kA, kNoiseRoot);
+  }
+
+  static constexpr int kLongestBlock = 32;
   const Call& call;
   Batch batch;
+  std::vector<int> given;  // The slots that hold an array.
   int n, m, inputs, diffuse;
   Index ahead, steps;
   // Many independent sensors are read a few at a time, and only the last stage of a step advances the state.
@@ -140,9 +152,10 @@ class Group {
       members[i] = first[std::min(i, count - 1)];
       steps = std::max(steps, members[i].length);
     }
+    shortest_ = steps;
+    for (const Member& member : members) shortest_ = std::min(shortest_, member.length);
     if (!job.scores_only() && job.ahead == 0) steps = job.steps;
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (!job.call.arrays[slot]) continue;
+    for (const int slot : job.given) {
       for (int i = 0; i < kWidth<V>; ++i) starts_[slot][i] = job.batch.find(slot, members[i].index);
     }
   }
@@ -156,6 +169,7 @@ class Group {
 
   // The lanes in which step `t` is the trajectory's own.
   [[nodiscard]] Mask<V> owns(Index t) const {
+    if (t < shortest_) return true;
     V own = 0;
     for (int i = 0; i < kWidth<V>; ++i) lane(own, i) = t < members[i].length ? 1 : 0;
     return own > V(0);
@@ -163,6 +177,7 @@ class Group {
 
   // The first step after `t` at which a trajectory has ended.
   [[nodiscard]] Index next_end(Index t) const {
+    if (t < shortest_) return shortest_;
     Index next = steps;
     for (const Member& member : members) next = member.length > t ? std::min(next, member.length) : next;
     return next;
@@ -199,10 +214,13 @@ class Group {
   JPLG_NOINLINE void read(const Matrix<V> out, Slot slot, Index t = 0, int row = 0, int col = 0) const {
     if (!job[slot]) return;
     const Index cols = job[slot].cols;
-    for (int k = 0; k < kWidth<V>; ++k) {
-      const Real* from = input(slot, k, t) + row * cols + col;
-      each_entry(out, [&](int i, int j) { lane(out(i, j), k) = from[i * cols + j]; });
-    }
+    const Index corner = input(slot, 0, t) - start(slot, 0) + row * cols + col;
+    const std::array<Real*, kWidth<V>>& from = starts_[slot];
+    each_entry(out.t(), [&](int j, int i) {
+      V entry;
+      JPLG_UNROLL for (int k = 0; k < kWidth<V>; ++k) lane(entry, k) = from[k][corner + i * cols + j];
+      out(i, j) = entry;
+    });
   }
 
   template <class C>
@@ -227,6 +245,7 @@ class Group {
   std::array<Member, kWidth<V>> members{};
 
  private:
+  Index shortest_;
   std::array<std::array<Real*, kWidth<V>>, kSlots> starts_;
 };
 
@@ -239,7 +258,11 @@ struct Readings {
       values = group.start(kY, 0);
       if (job.ahead == 0) return;
     }
-    values = arena.take<V>(group.steps * channels);
+    // A block of steps that is shared with a longer trajectory may pass the end.
+    const Index size =
+        (group.steps + (job.takes_blocks() ? std::min(job.steps - group.steps, Index{Job::kLongestBlock}) : 0)) *
+        channels;
+    values = arena.take<V>(size);
     // Past its end a likelihood is not looked at, and made-up readings leave settled covariances settled.
     const Real filler = job.scores_only() ? 0 : kNaN;
     std::array<const Real*, kWidth<V>> from;
@@ -248,16 +271,11 @@ struct Readings {
       given[k] = channels * (job.scores_only() ? group.members[k].length : std::min(group.steps, job[kY].steps));
       from[k] = group.input(kY, k);
     }
-    // Row by row while every lane has readings, which writes each cache line once.
     const Index common = *std::min_element(given.begin(), given.end());
     V* out = values;
-    for (Index i = 0; i < common; ++i) {
-      V row;
-      JPLG_UNROLL for (int k = 0; k < kWidth<V>; ++k) lane(row, k) = from[k][i];
-      out[i] = row;
-    }
+    if (common > 0) interleave(out, from.data(), common);
     for (int k = 0; k < kWidth<V>; ++k) {
-      for (Index i = common; i < group.steps * channels; ++i) lane(out[i], k) = i < given[k] ? from[k][i] : filler;
+      for (Index i = common; i < size; ++i) lane(out[i], k) = i < given[k] ? from[k][i] : filler;
     }
   }
 

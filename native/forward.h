@@ -6,9 +6,10 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
-#include "step.h"
+#include "blocks.h"
 
 namespace jplg::JPLG_BUILD {
 
@@ -31,8 +32,8 @@ class Settling {
 
   // `rounding(i)(j)` bounds the move of an entry that counts as none.
   template <class Rounding>
-  JPLG_INLINE void watch(const Matrix<V>& now, Rounding rounding) {
-    ++age_;
+  JPLG_INLINE void watch(const Matrix<V>& now, Rounding rounding, int steps = 1) {
+    age_ += steps;
     Mask<V> same = true;
     for (int i = 0; i < now.rows && since_ > 0; ++i) {
       Mask<V> still = true;
@@ -53,12 +54,13 @@ class Settling {
   }
 
   // A small pivot is the deviation of a combination of the states, which a sensor may read. It must be still too.
-  void watch_root(const Matrix<V>& root) {
-    watch(root, [&](int i) {
+  void watch_root(const Matrix<V>& root, int steps = 1) {
+    const auto rounding = [&](int i) JPLG_INLINED {
       const V bound = V(16 * kEpsilon) * largest_in_row(root, i);
       const V own = min(bound, max(V(1e-3) * root(i, i), V(1e-3) * bound));
       return [=](int j) { return j == i ? own : bound; };
-    });
+    };
+    watch(root, rounding, steps);
   }
 
   [[nodiscard]] Settling copied(Arena& arena) const {
@@ -79,6 +81,7 @@ template <class C>
 struct Stretch {
   Index begin = 0, end = 0;
   int stages = 1;
+  int span = 1;  // The steps that an entry covers. Only a likelihood takes blocks of them.
   std::vector<const Step<C>*> steps;
 
   [[nodiscard]] JPLG_INLINE Index position(Index t, int stage = 0) const { return (t - begin) * stages + stage; }
@@ -100,7 +103,7 @@ class Covariances {
     }
   };
 
-  JPLG_NOINLINE Covariances(const Group<C>& group, const Readings<C>& readings, Arena& arena)
+  JPLG_NOINLINE Covariances(const Group<C>& group, const Readings<C>& readings, Arena& arena, bool shared = false)
       : job_(group.job), readings_(readings), system_(group, arena) {
     const int n = job_.n;
     root_ = arena.matrix<C>(n, n);
@@ -115,6 +118,8 @@ class Covariances {
              Settling<C>(n, job_.steps, arena)};
 
     group.read({&state.spread.volume, 1, 1, 1, 0}, kVolume);
+
+    if (job_.stages > 0) blocks_ = {group, *system_.at(0, arena), shared, arena};
 
     const Scope scope(arena);
     const Slot slot = job_[kInitialRoot] ? kInitialRoot : kInitialCov;
@@ -146,7 +151,7 @@ class Covariances {
     for (int s = 0; s < job_.stages; ++s) fail(failure, true, stages[s].failure);
   }
 
-  // Runs on to `end`, or until the steps fill `bytes` of the arena.
+  // Runs on to `end`, or until the steps fill `bytes` of the arena, or their span changes.
   JPLG_NOINLINE void run(Stretch<C>& stretch, Index end, std::size_t bytes, Arena& arena, Arena& scratch) {
     const int stages = stretch.stages = job_.stages;
     const Track track = tracked();
@@ -155,23 +160,33 @@ class Covariances {
     steps.clear();
     Index t = stretch.begin = state.t;
     Spread<C> spread = state.spread.copied(arena);
-    for (; t < end && (t == stretch.begin || arena.used() < limit); ++t) {
-      if (t == 0 || !same_gaps(t)) state.settling.restart();
+    const bool in_blocks = blocks_.begins(t, end, spread);
+    const int span = stretch.span = in_blocks ? blocks_.span : 1;
+    if (std::exchange(span_, span) != span) state.settling.restart();
+    for (; t < end && (t == stretch.begin || arena.used() < limit); t += span) {
+      if (blocks_.begins(t, end, spread) != in_blocks) break;
+      if (t < span || !same_gaps(t, span)) state.settling.restart();
       const bool settled = state.settling.settled();
       if (settled && t > stretch.begin) {
         for (int s = 0; s < stages; ++s) steps.push_back(steps[steps.size() - stages]);
         continue;
       }
       job_.call.stop_if_interrupted();
+      if (in_blocks) {
+        const Step<C>* block = blocks_.take(t, spread, readings_.at(t), state.scale, arena, scratch);
+        if (block == nullptr) break;
+        steps.push_back(block);
+        spread.root = block->after.root;
+      }
       const Stage<C>* stage = system_.at(t, arena);
-      for (int s = 0; s < stages; ++s, ++stage) {
+      for (int s = 0; s < stages && !in_blocks; ++s, ++stage) {
         C* scale = &state.scale[stage->first_channel];
         steps.push_back(take_step(*stage, spread, readings_.at(t) + stage->first_channel, scale, track,
                                   job_.tracks_readings, arena, scratch));
         spread = steps.back()->after;
         for (int j = 0; j < stage->m; ++j) scale[j] = steps.back()->scale[j];
       }
-      if (!settled && !system_.varies && !spread.directions) state.settling.watch_root(spread.root);
+      if (!settled && !system_.varies && !spread.directions) state.settling.watch_root(spread.root, span);
     }
     state.t = stretch.end = t;
     copy(root_, spread.root);
@@ -180,6 +195,8 @@ class Covariances {
     state.spread = {root_, spread.directions ? directions_ : Matrix<C>{},
                     spread.information ? information_ : Matrix<C>{}, spread.volume};
   }
+
+  [[nodiscard]] int longest_span() const { return blocks_.span; }
 
   State state;
   C failure = kOk;
@@ -190,19 +207,19 @@ class Covariances {
     return (job_[kMean] || job_[kCov]) && !job_[kReadoutMatrix] ? Track::kState : Track::kNothing;
   }
 
-  [[nodiscard]] JPLG_INLINE bool same_gaps(Index t) const {
+  [[nodiscard]] JPLG_INLINE bool same_gaps(Index t, int span) const {
     const C* now = readings_.at(t);
-    const C* before = readings_.at(t - 1);
+    const C* before = readings_.at(t - span);
     Mask<C> changed = false;
-    for (int j = 0; j < job_.m; ++j) {
-      changed = changed || (is_seen(now[j]) && !is_seen(before[j])) || (!is_seen(now[j]) && is_seen(before[j]));
-    }
+    for (int j = 0; j < span * job_.m; ++j) changed = changed || is_seen(now[j]) != is_seen(before[j]);
     return !any(changed);
   }
 
   const Job& job_;
   const Readings<C>& readings_;
   System<C> system_;
+  Blocks<C> blocks_;
+  int span_ = 1;  // That of the last stretch.
   Matrix<C> root_, directions_, information_;
 };
 
@@ -238,27 +255,33 @@ struct MeanStep {
   }
 
   // The same for so few states that they stay in registers.
-  template <int kStates, class C>
+  template <int kStates, class S, class C>
   [[nodiscard]] JPLG_INLINE V take_small(const Step<C>& step) const {
-    const Stage<C>& stage = *step.stage;
+    const int m = S::channels(step.stage->m);
+    const Matrix<C> A = S::stored(step.stage->A.dense, kStates, kStates);
+    const Matrix<C> H = S::stored(step.stage->H, m, kStates);
+    const Matrix<C> gain = S::view(step.gain, kStates, m);
+    const Matrix<C> whitener = S::stored(step.whitener, m, m);
+    std::array<V, kStates> now;
     std::array<V, kStates> sums;
-    JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] = state_shift[i];
-    JPLG_UNROLL for (int k = 0; k < kStates; ++k) {
-      const C* column = stage.A.dense.col(k).data;
-      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += column[i] * x[k];
+    JPLG_UNROLL for (int i = 0; i < kStates; ++i) {
+      now[i] = x[i];
+      sums[i] = state_shift[i];
     }
-    V squares = 0;
-    for (int j = 0; j < stage.m; ++j) {
+    JPLG_UNROLL for (int k = 0; k < kStates; ++k) {
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += A(i, k) * now[k];
+    }
+    V squares = -Real{0};
+    S::each(0, m, [&](int j) JPLG_INLINED {
       V predicted = reading_shift[j];
-      JPLG_UNROLL for (int k = 0; k < kStates; ++k) predicted += stage.H(j, k) * x[k];
+      JPLG_UNROLL for (int k = 0; k < kStates; ++k) predicted += H(j, k) * now[k];
       const V error = innovation[j] = select(is_seen(y[j]), y[j] - predicted, V(0));
-      const C* column = step.gain.col(j).data;
-      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += column[i] * error;
-      V whitened = step.whitener(j, j) * error;
-      for (int k = 0; k < j; ++k) whitened += step.whitener(j, k) * innovation[k];
+      JPLG_UNROLL for (int i = 0; i < kStates; ++i) sums[i] += gain(i, j) * error;
+      V whitened = whitener(j, j) * error;
+      S::each(0, j, [&](int k) JPLG_INLINED { whitened += whitener(j, k) * innovation[k]; });
       residual[j] = whitened;
       squares += whitened * whitened;
-    }
+    });
     JPLG_UNROLL for (int i = 0; i < kStates; ++i) next[i] = sums[i];
     return squares;
   }
@@ -276,11 +299,14 @@ class Means {
     }
   };
 
-  JPLG_NOINLINE Means(const Group<V>& group, const Readings<V>& readings, const V& failure, Arena& arena)
+  template <class C>
+  JPLG_NOINLINE Means(const Group<V>& group, const Readings<V>& readings, const Covariances<C>& covariances,
+                      Arena& arena)
       : group(group),
         readings(readings),
         shifts(group, arena),
         state{arena.zeros<V>(group.job.n, 1), arena.zeros<V>(group.job.diffuse, 1), 0, 0, 0},
+        block_shifts_(group.job, covariances.longest_span(), arena),
         zeros_(arena.zeros<V>(group.job.n, 1)),
         before_(arena.zeros<V>(group.job.n, 1)),
         unexplained_(arena.zeros<V>(group.job.per_stage, 1)) {
@@ -291,7 +317,7 @@ class Means {
       lane(state.status, k) =
           static_cast<Real>(job[kInitialStatus] ? job.batch.integer(kInitialStatus, group.members[k].index) : 0);
     }
-    fail(state.status, true, failure);
+    fail(state.status, true, V(covariances.failure));
   }
 
   // Without `keep`, the trail has only the last step.
@@ -301,84 +327,23 @@ class Means {
     const int n = job.n;
     const Index end = std::min(stretch.end, group.steps);
     const auto entries = static_cast<int>(keep ? stretch.position(end) : 1);
-    const Trail<V> trail{arena.matrix<V>(n, entries + 1), arena.matrix<V>(job.per_stage, entries),
-                         arena.matrix<V>(job.per_stage, entries), arena.matrix<V>(job.diffuse, entries + 1),
-                         arena.take<V>(entries)};
+    const int m = job.per_stage * stretch.span;
+    const Trail<V> trail{arena.matrix<V>(n, entries + 1), arena.matrix<V>(m, entries), arena.matrix<V>(m, entries),
+                         arena.matrix<V>(job.diffuse, entries + 1), arena.take<V>(entries)};
     copy(trail.means.col(0), state.mean);
     if (job.diffuse > 0) copy(trail.sums.col(0), state.sums);
-    V* x = trail.means.data;
-    V* next = x + trail.means.across;
-    V* innovation = trail.innovations.data;
-    V* residual = trail.residuals.data;
-    V total = state.total;
-    V rounding = state.rounding;
-    V status = state.status;
-    Mask<V> own = true;
-    for (Index t = stretch.begin, change = t; t < end; ++t) {
-      if (t == change) {
-        own = group.owns(t);
-        change = group.next_end(t);
-      }
-      shifts.move_to(t);
-      V score = 0;
-      V failure = 0;
-      V swamping = 0;
-      for (int s = 0; s < stretch.stages; ++s) {
-        const Step<C>& step = *stretch.at(t)[s];
-        const Stage<C>& stage = *step.stage;
-        const V* y = readings.at(t) + stage.first_channel;
-        const V* shift = &shifts.readings[stage.first_channel];
-        const MeanStep<V> move{x,          y,        shift, s + 1 == stretch.stages ? shifts.state.data : zeros_.data,
-                               innovation, residual, next};
-        V squares;
-        const auto small = [&](auto size) __attribute__((always_inline)) {
-          squares = move.template take_small<decltype(size)::value>(step);
-        };
-        if (!with_small<kInLanes<V> ? 6 : 0>(n, small)) squares = move.take(step);
-        if (step.design) {
-          if constexpr (kChecksRounding) swamping = max(swamping, V(kSwamping) * sqrt(squares));
-          squares = unexplained(step, residual);
-          if (keep) copy(trail.sums.col(static_cast<int>(stretch.position(t, s)) + 1), state.sums);
-        }
-        score += step.log_scale - V(0.5) * squares;
-        if constexpr (kChecksRounding) {
-          swamping = max(swamping, swamping_of(step, x));
-          if (s == 0 && t % kMovesChecked == 0) copy(before_, Matrix<V>{x, n, 1, 1, 0});
-        }
-        failure = select(failure == V(0), V(step.failure), failure);
-        std::swap(x, next);
-        if (keep) {
-          next = x + trail.means.across;
-          innovation += trail.innovations.across;
-          residual += trail.residuals.across;
-        }
-      }
-      V everything = score;
-      for (int i = 0; i < n; ++i) everything += x[i];
-      fail(failure, !is_finite(everything), V(kNotFinite));
-      if constexpr (kChecksRounding) {
-        fail(failure, swamping > V(1), V(kRounding));
-        if (t % kMovesChecked == 0 && !group.job[kUnchecked]) fail(failure, loses_move(stretch.at(t), x), V(kRounding));
-      }
-      fail(status, own, failure);
-      const Mask<V> healthy = status == V(0);
-      if (keep) trail.scores[t - stretch.begin] = select(own, select(healthy, score, V(-kInfinity)), V(0));
-      // Kahan's summation: over a million steps in float32, a plain total would be thousands of nats out.
-      const V term = select(own && healthy, score, V(0)) - rounding;
-      rounding = (total + term) - total - term;
-      total += term;
-    }
-    copy(state.mean, Matrix<V>{x, n, 1, 1, 0});
-    state = {state.mean, state.sums, total, rounding, status};
+    with_sizes<V>(job.diffuse == 0 || stretch.span > 1 ? n : 0, job.m * stretch.span,
+                  [&](auto sizes) JPLG_INLINED { run_steps<decltype(sizes)>(stretch, end, trail, keep); });
     return trail;
   }
 
   // Writes each trajectory's log-likelihood and status.
   JPLG_NOINLINE void finish() {
     const Job& job = group.job;
+    const bool varies = job.any_varies(kA, kObservationOffset);
     for (int k = 0; k < group.count; ++k) {
       Real& status = lane(state.status, k);
-      status = blame(k, status);
+      if (status != kOk || varies || group.members[k].length == 0) status = blame(k, status);
       job.batch.integer(kStatus, group.members[k].index) = static_cast<std::int32_t>(status);
       if (job[kLogLikelihood]) *group.start(kLogLikelihood, k) = status == kOk ? lane(state.total, k) : -kInfinity;
       if (status != kOk && !job.scores_only()) spoil(k);
@@ -394,6 +359,82 @@ class Means {
   // A move that is lost stays so for many steps.
   static constexpr int kMovesChecked = 32;
 
+  template <class S, class C>
+  JPLG_NOINLINE void run_steps(const Stretch<C>& stretch, Index end, const Trail<V> trail, bool keep) {
+    const int n = S::states(group.job.n);
+    const int stages = S::kSmall ? 1 : stretch.stages;
+    const int span = stretch.span;
+    const Step<C>* const* steps = stretch.steps.data();
+    const V* reading_shift = span > 1 ? block_shifts_.readings.data : shifts.readings.data;
+    V* state_shift = span > 1 ? block_shifts_.state.data : shifts.state.data;
+    V* x = trail.means.data;
+    V* next = x + trail.means.across;
+    V* innovation = trail.innovations.data;
+    V* residual = trail.residuals.data;
+    V total = state.total;
+    V rounding = state.rounding;
+    Mask<V> own = true;
+    Mask<V> counts = true;  // Where the step is the trajectory's own, and none has failed.
+    for (Index t = stretch.begin, change = t; t < end; t += span, steps += stages) {
+      if (t >= change) {
+        own = group.owns(t);
+        counts = own && state.status == V(kOk);
+        change = group.next_end(t);
+      }
+      span > 1 ? block_shifts_.move_to(t, *steps[0]->stage, shifts) : shifts.move_to(t);
+      V score = -Real{0};
+      C failed = kOk;
+      V swamping = 0;
+      S::each(0, stages, [&](int s) JPLG_INLINED {
+        const Step<C>& step = *steps[s];
+        const int first = S::kSmall ? 0 : step.stage->first_channel;
+        V* shift = s + 1 == stages ? state_shift : zeros_.data;
+        const MeanStep<V> move{x, readings.at(t) + first, reading_shift + first, shift, innovation, residual, next};
+        V squares;
+        const auto small = [&](auto size)
+                               JPLG_INLINED { squares = move.template take_small<decltype(size)::value, S>(step); };
+        if (!with_states<V, S>(n, small)) squares = move.take(step);
+        if (!S::kSmall && step.design) {
+          if constexpr (kChecksRounding) swamping = max(swamping, V(kSwamping) * sqrt(squares));
+          squares = unexplained(step, residual);
+          if (keep) copy(trail.sums.col(static_cast<int>(stretch.position(t, s)) + 1), state.sums);
+        }
+        score += step.log_scale - V(0.5) * squares;
+        if constexpr (kChecksRounding) {
+          swamping = max(swamping, swamping_of<S>(step, x));
+          if (s == 0 && t % kMovesChecked == 0) copy(before_, Matrix<V>{x, n, 1, 1, 0});
+        }
+        failed = s == 0 ? step.failure : select(failed == C(kOk), step.failure, failed);
+        std::swap(x, next);
+        if (keep) {
+          next = x + trail.means.across;
+          innovation += trail.innovations.across;
+          residual += trail.residuals.across;
+        }
+      });
+      if (t + span > change) score = score_of_own(*steps[0], group, t, residual);
+      V everything = score;
+      S::each(0, n, [&](int i) JPLG_INLINED { everything += x[i]; });
+      Mask<V> rounded = kChecksRounding ? swamping > V(1) : Mask<V>(false);
+      if (kChecksRounding && t % kMovesChecked == 0 && !group.job[kUnchecked])
+        rounded = rounded || loses_move(steps, x);
+      if (any(failed != C(kOk)) || any(!is_finite(everything) || rounded)) {
+        fail(state.status, own, V(failed));
+        fail(state.status, own && !is_finite(everything), V(kNotFinite));
+        fail(state.status, own && rounded, V(kRounding));
+        counts = own && state.status == V(kOk);
+      }
+      if (keep) trail.scores[t - stretch.begin] = select(counts, score, select(own, V(-kInfinity), V(0)));
+      // Kahan's summation: over a million steps in float32, a plain total would be thousands of nats out.
+      const V term = select(counts, score, V(0)) - rounding;
+      rounding = (total + term) - total - term;
+      total += term;
+    }
+    copy(state.mean, Matrix<V>{x, n, 1, 1, 0});
+    state.total = total;
+    state.rounding = rounding;
+  }
+
   // The sum of the squares of the residuals that are left when d is estimated.
   template <class C>
   JPLG_NOINLINE V unexplained(const Step<C>& step, V* residual) {
@@ -407,10 +448,10 @@ class Means {
   }
 
   // Above one if the rounding of some reading's prediction swamps its deviation.
-  template <class C>
+  template <class S, class C>
   [[nodiscard]] JPLG_INLINE V swamping_of(const Step<C>& step, const V* x) const {
     V sum = 0;
-    for (int i = 0; i < group.job.n; ++i) sum += step.sensitivity[i] * abs(x[i]);
+    S::each(0, S::states(group.job.n), [&](int i) JPLG_INLINED { sum += step.sensitivity[i] * abs(x[i]); });
     const V* sizes = &shifts.sizes[step.stage->first_channel];
     for (int j = 0; j < step.stage->m && shifts.reach_readings; ++j)
       sum = max(sum, V(kSwamping) * abs(V(step.whitener(j, j))) * sizes[j]);
@@ -464,6 +505,7 @@ class Means {
     return status;
   }
 
+  BlockShifts<V> block_shifts_;
   const Matrix<V> zeros_, before_, unexplained_;
 };
 

@@ -71,7 +71,6 @@ Rotated<V> rotate_step(const Matrix<V> body, int rows, const Matrix<V> noise, co
 
 template <class V>
 V log_scale(const Matrix<V> innovation_root, const Mask<V>* seen) {
-  constexpr Real kRootTwoPi = 2.5066282746310002;
   LogProduct<V> volume;
   V zero = 0;  // NaN if a deviation is not finite, or is zero.
   for (int i = 0; i < innovation_root.rows; ++i) {

@@ -102,7 +102,9 @@ class Information {
         for (int s = job_.stages - 1; s >= 0; --s) {
           if (steps[s]->pivots) project_information(*steps[s], scratch);
           Unusual<C> unusual = prepare(*steps[s], t, arena, scratch);
-          step_back(*steps[s], unusual, sums, s, repeats, scratch);
+          with_sizes<C>(cancelled_ ? 0 : job_.n, job_.m, [&](auto sizes) JPLG_INLINED {
+            step_back<decltype(sizes)>(*steps[s], unusual, sums, s, repeats, scratch);
+          });
           if (steps[s]->design) step_back_d(*steps[s], unusual, sums, s, t + s == 0, arena, scratch);
           if (unusual.tracked == nullptr && !unusual.by_directions) continue;
           const auto at = static_cast<std::size_t>(stretch.position(t, s));
@@ -224,69 +226,84 @@ class Information {
       for (int i = 0; i < from.rows; i += kPackRows<C>) as<Pack<C>>(out(i, j)) += as<Pack<C>>(from(i, j)) * weight;
     }
   }
-
-  // out = left A.
-  static void times_dynamics(const Matrix<C>& out, const Matrix<C>& left, const Stage<C>& stage) {
-    if (stage.A_transposed.sparse()) return multiply_sparse(out.t(), stage.A_transposed, left.t(), Shape::kFull);
-    multiply(out, left, stage.A.dense);
+  static JPLG_INLINE void add(const Small<C> out, const Small<C> from, Real weight) {
+    each_entry(from, [&](int i, int j) JPLG_INLINED { out(i, j) += from(i, j) * weight; });
   }
 
+  // With small `Sizes` the step is not careful, and is the only stage.
+  template <class S>
   JPLG_NOINLINE void step_back(const Step<C>& step, const Unusual<C>& unusual, const Sums<C>& sums, int s, Real repeats,
                                Arena& scratch) {
+    using View = typename S::template View<C>;
     const Scope scope(scratch);
     const Stage<C>& stage = *step.stage;
-    const int n = job_.n;
-    const int m = stage.m;
-    const auto transposed = [&](const Matrix<C>& matrix) {
-      return kInLanes<C> ? matrix.t() : scratch.copy_of(matrix.t());
+    const int n = S::states(job_.n);
+    const int m = S::channels(stage.m);
+    const int top = S::kSmall ? m : top_;
+    const bool careful = !S::kSmall && unusual.careful;
+    const auto transposed = [&](const View& matrix)
+                                JPLG_INLINED -> View { return kInLanes<C> ? matrix.t() : scratch.copy_of(matrix.t()); };
+    const auto joint = [&](Local<C, S>& local, int cols) JPLG_INLINED {
+      const View out = local.matrix(top + n, cols, scratch);
+      if (padded<C>(m) < top) clear(out);
+      return out;
     };
-    const Matrix<C> K_t = transposed(step.gain);
-    const Matrix<C> W_t = transposed(step.whitener);
-    const auto joint = [&](int cols) {
-      return padded<C>(m) < top_ ? scratch.zeros<C>(top_ + n, cols) : scratch.matrix<C>(top_ + n, cols);
-    };
+    const View N = S::stored(N_, n, n);
+    const View H = S::stored(stage.H, m, n);
+    const View K = S::view(step.gain, n, m);
+    const View W = S::stored(step.whitener, m, m);
+    const View K_t = transposed(K);
+    const View W_t = transposed(W);
 
     // The columns of Ω for the readings are [WᵀW + KᵀNK; -NK].
-    const Matrix<C> by_readings = joint(m);
-    const Matrix<C> minus_NK = by_readings.some_rows(top_, n);
-    clear(minus_NK);
-    multiply(minus_NK, N_, step.gain, Into::kSubtract);
-    multiply(by_readings.some_rows(0, m), W_t, step.whitener);
+    Local<C, S> of_readings;
+    const View by_readings = joint(of_readings, m);
+    const View minus_NK = by_readings.some_rows(top, n);
+    multiply(minus_NK, N, K, Into::kSetNegated);
+    multiply(by_readings.some_rows(0, m), W_t, W);
     multiply(by_readings.some_rows(0, m), K_t, minus_NK, Into::kSubtract);
-    add(sums.stages[s].by_readings, by_readings, repeats);
-    if (cancelled_) cancellation_.step_back(step, N_, [&](int j) { return by_readings(j, j); }, scratch);
-    if (sums.Q && s + 1 == job_.stages) add(sums.Q, N_, repeats);
+    add(S::stored(sums.stages[s].by_readings, top + n, m), by_readings, repeats);
+    if (!S::kSmall && cancelled_) cancellation_.step_back(step, N_, [&](int j) { return by_readings(j, j); }, scratch);
+    if (sums.Q && s + 1 == job_.stages) add(S::stored(sums.Q, n, n), N, repeats);
 
     // Ω [H; A] = [WᵀWH - KᵀNL; NL], where L = A - KH.
-    const Matrix<C> informed = joint(n);
-    const Matrix<C> NL = informed.some_rows(top_, n);
-    const Matrix<C> WH = scratch.matrix<C>(m, n);
-    times_dynamics(NL, N_, stage);
-    multiply(NL, minus_NK, stage.H, Into::kAdd);
-    multiply(WH, step.whitener, stage.H);
-    multiply(informed.some_rows(0, m), W_t, WH);
-    multiply(informed.some_rows(0, m), K_t, NL, Into::kSubtract);
-    const auto pull_back = [&](const Matrix<C>& out, const Matrix<C>& from) {
-      multiply(out, stage.A_transposed, from.some_rows(top_, n));
-      multiply(out, stage.H_transposed, from.some_rows(0, m), Into::kAdd);
-    };
-    pull_back(N_, informed);
-    if (sums.R) pair_with_later_readings(step, informed.some_rows(0, m), sums.R, repeats, scratch);
-    if (!by_matrices_ && !unusual.careful) return;
-
-    const Matrix<C>& U = step.before.root;
-    const Matrix<C> rooted = joint(n);
-    if (unusual.careful) {
-      multiply(rooted.some_rows(top_, n), M_, unusual.tracked->rotation.some_rows(0, n).t());
-      multiply(rooted.some_rows(0, m), W_t, unusual.tracked->by_residual.some_rows(0, n).t());
-      multiply(rooted.some_rows(0, m), K_t, rooted.some_rows(top_, n), Into::kSubtract);
-      pull_back(M_, rooted);
+    Local<C, S> of_informed;
+    Local<C, S> of_WH;
+    const View informed = joint(of_informed, n);
+    const View NL = informed.some_rows(top, n);
+    const View WH = of_WH.matrix(m, n, scratch);
+    if (!S::kSmall && stage.A_transposed.sparse()) {
+      multiply_sparse(NL.t(), stage.A_transposed, N_.t(), Shape::kFull);
     } else {
-      multiply(rooted, informed, U, Into::kSet, Shape::kLower);
+      multiply(NL, N, S::stored(stage.A.dense, n, n));
+    }
+    multiply(NL, minus_NK, H, Into::kAdd);
+    multiply(WH, W, H, Into::kSet, Shape::kLeftLower);
+    multiply(informed.some_rows(0, m), W_t, WH, Into::kSet, Shape::kLeftUpper);
+    multiply(informed.some_rows(0, m), K_t, NL, Into::kSubtract);
+    const auto pull_back = [&](const View& out, const View& from) JPLG_INLINED {
+      multiply(out, stage.A_transposed, from.some_rows(top, n));
+      multiply(out, S::stored(stage.H_transposed, n, m), from.some_rows(0, m), Into::kAdd);
+    };
+    pull_back(N, informed);
+    if (!S::kSmall && sums.R) pair_with_later_readings(step, informed.some_rows(0, m), sums.R, repeats, scratch);
+    if (!by_matrices_ && !careful) return;
+
+    Local<C, S> of_rooted;
+    const View U = S::view(step.before.root, n, n);
+    const View rooted = joint(of_rooted, n);
+    if (!careful) multiply(rooted, informed, U, Into::kSet, Shape::kLower);
+    if constexpr (!S::kSmall) {
+      if (careful) {
+        multiply(rooted.some_rows(top, n), M_, unusual.tracked->rotation.some_rows(0, n).t());
+        multiply(rooted.some_rows(0, m), W_t, unusual.tracked->by_residual.some_rows(0, n).t());
+        multiply(rooted.some_rows(0, m), K_t, rooted.some_rows(top, n), Into::kSubtract);
+        pull_back(M_, rooted);
+      }
     }
     if (!by_matrices_) return;
     if (repeats > 1) add(rooted, rooted, repeats - 1);
-    multiply(sums.stages[s].matrix, rooted, U.t(), Into::kAdd, Shape::kUpper);
+    multiply(S::stored(sums.stages[s].matrix, top + n, n), rooted, U.t(), Into::kAdd, Shape::kUpper);
   }
 
   // Once a reading is weak, N and Ω are those for a known d. The derivatives are averages over d, so each column

@@ -2,20 +2,23 @@
 // holds one number for each of several trajectories. Both have the same functions.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #define JPLG_NOINLINE __attribute__((noinline))
 #ifdef JPLG_SANITIZE  // With every access checked, unrolled code takes minutes to compile.
-#define JPLG_INLINE inline
+#define JPLG_INLINED
 #define JPLG_UNROLL
 #else
-#define JPLG_INLINE inline __attribute__((always_inline))
+#define JPLG_INLINED __attribute__((always_inline))
 #define JPLG_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define JPLG_INLINE inline JPLG_INLINED
 
 namespace jplg::JPLG_BUILD {
 
@@ -25,6 +28,7 @@ using Bits = std::conditional_t<sizeof(Real) == 8, std::int64_t, std::int32_t>;
 constexpr Real kEpsilon = std::numeric_limits<Real>::epsilon();
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
+constexpr Real kRootTwoPi = 2.5066282746310002;
 
 #if defined(__AVX512BW__)
 constexpr int kRegisterBytes = 64;
@@ -37,6 +41,12 @@ constexpr int kRegisterBytes = 16;
 constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;
+#endif
+// Whether small models are compiled for their own sizes. That is not worth the wait for an x86 without AVX2.
+#if defined(__x86_64__) && !defined(__AVX2__)
+constexpr bool kHasSizes = false;
+#else
+constexpr bool kHasSizes = true;
 #endif
 constexpr int kRegisterWidth = kRegisterBytes / sizeof(Real);
 using Register __attribute__((vector_size(kRegisterBytes))) = Real;
@@ -101,6 +111,7 @@ JPLG_INLINE void operator+=(Lanes& a, const Lanes& b) { a = a + b; }
 JPLG_INLINE void operator-=(Lanes& a, const Lanes& b) { a = a - b; }
 JPLG_INLINE LaneMask operator&&(const LaneMask& a, const LaneMask& b) { return {a.low & b.low, a.high & b.high}; }
 JPLG_INLINE LaneMask operator||(const LaneMask& a, const LaneMask& b) { return {a.low | b.low, a.high | b.high}; }
+JPLG_INLINE LaneMask operator!=(const LaneMask& a, const LaneMask& b) { return {a.low ^ b.low, a.high ^ b.high}; }
 JPLG_INLINE LaneMask operator!(const LaneMask& a) { return {~a.low, ~a.high}; }
 
 template <class To, class From>
@@ -114,6 +125,41 @@ JPLG_INLINE Real& lane(Real& x, int /*index*/) { return x; }
 JPLG_INLINE Real& lane(Lanes& x, int index) { return reinterpret_cast<Real*>(&x)[index]; }
 JPLG_INLINE Real lane(const Real& x, int /*index*/) { return x; }
 JPLG_INLINE Real lane(const Lanes& x, int index) { return reinterpret_cast<const Real*>(&x)[index]; }
+
+// Exchanges entries between registers, in blocks of `kSize` and then of smaller sizes, which transposes them.
+template <int kSize = kRegisterWidth / 2, int... kIndex>
+JPLG_INLINE void transpose(std::array<Register, kRegisterWidth>& rows, std::integer_sequence<int, kIndex...> all) {
+  JPLG_UNROLL for (int i = 0; i < kRegisterWidth; ++i) {
+    if ((i & kSize) != 0) continue;
+    const Register a = rows[i];
+    const Register b = rows[i + kSize];
+    rows[i] = Register{((kIndex & kSize) == 0 ? a[kIndex] : b[kIndex ^ kSize])...};
+    rows[i + kSize] = Register{((kIndex & kSize) == 0 ? a[kIndex ^ kSize] : b[kIndex])...};
+  }
+  if constexpr (kSize > 1) transpose<kSize / 2>(rows, all);
+}
+
+// Lane k of `out[i]` becomes `from[k][i]`.
+JPLG_NOINLINE inline void interleave(Lanes* out, const Real* const* from, std::int64_t count) {
+  std::int64_t i = 0;
+  for (; i + kRegisterWidth <= count; i += kRegisterWidth) {
+    JPLG_UNROLL for (int half = 0; half < 2; ++half) {
+      std::array<Register, kRegisterWidth> rows;
+      JPLG_UNROLL for (int k = 0; k < kRegisterWidth; ++k)
+          std::memcpy(&rows[k], from[half * kRegisterWidth + k] + i, sizeof(Register));
+      transpose(rows, std::make_integer_sequence<int, kRegisterWidth>());
+      JPLG_UNROLL for (int k = 0; k < kRegisterWidth; ++k)(half == 0 ? out[i + k].low : out[i + k].high) = rows[k];
+    }
+  }
+  for (; i < count; ++i) {
+    Lanes row;
+    JPLG_UNROLL for (int k = 0; k < kWidth<Lanes>; ++k) lane(row, k) = from[k][i];
+    out[i] = row;
+  }
+}
+JPLG_INLINE void interleave(Real* out, const Real* const* from, std::int64_t count) {
+  std::memcpy(out, *from, count * sizeof(Real));
+}
 
 JPLG_INLINE bool any(bool mask) { return mask; }
 JPLG_INLINE bool any(const LaneMask& mask) {
@@ -146,7 +192,7 @@ JPLG_INLINE Lanes select(const LaneMask& mask, const Lanes& yes, const Lanes& no
 
 JPLG_INLINE Real sqrt(Real x) { return std::sqrt(x); }
 JPLG_INLINE Register sqrt(Register x) {
-  Register root;
+  Register root = x;
   // The compiler makes one instruction of this.
   for (int i = 0; i < kRegisterWidth; ++i) root[i] = std::sqrt(x[i]);
   return root;

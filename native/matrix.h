@@ -26,10 +26,19 @@ constexpr int padded(int rows) {
   return (rows + kPackRows<V> - 1) / kPackRows<V> * kPackRows<V>;
 }
 
+// The distance between stored columns. Were it a large power of two, a row would fall in one set of the cache.
+template <class V>
+constexpr int stride(int rows) {
+  return kInLanes<V> && rows > 8 ? rows | 1 : padded<V>(rows);
+}
+
 template <class P, class V>
 JPLG_INLINE P& as(V& first) {
   return reinterpret_cast<P&>(first);
 }
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
 
 // Calls `function` with a small size as a constant, so that its loops unroll. Returns false if it is not small.
 template <int kLargest, class Function>
@@ -38,7 +47,7 @@ JPLG_INLINE bool with_small(int size, Function function) {
     return false;
   } else {
     if (size < kLargest) return with_small<kLargest - 1>(size, function);
-    if (size == kLargest) function(std::integral_constant<int, kLargest>());
+    if (size == kLargest) function(Constant<kLargest>());
     return size == kLargest;
   }
 }
@@ -147,7 +156,7 @@ class Arena {
   // The entries are not set.
   template <class V>
   JPLG_INLINE Matrix<V> matrix(int rows, int cols) {
-    return {take<V>(static_cast<std::size_t>(padded<V>(rows)) * cols), rows, cols, 1, padded<V>(rows)};
+    return {take<V>(static_cast<std::size_t>(stride<V>(rows)) * cols), rows, cols, 1, stride<V>(rows)};
   }
   template <class V>
   Matrix<V> zeros(int rows, int cols) {
@@ -225,7 +234,7 @@ class Scope {
   Arena::Mark mark_;
 };
 
-enum class Into : std::uint8_t { kSet, kAdd, kSubtract };
+enum class Into : std::uint8_t { kSet, kSetNegated, kAdd, kSubtract };
 
 // What a product can skip: the zeros of its right factor or of its left, or the result's upper triangle.
 enum class Shape : std::uint8_t { kFull, kLower, kUpper, kLeftLower, kLeftUpper, kSymmetric };
@@ -250,12 +259,16 @@ JPLG_INLINE void product_tile(const Matrix<V>& out, const Matrix<L>& left, const
     }
   }
   V* corner = out.data + i + j * out.across;
-  JPLG_UNROLL for (int c = 0; c < kCols; ++c) {
-    JPLG_UNROLL for (int r = 0; r < kRows; ++r) {
-      P& entry = as<P>(corner[r * kStep + c * out.across]);
-      entry = into == Into::kSet ? sums[r][c] : into == Into::kAdd ? entry + sums[r][c] : entry - sums[r][c];
+  const Real sign = into == Into::kSet || into == Into::kAdd ? 1 : -1;
+  const auto store = [&](auto function) JPLG_INLINED {
+    JPLG_UNROLL for (int c = 0; c < kCols; ++c) {
+      JPLG_UNROLL for (int r = 0; r < kRows; ++r)
+          function(as<P>(corner[r * kStep + c * out.across]), sums[r][c] * sign);
     }
-  }
+  };
+  if (into == Into::kAdd || into == Into::kSubtract)
+    return store([](P& entry, const P& sum) JPLG_INLINED { entry += sum; });
+  store([](P& entry, const P& sum) JPLG_INLINED { entry = sum; });
 }
 
 template <class P, int kRows, int kCols, class L, class V>
@@ -265,6 +278,10 @@ JPLG_INLINE void product_columns(const Matrix<V>& out, const Matrix<L>& left, co
   int i = shape == Shape::kSymmetric ? j / kStep * kStep : 0;
   for (; i + (kRows - 1) * kStep < out.rows; i += kRows * kStep) {
     product_tile<P, kRows, kCols>(out, left, right, i, j, into, shape);
+  }
+  if (kRows > 4 && i + 3 * kStep < out.rows) {
+    product_tile<P, 4, kCols>(out, left, right, i, j, into, shape);
+    i += 4 * kStep;
   }
   if (kRows > 2 && i + kStep < out.rows) {
     product_tile<P, 2, kCols>(out, left, right, i, j, into, shape);
@@ -302,7 +319,7 @@ JPLG_INLINE void apply(V* out, const Matrix<L> left, V* vector) {
   if constexpr (!kInLanes<V>) {
     if (left.down != 1) return product_columns<Real, 4, 1>(column, left, right, 0, kInto, kShape);
   }
-  product_columns<Pack<V>, 4, 1>(column, left, right, 0, kInto, kShape);
+  product_columns<Pack<V>, kRegisters == 32 && !std::is_same_v<L, V> ? 8 : 4, 1>(column, left, right, 0, kInto, kShape);
 }
 
 template <class V>
@@ -320,6 +337,26 @@ template <class V>
 Matrix<V> copied(const Matrix<V> from, Arena& arena) {
   const Matrix<V> out = blank<V>(from.rows, from.cols, arena);
   place(out, 0, from);
+  return out;
+}
+
+// [left, right], which is `left` itself if there is no `right`.
+template <class V>
+JPLG_NOINLINE Matrix<V> beside(const Matrix<V> left, const Matrix<V> right, Arena& arena) {
+  if (right.cols == 0) return left;
+  const Matrix<V> out = arena.matrix<V>(left.rows, left.cols + right.cols);
+  copy(out.some_cols(0, left.cols), left);
+  copy(out.some_cols(left.cols, right.cols), right);
+  return out;
+}
+
+// Likewise, one above the other.
+template <class V>
+JPLG_NOINLINE Matrix<V> above(const Matrix<V> top, const Matrix<V> bottom, Arena& arena) {
+  if (bottom.rows == 0) return top;
+  const Matrix<V> out = blank<V>(top.rows + bottom.rows, top.cols, arena);
+  place(out, 0, top);
+  place(out, top.rows, bottom);
   return out;
 }
 

@@ -170,9 +170,7 @@ class Scores {
         const bool careful = unusual != nullptr && unusual->careful;
         const ScoreStep<V> move{&trail.means(0, at),        &trail.residuals(0, at), later, reading, r_.data, z_.data,
                                 &smoothed(0, s * count + c)};
-        const auto small = [&](auto size) __attribute__((always_inline)) {
-          move.template take_small<decltype(size)::value>(step);
-        };
+        const auto small = [&](auto size) JPLG_INLINED { move.template take_small<decltype(size)::value>(step); };
         if (careful || !by_matrices_ || !with_small<kInLanes<V> ? 6 : 0>(n_, small)) {
           move.pull_back(step);
           if (careful) step_carefully(step, *unusual->tracked, trail.residuals.col(at), later, work);
@@ -267,6 +265,7 @@ class Scores {
 
   void add_by_shifts(Index begin, const Matrix<V>& of_readings, const Matrix<V>& of_state, const Totals& totals,
                      Arena& scratch) {
+    if (std::none_of(&job_[by(kB)], &job_[by(kU)] + 1, [](const Array& array) { return array.given; })) return;
     const int inputs = job_.inputs;
     const Matrix<V> drives = scratch.zeros<V>(inputs + 1, of_state.cols);
     const Matrix<V> by_u = scratch.zeros<V>(inputs, 1);

@@ -74,19 +74,142 @@ JPLG_NOINLINE void read_weakly(Step<V>& step, const Matrix<V> loadings, const Ma
   for (int j = 0; j < loadings.rows; ++j) step.spent += select(step.rotations.opens(j), V(1), V(0));
 }
 
-// `scale` is that of the stage's last step. The result is in `arena`.
+// The matrix of a step, as it is rotated. The readings' rows come first, and the next state's begin at `top`.
+template <class M>
+struct Joint {
+  M head;  // The readings' columns of the noise.
+  M body;  // What comes of the state. There is room for m more columns.
+  int top, tracked;
+
+  [[nodiscard]] JPLG_INLINE M tracked_rows(const M& matrix) const {
+    return matrix.some_rows(body.rows - tracked, tracked);
+  }
+};
+
+// What diffuse directions add to a step.
 template <class V>
-JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& before, const V* readings,
-                                       const V* scale, Track track, bool smooths, Arena& arena, Arena& scratch) {
-  const Scope scope(scratch);
+struct DiffusePart {
+  Matrix<V> directions;  // Those of each row.
+  Bounds<V> bounds;
+  Mask<V> weak = false;
+  bool eliminated = false, rebased = false;
+};
+
+// Spends the readings that fix diffuse directions, and takes them out of `scored`.
+template <class V>
+JPLG_NOINLINE DiffusePart<V> fix_directions(Step<V>& step, Joint<Matrix<V>>& joint, Mask<V>* scored, Track track,
+                                            bool smooths, Arena& arena, Arena& scratch) {
+  const Stage<V>& stage = *step.stage;
+  const Spread<V>& before = step.before;
   const int n = before.root.rows;
   const int m = stage.m;
   const int q = before.directions.cols;
+  const int rows = joint.body.rows;
+  const int top = joint.top;
+  DiffusePart<V> part;
+  const Matrix<V> directions = part.directions = arena.zeros<V>(rows, q);
+  part.bounds = load(directions, stage.H, before.directions, stage.tolerances, scratch);
+  Mask<V> weak = before.is_weak();
+  if (!all(weak)) {
+    step.turns_weak =
+        !weak && any_is_weak(directions.some_rows(0, m), part.bounds.weak, scored, stage.gathered, scratch);
+  }
+  part.weak = weak = weak || step.turns_weak;
+  carry(directions.some_rows(top, n), stage.A, before.directions, stage.gathered, scratch);
+  if (joint.tracked > 0) step.directions = joint.tracked_rows(directions);
+  if (track == Track::kState) copy(step.directions, before.directions);
+  if (step.coordinates > 0) copy(step.directions.some_rows(0, m), directions.some_rows(0, m));
+  for (int k = 0; k < q && track == Track::kCoordinates; ++k) step.directions(step.coordinates + n + k, k) = 1;
+  // Substitution mixes the readings' noise into every row, so that noise joins the body.
+  const Matrix<V> wide = joint.body.some_cols(0, n + m);
+  copy(wide.some_cols(n, m), joint.head);
+  step.mixing = (joint.tracked > 0 ? arena : scratch).template matrix<V>(rows, m);
+  set_identity(step.mixing);
+  for (int j = 0; j < m; ++j) {
+    const Choice<V> pivot(directions, j);
+    const Mask<V> spent = scored[j] && !weak && pivot.size > V(0);
+    if (!any(spent)) continue;
+    const Matrix<V> multiples = eliminate(j, pivot, spent, directions, stage.gathered, scratch);
+    for (const Matrix<V>& other : {wide, step.mixing})
+      multiply(other, multiples, scratch.copy_of(other.some_rows(j, 1).t()).t(), Into::kSubtract);
+    step.after.volume += logarithm(select(spent, pivot.size, V(1)));
+    scored[j] = scored[j] && !spent;
+    step.spent += select(spent, V(1), V(0));
+  }
+  part.eliminated = any(step.spent > V(0));
+  const Mask<V> idle = !weak && step.spent == V(0);
+  if (stage.advances && any(idle)) step.pivots = arena.zeros<V>(n, q);
+  part.rebased =
+      step.pivots && rebase(directions, joint.body, top, idle, step.pivots, stage.gathered, step.after.volume);
+  if (is_zero(step.pivots)) step.pivots = {};
+  if (track == Track::kCoordinates && !smooths) step.fixed = arena.copy_of(joint.body.some_rows(rows - q, q).t()).t();
+  if (part.eliminated) {
+    joint.body = wide;
+    joint.head = scratch.zeros<V>(rows, m);
+  }
+  if (any(weak) || !is_zero(directions.some_rows(top, n))) step.after.directions = directions.some_rows(top, n);
+  return part;
+}
+
+// Turns [head, body] into [lower, 0] by plane rotations, from the body's row `first` on. Emptied columns leave it.
+template <class V>
+JPLG_NOINLINE void rotate_rows(const Matrix<V>& lower, const Matrix<V>& head, Matrix<V>& body, int first,
+                               const Mask<V>* active, V* turns) {
+  for (int j = 0; j < lower.cols; ++j) {
+    const Mask<V> wanted = active == nullptr ? Mask<V>(true) : active[j];
+    if (!any(wanted)) {
+      clear(lower.col(j));
+      continue;
+    }
+    const bool empty = is_zero(head.col(j).some_rows(j, lower.rows - j));
+    if (rotate<V>({&lower(0, j), &head(0, j), body.some_rows(first, lower.rows), j, wanted}, empty, turns))
+      body = body.some_cols(1, body.cols - 1);
+  }
+}
+
+// Sets the step's log scale, its failure and its other measures, from the root of the innovation's covariance.
+template <class S, class V>
+JPLG_INLINE void measure(Step<V>& step, const Matrix<V> root, const Matrix<V> head, const Matrix<V> next,
+                         const Mask<V>* scored, const V* scale, Arena& arena) {
+  const V* noise = step.stage->noise_sizes;
+  LogProduct<V> deviations;
+  V diagonal = 0;
+  V failure = step.stage->failure;
+  V* scales = step.scale = arena.take<V>(root.cols);
+  S::each(0, root.cols, [&](int j) JPLG_INLINED {
+    V size = root(j, j);
+    S::each(0, j, [&](int k) JPLG_INLINED { size += abs(root(j, k)); });
+    scales[j] = max(scale[j], select(scored[j], size - noise[j], V(0)));
+    const Mask<V> certain = head(j, j) == V(0) && root(j, j) <= V(16 * kEpsilon) * max(scales[j], size);
+    fail(failure, scored[j] && certain, V(kSingular));
+    deviations.times(select(scored[j], root(j, j) * V(kRootTwoPi), V(1)));
+    diagonal += root(j, j);
+  });
+  S::each(0, next.cols, [&](int j) JPLG_INLINED { diagonal += next(j, j); });
+  fail(failure, !is_finite(diagonal), V(kNotFinite));
+  S::each(0, kChecksRounding ? root.cols : 0,
+          [&](int j) JPLG_INLINED { fail(failure, scored[j] && V(kSwamping) * scales[j] > root(j, j), V(kRounding)); });
+  step.failure = failure;
+  step.log_scale = -deviations.value();
+}
+
+// With small `Sizes` a step has no diffuse directions and tracks nothing.
+template <class S, class V>
+JPLG_NOINLINE const Step<V>* sized_step(const Stage<V>& stage, const Spread<V>& before, const V* readings,
+                                        const V* scale, Track track, bool smooths, Arena& arena, Arena& scratch) {
+  using View = typename S::template View<V>;
+  const Scope scope(scratch);
+  if (S::kSmall) track = Track::kNothing;
+  const int n = S::states(before.root.rows);
+  const int m = S::channels(stage.m);
+  const int q = S::kSmall ? 0 : before.directions.cols;
   const int top = padded<V>(m);
-  const int bottom = top + padded<V>(n);
-  const int repeated = smooths && stage.coupled ? top : 0;
+  const int repeated = track == Track::kCoordinates && smooths && stage.coupled ? top : 0;
   const int tracked = track == Track::kNothing ? 0 : track == Track::kState ? n : repeated + n + q;
-  const int rows = tracked > 0 ? bottom + tracked : top + n;
+  const int rows = top + (tracked > 0 ? padded<V>(n) + tracked : n);
+  const View root = S::view(before.root, n, n);
+  const View H = S::stored(stage.H, m, n);
+  const View noise = S::view(stage.noise, rows, m + n);
   Arena& work = tracked > 0 ? arena : scratch;
 
   auto& step = *arena.take<Step<V>>(1);
@@ -97,147 +220,93 @@ JPLG_NOINLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& b
   step.mixing = step.directions = step.design = step.pivots = {};
   step.after = {{}, {}, {}, before.volume};
   step.turns_weak = false;
-  auto* scored = scratch.take<Mask<V>>(m);
-  bool gaps = false;
-  for (int j = 0; j < m; ++j) {
-    scored[j] = is_seen(readings[j]);
-    gaps = gaps || !all(scored[j]);
+  Local<Mask<V>, S> of_scored;
+  Mask<V>* scored = of_scored.take(m, scratch);
+  S::each(0, m, [&](int j) JPLG_INLINED { scored[j] = is_seen(readings[j]); });
+
+  Local<V, S> of_body;
+  Joint<View> joint{noise.some_cols(0, m), of_body.matrix(rows, n + m + (S::kSmall ? n : 0), work).some_cols(0, n), top,
+                    tracked};
+  View& body = joint.body;
+  multiply(body.some_rows(0, m), H, root, Into::kSet, Shape::kLower);
+  multiply(body.some_rows(top, n), stage.A, root, Shape::kLower);
+  DiffusePart<V> diffuse;
+  if constexpr (!S::kSmall) {
+    const View extra = joint.tracked_rows(body);
+    if (track == Track::kState) copy(extra, root);
+    if (track == Track::kCoordinates) set_identity(extra.some_rows(repeated, n + q));
+    if (repeated > 0) copy(extra.some_rows(0, m), body.some_rows(0, m));
+    if (q > 0) diffuse = fix_directions(step, joint, scored, track, smooths, arena, scratch);
   }
 
-  Matrix<V> body = work.template matrix<V>(rows, n + m).some_cols(0, n);
-  multiply(body.some_rows(0, m), stage.H, before.root, Into::kSet, Shape::kLower);
-  multiply(body.some_rows(top, n), stage.A, before.root, Shape::kLower);
-  const Matrix<V> extra = body.some_rows(bottom, tracked);
-  if (track == Track::kState) copy(extra, before.root);
-  if (track == Track::kCoordinates) set_identity(extra.some_rows(repeated, n + q));
-  if (repeated > 0) copy(extra.some_rows(0, m), body.some_rows(0, m));
-
-  Matrix<V> head = stage.noise.some_rows(0, rows).some_cols(0, m);
-  bool eliminated = false;
-  bool banded = stage.banded;
-  Mask<V> weak = false;
-  Bounds<V> bounds;
-  const Matrix<V> directions = q > 0 ? arena.zeros<V>(rows, q) : Matrix<V>{};
-  if (q > 0) {
-    bounds = load(directions, stage.H, before.directions, stage.tolerances, scratch);
-    weak = before.is_weak();
-    if (!all(weak))
-      step.turns_weak = !weak && any_is_weak(directions.some_rows(0, m), bounds.weak, scored, stage.gathered, scratch);
-    weak = weak || step.turns_weak;
-    carry(directions.some_rows(top, n), stage.A, before.directions, stage.gathered, scratch);
-    if (tracked > 0) step.directions = directions.some_rows(bottom, tracked);
-    if (track == Track::kState) copy(step.directions, before.directions);
-    if (repeated > 0) copy(step.directions.some_rows(0, m), directions.some_rows(0, m));
-    for (int k = 0; k < q && track == Track::kCoordinates; ++k) step.directions(repeated + n + k, k) = 1;
-    // Substitution mixes the readings' noise into every row, so that noise joins the body.
-    const Matrix<V> wide = body.some_cols(0, n + m);
-    copy(wide.some_cols(n, m), head);
-    step.mixing = work.template matrix<V>(rows, m);
-    set_identity(step.mixing);
-    for (int j = 0; j < m; ++j) {
-      const Choice<V> pivot(directions, j);
-      const Mask<V> spent = scored[j] && !weak && pivot.size > V(0);
-      if (!any(spent)) continue;
-      const Matrix<V> multiples = eliminate(j, pivot, spent, directions, stage.gathered, scratch);
-      for (const Matrix<V>& other : {wide, step.mixing})
-        multiply(other, multiples, scratch.copy_of(other.some_rows(j, 1).t()).t(), Into::kSubtract);
-      step.after.volume += logarithm(select(spent, pivot.size, V(1)));
-      scored[j] = scored[j] && !spent;
-      step.spent += select(spent, V(1), V(0));
+  Local<V, S> of_columns;
+  const View columns = of_columns.matrix(rows, m, work);
+  const View next = arena.matrix<V>(track == Track::kCoordinates ? rows - top : n, n);
+  clear(next);
+  if constexpr (S::kSmall) {
+    body.cols += noise.cols;
+    copy(body.some_cols(n, noise.cols), noise);
+    orthogonalize(columns, body, 0, scored);
+    orthogonalize(next, body, m, nullptr);
+  } else {
+    // A missing reading is skipped. Its column of noise may still drive later rows, so it is kept for them.
+    for (int j = 0; j < m && stage.coupled && !diffuse.eliminated; ++j) {
+      if (all(scored[j])) continue;
+      for (int i = 0; i < rows; ++i) body(i, body.cols) = select(scored[j], V(0), joint.head(i, j));
+      ++body.cols;
     }
-    eliminated = any(step.spent > V(0));
-    const Mask<V> idle = !weak && step.spent == V(0);
-    if (stage.advances && any(idle)) step.pivots = arena.zeros<V>(n, q);
-    const bool rebased =
-        step.pivots && rebase(directions, body, top, idle, step.pivots, stage.gathered, step.after.volume);
-    if (is_zero(step.pivots)) step.pivots = {};
-    banded = banded && !eliminated && !rebased;
-    if (track == Track::kCoordinates && !smooths) step.fixed = arena.copy_of(body.some_rows(rows - q, q).t()).t();
-    if (eliminated) {
-      body = wide;
-      head = scratch.zeros<V>(rows, m);
-    }
-    if (any(weak) || !is_zero(directions.some_rows(top, n))) step.after.directions = directions.some_rows(top, n);
+    V* row = scratch.take<V>(2 * body.cols);
+    const auto turn = [&](const View& lower, const View& head, int first, const Mask<V>* active) {
+      if (stage.banded && !diffuse.eliminated && !diffuse.rebased)
+        return rotate_rows(lower, head, body, first, active, row);
+      reflect_rows(lower, head, body.some_rows(first, lower.rows), active, row, scratch);
+    };
+    turn(columns, joint.head, 0, scored);
+    if (tracked > 0) step.leftover = joint.tracked_rows(body);
+    turn(next, noise.some_rows(top, next.rows).some_cols(m, n), top, nullptr);
   }
-  // A missing reading is skipped. Its column of noise may still drive later rows, so it is kept for them.
-  for (int j = 0; j < m && gaps && stage.coupled && !eliminated; ++j) {
-    if (all(scored[j])) continue;
-    for (int i = 0; i < rows; ++i) body(i, body.cols) = select(scored[j], V(0), head(i, j));
-    ++body.cols;
-  }
-
-  V* row = scratch.take<V>(2 * body.cols);
-  const auto turn = [&](const Matrix<V>& lower, const Matrix<V>& noise, int first_row,
-                        const Mask<V>* active) __attribute__((always_inline)) {
-    if (!banded) return reflect_rows(lower, noise, body.some_rows(first_row, lower.rows), active, row, scratch);
-    for (int j = 0; j < lower.cols; ++j) {
-      const Mask<V> wanted = active == nullptr ? Mask<V>(true) : active[j];
-      if (!any(wanted)) {
-        clear(lower.col(j));
-        continue;
-      }
-      const bool empty = is_zero(noise.col(j).some_rows(j, lower.rows - j));
-      if (rotate<V>({&lower(0, j), &noise(0, j), body.some_rows(first_row, lower.rows), j, wanted}, empty, row))
-        body = body.some_cols(1, body.cols - 1);
-    }
-  };
-  const Matrix<V> columns = work.template matrix<V>(rows, m);
-  turn(columns, head, 0, scored);
-  if (tracked > 0) step.leftover = body.some_rows(bottom, tracked);
-  const Matrix<V> next = arena.zeros<V>(track == Track::kCoordinates ? rows - top : n, n);
-  const Matrix<V> process = stage.noise.some_rows(top, next.rows).some_cols(m, n);
-  turn(next, process, top, nullptr);
   step.after.root = next.some_rows(0, n);
+  measure<S>(step, columns, joint.head, next, scored, scale, arena);
 
-  constexpr Real kRootTwoPi = 2.5066282746310002;
-  LogProduct<V> deviations;
-  V diagonal = 0;
-  step.failure = stage.failure;
-  step.scale = arena.take<V>(m);
-  for (int j = 0; j < m; ++j) {
-    V size = 0;
-    V noise = 0;
-    for (int k = 0; k <= j; ++k) {
-      size += abs(columns(j, k));
-      noise += abs(stage.noise(j, k));
-    }
-    step.scale[j] = max(scale[j], select(scored[j], size - noise, V(0)));
-    const Mask<V> certain = head(j, j) == V(0) && columns(j, j) <= V(16 * kEpsilon) * max(step.scale[j], size);
-    fail(step.failure, scored[j] && certain, V(kSingular));
-    deviations.times(select(scored[j], columns(j, j) * V(kRootTwoPi), V(1)));
-    diagonal += columns(j, j);
-  }
-  for (int j = 0; j < n; ++j) diagonal += next(j, j);
-  fail(step.failure, !is_finite(diagonal), V(kNotFinite));
-  for (int j = 0; j < m && kChecksRounding; ++j)
-    fail(step.failure, scored[j] && V(kSwamping) * step.scale[j] > columns(j, j), V(kRounding));
-  step.log_scale = -deviations.value();
-
-  step.whitener = arena.matrix<V>(m, m);
-  invert_lower(step.whitener, columns.some_rows(0, m), scored);
-  step.sensitivity = kChecksRounding ? arena.take<V>(n) : nullptr;
-  for (int i = 0; i < n && kChecksRounding; ++i) {
+  const View whitener = step.whitener = arena.matrix<V>(m, m);
+  invert_lower<S>(whitener, columns.some_rows(0, m), scored);
+  V* sensitivity = step.sensitivity = kChecksRounding ? arena.take<V>(n) : nullptr;
+  S::each(0, kChecksRounding ? n : 0, [&](int i) JPLG_INLINED {
     V most = 0;
-    for (int j = 0; j < m; ++j) most = max(most, abs(stage.H(j, i) * step.whitener(j, j)));
-    step.sensitivity[i] = V(kSwamping) * most;
-  }
-  const Matrix<V> gain = arena.matrix<V>(rows - top, m);
-  if (eliminated) multiply(step.whitener, scratch.copy_of(step.whitener), step.mixing.some_rows(0, m));
-  multiply(gain, columns.some_rows(top, gain.rows), step.whitener, Into::kSet,
-           eliminated ? Shape::kFull : Shape::kLower);
-  if (eliminated) each_entry(gain, [&](int i, int j) { gain(i, j) -= step.mixing(top + i, j); });
+    S::each(0, m, [&](int j) JPLG_INLINED { most = max(most, abs(H(j, i) * whitener(j, j))); });
+    sensitivity[i] = V(kSwamping) * most;
+  });
+  const View gain = arena.matrix<V>(rows - top, m);
   step.gain = gain.some_rows(0, n);
-  if (any(weak))
-    read_weakly(step, directions.some_rows(0, m), bounds.zero, directions.some_rows(top, gain.rows), gain, arena);
-  if (tracked > 0) {
-    step.tracked_gain = gain.some_rows(bottom - top, tracked);
-    step.by_residual = columns.some_rows(bottom, tracked);
-  }
-  if (track == Track::kCoordinates) {
-    step.rotation = next.some_rows(bottom - top, tracked);
-    step.leftover = body.some_rows(bottom, tracked);
+  if (diffuse.eliminated) multiply(step.whitener, scratch.copy_of(step.whitener), step.mixing.some_rows(0, m));
+  multiply(gain, columns.some_rows(top, gain.rows), whitener, Into::kSet,
+           diffuse.eliminated ? Shape::kFull : Shape::kLower);
+  if constexpr (!S::kSmall) {
+    if (diffuse.eliminated) each_entry(gain, [&](int i, int j) { gain(i, j) -= step.mixing(top + i, j); });
+    if (const View& all_rows = diffuse.directions; any(diffuse.weak))
+      read_weakly(step, all_rows.some_rows(0, m), diffuse.bounds.zero, all_rows.some_rows(top, gain.rows), gain, arena);
+    if (tracked > 0) {
+      step.tracked_gain = gain.some_rows(gain.rows - tracked, tracked);
+      step.by_residual = joint.tracked_rows(columns);
+    }
+    if (track == Track::kCoordinates) {
+      step.rotation = next.some_rows(next.rows - tracked, tracked);
+      step.leftover = joint.tracked_rows(body);
+    }
   }
   return &step;
+}
+
+// `scale` is that of the stage's last step. The result is in `arena`.
+template <class V>
+JPLG_INLINE const Step<V>* take_step(const Stage<V>& stage, const Spread<V>& before, const V* readings, const V* scale,
+                                     Track track, bool smooths, Arena& arena, Arena& scratch) {
+  const Step<V>* step = nullptr;
+  const bool plain = track == Track::kNothing && !before.directions;
+  with_sizes<V>(plain ? before.root.rows : 0, stage.m, [&](auto sizes) JPLG_INLINED {
+    step = sized_step<decltype(sizes)>(stage, before, readings, scale, track, smooths, arena, scratch);
+  });
+  return step;
 }
 
 }  // namespace jplg::JPLG_BUILD

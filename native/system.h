@@ -15,7 +15,7 @@ struct Operator {
     if (n < 8) return;
     int nonzero = 0;
     each_entry(matrix, [&](int i, int j) { nonzero += static_cast<int>(any(matrix(i, j) != V(0))); });
-    if (nonzero * (kInLanes<V> ? 3 : 2 * kRegisterWidth) > n * n + 16 * n) return;
+    if (kInLanes<V> ? 2 * nonzero > n * n : 2 * kRegisterWidth * nonzero > n * n + 16 * n) return;
     starts = arena.take<int>(n + 1);
     columns = arena.take<int>(nonzero);
     values = arena.take<V>(nonzero);
@@ -71,6 +71,13 @@ JPLG_INLINE void multiply(const Matrix<V>& out, const Operator<L>& left, const M
   multiply(out, left.dense, right, Into::kSet, shape);
 }
 
+// Small matrices are never taken as sparse.
+template <class L, class V>
+JPLG_INLINE void multiply(const Small<V>& out, const Operator<L>& left, const Small<V>& right,
+                          Shape shape = Shape::kFull) {
+  multiply(out, Unrolled::stored(left.dense, out.rows, out.rows), right, Into::kSet, shape);
+}
+
 template <class L, class V>
 JPLG_INLINE void apply(V* out, const Operator<L>& left, V* vector) {
   const int n = left.dense.rows;
@@ -86,6 +93,7 @@ struct Stage {
   Operator<V> A, A_transposed;
   // Lower triangular. The readings' rows are padded, and more rows follow for whatever a step tracks.
   Matrix<V> noise;
+  V* noise_sizes;  // For each reading, the sum of the sizes of its row.
   // Whether a reading's noise reaches any other row.
   bool coupled;
   // Whether plane rotations keep more zeros than they cost.
@@ -95,9 +103,17 @@ struct Stage {
   V failure;
   // For each state, the shares of its term in a reading under which a diffuse loading is zero, and is weak.
   Matrix<V> tolerances;
-  Real gathered;  // What a sum of diffuse directions may keep of its terms and still be zero.
+  const Stage* single;  // If this is a block of steps, one of them.
+  Real gathered;        // What a sum of diffuse directions may keep of its terms and still be zero.
 
   [[nodiscard]] Matrix<V> reading_noise() const { return noise.some_rows(0, m).some_cols(0, m); }
+
+  void add_up_noise() {
+    for (int j = 0; j < m; ++j) {
+      noise_sizes[j] = 0;
+      for (int k = 0; k <= j; ++k) noise_sizes[j] += abs(noise(j, k));
+    }
+  }
 };
 
 // Reads the stages of a step. Only what varies in time is read again.
@@ -178,6 +194,7 @@ class System {
     const int tracked = job_.call.verb == Verb::kLogLikelihood ? 0 : (smooths ? top : 0) + n + job_.diffuse;
     const Matrix<V> first = stage.noise;
     stage.noise = arena.zeros<V>(top + padded<V>(n) + tracked, m + n);
+    stage.noise_sizes = arena.take<V>(m);
     const Matrix<V> readings = stage.noise.some_rows(0, m);
     const Matrix<V> states = stage.noise.some_rows(top, n);
     const Scope scope(arena);
@@ -199,6 +216,7 @@ class System {
         valid = valid && semidefinite_root(states.some_cols(m, n), Q, arena, job_.rounding);
       }
     }
+    stage.add_up_noise();
     stage.failure = select(valid, V(kOk), V(kInvalidModel));
     // An adjoint finds the derivative by a correlation of zero too.
     stage.coupled =
@@ -258,7 +276,7 @@ class Shifts {
         group_(group),
         reading_offset_(arena.zeros<V>(group.job.m, 1)),
         state_offset_(arena.zeros<V>(group.job.n, 1)),
-        varies_(group.job.inputs > 0 || group.job.any_varies(kB, kObservationOffset)) {
+        varies_(group.job.shifts_vary()) {
     read(0, true);
   }
 

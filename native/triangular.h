@@ -4,6 +4,7 @@
 #include <array>
 
 #include "rounding.h"
+#include "sizes.h"
 
 namespace jplg::JPLG_BUILD {
 
@@ -35,10 +36,10 @@ JPLG_INLINE void packs_below(const Pivot<V>& pivot, Tile tile) {
   constexpr int kStep = kPackRows<V>;
   const int rows = pivot.body.rows;
   int i = kInLanes<V> ? pivot.row + 1 : pivot.row / kStep * kStep;
-  for (; i + 3 * kStep < rows; i += 4 * kStep) tile(std::integral_constant<int, 4>(), i);
-  if (i + 2 * kStep < rows) return tile(std::integral_constant<int, 3>(), i);
-  if (i + kStep < rows) return tile(std::integral_constant<int, 2>(), i);
-  if (i < rows) tile(std::integral_constant<int, 1>(), i);
+  for (; i + 3 * kStep < rows; i += 4 * kStep) tile(Constant<4>(), i);
+  if (i + 2 * kStep < rows) return tile(Constant<3>(), i);
+  if (i + kStep < rows) return tile(Constant<2>(), i);
+  if (i < rows) tile(Constant<1>(), i);
 }
 
 // The factors of a Householder reflection, for a row with this variance and this entry in the head.
@@ -51,7 +52,7 @@ struct Reflection {
     weight = select(live, V(1) / (variance + deviation * head), V(0));
     inverse = weight * (deviation + head);
     kept = select(live, head * inverse, select(active, V(1), V(0)));
-    diagonal = select(live, deviation, head * kept);
+    diagonal = select(live, deviation, select(active, head, V(0)));
   }
 
   V weight, inverse, kept, diagonal;
@@ -104,7 +105,7 @@ JPLG_INLINE void reflect_wide(const Pivot<V> pivot, V* __restrict row) {
   }
   const Reflection<V> by(variance + other, head, pivot.active);
 
-  packs_below(pivot, [&](auto packs, int i) __attribute__((always_inline)) {
+  packs_below(pivot, [&](auto packs, int i) JPLG_INLINED {
     constexpr int kCount = decltype(packs)::value;
     P products[kCount] = {};  // NOLINT(modernize-avoid-c-arrays)
     V* entry = pivot.body.data + i;
@@ -127,8 +128,11 @@ JPLG_INLINE void reflect_wide(const Pivot<V> pivot, V* __restrict row) {
 }
 
 template <class V>
-JPLG_NOINLINE void reflect(const Pivot<V>& pivot, V* row) {
-  const auto narrow = [&](auto cols) __attribute__((always_inline)) { reflect_narrow<decltype(cols)::value>(pivot); };
+JPLG_NOINLINE void reflect(Pivot<V> pivot, V* row) {
+  // The noise of later missing readings is in the last columns, and has not reached this row.
+  while (kInLanes<V> && pivot.body.cols > 8 && !any(pivot.body(pivot.row, pivot.body.cols - 1) != V(0)))
+    --pivot.body.cols;
+  const auto narrow = [&](auto cols) JPLG_INLINED { reflect_narrow<decltype(cols)::value>(pivot); };
   if (!with_small<kInLanes<V> ? 8 : 4>(pivot.body.cols, narrow)) reflect_wide(pivot, row);
 }
 
@@ -200,6 +204,30 @@ JPLG_INLINE void reflect_rows(const Matrix<V>& lower, const Matrix<V>& head, con
   }
 }
 
+// The columns of `lower`, the triangular root of [body, noise], from `first` on, by modified Gram-Schmidt. That is a
+// reflection into an empty head, so the next row need not wait for a square root. `noise` is lower triangular.
+template <class V>
+JPLG_INLINE void orthogonalize(const Small<V> lower, const Small<V> rows, int first, const Mask<V>* active) {
+  Unrolled::each(0, lower.cols, [&](int column) JPLG_INLINED {
+    const int j = first + column;
+    const int width = rows.cols - rows.rows + j + 1;
+    const auto product = [&](int i) JPLG_INLINED {
+      std::array<V, 2> sums{V(-Real{0}), V(-Real{0})};
+      Unrolled::each(0, width, [&](int k) JPLG_INLINED { sums[width > 4 ? k % 2 : 0] += rows(i, k) * rows(j, k); });
+      return sums[0] + sums[1];
+    };
+    const V variance = product(j);
+    const Mask<V> live = !(variance < V(kSmallestVariance)) && (active == nullptr ? Mask<V>(true) : active[column]);
+    const V weight = select(live, V(1) / variance, V(0));
+    const V deviation = lower(column, column) = select(live, sqrt(variance), V(0));
+    Unrolled::each(j + 1, rows.rows, [&](int i) JPLG_INLINED {
+      const V share = product(i) * weight;
+      Unrolled::each(0, width, [&](int k) JPLG_INLINED { rows(i, k) -= share * rows(j, k); });
+      lower(i - first, column) = share * deviation;
+    });
+  });
+}
+
 // By rotating neighbouring columns, from the right. That widens each later row by one entry at most, where a
 // reflection would fill it. `turns` has room for two rows of the body. Returns whether the body's first
 // column has been emptied, as it is when the head has nothing to put there.
@@ -225,7 +253,7 @@ JPLG_NOINLINE bool rotate(const Pivot<V> pivot, bool empty_head, V* __restrict t
   }
   const V kept = select(pivot.active, V(1), V(0));
 
-  packs_below(pivot, [&](auto packs, int i) __attribute__((always_inline)) {
+  packs_below(pivot, [&](auto packs, int i) JPLG_INLINED {
     constexpr int kCount = decltype(packs)::value;
     const auto column = [&](int k) { return k < 0 ? pivot.head + i : body.data + i + k * body.across; };
     P carried[kCount];  // NOLINT(modernize-avoid-c-arrays)
@@ -323,19 +351,19 @@ JPLG_NOINLINE Mask<V> semidefinite_root(const Matrix<V> out, const Matrix<V> cov
 }
 
 // The inverse of the active rows and columns of a lower triangle, and zero elsewhere.
-template <class V>
-JPLG_INLINE void invert_lower(const Matrix<V> out, const Matrix<V> lower, const Mask<V>* active) {
+template <class S = Sizes<>, class V>
+JPLG_INLINE void invert_lower(const typename S::template View<V> out, const Matrix<V> lower, const Mask<V>* active) {
   clear(out);
-  for (int j = out.rows - 1; j >= 0; --j) {
+  S::each(0, out.rows, [&](int later) JPLG_INLINED {
+    const int j = out.rows - later - 1;
     const V reciprocal = select(active[j], V(1) / lower(j, j), V(0));
     const int first = (j + 1) / kPackRows<V> * kPackRows<V>;
-    const int later = out.rows - j - 1;
     if (later > 0) {
       apply(&out(first, j), out.some_rows(first, out.rows - first).some_cols(j + 1, later), &lower(j + 1, j));
-      for (int i = j + 1; i < out.rows; ++i) out(i, j) = -reciprocal * out(i, j);
+      S::each(j + 1, out.rows, [&](int i) JPLG_INLINED { out(i, j) = -reciprocal * out(i, j); });
     }
     out(j, j) = reciprocal;
-  }
+  });
 }
 
 // Adds to a derivative by a covariance that which comes through its Cholesky factor, and spoils `by_factor`.

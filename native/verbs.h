@@ -35,13 +35,13 @@ struct Forward {
   JPLG_NOINLINE Forward(const Group<V>& group, Memory& memory)
       : readings(group, memory.lasting),
         covariances(group, readings, memory.lasting),
-        means(group, readings, covariances.failure, memory.lasting) {
+        means(group, readings, covariances, memory.lasting) {
     if (!group.job.scores_only()) report.emplace(means, group, memory.lasting);
   }
 
   JPLG_NOINLINE void run_to(Index end, Memory& memory) {
     // Short stretches stay in the cache.
-    const std::size_t bytes = std::max<std::size_t>(16 << 10, 4 * bytes_a_step<V>(means.group.job));
+    const std::size_t bytes = std::max<std::size_t>(128 << 10, 4 * bytes_a_step<V>(means.group.job));
     Stretch<V> stretch;
     while (covariances.state.t < end) {
       const Scope scope(memory.stretch);
@@ -110,7 +110,7 @@ class Checkpointed {
   JPLG_NOINLINE Checkpointed(const Group<V>& group, Memory& memory)
       : readings(group, memory.lasting),
         covariances(group, readings, memory.lasting),
-        means(group, readings, covariances.failure, memory.lasting),
+        means(group, readings, covariances, memory.lasting),
         memory_(memory),
         scope_(memory.stretch),
         empty_(memory.stretch.mark()) {
@@ -221,10 +221,10 @@ void run_separate(const Group<V>& group, Memory& memory) {
 class Shared {
  public:
   JPLG_NOINLINE Shared(const Job& job, const Member& leader, Arena& scratch)
-      : leader_(job, &leader, 1), readings_(leader_, arena_) {
-    Covariances<Real> covariances(leader_, readings_, arena_);
-    failure_ = covariances.failure;
-    covariances.run(stretch_, leader_.steps, kStoredBytes, arena_, scratch);
+      : leader_(job, &leader, 1), readings_(leader_, arena_), covariances_(leader_, readings_, arena_, true) {
+    covariances_.run(stretch_, leader_.steps, kStoredBytes, arena_, scratch);
+    while (!fits() && arena_.used() < kStoredBytes)
+      covariances_.run(later_.emplace_back(), leader_.steps, kStoredBytes - arena_.used(), arena_, scratch);
     if (!fits() || job.adjoint) return;
     if (job.call.verb == Verb::kScores)
       Information<Real>(leader_, readings_, arena_).run(stretch_, informed_, arena_, scratch);
@@ -232,16 +232,17 @@ class Shared {
       SmoothedCovariances<Real>(leader_, readings_, arena_).run(stretch_, smoothed_, arena_, scratch);
   }
 
-  [[nodiscard]] bool fits() const { return stretch_.end == leader_.steps; }
+  [[nodiscard]] bool fits() const { return covariances_.state.t == leader_.steps; }
 
   JPLG_NOINLINE void run(const Group<Lanes>& group, Memory& memory) const {
     const Scope scope(memory.lasting);
     const Verb verb = group.job.call.verb;
     const Readings<Lanes> readings(group, memory.lasting);
-    Means<Lanes> means(group, readings, failure_, memory.lasting);
+    Means<Lanes> means(group, readings, covariances_, memory.lasting);
     if (group.job.adjoint && verb == Verb::kSmooth) return run_adjoint<SmootherAdjoint>(means, memory);
     if (group.job.adjoint) return run_adjoint<FilterAdjoint>(means, memory);
     const Trail<Lanes> trail = means.run(stretch_, verb != Verb::kLogLikelihood, memory.lasting);
+    for (const Stretch<Real>& stretch : later_) means.run(stretch, false, memory.lasting);
     if (verb == Verb::kScores)
       return Scores<Real, Lanes>(means, memory.lasting).run(stretch_, informed_, trail, memory.scratch);
     if (verb == Verb::kSmooth) {
@@ -266,8 +267,9 @@ class Shared {
   Arena arena_;
   Group<Real> leader_;
   Readings<Real> readings_;
-  Real failure_;
+  Covariances<Real> covariances_;
   Stretch<Real> stretch_;
+  std::vector<Stretch<Real>> later_;  // A likelihood has one for each change between blocks and single steps.
   Informed<Real> informed_;
   SmoothedCovariances<Real>::Result smoothed_;
 };

@@ -33,6 +33,19 @@ def float32():
         yield
 
 
+@pytest.fixture(
+    params=["best", *(pytest.param(older, marks=pytest.mark.slow) for older in ("baseline", "avx2"))]
+)
+def instructions(request):
+    """Each of the kernel's builds in turn."""
+    from jplg._native import library  # not before the import hook is in place
+
+    if request.param != "best" and library.choose_instruction_set(request.param) != request.param:
+        pytest.skip(f"this processor lacks {request.param}")
+    yield
+    library.choose_instruction_set(library.INSTRUCTION_SETS[-1])
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     """The folder of third-party data sets, which are not distributed with the project."""

@@ -25,16 +25,6 @@ CONSTANT = ("lengths", "directions", "dynamics", "initial_status")
 TOLERANCE = {np.float64: 1e-9, np.float32: 5e-4}
 
 
-@pytest.fixture(
-    params=["best", *(pytest.param(older, marks=pytest.mark.slow) for older in library.INSTRUCTION_SETS[:-1])]
-)
-def instructions(request):
-    if request.param != "best" and library.choose_instruction_set(request.param) != request.param:
-        pytest.skip(f"this processor lacks {request.param}")
-    yield
-    library.choose_instruction_set(library.INSTRUCTION_SETS[-1])
-
-
 @contextlib.contextmanager
 def kernel_calls(count):
     before = library.calls()
@@ -253,6 +243,8 @@ def test_a_long_series_scored_in_pieces_is_the_sum_of_its_steps(kind, dtype):
     if kind in ("remembers", "explodes"):
         A = np.diag([1.0 if kind == "remembers" else 1.2, 0.5, 0.2])
         arrays |= {"A": A, "Q": np.diag([0.0, 1.0, 1.0]), "cross_cov": None}
+    if kind == "remembers":  # Were that state driven, the filter itself would gather rounding in it.
+        arrays["B"][0] = arrays["state_offset"][0] = 0
     if kind == "goes dark":
         arrays["A"], y[5000:20_000] = np.diag([0.999, 0.5, 0.2]), np.nan
     if kind == "diffuse":
