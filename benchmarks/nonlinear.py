@@ -1,14 +1,16 @@
-"""The extended and unscented filters beside dynamax's: `python benchmarks/nonlinear.py`.
+"""The extended and unscented filters, beside dynamax's and those of `plain.py`.
 
 K trajectories of two coupled pendulums, seen by two nonlinear sensors: n = 4, m = 2, float64. The gradient
 is that of the summed log-likelihood by every array of the model, those inside f and h included.
 """
 
 import argparse
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plain
 from timing import describe_device, timed
 
 import jplg
@@ -73,6 +75,18 @@ def peer(name):
     return total
 
 
+def by_hand(name, form):
+    """With these settings the unscented filter is the cubature filter."""
+
+    def scores(p, y):
+        f, h = functools.partial(dynamics, p), functools.partial(sensors, p)
+        moments = plain.by_jacobian if name == "EKF" else plain.by_cubature
+        arrays = {"Q": p["Q"], "R": p["R"], "initial_mean": p["mean"], "initial_cov": p["cov"]}
+        return form.run(functools.partial(plain.nonlinear_likelihood, form, moments, f, h), arrays, y)
+
+    return scores
+
+
 def check(found, wanted):
     """A covariance's gradient counts by its symmetric part. dynamax adds 1e-9 inside its solves."""
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
@@ -84,16 +98,18 @@ def main(trajectories=2048, steps=100):
     p = parameters()
     y = jplg.sample(model(p), jax.random.key(0), steps, shape=trajectories).observations
     print(f"K = {trajectories}, T = {steps}, {describe_device()}; ns per trajectory-step")
-    print(f"{'':14}{'jplg':>8}{'dynamax':>9}{'ratio':>7}{'first call':>12}")
+    print("| filter | | jplg | dynamax | times faster | by hand | times faster | first call, s |")
     for name in ("EKF", "UKF"):
+        forms = [by_hand(name, form) for form in (*plain.FORMS.values(), plain.InBlocks)]
+        functions = ours(name), peer(name), *(lambda p, y, run=run: run(p, y).sum() for run in forms)
         for label, wrap in (("value", lambda function: function), ("gradient", jax.grad)):
-            (own, first_call, found), (other, _, wanted) = (
-                timed(wrap(make(name)), p, y) for make in (ours, peer)
-            )
-            check(found, wanted)
-            scale = 1e9 / (trajectories * steps)
-            times = f"{own * scale:8.0f}{other * scale:9.0f}{other / own:7.1f}{first_call:10.1f} s"
-            print(f"{name} {label:10}{times}", flush=True)
+            own, *others = (timed(wrap(function), p, y) for function in functions)
+            for other in others:
+                check(own.result, other.result)
+            cells = [name, label, f"{1e9 * own.seconds / (trajectories * steps):,.0f}"]
+            for seconds in (others[0].seconds, min(other.seconds for other in others[1:])):
+                cells += f"{1e9 * seconds / (trajectories * steps):,.0f}", f"{seconds / own.seconds:.1f}"
+            print("|", " | ".join(cells), f"| {own.first_call:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The linear workloads beside the fastest peer that can do each, in one run, with the answers checked.
+"""The linear workloads beside the fastest library that can do each, and beside a filter written by hand.
 
+That is the fastest of the forms in `plain.py`, which need no LAPACK. All answers are checked.
 Times are nanoseconds per trajectory-step. The model is built inside the compiled function and the data are
 traced. A gradient is that of the summed log-likelihood, with its value, by every array of the model.
 """
@@ -14,6 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import peers
+import plain
 from timing import assert_same, describe_device, random_problem, timed
 
 import jplg
@@ -41,6 +43,13 @@ def with_gradient(function):
 KINDS = {"value": lambda function: function, "gradient": with_gradient}
 
 
+def by_hand(forms, expected, *problem):
+    timings = [timed(function, *problem, budget=0.5) for function in forms]
+    for timing in timings:
+        assert_same(expected, timing.result)
+    return min(timings, key=lambda timing: timing.seconds)
+
+
 def batch(count, steps, n, m, separate=False, gaps=0.0, own_vmap=False, cuthbert=False):
     """dynamax cannot skip readings, so with gaps its time is that on separate models and complete data."""
     size = (count, steps, n, m)
@@ -55,7 +64,8 @@ def batch(count, steps, n, m, separate=False, gaps=0.0, own_vmap=False, cuthbert
         if cuthbert:
             theirs["cuthbertlib"] = _in_own_process(_time_cuthbert, kind, size, separate, gaps)
             assert_same(timing.result, theirs["cuthbertlib"].result)
-        yield kind, count * steps, timing, theirs
+        forms = plain.in_each_form(functools.partial(plain.likelihood, gaps=gaps > 0), separate)
+        yield kind, count * steps, timing, theirs, by_hand(map(wrap, forms.values()), timing.result, *problem)
 
 
 def _in_own_process(function, *arguments):
@@ -78,7 +88,7 @@ def plg(count, steps, n, m):
     models = jplg.PLG.from_lds(jplg.LDS(**arrays)), jplg.LDS(**arrays)
     mine, theirs = (timed(jplg.log_likelihood, model, y) for model in models)
     assert_same(mine.result, theirs.result)
-    yield "value", count * steps, mine, {"jplg's LDS": theirs}
+    yield "value", count * steps, mine, {"jplg's LDS": theirs}, None
 
 
 def smoother(count, steps, n, m):
@@ -93,7 +103,9 @@ def smoother(count, steps, n, m):
     problem = random_problem(count, steps, n, m, separate=True)
     timings = timed(mine, *problem), timed(jax.vmap(theirs), *problem)
     assert_same(*(timing.result for timing in timings))
-    yield "value", count * steps, timings[0], {"dynamax": timings[1]}
+    forms = plain.in_each_form(functools.partial(plain.with_full_noise, "smooth"), separate=True)
+    hand = by_hand(forms.values(), timings[0].result, *problem)
+    yield "value", count * steps, timings[0], {"dynamax": timings[1]}, hand
 
 
 def one_series(steps, n, m, gaps=0.0):
@@ -105,25 +117,17 @@ def one_series(steps, n, m, gaps=0.0):
     theirs = {name: timed(model.loglike, compiled=False) for name, model in filters}
     for timing in theirs.values():
         assert_same(mine.result, np.asarray(timing.result))
-    yield "value", steps, mine, theirs
-
-
-def peak_rate():
-    """Multiply-adds a second in a large matrix product, on all cores."""
-    matrix = jax.numpy.ones((1500, 1500))
-    return 1500**3 / timed(jax.numpy.matmul, matrix, matrix).seconds
-
-
-def multiply_adds(n, m, shared):
-    """Those of one step's value: the mean, and unless it is shared the root's product and reflections."""
-    mean = n * n + 2 * m * n + m * (m + 1) // 2
-    return mean if shared else mean + (m + n) * n * (n + 1) // 2 + n * (m + n) ** 2
+    forms = (
+        functools.partial(plain.likelihood, form, gaps=gaps > 0) for form in (plain.Matrices, plain.Sums)
+    )
+    yield "value", steps, mine, theirs, by_hand(forms, mine.result, arrays, y)
 
 
 def workloads(scale):
     many, some = 8192 * scale, 2048 * scale
     separate = functools.partial(batch, separate=True)
     return {
+        "a model each, n = 2": (separate, (some, 100, 2, 1), {}),
         "a model each, n = 4": (separate, (some, 100, 4, 2), {"cuthbert": True}),
         "a model each, n = 8": (separate, (some, 100, 8, 4), {}),
         "a model each, n = 16": (separate, (512 * scale, 100, 16, 4), {}),
@@ -159,22 +163,23 @@ def main():
     if options.size:
         kinds = {"one model": {}, "a model each": {"separate": True}, "10% gaps": {"gaps": 0.1}}
         chosen = {name: (batch, tuple(options.size), kind) for name, kind in kinds.items()}
-    peak = peak_rate()
-    print(f"{describe_device()}; {peak / 1e9:.0f} multiply-adds a nanosecond at best")
-    print("| workload | size | | jplg | peer | times faster | fastest peer | floor |\n" + "|---" * 8 + "|")
+    print(describe_device())
+    print(
+        "| workload | size | | jplg | library | times faster | by hand | times faster |\n" + "|---" * 8 + "|"
+    )
     rows = []
     for name, (run, size, settings) in chosen.items():
         if options.only and not any(part in name for part in options.only):
             continue
-        for kind, steps, mine, others in run(*size, **settings):
+        for kind, steps, mine, others, hand in run(*size, **settings):
             peer = min(others, key=lambda name: others[name].seconds)
-            ns, their_ns = (1e9 * timing.seconds / steps for timing in (mine, others[peer]))
-            shared = run is batch and not settings.get("gaps")
-            floor = 1e9 * multiply_adds(*size[-2:], shared) / peak
-            cells = name, ", ".join(map(str, size)), kind, f"{ns:,.1f}", f"{their_ns:,.0f}"
-            cells += f"{their_ns / ns:.1f}", peer, f"{floor:,.1f}" if kind == "value" else ""
+            cells = [name, ", ".join(map(str, size)), kind, f"{1e9 * mine.seconds / steps:,.1f}"]
+            for label, other in ((f"{peer}: ", others[peer]), ("", hand)):
+                ratio = other and other.seconds / mine.seconds
+                cells += [f"{label}{1e9 * other.seconds / steps:,.1f}", f"{ratio:.1f}"] if other else ["", ""]
             print("|", " | ".join(cells), "|", flush=True)
-            rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": their_ns / ns})
+            ratio = others[peer].seconds / mine.seconds
+            rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": ratio})
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1))
 

@@ -7,6 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from jaxtyping import install_import_hook
 
+# Several workers, and the programs that they start, share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -20,10 +23,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", action="store_true", help="force what a GPU runs, on any device")
+
+
 def pytest_configure(config):
     # Check the shapes in the package's signatures at every call, except where time is short already.
     if config.option.markexpr != "slow":
         install_import_hook("jplg", "typecheck.check")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Tests run on JAX's default device, except for those of what only a CPU does."""
+    import jplg
+
+    if request.node.get_closest_marker("cpu"):
+        context = jax.default_device(None if jax.default_backend() == "cpu" else "cpu")
+    else:
+        context = jplg.using("accelerator" if request.config.option.accelerator else "auto")
+    with context:
+        yield
 
 
 @pytest.fixture

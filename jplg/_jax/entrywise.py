@@ -17,10 +17,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree, Shaped
 
-from jplg._jax.programs import apply, called, equations, interpret
-from jplg._jax.tracing import Traced, jaxpr_of
+from jplg._jax.programs import apply, called, equations, in_parts, interpret
+from jplg._jax.tracing import Traced, jaxpr_of, pruned, traced
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+
+_PART = 1000
+"""Operations between barriers. Shorter parts compile a little sooner, and take more launches."""
 
 MOVING = {
     *("broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "pad", "reshape", "rev", "slice", "split"),
@@ -68,6 +71,21 @@ def entrywise(function: Traced, *arguments: PyTree) -> PyTree:
     """Apply a function of ordinary arrays to arrays of entries. The result has no derivatives."""
     inputs = [*map(_constant, function.constants), *jax.tree.leaves(arguments)]
     return function.outputs.unflatten(_Evaluator().run(function.jaxpr, inputs))
+
+
+def entrywise_in_parts(function: Traced, *arguments: PyTree) -> PyTree:
+    """The same with barriers, since the time that XLA takes to fuse a kernel grows as its length squared."""
+    found, unknown = [], {}
+
+    def run() -> list[Array]:
+        found.append(entrywise(function, *arguments))
+        entries = (e for a in jax.tree.leaves(found) for e in a.flat)
+        unknown.update({id(e): e for e in entries if not isinstance(e, np.generic)})
+        return list(unknown.values())
+
+    program = pruned(traced(run)[0])
+    computed = dict(zip(unknown, in_parts(program, _PART), strict=True))
+    return jax.tree.map(functools.partial(_each, lambda e: computed.get(id(e), e)), found[0])
 
 
 def size(program: Any) -> int:

@@ -28,6 +28,9 @@ MOST_ENTRIES = 10_000
 _MOST_CARRIED, _MOST_COMPUTED = 32, 2000
 """The most entries that a step may carry and compute, for XLA to make one GPU kernel of it."""
 
+_MOST_FUSED = 3000
+"""The most that XLA fuses in good time. A reverse step, with its few square roots, may have twice that."""
+
 
 class Following(NamedTuple):
     """Series of which each step gets the row of the step that runs after it. The last to run gets any row."""
@@ -160,12 +163,14 @@ class Loop(NamedTuple):
         first = _Table(dict(enumerate(itertools.compress(whole, live))))
         # If a step is several kernels, XLA copies each entry that one overwrites and a later one reads.
         packed = len(step.jaxpr.outvars) > sum(live) or len(first.entries) > _MOST_CARRIED
-        packed |= entrywise.size(step.jaxpr) > _MOST_COMPUTED
+        packed |= (size := entrywise.size(step.jaxpr)) > _MOST_COMPUTED
+        long = size > _MOST_FUSED * (2 if self.reverse else 1)
+        run = entrywise.entrywise_in_parts if long else entrywise.entrywise
 
         def body(held: list[Array], row: PyTree) -> tuple[list[Array], Any]:
             before = first.with_entries(first.unpacked(held) if packed else held)
             given = _merged(live, before.values(), whole), jax.tree.map(entrywise.split, row)
-            after, groups = entrywise.entrywise(step, *jax.tree.map(lambda a: a[..., None], given))
+            after, groups = run(step, *jax.tree.map(lambda a: a[..., None], given))
             tables.update(
                 {name: _Table(jax.tree.map(lambda a: a[..., 0], group)) for name, group in groups.items()}
             )

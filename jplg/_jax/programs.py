@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 from jaxtyping import Array, PyTree
 
@@ -37,6 +38,38 @@ def apply(equation: Any, *inputs: Any) -> list[Any]:
     primitive = equation.primitive
     found = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return list(found) if primitive.multiple_results else [found]
+
+
+def in_parts(function: Traced, length: int) -> list[Any]:
+    """The outputs of a function of no arguments, with a barrier after about each `length` operations.
+
+    The barriers stand where the fewest arrays cross them. Scalars and their broadcasts do not count.
+    """
+    steps, values = function.jaxpr.eqns, dict(zip(function.jaxpr.constvars, function.constants, strict=True))
+    uses = [*(step.invars for step in steps), function.jaxpr.outvars]
+    last = {v: i for i, used in enumerate(uses) for v in used if not isinstance(v, Literal)}
+    made = {
+        v: i
+        for i, step in enumerate(steps)
+        for v in step.outvars
+        if v in last and v.aval.shape and step.primitive.name != "broadcast_in_dim"
+    }
+    crossing = np.zeros(len(uses) + 1, int)
+    for v, i in made.items():
+        crossing[i + 1 : last[v] + 1] += 1
+
+    def read(atoms: list[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    cut = 0
+    for i, step in enumerate(steps):
+        if i == cut and i:
+            held = [v for v in made if made[v] < i <= last[v]]
+            values.update(zip(held, jax.lax.optimization_barrier(read(held)), strict=True))
+        if i == cut and len(steps) - i > 3 * length // 2:
+            cut += length // 2 + crossing[i + length // 2 : i + 3 * length // 2].argmin()
+        values.update(zip(step.outvars, apply(step, *read(step.invars)), strict=True))
+    return read(function.jaxpr.outvars)
 
 
 def _unchanged(value: Any, aval: Any) -> Any:

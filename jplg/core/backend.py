@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, PyTree
 from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
 from jplg._jax.deferred import Target, deferred
+from jplg._jax.deferred import choice
 from jplg._jax.placing import can_change, put
 from jplg._jax.private import remember_by_precision
 from jplg._jax.tracing import is_known
@@ -124,7 +125,9 @@ def to_jax(tree: PyTree) -> PyTree:
 def host_float64() -> Iterator[None]:
     """Work in float64 whatever the caller's setting, and on the CPU, since a TPU has no float64."""
     remember_by_precision()
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    # A machine with an accelerator does this work as one without, so forcing its form changes nothing here.
+    path = choice("auto" if choice.value == "accelerator" else choice.value)
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]), path:
         yield
 
 

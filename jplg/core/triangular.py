@@ -25,6 +25,7 @@ from jplg.core.lanes import (
     eye,
     from_lanes,
     join,
+    matmul,
     matvec,
     pad,
     pattern,
@@ -130,11 +131,17 @@ def _triangularize(
     columns, rotated = [], []
     small = isinstance(body.size, int) and body.size * body.dtype.itemsize <= _SMALL
     if written_out or (pivots <= _UNROLLED and not small):
+        # The reflections so far are I - turns vectors. Few programs read that product, and the rest drop it.
+        turns, vectors = rotation[:, :0], body[:0]
         for j in range(pivots):
-            use = active[j] if j < known else np.True_
-            column, turned, body, rotation = _reflect(head[j:, j], body, rotation, 0, use)
+            column, body, by = _reflect(head[j:, j], body, 0, active[j] if j < known else np.True_)
+            turned = stored(
+                by.row[:tracked] - matvec(turns, matvec(vectors, by.row)) if j else by.row[:tracked]
+            )
+            turns, vectors = join([turns, turned[:, None]], 1), join([vectors, (by.weight * by.row)[None]], 0)
             columns.append(pad(column[:, None], rows=(j, 0)))
-            rotated.append(turned[:, None])
+            rotated.append((turned * by.inverse)[:, None])
+        rotation = rotation - matmul(turns, vectors)
     else:
         flags = jnp.ones((pivots - known, *lanes), bool)
         flags = jnp.concatenate([spread(active, 1, lanes), flags])
@@ -146,9 +153,17 @@ def _triangularize(
     return Triangle(join(columns, 1), body, join(rotated, 1), rotation)
 
 
+class _Reflection(NamedTuple):
+    """A row r with an empty head loses `weight (r · row) row`, and its head becomes `inverse (r · row)`."""
+
+    row: Vector
+    weight: Scalar
+    inverse: Scalar
+
+
 def _reflect(
-    head: Vector, body: Matrix, rotation: Matrix, j: int | Array, use: Bool[Array, "..."] | np.bool_
-) -> tuple[Vector, Vector, Matrix, Matrix]:
+    head: Vector, body: Matrix, j: int | Array, use: Bool[Array, "..."] | np.bool_
+) -> tuple[Vector, Matrix, _Reflection]:
     """One reflection, which moves row `j` of `body` into the column `head`."""
     # XLA would recompute the updated matrix in each later reflection, unless told to store it. A loop
     # stores it anyway, and can overwrite it in place once the pivot row has been copied out.
@@ -165,11 +180,9 @@ def _reflect(
     column = products * inverse
     if use is np.True_ or looping:
         column = jnp.where(use & ~live, head, column)
-    turned = matvec(rotation, row)
     rest = slice(None) if looping else slice(1, None)
     body = body[rest] - ((products + deviation * head) * weight)[rest, None] * row
-    rotation = rotation - (turned * weight)[:, None] * row
-    return column, turned * inverse, *((body, rotation) if looping else (stored(body), stored(rotation)))
+    return column, body if looping else stored(body), _Reflection(row, weight, inverse)
 
 
 def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tuple[Matrix, ...]:
@@ -178,9 +191,10 @@ def _reflect_many(head: Matrix, body: Matrix, rotation: Matrix, use: Mask) -> tu
     def step(
         carry: tuple[Matrix, Matrix], inputs: tuple[Array, ...]
     ) -> tuple[tuple[Matrix, Matrix], tuple[Vector, Vector]]:
-        j, column, flag = inputs
-        column, turned, body, rotation = _reflect(column, *carry, j, flag)
-        return (body, rotation), (column, turned)
+        (body, rotation), (j, column, flag) = carry, inputs
+        column, body, by = _reflect(column, body, j, flag)
+        turned = matvec(rotation, by.row)
+        return (body, rotation - (turned * by.weight)[:, None] * by.row), (column, turned * by.inverse)
 
     inputs: tuple[Array, ...] = (_positions(count), jnp.swapaxes(head, 0, 1), use)
     (body, rotation), stacked = lax.scan(step, varying_alike((body, rotation), inputs), inputs)

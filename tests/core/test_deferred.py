@@ -50,6 +50,7 @@ def test_transformations(name):
     chex.assert_trees_all_close(found, expected, rtol=1e-13)
 
 
+@pytest.mark.cpu
 def test_it_is_traced_only_when_lowered_and_is_told_for_what():
     seen = []
     gradient = jax.jit(jax.grad(lambda x: lazy(x, W, seen)["value"]))

@@ -10,7 +10,7 @@ import jplg
 from jplg._native import library
 from jplg.core import lbfgs
 
-pytestmark = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
+pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
 
 COUNT = 14
 

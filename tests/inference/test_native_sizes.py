@@ -14,7 +14,7 @@ from test_native import scores, seasonal
 import jplg
 from jplg._native import library
 
-pytestmark = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
+pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
 
 LAYOUTS = ("alone", "separate", "shared")
 
