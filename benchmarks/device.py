@@ -1,7 +1,8 @@
 """Check and time jplg on JAX's default device: `python benchmarks/device.py`. It needs no other library.
 
-Every trajectory's answer is checked against the CPU's in float64. The peer is the fastest form in `plain.py`.
-What would not fit in the memory or in the time allowed is left out, and listed. A wrong answer is an error.
+Every trajectory's answer is checked against the CPU's in float64, and a wrong one is an error. The peer is
+the fastest form in `plain.py` that is right, which on a CPU not all are: JAX 0.10 miscompiles some long sums.
+What would not fit in the memory, or in the time allowed, is left out and marked.
 """
 
 import argparse
@@ -159,9 +160,13 @@ def run(works, expected, deadline):
 def cell(results, count):
     if isinstance(results, str):
         return f"no {results}"
-    seconds, theirs = results[0][0], [result[0] for result in results[1:] if result]
-    ratio = f"{min(theirs) / seconds:.2g}" if theirs else "no memory"
-    return f"{1e9 * seconds / count / STEPS:,.3g} ({ratio})"
+    theirs = [result[0] for result in results[1:] if result and is_right(result[1])]
+    each, ratio = 1e9 * results[0][0] / count / STEPS, theirs and f"{min(theirs) / results[0][0]:.2f}"
+    return f"{each:,.{0 if each >= 100 else 2}f} ({ratio or 'no peer'})"
+
+
+def is_right(error):
+    return error < (1e-9 if jax.config.jax_enable_x64 else 1e-4)
 
 
 def main():
@@ -186,12 +191,9 @@ def main():
     for name in works:
         ran = [found[name, count] for count in COUNTS if not isinstance(found[name, count], str)]
         own = np.max([results[0][1] for results in ran], initial=0)
-        worst = np.max([result[1] for results in ran for result in results if result], initial=0)
         print(f"| {name} |", *(f"{cell(found[name, k], k)} |" for k in sorted(COUNTS)), f"{own:.0e} |")
-        if not ran or not worst < (1e-9 if options.float64 else 1e-3):
-            wrong.append(
-                f"{name} is off by {own:.0e}, or its peer by {worst:.0e}." if ran else f"{name} never ran."
-            )
+        if not ran or not is_right(own):
+            wrong.append(f"{name} is off by {own:.0e}." if ran else f"{name} never ran.")
     sys.exit("\n".join(wrong) or None)
 
 

@@ -20,8 +20,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jplg._jax import loops
 from jplg._jax.compiling import quick_jit
-from jplg._jax.deferred import Target, deferred
-from jplg._jax.deferred import choice
+from jplg._jax.deferred import Target, choice, deferred
 from jplg._jax.placing import can_change, put
 from jplg._jax.private import remember_by_precision
 from jplg._jax.tracing import is_known
