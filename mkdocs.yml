@@ -1,6 +1,8 @@
 site_name: jplg
 site_description: Fast, differentiable filtering in JAX
 strict: true
+validation:
+  anchors: warn
 exclude_docs: "*.py\n__pycache__"
 theme:
   name: material
@@ -58,6 +60,7 @@ nav:
       - kernel.md
       - accelerators.md
       - performance.md
+      - validation.md
       - errors.md
       - file-format.md
       - extending.md

@@ -8,10 +8,8 @@ traced. A gradient is that of the summed log-likelihood, with its value, by ever
 import argparse
 import contextlib
 import functools
-import json
 import os
 from multiprocessing import get_context
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -160,7 +158,6 @@ def main():
     )
     parser.add_argument("--scale", type=int, default=1, help="multiply K, or the length of a long series")
     parser.add_argument("--float32", action="store_true")
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", not options.float32)
     chosen = workloads(options.scale)
@@ -171,7 +168,6 @@ def main():
     print(
         "| workload | size | | jplg | library | times faster | by hand | times faster |\n" + "|---" * 8 + "|"
     )
-    rows = []
     for name, (run, size, settings) in chosen.items():
         if options.only and not any(part in name for part in options.only):
             continue
@@ -182,10 +178,6 @@ def main():
                 ratio = other and other.seconds / mine.seconds
                 cells += [f"{label}{1e9 * other.seconds / steps:,.1f}", f"{ratio:.1f}"] if other else ["", ""]
             print("|", " | ".join(cells), "|", flush=True)
-            ratio = others[peer].seconds / mine.seconds
-            rows.append({"workload": name, "kind": kind, "peer": peer, "ratio": ratio})
-        if options.json:
-            options.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,18 @@
-// What the adjoints of the filter and of the smoother share. The manual's page on derivatives derives them.
+// What the adjoints of the filter and of the smoother share.
 //
 // A step has the noises v and w, and begins at a state whose error is U z. Every estimate's error is linear in
 // those three. To first order the gains may be held fixed, so a change of the model reaches a covariance of two
-// errors only through them. As in forward.h, C is the covariances' kind of number and V the means'.
+// errors only through them: it adds change(H) U z to v, and change(A) U z to w. For two errors a and b, with
+// derivatives a_v, a_w, b_v and b_w by one step's noises,
+//
+//     ∂Cov[a, b] / ∂R = a_v b_vᵀ                              and likewise for Q and cross_cov
+//     ∂Cov[a, b] / ∂A = (a_w Cov[b, z] + b_w Cov[a, z]) Uᵀ    and likewise for H
+//
+// Every loss reduces to such covariances. One on a covariance has the estimate's error twice, and one on the
+// likelihood has the residual twice. One on a mean has the means' errors, weighted by the loss, and the residuals
+// that the mean has seen, weighted by their own values. The smoother's pass first gathers, forwards, what the earlier
+// estimates owe to each z. A posterior draw is the smoothed mean of a model whose offsets hold drawn noises.
+// As in forward.h, C is the covariances' kind of number and V the means'.
 //
 // While there are diffuse directions they are further columns of U, and their coordinates d further rows of z. An
 // error's covariance with d is also its derivative by the sums that weak readings gather.

@@ -3,7 +3,7 @@
 A slack loses digits with the covariance's condition number, and a root with its square root. Since results
 depend on the covariance alone, the derivative by the root gives a second answer. That one loses digits
 along a small pivot instead, so it is taken only where the two differ by more than its own rounding.
-The manual's page on derivatives has the algebra, under Rounding, and native/halves.h has the same adjoints.
+The manual's page on derivatives has the algebra, and native/halves.h has the same adjoints.
 
 Each function gives what to add to a step's new "root" and "slack". That to the root is zero, and is there to
 be given the root's derivative.

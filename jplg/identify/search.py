@@ -1,4 +1,11 @@
-"""The search behind `fit`: score many cheap estimates, then refine the few that might win."""
+"""The search behind `fit`: score many cheap estimates, then refine the few that might win.
+
+The data are standardised, and a copy with its gaps filled by stochastic EM serves the regressions alone.
+The best subspace dimension is refined, and one neighbour if that might win. An autoregression is a PLG too,
+and is refined only if `dim` is given. A flexible model can win by explaining one odd event, so a lead over
+BIC's autoregression counts only as far as it holds without the best and the worst stretch of the data.
+Orders are compared on a sample of the steps, and a refined winner is refined again on all of them.
+"""
 
 from typing import NamedTuple
 
