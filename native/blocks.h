@@ -126,13 +126,13 @@ class Blocks {
 template <class V>
 class BlockShifts {
  public:
-  BlockShifts(const Job& job, int span, Arena& arena)
-      : readings(arena.zeros<V>(span * job.m, 1)),
-        state(arena.zeros<V>(job.n, 1)),
-        of_step_(arena.matrix<V>(job.m, 1)),
-        next_(arena.matrix<V>(job.n, 1)),
-        varies_(job.shifts_vary()),
-        stale_(job[kStateOffset] || job[kObservationOffset] || job.inputs > 0) {}
+  BlockShifts(const Group<V>& group, int span, Arena& arena)
+      : readings(arena.zeros<V>(span * group.job.m, 1)),
+        state(arena.zeros<V>(group.job.n, 1)),
+        group_(group),
+        of_step_(arena.matrix<V>(group.job.m, 1)),
+        next_(arena.matrix<V>(group.job.n, 1)),
+        stale_(group.job[kStateOffset] || group.job[kObservationOffset] || group.job.inputs > 0) {}
 
   template <class C>
   JPLG_INLINE void move_to(Index t, const Stage<C>& block, Shifts<V>& shifts) {
@@ -147,16 +147,17 @@ class BlockShifts {
     clear(state);
     for (int first = 0; first < readings.rows; first += single.m, ++t) {
       shifts.move_to(t);
+      const Mask<V> own = group_.owns(t);  // After a trajectory's end its inputs may be anything.
       multiply(of_step_, single.H, state);
-      for (int j = 0; j < single.m; ++j) readings[first + j] = of_step_[j] + shifts.readings[j];
+      for (int j = 0; j < single.m; ++j) readings[first + j] = of_step_[j] + select(own, shifts.readings[j], V(0));
       multiply(next_, single.A, state);
-      for (int i = 0; i < state.rows; ++i) state[i] = next_[i] + shifts.state[i];
+      for (int i = 0; i < state.rows; ++i) state[i] = next_[i] + select(own, shifts.state[i], V(0));
     }
-    stale_ = varies_;
+    stale_ = group_.job.shifts_vary();
   }
 
+  const Group<V>& group_;
   const Matrix<V> of_step_, next_;
-  const bool varies_;
   bool stale_;
 };
 

@@ -306,7 +306,7 @@ class Means {
         readings(readings),
         shifts(group, arena),
         state{arena.zeros<V>(group.job.n, 1), arena.zeros<V>(group.job.diffuse, 1), 0, 0, 0},
-        block_shifts_(group.job, covariances.longest_span(), arena),
+        block_shifts_(group, covariances.longest_span(), arena),
         zeros_(arena.zeros<V>(group.job.n, 1)),
         before_(arena.zeros<V>(group.job.n, 1)),
         unexplained_(arena.zeros<V>(group.job.per_stage, 1)) {

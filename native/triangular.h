@@ -204,8 +204,8 @@ JPLG_INLINE void reflect_rows(const Matrix<V>& lower, const Matrix<V>& head, con
   }
 }
 
-// The columns of `lower`, the triangular root of [body, noise], from `first` on, by modified Gram-Schmidt. That is a
-// reflection into an empty head, so the next row need not wait for a square root. `noise` is lower triangular.
+// Some columns of the triangular root of `rows`, from `first` on, by modified Gram-Schmidt. That is a reflection into
+// an empty head, so the next row need not wait for a square root. The rows end in a lower triangle, which is the noise.
 template <class V>
 JPLG_INLINE void orthogonalize(const Small<V> lower, const Small<V> rows, int first, const Mask<V>* active) {
   Unrolled::each(0, lower.cols, [&](int column) JPLG_INLINED {
@@ -217,9 +217,10 @@ JPLG_INLINE void orthogonalize(const Small<V> lower, const Small<V> rows, int fi
       return sums[0] + sums[1];
     };
     const V variance = product(j);
-    const Mask<V> live = !(variance < V(kSmallestVariance)) && (active == nullptr ? Mask<V>(true) : active[column]);
+    const Mask<V> wanted = active == nullptr ? Mask<V>(true) : active[column];
+    const Mask<V> live = wanted && !(variance < V(kSmallestVariance));
     const V weight = select(live, V(1) / variance, V(0));
-    const V deviation = lower(column, column) = select(live, sqrt(variance), V(0));
+    const V deviation = lower(column, column) = select(live, sqrt(variance), select(wanted, rows(j, width - 1), V(0)));
     Unrolled::each(j + 1, rows.rows, [&](int i) JPLG_INLINED {
       const V share = product(i) * weight;
       Unrolled::each(0, width, [&](int k) JPLG_INLINED { rows(i, k) -= share * rows(j, k); });

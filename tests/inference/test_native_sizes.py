@@ -86,7 +86,9 @@ def test_each_small_size_gives_the_value_and_the_slope(n, m, dtype):
 def test_blocks_give_the_textbook_likelihood(n, m, l, options, layout, steps, gaps, ragged):
     each, model, y, u = batch(lambda seed: random_arrays(seed, n, m, l, **options), layout, steps, gaps)
     for k in range(len(y) * ragged):
-        y[k, steps - 3 * k % steps :] = np.nan
+        y[k, (end := steps - 3 * k % steps) :] = np.nan
+        if l:
+            u[k, end:] = np.nan
     found = np.asarray(jplg.log_likelihood(model, y, u))
     for k in {0, len(y) // 2, len(y) - 1}:
         assert_close(found[k], textbook(each[k], y[k], None if u is None else u[k]), 1e-12)
@@ -145,3 +147,11 @@ def test_a_reading_that_overflows_in_a_block_fails_alone(layout):
     expected = sum_of_steps(model, y)
     y[3, 41], expected[3] = 1e200, -np.inf
     assert_close(np.asarray(jax.jit(jplg.log_likelihood)(model, y)), expected, 1e-13)
+
+
+@pytest.mark.parametrize(("dtype", "variance"), [(np.float32, 1e-34), (np.float64, 1e-300)])
+def test_a_noise_whose_squares_nearly_underflow_is_kept(dtype, variance):
+    R = np.full((19, 1, 1), variance, dtype)
+    model = jplg.LDS(A=0 * R, H=0 * R, Q=0 * R, R=R, initial_mean=0 * R[:, 0], initial_cov=0 * R)
+    found = np.asarray(jplg.log_likelihood(model, np.zeros((19, 3, 1), dtype)))
+    assert_close(found, np.full(19, -1.5 * np.log(2 * np.pi * variance)), 1e-6)
