@@ -64,7 +64,8 @@ class Loop(NamedTuple):
         lanes = lanes if sized else 1
         if target.path == "accelerator" and not self.sums and numbers < 1000:
             step, live = self._step(Target("entries", False), one_lane=True)
-            if entrywise.takes(step.jaxpr) and entrywise.size(step.jaxpr) <= MOST_ENTRIES:
+            most = min(MOST_ENTRIES, _MOST_FUSED) if self._steps == 1 == lanes else MOST_ENTRIES
+            if entrywise.takes(step.jaxpr) and entrywise.size(step.jaxpr) <= most:
                 return self._whole(live, *self._by_entries(step, live))
         elif (
             target.local

@@ -67,7 +67,7 @@ def in_parts(function: Traced, length: int) -> list[Any]:
             held = [v for v in made if made[v] < i <= last[v]]
             values.update(zip(held, jax.lax.optimization_barrier(read(held)), strict=True))
         if i == cut and len(steps) - i > 3 * length // 2:
-            cut += length // 2 + crossing[i + length // 2 : i + 3 * length // 2].argmin()
+            cut += length // 2 + int(crossing[i + length // 2 : i + 3 * length // 2].argmin())
         values.update(zip(step.outvars, apply(step, *read(step.invars)), strict=True))
     return read(function.jaxpr.outvars)
 
