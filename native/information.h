@@ -244,7 +244,7 @@ class Information {
     const auto transposed = [&](const View& matrix)
                                 JPLG_INLINED -> View { return kInLanes<C> ? matrix.t() : scratch.copy_of(matrix.t()); };
     const auto joint = [&](Local<C, S>& local, int cols) JPLG_INLINED {
-      const View out = local.matrix(top + n, cols, scratch);
+      View out = local.matrix(top + n, cols, scratch);
       if (padded<C>(m) < top) clear(out);
       return out;
     };

@@ -54,6 +54,7 @@ struct Sizes {
   }
 };
 
+// For loops over small views, which need no sizes of their own.
 using Unrolled = Sizes<1, 1>;
 
 // Each size takes seconds to compile. Four channels are those of a block of steps.
@@ -78,7 +79,8 @@ JPLG_INLINE void with_sizes(int n, int m, Function function) {
 template <class V, class S, class Function>
 JPLG_INLINE bool with_states(int n, Function function) {
   if constexpr (S::kSmall) function(Constant<S::kStates>());
-  return S::kSmall || with_small < kInLanes<V> && !S::kSmall ? 6 : 0 > (n, function);
+  constexpr int kMost = kInLanes<V> && !S::kSmall ? 6 : 0;
+  return S::kSmall || with_small<kMost>(n, function);
 }
 
 // Memory for a matrix that only one function needs. For a small one it is a local variable.

@@ -38,7 +38,10 @@ def device(request):
     """Tests run on JAX's default device, except for those of what only a CPU does."""
     import jplg
 
-    if request.node.get_closest_marker("cpu"):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "kernel" in marks and jplg._native.library.load() is None:
+        pytest.skip("the kernel was not built")
+    if marks & {"cpu", "kernel"}:
         context = jax.default_device(None if jax.default_backend() == "cpu" else "cpu")
     else:
         context = jplg.using("accelerator" if request.config.option.accelerator else "auto")

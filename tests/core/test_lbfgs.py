@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import jplg
-from jplg._native import library
 from jplg.core import lbfgs
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
+pytestmark = pytest.mark.kernel
 
 COUNT = 14
 

@@ -12,9 +12,8 @@ import test_paths as paths
 from oracle import assert_close, random_arrays, random_data
 
 import jplg
-from jplg._native import library
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
+pytestmark = pytest.mark.kernel
 slow = pytest.mark.slow
 FIELDS = {
     "filter": ("mean", "cov", "predicted_mean", "predicted_cov", "observation_mean", "observation_cov"),

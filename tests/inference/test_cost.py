@@ -8,10 +8,7 @@ import pytest
 from oracle import assert_close, random_arrays, random_data
 
 import jplg
-from jplg._native import library
 from jplg.inference import engine, ragged
-
-needs_kernel = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
 
 
 @pytest.fixture
@@ -27,7 +24,7 @@ def shapes_run(monkeypatch):
     return found
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_one_long_item_does_not_pad_the_short_ones(shapes_run):
     model = jplg.LDS(**random_arrays(0, 2, 1))
     items = [*random_data(0, (10_000, 20, 1))]
@@ -40,7 +37,7 @@ def test_one_long_item_does_not_pad_the_short_ones(shapes_run):
         jplg.filter(model, items)
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_groups_get_their_own_models_and_steps(monkeypatch, shapes_run):
     monkeypatch.setattr(ragged, "_FEW_ROWS", 0)
     lengths = [2, 1, 40, 2, 1, 1, 9, 1, 2, 1]
@@ -88,7 +85,7 @@ def test_an_expanding_window_needs_few_programs(path, caplog):
                 assert_close(result.belief.mean, expected.belief.mean)
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize("form", ["matrix", "variances", "varying"])
 def test_many_sensors_give_the_dense_answer_without_storing_a_matrix(form):
     variances, y = np.linspace(0.5, 2, 19), random_data(0, (2, 5, 19), 0.3)

@@ -11,10 +11,8 @@ from oracle import assert_close, random_arrays, random_data
 from test_adjoints import FIELDS, weighted, without_loops
 
 import jplg
-from jplg._native import library
 
 slow = pytest.mark.slow
-needs_kernel = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
 PATHS = ["auto", pytest.param("scan", marks=slow)]
 KINDS = ("plain", "gaps", "unseen", "weak", "unseen, then weak")
 T, LATE = 10, 8
@@ -98,7 +96,7 @@ def assert_slopes(gradient, verb, kind):
         assert_close((gradient[name] * direction).sum(), slopes(verb, kind)[name], 1e-6)
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize("verb", FIELDS)
 def test_every_array_on_the_kernel(verb):
     def loss(point):
@@ -148,7 +146,7 @@ def streamed(point):
 
 
 @slow
-@needs_kernel
+@pytest.mark.kernel
 def test_the_kernel_agrees_with_the_scan_through_a_streams_beliefs():
     points = stacked([drawn(kind) for kind in KINDS])
     gradient, forward = (
@@ -200,7 +198,7 @@ def test_a_failure_spoils_only_its_own_gradient(verb, path):
             assert_close((found[name] * direction_of(point)[name]).sum(), slopes(verb, kind)[name], 1e-6)
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize("verb", ["filter", "smooth"])
 def test_many_sensors_and_ragged_lengths(verb):
     """The kernel reads so many sensors in stages."""

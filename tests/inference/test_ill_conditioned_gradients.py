@@ -16,7 +16,6 @@ import jplg
 from jplg._native import library
 
 slow = pytest.mark.slow
-needs_kernel = pytest.mark.skipif(library.load() is None, reason="the kernel was not built")
 T, N, DIFFUSE = 60, 6, np.inf
 LOSSES = ("log_likelihood", "filter", "smooth")
 
@@ -92,7 +91,7 @@ def check(verb, prior, dtype, tolerance, copies=1, forward=False):
         assert slope == pytest.approx(expected, rel=tolerance, abs=tolerance), name
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize("verb", LOSSES)
 @pytest.mark.parametrize(
     ("prior", "dtype", "tolerance"),
@@ -104,13 +103,13 @@ def test_on_the_kernel(verb, prior, dtype, tolerance):
 
 
 @slow
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize(("verb", "prior", "tolerance"), [("filter", DIFFUSE, 1e-2), ("smooth", 1e7, 1e-4)])
 def test_forward_mode_in_float32(verb, prior, tolerance, float32):
     check(verb, prior, np.float32, tolerance, forward=True)
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.slow
 def test_a_hessian_in_float32(float32):
     """Against differences of the kernel's float64 gradient. The second trajectory fails only in float32."""
@@ -210,7 +209,7 @@ def test_twice_in_reverse_through_a_belief_in_float32():
 
 
 @slow
-@needs_kernel
+@pytest.mark.kernel
 def test_forward_mode_through_a_diffuse_belief_in_float32():
     """Its derivatives must be in the coordinates that float32 chose."""
     arrays = jax.tree.map(np.float32, harmonics(12, 2) | {"initial_mean": np.zeros(N)})
@@ -230,7 +229,7 @@ def passes(gradient, *arguments):
     return jax.block_until_ready(gradient(*arguments)), library.calls() - before
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_float64_is_used_only_where_it_is_needed():
     gradient = jax.jit(jax.grad(lambda arrays, y: jplg.log_likelihood(model_of(arrays), y)))
     arrays, y = posed(1e7)[:2]
@@ -239,7 +238,7 @@ def test_float64_is_used_only_where_it_is_needed():
     assert (passes(gradient, tame, y)[1], passes(gradient, arrays, y)[1]) == (1, 2)
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize("verb", ["log_likelihood", "filter"])
 def test_float64_keeps_what_float32_decided(verb):
     """Two states are read alike to within float32, Q is indefinite by as little, and one trajectory fails."""
@@ -266,7 +265,7 @@ def test_float64_keeps_what_float32_decided(verb):
     assert found.item() == pytest.approx(expected.item(), rel=1e-2)
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize("separate", [False, True])
 def test_a_batch_in_which_only_some_trajectories_need_float64(separate):
     """Over a long gap an unstable model's variances grow by 1e7, and so does the rounding on the way back."""

@@ -18,7 +18,7 @@ from jplg.inference.backends import kernel
 from jplg.inference.backends.choose import linear_pass
 from jplg.inference.results import SensorCov
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
+pytestmark = pytest.mark.kernel
 
 COVARIANCES = ("Q", "R", "initial_cov")
 CONSTANT = ("lengths", "directions", "dynamics", "initial_status")

@@ -12,9 +12,8 @@ from oracle import assert_close, random_arrays, random_data
 from test_native import scores, seasonal
 
 import jplg
-from jplg._native import library
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
+pytestmark = pytest.mark.kernel
 
 LAYOUTS = ("alone", "separate", "shared")
 

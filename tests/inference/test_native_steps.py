@@ -14,7 +14,7 @@ from jplg._native import library
 from jplg._native.lanes import OPERATIONS, operate
 
 slow = pytest.mark.slow
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(library.load() is None, reason="the kernel was not built")]
+pytestmark = pytest.mark.kernel
 METHODS = {"extended": jplg.Extended(), "unscented": jplg.Unscented(1, 2, 0.5)}
 COUNT, STEPS = 11, 5
 
